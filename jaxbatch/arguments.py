@@ -1,0 +1,48 @@
+"""Checks of a user's arguments, with errors that name the argument and what it should be."""
+
+import operator
+import reprlib
+from collections.abc import Collection, Iterable
+from typing import Any
+
+
+def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
+    """Returns `value` as an `int` from `low` to `high`, both included."""
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None:
+        raise TypeError(f"{name} must be an integer, but it is {reprlib.repr(value)}.")
+    if number < low or (high is not None and number > high):
+        allowed = f"at least {low:,}" if high is None else f"from {low:,} to {high:,}"
+        raise ValueError(f"{name} must be {allowed}, but it is {number:,}.")
+    return number
+
+
+def choice(name: str, value: Any, options: Collection[str]) -> str:
+    """Returns `value` if it is one of `options`."""
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"Unknown {name} {reprlib.repr(value)}. Use one of {listed(options)}.")
+    return value
+
+
+def distinct(name: str, values: Iterable[Any]) -> list[Any]:
+    """Returns `values` as a list with at least one item and none twice."""
+    if isinstance(values, str | bytes | set | frozenset) or not isinstance(values, Iterable):
+        raise TypeError(f"{name} must be a list, but it is {reprlib.repr(values)}.")
+    items = list(values)
+    if not items or len(set(items)) < len(items):
+        raise ValueError(f"{name} must name one or more, each once, but it is [{listed(items)}].")
+    return items
+
+
+def listed(items: Iterable[Any], most: int = 12) -> str:
+    """Spells out the first few items, for a message.
+
+    >>> listed("abcd", most=2)
+    "'a', 'b' and 2 more"
+    """
+    items = list(items)
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(map(repr, items[:most])) + rest

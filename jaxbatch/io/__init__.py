@@ -1,0 +1,1 @@
+"""Bytes on disk. Nothing here uses JAX."""

@@ -1,0 +1,28 @@
+"""Opens an array file of any supported format, going by its content rather than its name."""
+
+import os
+
+import h5py
+
+from jaxbatch.errors import DataError
+from jaxbatch.io import hdf5, npy, spans
+from jaxbatch.io.listing import StrPath
+from jaxbatch.io.stored import StoredArray
+
+
+def open_arrays(path: StrPath) -> dict[str, StoredArray]:
+    """Returns the arrays of an `.npy`, `.npz` or HDF5 file by name. Only headers are read."""
+    path = os.path.abspath(path)
+    with spans.opened(path) as file:
+        start = file.read(6)
+    if start == b"\x93NUMPY":
+        return npy.open_npy(path)
+    if start.startswith(b"PK"):
+        return npy.open_npz(path)
+    if h5py.is_hdf5(path):
+        return hdf5.open_hdf5(path)
+    found = f"begins with {start!r}" if start else "is empty"
+    raise DataError(
+        f"{path!r} {found}, so it is not an .npy, .npz or HDF5 file. "
+        "Save it with np.save, np.savez or h5py."
+    )

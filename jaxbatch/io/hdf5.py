@@ -1,0 +1,68 @@
+"""Datasets in HDF5 files, in any storage layout."""
+
+import contextlib
+from collections.abc import Iterator
+
+import h5py
+import numpy as np
+from jaxtyping import Integer, Shaped
+
+from jaxbatch.cancellation import check_cancelled
+from jaxbatch.errors import DataError
+from jaxbatch.io import spans
+from jaxbatch.io.stored import StoredArray
+
+
+def open_hdf5(path: str) -> dict[str, StoredArray]:
+    """Returns the file's datasets, with names such as `"train/x"` for those in groups."""
+    with _opened(path) as file:
+        return {name: _Dataset(path, name, dataset) for name, dataset in _datasets([file])}
+
+
+def take(dataset: h5py.Dataset, rows: Integer[np.ndarray, " n"]) -> Shaped[np.ndarray, "n ..."]:
+    """Reads rows as rising slices, since h5py's own list indexing slows down on long lists."""
+    rising, places = np.unique(rows, return_inverse=True)
+    out = np.empty((len(rising), *dataset.shape[1:]), dataset.dtype)
+    for start, stop in zip(*spans.consecutive(rising), strict=True):
+        check_cancelled()
+        first = int(rising[start])
+        out[start:stop] = dataset[first : first + stop - start]
+    return out[places]
+
+
+class _Dataset(StoredArray):
+    """Opens its file for each read, so that it holds no lock on it and needs no closing."""
+
+    def __init__(self, path: str, name: str, dataset: h5py.Dataset) -> None:
+        super().__init__(path, dataset.shape or (), dataset.dtype)
+        self._name = name
+
+    def load(self) -> np.ndarray:
+        with _opened(self.path) as file:
+            return np.asarray(file[self._name][()])
+
+    def _read(self, rows: Integer[np.ndarray, " n"]) -> Shaped[np.ndarray, "n ..."]:
+        with _opened(self.path) as file:
+            return take(file[self._name], rows)
+
+
+def _datasets(groups: list[h5py.Group], prefix: str = "") -> Iterator[tuple[str, h5py.Dataset]]:
+    """Walks the last of `groups`. Unlike `visititems`, this follows soft and external links."""
+    for name in groups[-1]:
+        item = groups[-1][name]
+        if isinstance(item, h5py.Dataset):
+            yield f"{prefix}{name}", item
+        elif isinstance(item, h5py.Group) and item not in groups:
+            yield from _datasets([*groups, item], f"{prefix}{name}/")
+
+
+@contextlib.contextmanager
+def _opened(path: str) -> Iterator[h5py.File]:
+    try:
+        with h5py.File(path, "r") as file:
+            yield file
+    except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise DataError(
+            f"{path!r} cannot be read as HDF5: {error}. Close any program that is writing it, "
+            "or download or save it again."
+        ) from error

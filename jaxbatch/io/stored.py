@@ -1,0 +1,46 @@
+"""The interface of an array that stays on disk until its rows are asked for."""
+
+import abc
+import math
+import os
+
+import numpy as np
+from jaxtyping import Integer, Shaped
+
+from jaxbatch.errors import DataError
+
+
+class StoredArray(abc.ABC):
+    """An array inside the file at `path`."""
+
+    def __init__(self, path: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self.path, self.shape, self.dtype = path, shape, dtype
+        self.nbytes = math.prod(shape) * dtype.itemsize
+        self._stamp = _stamp(path)
+
+    @abc.abstractmethod
+    def load(self) -> np.ndarray:
+        """Reads all of it."""
+
+    @abc.abstractmethod
+    def _read(self, rows: Integer[np.ndarray, " n"]) -> Shaped[np.ndarray, "n ..."]:
+        """Reads the given rows."""
+
+    def prepare(self) -> None:  # noqa: B027
+        """Does once whatever reading single rows needs."""
+
+    def __getitem__(self, rows: Integer[np.ndarray, " n"]) -> Shaped[np.ndarray, "n ..."]:
+        if _stamp(self.path) != self._stamp:
+            raise DataError(
+                f"{self.path!r} was changed, cut short or removed after it was opened. "
+                "Make the source again."
+            )
+        return self._read(rows)
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns

@@ -1,0 +1,1 @@
+"""The loader: a step becomes row numbers, then host arrays, then a `Batch` on the device."""

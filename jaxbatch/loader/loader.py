@@ -1,0 +1,191 @@
+"""The loader, which joins a schedule, a reader and the device."""
+
+import contextlib
+import functools
+import warnings
+import weakref
+from collections.abc import Callable, Generator, Mapping
+from typing import Any, Self
+
+import jax
+
+from jaxbatch import arguments
+from jaxbatch.loader.batch import Batch
+from jaxbatch.loader.layout import Layout
+from jaxbatch.loader.orders import Balanced, make_order
+from jaxbatch.loader.prefetch import prefetched
+from jaxbatch.loader.reader import HostBatch, Reader, RowError
+from jaxbatch.loader.schedule import MAX_STEP, Schedule
+from jaxbatch.loader.state import make_state, step_of
+from jaxbatch.permutation import MAX_SEED, MAX_SIZE
+from jaxbatch.sources.coercion import SourceLike, as_source
+from jaxbatch.sources.fingerprints import fingerprint_of
+
+Batches = Generator[Any, None, None]
+
+
+class Loader:
+    """Batches of one shape, each a pure function of the data, the seed and the step.
+
+    Args:
+        source: A source, or a dict of arrays.
+        batch_size: The rows in every batch. An epoch's last batch is filled up with rows whose
+            `batch.valid` is false.
+        seed: Decides the order and `batch.rngs`.
+        order: `"shuffle"`, `"sequential"` or a `Balanced`.
+        drop_last: Whether to leave out a last batch that would need filler.
+        transform: A pure function of a `Batch`. The loader jits it and yields its result.
+        prefetch: How many reads a background thread works ahead. A read holds one batch, or
+            several up to 4 MiB. With 0 there is no thread and nothing is read early.
+        on_error: Whether to `"raise"` on a row that cannot be read, or to `"mask"` it: the row
+            becomes invalid, with a warning and an entry in `errors`.
+
+    >>> loader = Loader({"x": np.arange(10)}, batch_size=4)
+    >>> [int(batch.valid.sum()) for batch in loader]
+    [4, 4, 2]
+    """
+
+    def __init__(
+        self,
+        source: SourceLike,
+        batch_size: int,
+        *,
+        seed: int = 0,
+        order: str | Balanced = "shuffle",
+        drop_last: bool = False,
+        transform: Callable[[Batch], Any] | None = None,
+        prefetch: int = 2,
+        on_error: str = "raise",
+    ) -> None:
+        batch_size = arguments.integer("batch_size", batch_size, 1, MAX_SIZE)
+        seed = arguments.integer("seed", seed, 0, MAX_SEED)
+        self._prefetch = arguments.integer("prefetch", prefetch, 0, 1024)
+        mask = arguments.choice("on_error", on_error, ("raise", "mask")) == "mask"
+        if transform is not None and not callable(transform):
+            raise TypeError(f"transform must be a function of a Batch, but it is {transform!r}.")
+        # The lambda is for callables that jit cannot hash, such as a plain dataclass.
+        self._place = _transfer if transform is None else jax.jit(lambda batch: transform(batch))
+
+        self._source = source = as_source(source)
+        self._layout = Layout(source)
+        rows = make_order(order, source, seed)
+        self._schedule = Schedule(rows, len(source), batch_size, seed, bool(drop_last))
+        self._reader = Reader(source, self._schedule, self._layout, mask)
+        self._batch_size = batch_size
+        self._step, self._restored = 0, False
+        self._errors: dict[int, RowError] = {}
+        self._iterators: weakref.WeakSet[Batches] = weakref.WeakSet()
+
+    def __len__(self) -> int:
+        """Returns the number of steps in an epoch."""
+        return self._schedule.steps_per_epoch
+
+    def __getitem__(self, step: int) -> Any:
+        """Returns the batch at any step from 0 up, and leaves the loader's state as it is."""
+        step = arguments.integer("step", step, 0, MAX_STEP - 1)
+        (host,) = next(self._reader.reads(step, step + 1, ahead=False))
+        return self._deliver(host)
+
+    def __iter__(self) -> Batches:
+        """Yields the next whole epoch or, right after `load_state_dict`, the rest of that one."""
+        return self._track(self._stream(None))
+
+    def stream(self, start: int | None = None, stop: int | None = None) -> Batches:
+        """Yields `self[start]`, `self[start + 1]`, ..., up to but not including `stop`.
+
+        `start` defaults to `self.step`. Without `stop`, it goes on from epoch to epoch.
+        """
+        start = self._step if start is None else arguments.integer("start", start, 0, MAX_STEP)
+        stop = MAX_STEP if stop is None else arguments.integer("stop", stop, 0, MAX_STEP)
+        return self._track(self._stream((start, stop)))
+
+    @property
+    def source(self) -> Any:
+        """The source, with a dict wrapped in `Arrays`."""
+        return self._source
+
+    @property
+    def batch_size(self) -> int:
+        """The rows in every batch."""
+        return self._batch_size
+
+    @property
+    def step(self) -> int:
+        """The step after the last batch that a loop or a stream handed out."""
+        return self._step
+
+    @property
+    def errors(self) -> list[RowError]:
+        """The rows that `on_error="mask"` has made invalid so far, each once."""
+        return list(self._errors.values())
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns `step` and a fingerprint of the data and settings, as a small dict for JSON."""
+        return make_state(self._step, self._fingerprint)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on from a saved state, or raises if it came from other data or settings."""
+        self._step, self._restored = step_of(state, self._fingerprint), True
+
+    def close(self) -> None:
+        """Ends the iterators that are still held. One that is dropped ends by itself."""
+        for iterator in list(self._iterators):
+            iterator.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{name}={value!r}" for name, value in self._schedule.settings.items())
+        return f"Loader({type(self._source).__name__}, {settings})"
+
+    @functools.cached_property
+    def _fingerprint(self) -> dict[str, Any]:
+        return {**self._schedule.settings, "data": fingerprint_of(self._source)}
+
+    def _track(self, iterator: Batches) -> Batches:
+        self._iterators.add(iterator)
+        return iterator
+
+    def _next_epoch(self) -> tuple[int, int]:
+        start = self._step if self._restored else -(-self._step // len(self)) * len(self)
+        return start, (start // len(self) + 1) * len(self)
+
+    def _stream(self, steps: tuple[int, int] | None) -> Batches:
+        start, stop = steps or self._next_epoch()
+        reads = self._reader.reads(start, stop, ahead=self._prefetch > 0)
+        if self._prefetch:
+            reads = prefetched(reads, self._prefetch)
+        with contextlib.closing(reads):
+            for read in reads:
+                for host in read:
+                    batch = self._deliver(host)
+                    self._step, self._restored = host.step + 1, False
+                    yield batch
+
+    def _deliver(self, host: HostBatch) -> Any:
+        """Runs in the caller's thread, where JAX's context managers and warning filters apply."""
+        if host.errors:
+            self._report(host.errors)
+        self._layout.check_transferable()
+        return self._place(Batch(host.fields, host.tags))
+
+    def _report(self, errors: tuple[RowError, ...]) -> None:
+        new = {error.row: error for error in errors if error.row not in self._errors}
+        self._errors |= new
+        if new:
+            row, step, message = next(iter(new.values()))
+            others = f" and {len(new) - 1} more" if len(new) > 1 else ""
+            warnings.warn(
+                f"Masked row {row}{others} at step {step} (see loader.errors). {message}",
+                stacklevel=4,
+            )
+
+
+@jax.jit
+def _transfer(batch: Batch) -> Batch:
+    """Moves NumPy leaves to the default device, in a fraction of `jax.device_put`'s time."""
+    return batch

@@ -1,0 +1,1 @@
+"""Pure JAX functions on fixed shapes. Nothing here does IO."""

@@ -1,0 +1,95 @@
+"""Seeded permutations that are computed one element at a time, with no list of all elements.
+
+Saved loader states and splits depend on every value here, so none may ever change. For the same
+reason nothing comes from NumPy's or JAX's generators. The arithmetic is all `uint32`, which a
+device without 64-bit integers can repeat bit for bit.
+"""
+
+import enum
+import functools
+
+import numpy as np
+from jaxtyping import Integer, UInt32
+
+MAX_SIZE = 2**31 - 1
+MAX_SEED = 2**63 - 1
+
+Words = UInt32[np.ndarray, " n"]
+Key = tuple[Words, Words]  # 64 bits, either one key (n = 1) or one for each element
+
+_ROUNDS = 10
+_MIN_SIDE = 4  # a smaller grid reaches some orders far more often than others
+_GOLDEN = np.uint32(0x9E3779B9)
+_FIRST, _SECOND = np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35)  # MurmurHash3's finaliser
+_13, _16 = np.uint32(13), np.uint32(16)
+
+
+class Use(enum.IntEnum):
+    """Keeps the random streams of one seed apart."""
+
+    ORDER = 1
+    ROW_KEYS = 2
+    QUOTAS = 3
+    MEMBERS = 4
+    SPLIT = 5
+
+
+def permute(
+    positions: Integer[np.ndarray, " n"], size: int | Integer[np.ndarray, " n"], key: Key
+) -> Integer[np.ndarray, " n"]:
+    """Returns what a shuffle of `range(size)` holds at `positions`, each of them below `size`.
+
+    >>> sorted(permute(np.arange(5), 5, make_key(0, Use.ORDER)).tolist())
+    [0, 1, 2, 3, 4]
+    """
+    sizes = np.atleast_1d(size).astype(np.uint32)
+    values = _feistel(positions.astype(np.uint32), sizes, key)
+    # The grid is a little larger than `size`. Following a stray value's cycle until it is back
+    # in range keeps the whole a permutation.
+    stray = np.flatnonzero(values >= sizes)
+    while stray.size:
+        limit, high, low = (a if a.size == 1 else a[stray] for a in (sizes, *key))
+        values[stray] = _feistel(values[stray], limit, (high, low))
+        stray = stray[values[stray] >= limit]
+    return values.astype(np.int64)
+
+
+@functools.lru_cache(maxsize=64)
+def make_key(seed: int, use: Use, epoch: int = 0) -> Key:
+    """Hashes its arguments into one key."""
+    key = (np.zeros(1, np.uint32), np.zeros(1, np.uint32))
+    for word in (use, seed % 2**32, seed >> 32, epoch % 2**32, epoch >> 32):
+        key = fold(key, np.array([word]))
+    return key
+
+
+def fold(key: Key, words: Integer[np.ndarray, " n"]) -> Key:
+    """Derives a key for each word. Different words always get different keys."""
+    high = _mix(key[0] ^ words.astype(np.uint32))
+    low = _mix(key[1] + high + _GOLDEN)
+    return high + low, low
+
+
+def _feistel(values: Words, sizes: Words, key: Key) -> Words:
+    """Permutes the cells of a nearly square grid that holds at least `sizes` cells."""
+    height = np.maximum(np.ceil(np.sqrt(sizes.astype(np.float64))), _MIN_SIDE).astype(np.uint32)
+    width = np.maximum((sizes + height - 1) // height, _MIN_SIDE)
+    width += width & 1  # with two odd sides, only even permutations could come out
+    rounds = np.arange(1, _ROUNDS + 1, dtype=np.uint32)[:, None]
+    row, column = np.divmod(values, width)
+    for salt in _mix(_mix(key[0] + rounds * _GOLDEN) ^ key[1]):
+        row += ((_mix(column ^ salt) >> _16) * height) >> _16  # sides are below 2**16
+        # `row % height`, without a division: below `height` the difference wraps and loses.
+        row, column = column, np.minimum(row, row - height)
+        height, width = width, height
+    return row * width + column
+
+
+def _mix(words: Words) -> Words:
+    """A bijection in which every input bit reaches every output bit."""
+    words = words ^ (words >> _16)
+    words *= _FIRST
+    words ^= words >> _13
+    words *= _SECOND
+    words ^= words >> _16
+    return words

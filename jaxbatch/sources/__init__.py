@@ -1,0 +1,1 @@
+"""Sources turn row numbers into compact NumPy arrays. Nothing here uses JAX."""

@@ -1,0 +1,43 @@
+"""What the loader asks of a source."""
+
+from collections.abc import Mapping
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+from jaxtyping import Int64, Shaped
+
+Rows = Int64[np.ndarray, " n"]
+Fields = dict[str, Shaped[np.ndarray, "n ..."]]
+
+DEFAULT_CACHE_BYTES = 512 * 2**20
+
+
+@runtime_checkable
+class Source(Protocol):
+    """Numbered rows that can be read many at a time. Any object with these two methods is one.
+
+    A source may also have any of these:
+
+    - `fingerprint()` returns a `str` that identifies its data, the same on every machine.
+      Without it, a sample of rows stands for the data in a saved state.
+    - `runs(key)` returns `(values, counts)`: the first `counts[0]` rows have `values[0]` as their
+      `key`, and so on. It returns `None` for a key that it doesn't know. With it, `Balanced` and
+      `split` need not read every row, and the key `"file"` keeps a file's rows together.
+    - `classes` holds the name of each number in the field `label`.
+    - `thread_safe = True` promises that `read` can run in several threads at once and never
+      touches an array that it has returned. Without it, reads take turns and are copied.
+
+    >>> class Squares:
+    ...     def __len__(self):
+    ...         return 100
+    ...     def read(self, rows):
+    ...         return {"square": rows**2}
+    >>> next(iter(jb.Loader(Squares(), 4, order="sequential")))["square"].tolist()
+    [0, 1, 4, 9]
+    """
+
+    def __len__(self) -> int:
+        """Returns the number of rows."""
+
+    def read(self, rows: Rows) -> Mapping[str, Shaped[np.ndarray, "n ..."]]:
+        """Returns each field with one entry for each of `rows`, which may repeat, in order."""

@@ -1,0 +1,109 @@
+"""A source over a data set that gives one record at a time."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxbatch import arguments
+from jaxbatch.cancellation import check_cancelled
+from jaxbatch.errors import DataError
+from jaxbatch.sources.access import as_array, check_numeric
+from jaxbatch.sources.protocol import Fields, Rows
+
+
+class Records:
+    """Anything with `__len__` and `__getitem__`, such as a PyTorch, Grain or Hugging Face data set.
+
+    A record that is a dict, a named tuple or a dataclass gives its own field names, with nested
+    ones joined by "/". The items of a tuple are named `"0"`, `"1"`, ..., and a lone array `"0"`.
+    Only one thread calls the data set at a time.
+
+    Args:
+        dataset: The records. Each field must have the same shape in all of them.
+        fields: The names to keep or, for records without names, a name for each item.
+
+    >>> Records([(1.5, 0), (2.5, 1)], fields=["x", "label"]).read(np.array([1]))
+    {'x': array([2.5]), 'label': array([1])}
+    """
+
+    def __init__(self, dataset: Any, *, fields: Sequence[str] | None = None) -> None:
+        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+            raise TypeError(
+                f"Records needs __len__ and __getitem__, and a {type(dataset).__name__} lacks one. "
+                "Collect an iterable into a list first."
+            )
+        self.dataset = dataset
+        self._fields = None if fields is None else arguments.distinct("fields", fields)
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    @property
+    def classes(self) -> Any:
+        """The data set's own `classes`, or `None`."""
+        return getattr(self.dataset, "classes", None)
+
+    def read(self, rows: Rows) -> Fields:
+        """Fetches the records and stacks each field."""
+        records = [self._fetch(row) for row in rows.tolist()]
+        shapes = [{name: value.shape for name, value in record.items()} for record in records]
+        for row, shape in zip(rows, shapes, strict=True):
+            if shape != shapes[0]:
+                raise DataError(
+                    f"Record {row} has the fields and shapes {shape}, but record {rows[0]} has "
+                    f"{shapes[0]}. Give all records the same."
+                )
+        return {name: np.array([record[name] for record in records]) for name in shapes[0]}
+
+    def _fetch(self, row: int) -> dict[str, np.ndarray]:
+        check_cancelled()
+        record = self.dataset[row]
+        if _named(record) is None:
+            items = record if _has_items(record) else [record]
+            names = self._fields or [str(place) for place in range(len(items))]
+            if len(names) != len(items):
+                raise ValueError(
+                    f"fields has {len(names)} names, but record {row} has {len(items)} items. "
+                    "Give one name for each."
+                )
+            values = dict(_flatten(dict(zip(names, items, strict=True))))
+        else:
+            values = dict(_flatten(record))
+            if self._fields:
+                values = {arguments.choice("field", n, values): values[n] for n in self._fields}
+        # Copied, in case the data set fills the same buffer for its next record.
+        arrays = {name: as_array(name, value).copy() for name, value in values.items()}
+        for name, array in arrays.items():
+            check_numeric(name, array.dtype)
+        return arrays
+
+
+def _named(value: Any) -> Mapping[Any, Any] | None:
+    """Returns the parts of `value` by name, if they have names."""
+    if isinstance(value, np.ndarray | int | float):
+        return None
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return dict(value._asdict())
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+def _has_items(record: Any) -> bool:
+    """Tells `[image, label]` from a list of numbers, which is one array."""
+    if isinstance(record, list):
+        return any(getattr(item, "ndim", 0) for item in record)
+    return isinstance(record, tuple)
+
+
+def _flatten(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+    parts = _named(value)
+    if parts is None:
+        yield "/".join(path), value
+    else:
+        for name, part in parts.items():
+            yield from _flatten(part, (*path, str(name)))

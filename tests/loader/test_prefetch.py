@@ -1,0 +1,116 @@
+import signal
+import subprocess
+import threading
+import time
+
+import pytest
+
+import jaxbatch as jb
+from tests.helpers import Counting, prefetch_threads, python_command
+
+
+def test_reads_ahead_but_only_so_far():
+    source = Counting(10**6)
+    with jb.Loader(source, 4, prefetch=3) as loader:
+        source.reads.clear()
+        batches = iter(loader)
+        next(batches)
+        deadline = time.monotonic() + 60
+        while len(source.reads) < 4 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        time.sleep(0.1)
+        assert len(source.reads) == 1 + 3
+
+
+def test_without_prefetch_there_is_no_thread_and_no_early_read():
+    source = Counting(100)
+    batches = iter(jb.Loader(source, 4, prefetch=0))
+    source.reads.clear()
+    next(batches), next(batches)
+    assert (source.reads, prefetch_threads()) == ([4, 4], [])
+
+
+def test_no_thread_outlives_its_loop():
+    loader = jb.Loader(Counting(10**4), 4)
+    for _ in loader.stream(0):
+        assert len(prefetch_threads()) == 1
+        break
+    assert not prefetch_threads()
+
+    def interrupted():
+        for _ in loader:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        interrupted()
+    assert not prefetch_threads()
+    assert len(list(loader.stream(0, 9))) == 9
+    assert not prefetch_threads()
+
+
+def test_close_ends_held_iterators_and_leaves_the_loader_usable():
+    with jb.Loader(Counting(10**4), 4) as loader:
+        held = [iter(loader), loader.stream(0)]
+        next(held[0]), next(held[1])
+        assert len(prefetch_threads()) == 2
+    assert not prefetch_threads()
+    assert next(iter(loader)).valid.all()
+
+
+def test_a_slow_read_is_abandoned_between_records():
+    slow = threading.Event()
+
+    class Slow:
+        def __len__(self):
+            return 10_000
+
+        def __getitem__(self, row):
+            if row >= 1000 and threading.current_thread() is not threading.main_thread():
+                slow.set()
+                time.sleep(0.05)
+            return row
+
+    for _ in jb.Loader(jb.Records(Slow()), 1000, order="sequential", on_error="mask"):
+        assert slow.wait(60)
+        break
+    assert not prefetch_threads()
+
+
+SCRIPT = """
+    import signal, threading, h5py, numpy as np, jaxbatch as jb
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with h5py.File("a.h5", "w") as file:
+        file.create_dataset("x", data=np.zeros((10**5, 64), np.uint8), compression="gzip")
+
+    class Stuck(jb.Arrays):
+        def read(self, rows):
+            if threading.current_thread() is not threading.main_thread():
+                print("ready", flush=True)
+                threading.Event().wait()
+            return super().read(rows)
+
+    batches = jb.Loader({kind}("a.h5", cache_bytes=0), 64).stream(0)
+    next(batches)
+    print("ready", flush=True)
+    {then}
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "then", "interrupt"),
+    [("jb.Arrays", "", False), ("jb.Arrays", "for _ in batches: pass", True), ("Stuck", "", True)],
+)
+def test_the_process_ends(tmp_path, kind, then, interrupt):
+    command = python_command(SCRIPT.format(kind=kind, then=then))
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=tmp_path, **pipes) as process:
+        try:
+            assert process.stdout.readline() == "ready\n"
+            if interrupt:
+                time.sleep(0.2)
+                process.send_signal(signal.SIGINT)
+            _, errors = process.communicate(timeout=60)
+        finally:
+            process.kill()
+    assert process.returncode == (-signal.SIGINT if interrupt else 0), errors
+    assert "Exception ignored" not in errors

@@ -1,0 +1,65 @@
+import warnings
+
+import numpy as np
+import pytest
+
+import jaxbatch as jb
+from tests.helpers import Counting, plain, prefetch_threads, rows_of
+
+
+@pytest.mark.parametrize("prefetch", [0, 1, 4])
+@pytest.mark.parametrize("row", [0, 5, 77, 398])
+def test_an_error_comes_at_its_own_step(prefetch, row):
+    loader = jb.Loader(Counting(399, bad=[row]), 4, order="sequential", prefetch=prefetch)
+    batches = []
+    with pytest.raises(OSError, match=f"(?s)sector {row} is gone.*row {row}, at step {row // 4}"):
+        batches.extend(loader)
+    assert rows_of(batches) == list(range(row // 4 * 4))
+    assert loader.state_dict()["step"] == row // 4
+    assert not prefetch_threads()
+
+
+def test_stop_iteration_from_a_source_does_not_end_the_epoch():
+    class Exhausted(Counting):
+        def read(self, rows):
+            return {"x": next(iter([])) if 7 in rows else rows}
+
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(jb.Loader(Exhausted(40), 4))
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_masking_leaves_all_other_rows_as_they_were(prefetch):
+    bad = {0, 17, 18, 60, 98}
+    clean = jb.Loader(Counting(99), 8)
+    loader = jb.Loader(Counting(99, bad), 8, on_error="mask", prefetch=prefetch)
+    with pytest.warns(UserWarning, match=r"Masked row \d+.*OSError: sector \d+ is gone"):
+        batches = list(loader)
+    steps = {}
+    for step, (batch, whole) in enumerate(zip(batches, clean, strict=True)):
+        lost = np.isin(whole.index, list(bad))
+        np.testing.assert_array_equal(batch.index, np.where(lost, -1, whole.index))
+        np.testing.assert_array_equal(batch["x"], np.where(lost, 0, whole["x"]))
+        assert (batch.rngs == whole.rngs)[~lost].all()
+        assert plain(batch) == plain(loader[step])
+        steps |= dict.fromkeys(np.asarray(whole.index)[lost].tolist(), step)
+    with warnings.catch_warnings(action="error"):
+        assert len(rows_of(loader)) == 94
+    assert sorted(loader.errors) == [
+        (row, steps[row], f"OSError: sector {row} is gone") for row in sorted(bad)
+    ]
+
+
+def test_errors_are_listed_when_their_batch_is_handed_out():
+    loader = jb.Loader(Counting(10, bad=[8, 9]), 4, order="sequential", on_error="mask")
+    batches = iter(loader)
+    next(batches), next(batches)
+    assert loader.errors == []
+    with pytest.warns(UserWarning, match="row 8 and 1 more at step 2") as caught:
+        assert not next(batches).valid.any()
+    assert caught[0].filename == __file__
+
+
+def test_a_source_with_no_readable_row_fails_at_once():
+    with pytest.raises(OSError, match=r"(?s)sector 0.*None of the 10 rows"):
+        jb.Loader(Counting(10, bad=range(10)), 4, on_error="mask")

@@ -1,0 +1,40 @@
+"""States that users have saved must keep resuming to the same batches.
+
+Never record `data/state_v1.json` again: a failure here means that the code must be mended.
+"""
+
+import json
+
+import numpy as np
+import pytest
+
+import jaxbatch as jb
+from tests.helpers import DATA, Counting, plain, write_files
+
+ARRAYS = {"x": np.arange(50, dtype=np.float32).reshape(25, 2), "label": np.arange(25) // 11}
+
+
+def blocks(folder):
+    files = {f"{i}.{'ab'[i % 2]}": bytes(range(i, 4 * i + 1)) for i in range(8)}
+    return jb.FileBlocks(write_files(folder, files), block_size=4)
+
+
+LOADERS = {
+    "arrays": lambda folder: jb.Loader(ARRAYS, 4),
+    "sequential": lambda folder: jb.Loader(ARRAYS, 4, order="sequential", drop_last=True),
+    "weighted": lambda folder: jb.Loader(ARRAYS, 4, order=jb.Balanced("label", [0.1, 0.7, 1])),
+    "records": lambda folder: jb.Loader(jb.Records([{"x": i} for i in range(40)]), 4, seed=1),
+    "large": lambda folder: jb.Loader(Counting(2**31 - 1), 4, seed=2**40),
+    "blocks": lambda folder: jb.Loader(blocks(folder), 4, order=jb.Balanced("file")),
+    "split rows": lambda folder: jb.Loader(jb.split(ARRAYS, 0.3, seed=2)[1], 4),
+    "split files": lambda folder: jb.Loader(jb.split(blocks(folder), 0.3, stratify="label")[0], 4),
+}
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_version_1(tmp_path, name):
+    recorded = json.loads((DATA / "state_v1.json").read_text())[name]
+    loader = LOADERS[name](tmp_path)
+    loader.load_state_dict(recorded["state"])
+    batches = [plain(batch) for batch in loader.stream(stop=loader.step + 3)]
+    assert json.loads(json.dumps(batches)) == recorded["batches"]

@@ -1,0 +1,150 @@
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import jaxbatch as jb
+from tests.helpers import read_all, rows_of, run_python, write_files
+
+either_cache = pytest.mark.parametrize("cache_bytes", [0, 2**20])
+
+
+@either_cache
+@pytest.mark.parametrize("size", [1, 7, 512])
+def test_blocks_match_a_plain_read(tmp_path, size, cache_bytes):
+    rng = np.random.default_rng(0)
+    lengths = {"a.y": 1, "b/c.x": 512, "b/d/e.y": 513, "f.x": 1536, "g.z": 511}
+    files = {name: rng.bytes(length) for name, length in lengths.items()}
+    expected = [
+        (data[at : at + size], "xyz".index(name[-1]), (str(tmp_path / name), at))
+        for name, data in files.items()
+        for at in range(0, len(data), size)
+    ]
+    source = jb.FileBlocks(write_files(tmp_path, files), block_size=size, cache_bytes=cache_bytes)
+    assert (len(source), source.classes) == (len(expected), ("x", "y", "z"))
+    reads = [np.arange(len(source)), np.arange(0), *rng.integers(len(source), size=(8, 20))]
+    with ThreadPoolExecutor(4) as pool:
+        for rows, fields in zip(reads, pool.map(source.read, reads), strict=True):
+            assert fields["block"].shape == (len(rows), size)
+            for place, row in enumerate(rows):
+                data, label, location = expected[row]
+                assert fields["block"][place].tobytes() == data.ljust(size, b"\0")
+                assert (fields["length"][place], fields["label"][place]) == (len(data), label)
+                assert source.locate(row) == location
+
+
+def test_extensions_of_odd_names(tmp_path):
+    odd = ["a.JPG", "b.jpg", "c.tar.gz", "Makefile", "d.", "v1.2/e", "new\nline *[?].Jpg"]
+    files = dict.fromkeys([*odd, os.fsdecode(b"\xff\xfe.gz")], b"x")
+    source = jb.FileBlocks(write_files(tmp_path, {**files, "empty.png": b""}))
+    assert source.classes == ("", "gz", "jpg")
+    assert read_all(source)["label"].tolist() == [0, 2, 2, 1, 0, 2, 0, 1]
+    assert source.skipped == {str(tmp_path / "empty.png"): "empty"}
+    assert len(source.fingerprint()) == 32
+
+
+def test_labels_by_folder(tmp_path):
+    write_files(tmp_path, dict.fromkeys(["Dogs/old/a.x", "cats/b.x", "README"], b"x"))
+    source = jb.FileBlocks(tmp_path, label="folder")
+    assert (source.classes, read_all(source)["label"].tolist()) == (("Dogs", "cats"), [0, 1])
+    assert source.skipped == {str(tmp_path / "README"): "not in a class folder"}
+
+
+def test_labels_by_function(tmp_path):
+    write_files(tmp_path, {"a": b"10", "b": b"9", "c": b"?"})
+    source = jb.FileBlocks(tmp_path, label=lambda p: None if p.name == "c" else int(p.read_text()))
+    assert (source.classes, read_all(source)["label"].tolist()) == ((9, 10), [1, 0])
+    with pytest.raises(ValueError, match=r"labelling '.*/c'"):
+        jb.FileBlocks(tmp_path, label=lambda path: int(path.read_text()))
+
+
+def test_a_fixed_class_list(tmp_path):
+    write_files(tmp_path, dict.fromkeys(["a.jpg", "b.txt", "c.png"], b"x"))
+    classes = ["txt", "pdf", ".JPG"]
+    with pytest.raises(jb.DataError, match=r"c\.png' is of class 'png'.*unknown=\"skip\""):
+        jb.FileBlocks(tmp_path, classes=classes)
+    source = jb.FileBlocks(tmp_path, classes=classes, unknown="skip")
+    assert source.classes == ("txt", "pdf", "jpg")
+    assert read_all(source)["label"].tolist() == [2, 0]
+
+
+def test_missing_and_empty_folders(tmp_path):
+    with pytest.raises(jb.DataError, match=r"nowhere' does not exist.*Check the path"):
+        jb.FileBlocks(tmp_path / "nowhere")
+    with pytest.raises(jb.DataError, match=f"{tmp_path.name}' has no files.*Name a folder"):
+        jb.FileBlocks(tmp_path)
+    with pytest.raises(jb.DataError, match="1 skipped as hidden, 1 skipped as empty"):
+        jb.FileBlocks(write_files(tmp_path, {".a": b"x", "b": b""}))
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"block_size": 0}, ValueError, "block_size must be from 1"),
+        ({"label": "suffix"}, ValueError, "'suffix'.*'extension', 'folder'"),
+        ({"label": lambda path: 0.5}, TypeError, "str or an int"),
+        ({"classes": "txt"}, TypeError, "must be a list"),
+        ({"classes": {"txt", "jpg"}}, TypeError, "must be a list"),
+        ({"classes": ["txt", "TXT"]}, ValueError, "each once"),
+    ],
+)
+def test_bad_options(tmp_path, options, error, message):
+    with pytest.raises(error, match=message):
+        jb.FileBlocks(write_files(tmp_path, {"a.txt": b"x"}), **options)
+
+
+@either_cache
+def test_files_that_change_after_listing(tmp_path, cache_bytes):
+    write_files(tmp_path, {"grown": b"1" * 6, "removed": b"2" * 4, "shrunk": b"3" * 8})
+    source = jb.FileBlocks(tmp_path, block_size=4, cache_bytes=cache_bytes)
+    write_files(tmp_path, {"grown": b"1" * 20, "shrunk": b"3" * 7})
+    (tmp_path / "removed").unlink()
+    assert source.read(np.array([0, 1]))["block"].tobytes() == b"111111\0\0"
+    with pytest.raises(jb.DataError, match="removed' cannot be read"):
+        source.read(np.array([2]))
+    with pytest.raises(jb.DataError, match=r"shrunk' shrank from 8 to 7 bytes.*Restore it"):
+        source.read(np.array([3]))
+    loader = jb.Loader(source, 5, on_error="mask")
+    with pytest.warns(UserWarning, match="and 2 more"):
+        assert sorted(rows_of(loader)) == [0, 1]
+
+
+def test_a_relative_root_survives_a_change_of_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(write_files(tmp_path, {"corpus/a": b"xy"}))
+    source = jb.FileBlocks("corpus/", block_size=2)
+    os.chdir("corpus")
+    assert read_all(source)["block"].tobytes() == b"xy"
+
+
+def test_fingerprint_follows_the_data_and_not_its_place(tmp_path):
+    files = {"a.x": b"1" * 900, "b.y": b"2" * 900}
+    original = jb.FileBlocks(write_files(tmp_path / "0", files)).fingerprint()
+    shutil.copytree(tmp_path / "0", tmp_path / "moved", copy_function=shutil.copy)
+    write_files(tmp_path / "moved", {".DS_Store": b"x"})
+    assert jb.FileBlocks(tmp_path / "moved", cache_bytes=0).fingerprint() == original
+    for number, change in enumerate([{"a.x": b"3" * 900}, {"a.x": b"1" * 901}, {"c.x": b"1"}], 1):
+        changed = jb.FileBlocks(write_files(tmp_path / str(number), files | change))
+        assert changed.fingerprint() != original
+
+
+def test_offsets_past_4_gib_and_the_limit_on_rows(tmp_path):
+    with open(tmp_path / "sparse.img", "wb") as file:
+        file.seek(2**33)
+        file.write(b"end")
+    source = jb.FileBlocks(tmp_path)
+    last = source.read(np.array([len(source) - 1]))
+    assert (last["block"][0, :4].tobytes(), last["length"].tolist()) == (b"end\0", [3])
+    with pytest.raises(ValueError, match=r"2,147,483,649 rows.*limit is 2,147,483,647.*larger"):
+        jb.FileBlocks(tmp_path, block_size=4)
+
+
+def test_more_files_than_may_be_open(tmp_path):
+    write_files(tmp_path, {f"{number}.a": b"x" for number in range(300)})
+    code = """
+        import resource, jaxbatch as jb
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        print(sum(int(b.valid.sum()) for b in jb.Loader(jb.FileBlocks(".", cache_bytes=0), 256)))
+    """
+    assert run_python(code, cwd=tmp_path) == "300\n"

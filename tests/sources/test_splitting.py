@@ -1,0 +1,106 @@
+import numpy as np
+import pytest
+
+import jaxbatch as jb
+from tests.helpers import Counting, read_all, write_files
+
+
+def source_rows(part):
+    return part.source_rows(np.arange(len(part))).tolist()
+
+
+@pytest.fixture
+def blocks(tmp_path):
+    rng = np.random.default_rng(0)
+    counts = {"a": 20, "b": 10, "c": 2, "d": 1}
+    names = [f"{i}.{extension}" for extension, count in counts.items() for i in range(count)]
+    files = {name: rng.bytes(rng.integers(1, 40)) for name in names}
+    return jb.FileBlocks(write_files(tmp_path, files), block_size=4)
+
+
+@pytest.mark.parametrize(
+    ("size", "share", "held"), [(100, 0.1, 10), (7, 0.5, 4), (2, 0.01, 1), (3, 0.99, 2)]
+)
+def test_the_parts_hold_each_row_once_and_in_order(size, share, held):
+    parts = jb.split(Counting(size), share)
+    train, validation = (read_all(part)["x"].tolist() for part in parts)
+    assert len(validation) == held
+    assert sorted(train + validation) == list(range(size))
+    assert [source_rows(part) for part in parts] == [sorted(train), sorted(validation)]
+
+
+def test_the_seed_decides():
+    one, same, other = (jb.split(Counting(100), seed=seed)[1] for seed in (0, 0, 1))
+    assert source_rows(one) == source_rows(same) != source_rows(other)
+    assert one.fingerprint() == same.fingerprint() != other.fingerprint()
+
+
+@pytest.mark.parametrize("wrap", [lambda y: {"y": y}, lambda y: jb.Records(y, fields=["y"])])
+def test_stratified_rows(wrap):
+    labels = np.random.default_rng(0).permutation([0] * 80 + [1] * 15 + [2] * 2 + [3])
+    train, validation = jb.split(wrap(labels), 0.2, stratify="y")
+    assert np.bincount(read_all(train)["y"]).tolist() == [64, 12, 1, 1]
+    assert np.bincount(read_all(validation)["y"]).tolist() == [16, 3, 1]
+
+
+@pytest.mark.parametrize("stratify", [None, "label"])
+@pytest.mark.parametrize("seed", range(3))
+def test_no_file_leaks_and_class_numbers_stay(blocks, stratify, seed):
+    parts = jb.split(blocks, 0.2, stratify=stratify, seed=seed)
+    paths = [[blocks.locate(row)[0] for row in source_rows(part)] for part in parts]
+    assert not set(paths[0]) & set(paths[1])
+    assert (len(set(paths[1])), len(paths[0]) + len(paths[1])) == (7, len(blocks))
+    if stratify:
+        assert sorted(path[-1] for path in set(paths[1])) == list("aaaabbc")
+    for part, files in zip(parts, paths, strict=True):
+        labels = read_all(part)["label"].tolist()
+        assert [part.classes[label] for label in labels] == [path[-1] for path in files]
+        assert np.repeat(*part.runs("label")).tolist() == labels
+        assert [blocks.files[file] for file in np.repeat(*part.runs("file"))] == files
+
+
+def test_a_part_splits_again_by_file(blocks):
+    rest, _ = jb.split(blocks, 0.3)
+    files = [
+        {blocks.locate(row)[0] for row in rest.source_rows(source_rows(part))}
+        for part in jb.split(rest, 0.5)
+    ]
+    assert (len(files[0]), len(files[1]), files[0] & files[1]) == (11, 12, set())
+
+
+def test_runs_of_a_part_that_cuts_through_them():
+    for part in jb.split({"y": np.repeat([5, 3, 5, 9], [30, 1, 20, 9])}, 0.4):
+        np.testing.assert_array_equal(np.repeat(*part.runs("y")), read_all(part)["y"])
+
+
+def test_scattered_groups_stay_together():
+    parts = jb.split({"patient": np.arange(100) % 10 * 7}, 0.3, by="patient")
+    train, validation = (set(read_all(part)["patient"].tolist()) for part in parts)
+    assert (len(train), len(validation), train & validation) == (7, 3, set())
+
+
+def test_source_rows_keeps_filler_and_refuses_other_rows():
+    _, part = jb.split(Counting(10), 0.3)
+    batch = jb.Loader(part, 4)[0]
+    assert part.source_rows(batch.index).tolist() == [*batch["x"].tolist()[:3], -1]
+    with pytest.raises(ValueError, match="from -1 to 2, but it is 3"):
+        part.source_rows([3])
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "error", "message"),
+    [
+        (Counting(9), {"validation": 10}, ValueError, "between 0 and 1, but it is 10"),
+        (Counting(9), {"stratify": True}, TypeError, "field's name"),
+        (Counting(9), {"stratify": "y"}, ValueError, "no field 'y'.*'x'"),
+        (Counting(9), {"stratify": "x"}, ValueError, "each value of 'x' has only one row"),
+        (Counting(1), {}, ValueError, "only one row"),
+        (Counting(10**9), {}, ValueError, "at most 100,000,000 rows"),
+        ({"y": np.eye(3)}, {"stratify": "y"}, ValueError, r"shape \(3,\).*argmax"),
+        ({"y": [1, 0.5]}, {"stratify": "y"}, ValueError, "holds 0.5"),
+        ({"y": [0, 1], "g": [0, 0]}, {"stratify": "y", "by": "g"}, ValueError, "of the same g"),
+    ],
+)
+def test_bad_splits(source, options, error, message):
+    with pytest.raises(error, match=message):
+        jb.split(source, **options)
