@@ -1,0 +1,65 @@
+"""Writes results as Markdown tables and as JSON."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import os
+import platform
+from typing import Any
+
+import jax
+
+from benchmarks.timing import Missing, Race, Result, Target
+
+
+def machine() -> dict[str, Any]:
+    facts = {
+        "backend": jax.default_backend(),
+        "device": jax.devices()[0].device_kind,
+        "cores": os.cpu_count(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "python": platform.python_version(),
+    }
+    for package in ("jaxbatch", "jax", "numpy", "grain", "torch"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            facts[package] = importlib.metadata.version(package)
+    return facts
+
+
+def race_table(race: Race) -> str:
+    lines = [
+        f"### {race.title}\n",
+        f"| Contender | Median µs | Range µs | x {race.subject} | Compile ms | Later compiles |",
+        "|---|--:|--:|--:|--:|--:|",
+    ]
+    for name, timing in race.timings.items():
+        low, high = min(timing.seconds) * 1e6, max(timing.seconds) * 1e6
+        lines.append(
+            f"| {name} | {timing.median * 1e6:,.0f} | {low:,.0f} to {high:,.0f} "
+            f"| {race.ratio(name):.2f} | {timing.compile_seconds * 1e3:,.0f} "
+            f"| {timing.later_compilations} |"
+        )
+    return "\n".join(lines)
+
+
+def target_table(results: list[Result]) -> str:
+    lines = ["### Targets\n", "| Figure | Measured | Target | |", "|---|--:|---|---|"]
+    for result in results:
+        if isinstance(result, Missing):
+            lines.append(f"| {result.name} | missing | | {result.reason} |")
+        elif isinstance(result, Target):
+            bound = f"at most {result.most}" if result.least is None else f"at least {result.least}"
+            lines.append(
+                f"| {result.name} | {result.value:.3g}{result.unit} | {bound}{result.unit} "
+                f"| {'met' if result.met else 'MISSED'} |"
+            )
+    return "\n".join(lines)
+
+
+def as_json(result: Result) -> dict[str, Any]:
+    record = {"kind": type(result).__name__.lower(), **dataclasses.asdict(result)}
+    if isinstance(result, Race):
+        record["ratios"] = {name: result.ratio(name) for name in result.timings}
+    if isinstance(result, Target):
+        record["met"] = result.met
+    return record

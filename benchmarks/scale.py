@@ -1,0 +1,59 @@
+"""What must stay flat on a large corpus: memory, compilations and the cost of a far step."""
+
+import multiprocessing
+import resource
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import jax
+
+import jaxbatch as jb
+from benchmarks.timing import Result, Settings, Target, compilations, race
+
+FILES, BATCH = 200, 256
+
+
+def run(settings: Settings) -> Iterator[Result]:
+    size = round(20e9 * settings.scale)
+    with tempfile.TemporaryDirectory() as folder:
+        for number in range(FILES):
+            with open(Path(folder, f"{number}.sparse"), "wb") as file:
+                file.truncate(size // FILES)
+
+        # A process of its own, so that the peak is this job's alone.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            steps = max(round(2000 * settings.scale), 2)
+            peak, compiled = pool.submit(_stream, folder, steps).result()
+        job = f"{steps:,} steps in each of two orders over {size / 1e9:g} GB"
+        yield Target(f"Peak memory, {job}", peak / 1e6, " MB", most=1000)
+        yield Target("Compilations after the first batch", compiled, "", most=0)
+
+        loader = jb.Loader(jb.FileBlocks(folder), BATCH)
+        calls = {"loader[0]": lambda: loader[0]["block"]}
+        calls["loader[10**9]"] = lambda: loader[10**9]["block"]
+        yield (result := race(f"One step of {size / 1e9:g} GB", "loader[0]", calls, settings))
+    yield Target("loader[10**9] against loader[0]", result.ratio("loader[10**9]"), "x", most=1.2)
+
+
+def _stream(folder: str, steps: int) -> tuple[int, float]:
+    """Returns the peak resident bytes, and the compilations after the first batch."""
+    train, _ = jb.split(jb.FileBlocks(folder))
+    step = jax.jit(lambda batch: jb.masked_mean(jb.encode(batch["block"], "8bits_11"), batch.valid))
+    step(jb.Loader(train, BATCH)[0])
+    with compilations() as later:
+        for order in ("shuffle", jb.Balanced("file")):
+            loader = jb.Loader(train, BATCH, order=order)
+            start = max(len(loader) - steps // 2, 0)  # takes in the last batch and a new epoch
+            for batch in loader.stream(start, start + steps):
+                step(batch).block_until_ready()
+            loader.state_dict()
+    return _peak_bytes(), later["count"]
+
+
+def _peak_bytes() -> int:
+    if sys.platform == "linux":  # where getrusage would include the parent's peak
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
