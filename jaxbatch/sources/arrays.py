@@ -16,6 +16,7 @@ from jaxbatch.io.listing import StrPath
 from jaxbatch.io.stored import StoredArray
 from jaxbatch.sources.access import as_array, check_numeric, row_count, spread
 from jaxbatch.sources.fingerprints import digest
+from jaxbatch.sources.gathering import gather
 from jaxbatch.sources.protocol import DEFAULT_CACHE_BYTES, Fields, Rows
 from jaxbatch.sources.runs import Runs, check_key_shape, check_plannable, column_runs
 
@@ -131,7 +132,4 @@ def _check(columns: Mapping[str, Any]) -> None:
 def _take(column: Any, rows: Rows) -> np.ndarray:
     if isinstance(column, h5py.Dataset):
         return hdf5.take(column, rows)
-    # `take` is the faster, but it first copies the whole of an array laid out in any other way.
-    if isinstance(column, np.ndarray) and column.flags.c_contiguous and column.flags.aligned:
-        return column.take(rows, axis=0)
-    return np.asarray(column[rows])
+    return column[rows] if isinstance(column, StoredArray) else gather(column, rows)

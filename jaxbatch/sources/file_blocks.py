@@ -15,6 +15,7 @@ from jaxbatch.permutation import MAX_SIZE
 from jaxbatch.sources.access import row_count
 from jaxbatch.sources.file_labels import Class, Label, label_files
 from jaxbatch.sources.fingerprints import digest, sample_of
+from jaxbatch.sources.gathering import gather
 from jaxbatch.sources.protocol import DEFAULT_CACHE_BYTES, Fields, Rows
 from jaxbatch.sources.runs import Runs
 
@@ -79,9 +80,12 @@ class FileBlocks:
         self._labels = np.array(labels, np.int32)
         self._counts = -(-self._sizes // self.block_size)
         self._offsets = np.concatenate([[0], np.cumsum(self._counts)])  # each file's first row
-        fits = row_count(self) * self.block_size <= budget
+        fits = row_count(self) * (self.block_size + 4) <= budget
         # Untouched pages of zeros take no memory, so the cache costs only what has been read.
         self._cache = np.zeros((len(self), self.block_size), np.uint8) if fits else None
+        self._file_of_row = (
+            np.arange(len(files), dtype=np.int32).repeat(self._counts) if fits else None
+        )
         self._cached = np.zeros(len(files), bool)
 
     def __len__(self) -> int:
@@ -99,7 +103,7 @@ class FileBlocks:
                 first, stop = self._offsets[file : file + 2].tolist()
                 self._fill(file, [(first, self._cache[first:stop].reshape(-1).data)])
                 self._cached[file] = True
-            blocks = self._cache.take(rows, axis=0)
+            blocks = gather(self._cache, rows)
         lengths = np.minimum(self._sizes[files] - offsets, self.block_size).astype(np.int32)
         return {"block": blocks, "label": self._labels[files], "length": lengths}
 
@@ -121,7 +125,10 @@ class FileBlocks:
         return digest([*files, *sample_of(self, 128)])
 
     def _locate(self, rows: Rows) -> tuple[Int64[np.ndarray, " n"], Int64[np.ndarray, " n"]]:
-        files = np.searchsorted(self._offsets, rows, "right") - 1
+        if self._file_of_row is None:
+            files = np.searchsorted(self._offsets, rows, "right") - 1
+        else:
+            files = self._file_of_row[rows].astype(np.int64)
         return files, (rows - self._offsets[files]) * self.block_size
 
     def _read_from_disk(
@@ -136,7 +143,7 @@ class FileBlocks:
         pieces = zip(files[starts].tolist(), rows[starts].tolist(), starts, stops, strict=True)
         for file, group in itertools.groupby(pieces, key=lambda piece: piece[0]):
             self._fill(file, [(row, buffer[a * size : b * size]) for _, row, a, b in group])
-        return blocks.take(places, axis=0)
+        return gather(blocks, places)
 
     def _fill(self, file: int, pieces: list[tuple[int, memoryview]]) -> None:
         """Fills each buffer from its row on, as far as the file's listed size."""
