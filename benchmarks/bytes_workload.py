@@ -22,6 +22,7 @@ Epochs = Callable[[], Iterable[tuple[jax.Array, ...]]]
 def run(settings: Settings) -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as folder:
         data = _write_corpus(Path(folder), max(round(512 * settings.scale), 8))
+        _settle_allocator()
         loaders = {
             "jaxbatch": _jaxbatch(jb.FileBlocks(folder)),
             "jaxbatch, cache off": _jaxbatch(jb.FileBlocks(folder, cache_bytes=0)),
@@ -75,6 +76,15 @@ def _write_corpus(folder: Path, files: int) -> Blocks:
     return Blocks(np.concatenate(blocks), np.concatenate(labels))
 
 
+def _settle_allocator() -> None:
+    """Stops glibc from giving each 4 MB output back to the system, for all contenders alike.
+
+    It keeps freed memory in proportion to the largest block, up to 32 MiB, that it has yet seen
+    freed. Without this, the figures would depend on what the process happened to do earlier.
+    """
+    np.empty(31 * 2**20, np.uint8)
+
+
 @jax.jit
 def _expand(blocks, labels):
     return jb.encode(blocks, "8bits_11"), labels
@@ -122,10 +132,15 @@ def _pytorch(data: Blocks) -> dict[str, Epochs]:
         "PyTorch, per row, 2 workers": DataLoader(data, **rows, **workers),
         "PyTorch, whole batches": DataLoader(data, sampler=sampler, **whole),
     }
-    return {
+    epochs = {
         name: lambda loader=loader: (_expand(*batch) for batch in loader)
         for name, loader in loaders.items()
     }
+    default = DataLoader(data, BATCH, shuffle=True)
+    epochs["PyTorch, per row, default collate"] = lambda: (
+        _expand(blocks.numpy(), labels.numpy()) for blocks, labels in default
+    )
+    return epochs
 
 
 def _stack(records):

@@ -1,4 +1,3 @@
-import contextlib
 import subprocess
 import sys
 import textwrap
@@ -49,22 +48,6 @@ def run_python(code, **options):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
-
-
-@contextlib.contextmanager
-def compilations():
-    """Yields a list that gains an entry for each compilation by XLA."""
-    events = []
-
-    def listen(event, duration, **details):
-        if event.endswith("backend_compile_duration"):
-            events.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield events
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 class Counting:

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from tests.helpers import Counting, compilations, plain, rows_of
+from benchmarks.timing import compilations
+from tests.helpers import Counting, plain, rows_of
 
 
 @pytest.mark.parametrize("case", range(25))
@@ -85,8 +86,8 @@ def test_nothing_compiles_after_the_first_batch():
     with compilations() as later:
         for batch in [*loader, *loader, loader[10**9], *loader.stream(7, 20)]:
             use(batch)
-    assert first
-    assert not later
+    assert first["count"] > 0
+    assert later["count"] == 0
 
 
 def test_transform_is_traced_once_and_may_return_anything():

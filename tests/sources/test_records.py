@@ -93,3 +93,18 @@ def test_a_fraction_is_never_cut_to_a_whole_number():
 def test_unusable_data_sets_fail_before_the_first_batch(dataset, fields, error, message):
     with pytest.raises(error, match=message):
         jb.Loader(jb.Records(dataset, fields=fields), 2, on_error="mask")
+
+
+def test_a_grain_data_set():
+    import grain
+
+    dataset = grain.MapDataset.range(10).map(lambda i: {"x": np.full(2, i), "y": 2 * i})
+    batch = jb.Loader(jb.Records(dataset), 4)[0]
+    assert batch["x"][:, 0].tolist() == (batch["y"] // 2).tolist() == batch.index.tolist()
+
+
+def test_a_pytorch_data_set():
+    torch = pytest.importorskip("torch", reason="PyTorch comes with the bench extra")
+    dataset = torch.utils.data.TensorDataset(torch.eye(6), torch.arange(6))
+    batch = jb.Loader(jb.Records(dataset, fields=["x", "y"]), 4)[0]
+    assert batch["x"].argmax(axis=1).tolist() == batch["y"].tolist() == batch.index.tolist()

@@ -1,0 +1,40 @@
+"""Checks that the runner works. Nothing here depends on how long anything takes."""
+
+import json
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from benchmarks.timing import Settings, compilations, race
+from tests.helpers import ROOT
+
+
+def test_the_runner_writes_tables_and_json(tmp_path):
+    command = [sys.executable, "-m", "benchmarks", "--smoke", "--json", tmp_path / "out.json"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    races = [result for result in results if result["kind"] == "race"]
+    assert all(f"### {result['title']}" in done.stdout for result in races)
+    contenders = {name for result in races for name in result["timings"]}
+    assert {"eager", "embed", "jaxbatch", "Grain, no threads", "loader[10**9]"} <= contenders
+    assert "PyTorch, per row" in contenders or "| PyTorch | missing |" in done.stdout
+
+
+@pytest.mark.parametrize("tolerance", [0, 0.01])
+@pytest.mark.parametrize("wrong", [[1, 2.1], [1, np.nan], [[1, 2]]])
+def test_contenders_that_disagree_stop_the_run(wrong, tolerance):
+    contenders = {"right": lambda: [1, 2], "wrong": lambda: wrong}
+    with pytest.raises(RuntimeError, match="'wrong' and 'right' give different results"):
+        race("A job", "right", contenders, Settings(), tolerance=tolerance)
+
+
+def test_compilations_are_counted():
+    double = jax.jit(lambda x: 2 * x)
+    with compilations() as seen:
+        for size in (1, 2, 2):
+            double(np.zeros(size, np.float32))
+    assert seen["count"] == 2
