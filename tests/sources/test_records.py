@@ -95,6 +95,7 @@ def test_unusable_data_sets_fail_before_the_first_batch(dataset, fields, error, 
         jb.Loader(jb.Records(dataset, fields=fields), 2, on_error="mask")
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # from the packages that Grain imports
 def test_a_grain_data_set():
     import grain
 
