@@ -19,7 +19,7 @@ from jaxbatch.loader.schedule import MAX_STEP, Schedule
 from jaxbatch.loader.state import make_state, step_of
 from jaxbatch.permutation import MAX_SEED, MAX_SIZE
 from jaxbatch.sources.coercion import SourceLike, as_source
-from jaxbatch.sources.fingerprints import fingerprint_of
+from jaxbatch.sources.fingerprints import fingerprint_of, sample_of
 
 Batches = Generator[Any, None, None]
 
@@ -144,7 +144,8 @@ class Loader:
 
     @functools.cached_property
     def _fingerprint(self) -> dict[str, Any]:
-        return {**self._schedule.settings, "data": fingerprint_of(self._source)}
+        data = {"data": fingerprint_of(self._source), "sample": sample_of(self._source)}
+        return self._schedule.settings | data
 
     def _track(self, iterator: Batches) -> Batches:
         self._iterators.add(iterator)

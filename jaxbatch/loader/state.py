@@ -1,17 +1,19 @@
 """The format of a saved loader state."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
 from jaxbatch import arguments
 from jaxbatch.loader.schedule import MAX_STEP
+from jaxbatch.sources.fingerprints import differing_fields
 
 VERSION = 1
 
 
 def make_state(step: int, fingerprint: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a state that JSON can hold."""
-    return {"version": VERSION, "step": step, "fingerprint": dict(fingerprint)}
+    return {"version": VERSION, "step": step, "fingerprint": copy.deepcopy(fingerprint)}
 
 
 def step_of(state: Any, fingerprint: Mapping[str, Any]) -> int:
@@ -34,8 +36,10 @@ def step_of(state: Any, fingerprint: Mapping[str, Any]) -> int:
     differences = [
         f"{name} was {saved.get(name)!r} and is now {fingerprint.get(name)!r}"
         for name in {**fingerprint, **saved}
-        if saved.get(name) != fingerprint.get(name)
+        if name != "sample" and saved.get(name) != fingerprint.get(name)
     ]
+    if fields := differing_fields(saved.get("sample"), fingerprint["sample"]):
+        differences.append(f"a sample of the rows differs in {arguments.listed(fields)}")
     if differences:
         raise ValueError(
             f"The state was saved from other data or settings: {'; '.join(differences)}. Make the "

@@ -14,7 +14,7 @@ from jaxbatch.io.listing import StrPath, list_files
 from jaxbatch.permutation import MAX_SIZE
 from jaxbatch.sources.access import row_count
 from jaxbatch.sources.file_labels import Class, Label, label_files
-from jaxbatch.sources.fingerprints import digest, sample_of
+from jaxbatch.sources.fingerprints import digest
 from jaxbatch.sources.gathering import gather
 from jaxbatch.sources.protocol import DEFAULT_CACHE_BYTES, Fields, Rows
 from jaxbatch.sources.runs import Runs
@@ -120,9 +120,8 @@ class FileBlocks:
         return Runs(values, self._counts.copy())
 
     def fingerprint(self) -> str:
-        """Depends on names below the root, sizes, classes and a sample of the blocks."""
-        files = [self.block_size, self.classes, self._names, self._sizes, self._labels]
-        return digest([*files, *sample_of(self, 128)])
+        """Depends on the files' names below the root, their sizes and their classes."""
+        return digest([self.block_size, self.classes, self._names, self._sizes, self._labels])
 
     def _locate(self, rows: Rows) -> tuple[Int64[np.ndarray, " n"], Int64[np.ndarray, " n"]]:
         if self._file_of_row is None:

@@ -3,23 +3,50 @@
 Saved states hold these, so what goes into each one may never change.
 """
 
-import contextlib
+import collections
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
 from jaxbatch.sources.access import read_rows, spread
-from jaxbatch.sources.protocol import Fields, Source
+from jaxbatch.sources.protocol import Source
 
-_SAMPLE_ROWS = 32
+_SAMPLE_ROWS, _SAMPLE_READS = 32, 3
+
+Sample = dict[str, str | None] | None  # a hash for each field, where None stands for unknown
 
 
-def fingerprint_of(source: Source) -> str:
-    """Returns the source's own fingerprint, or else one made from a sample of its rows."""
+def fingerprint_of(source: Source) -> str | None:
+    """Returns the source's own fingerprint, if it has one."""
     own = getattr(source, "fingerprint", None)
-    return digest([str(own())] if callable(own) else sample_of(source))
+    return digest([str(own())]) if callable(own) else None
+
+
+def sample_of(source: Source) -> Sample:
+    """Hashes each field of some evenly spaced rows.
+
+    Chance must not get a good state refused. So a field that differs from read to read, as with
+    a data set's own random augmentations, is unknown, and all are if a row cannot be read.
+    """
+    hashes = collections.defaultdict(set)
+    for _ in range(_SAMPLE_READS):
+        try:
+            rows = [read_rows(source, row) for row in spread(len(source), _SAMPLE_ROWS)[:, None]]
+        except Exception:
+            return None
+        for name in {name for fields in rows for name in fields}:
+            hashes[name].add(digest(fields.get(name) for fields in rows)[:16])
+    return {name: seen.pop() if len(seen) == 1 else None for name, seen in sorted(hashes.items())}
+
+
+def differing_fields(one: Sample, other: Sample) -> list[str]:
+    """Returns the fields in which two samples are known to differ."""
+    if one is None or other is None:
+        return []
+    pairs = {name: {one.get(name, ""), other.get(name, "")} for name in one | other}
+    return [name for name, pair in pairs.items() if len(pair - {None}) > 1]
 
 
 def digest(parts: Iterable[object]) -> str:
@@ -34,22 +61,3 @@ def digest(parts: Iterable[object]) -> str:
             hasher.update(json.dumps(part).encode())
         hasher.update(b"\n")
     return hasher.hexdigest()[:32]
-
-
-def sample_of(source: Source, rows: int = _SAMPLE_ROWS) -> Iterator[object]:
-    """Yields evenly spaced rows, less unreadable rows and fields that differ from read to read.
-
-    Those are typically a data set's own random augmentations, which say nothing of its identity.
-    """
-    first, second = _read_sample(source, rows), _read_sample(source, rows)
-    for name in sorted({name for fields in first for name in fields}):
-        one, other = (digest(fields.get(name) for fields in sample) for sample in (first, second))
-        yield [name, one if one == other else None]
-
-
-def _read_sample(source: Source, rows: int) -> list[Fields]:
-    sample = []
-    for row in spread(len(source), rows):
-        with contextlib.suppress(Exception):
-            sample.append(read_rows(source, np.array([row])))
-    return sample

@@ -19,7 +19,7 @@ class Source(Protocol):
     A source may also have any of these:
 
     - `fingerprint()` returns a `str` that identifies its data, the same on every machine.
-      Without it, a sample of rows stands for the data in a saved state.
+      Without it, only a sample of rows stands for the data in a saved state.
     - `runs(key)` returns `(values, counts)`: the first `counts[0]` rows have `values[0]` as their
       `key`, and so on. It returns `None` for a key that it doesn't know. With it, `Balanced` and
       `split` need not read every row, and the key `"file"` keeps a file's rows together.

@@ -11,7 +11,7 @@ from jaxbatch import arguments
 from jaxbatch.sources.access import read_rows
 from jaxbatch.sources.protocol import Rows, Source
 
-MAX_RUNS = 100_000_000  # planning takes up to about 100 bytes a run
+MAX_RUNS = 100_000_000  # planning takes up to about 140 bytes a run
 _SCAN_BYTES = 2**22
 
 

@@ -62,8 +62,30 @@ def test_records_are_told_apart_but_may_augment_at_random():
     same = jb.Loader(jb.Records(Augmenting(range(9))), 2)
     same.load_state_dict(loader.state_dict())
     assert same.step == 5
-    with pytest.raises(ValueError, match="data was"):
+    with pytest.raises(ValueError, match=r"sample of the rows differs in 'label'\."):
         jb.Loader(jb.Records(Augmenting(range(1, 10))), 2).load_state_dict(loader.state_dict())
+
+
+def test_a_rare_augmentation_never_gets_a_state_refused():
+    rng = np.random.default_rng(0)
+
+    class Flipping(Counting):
+        def read(self, rows):
+            return {"x": np.where(rng.random(len(rows)) < 0.01, -rows, rows)}
+
+    loaders = [jb.Loader(Flipping(100), 2) for _ in range(60)]
+    state = loaders[0].state_dict() | {"step": 7}
+    for loader in loaders[1:]:
+        loader.load_state_dict(state)
+        state = loader.state_dict()
+    assert state["step"] == 7
+
+
+def test_a_row_that_is_unreadable_for_a_while_never_gets_a_state_refused():
+    failing, healthy = jb.Loader(Counting(10, bad=[9]), 2), jb.Loader(Counting(10), 2)
+    healthy.load_state_dict(failing.state_dict() | {"step": 3})
+    failing.load_state_dict(healthy.state_dict())
+    assert failing.step == 3
 
 
 def test_a_sources_own_fingerprint_is_used():

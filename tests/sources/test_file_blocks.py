@@ -118,15 +118,16 @@ def test_a_relative_root_survives_a_change_of_folder(tmp_path, monkeypatch):
     assert read_all(source)["block"].tobytes() == b"xy"
 
 
-def test_fingerprint_follows_the_data_and_not_its_place(tmp_path):
+def test_a_state_follows_the_data_and_not_its_place(tmp_path):
     files = {"a.x": b"1" * 900, "b.y": b"2" * 900}
-    original = jb.FileBlocks(write_files(tmp_path / "0", files)).fingerprint()
+    state = jb.Loader(jb.FileBlocks(write_files(tmp_path / "0", files)), 2).state_dict()
     shutil.copytree(tmp_path / "0", tmp_path / "moved", copy_function=shutil.copy)
     write_files(tmp_path / "moved", {".DS_Store": b"x"})
-    assert jb.FileBlocks(tmp_path / "moved", cache_bytes=0).fingerprint() == original
+    assert jb.Loader(jb.FileBlocks(tmp_path / "moved", cache_bytes=0), 2).state_dict() == state
     for number, change in enumerate([{"a.x": b"3" * 900}, {"a.x": b"1" * 901}, {"c.x": b"1"}], 1):
         changed = jb.FileBlocks(write_files(tmp_path / str(number), files | change))
-        assert changed.fingerprint() != original
+        with pytest.raises(ValueError, match="other data"):
+            jb.Loader(changed, 2).load_state_dict(state)
 
 
 def test_offsets_past_4_gib_and_the_limit_on_rows(tmp_path):
