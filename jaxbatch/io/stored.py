@@ -7,7 +7,7 @@ import os
 import numpy as np
 from jaxtyping import Integer, Shaped
 
-from jaxbatch.errors import DataError
+from jaxbatch.errors import SourceError
 
 
 class StoredArray(abc.ABC):
@@ -31,7 +31,7 @@ class StoredArray(abc.ABC):
 
     def __getitem__(self, rows: Integer[np.ndarray, " n"]) -> Shaped[np.ndarray, "n ..."]:
         if _stamp(self.path) != self._stamp:
-            raise DataError(
+            raise SourceError(
                 f"{self.path!r} was changed, cut short or removed after it was opened. "
                 "Make the source again."
             )

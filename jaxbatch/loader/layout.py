@@ -2,6 +2,8 @@
 
 import collections
 import math
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +27,12 @@ class Layout:
     def __init__(self, source: Source) -> None:
         probes = _probe(source)
         shapes = [tuple(sorted((n, a.shape[1:]) for n, a in probe.items())) for probe in probes]
-        usual = collections.Counter(shapes).most_common(1)[0][0]
+        (usual, votes), *others = collections.Counter(shapes).most_common()
+        if 2 * votes <= len(probes):
+            raise DataError(
+                f"The rows have no usual shape: one has {dict(usual)} and another has "
+                f"{dict(others[0][0])}. Pad or cut all rows to the same shape."
+            )
         probes = [probe for probe, shape in zip(probes, shapes, strict=True) if shape == usual]
         self._shapes = dict(usual)
         self._dtypes = {
@@ -34,6 +41,8 @@ class Layout:
         }
         self.row_bytes = sum(math.prod(s) * self._dtypes[n].itemsize for n, s in usual)
         self._wide = [n for n, d in self._dtypes.items() if d.name in _WIDE]
+        # If no probe fits, the fault is the field's, and masking would hide the whole source.
+        _some(self.conform, probes)
 
     def conform(self, fields: Fields) -> Fields:
         """Casts the fields to their types, and raises if a shape or a value does not fit."""
@@ -66,18 +75,23 @@ class Layout:
 
 def _probe(source: Source) -> list[Fields]:
     rows = [*spread(len(source), _PROBES).tolist(), *spread(len(source), _PROBE_TRIES).tolist()]
-    probes, errors = [], []
-    for row in dict.fromkeys(rows):
+    return _some(lambda row: read_rows(source, np.array([row])), dict.fromkeys(rows))
+
+
+def _some(attempt: Callable[[Any], Fields], rows: Iterable[Any]) -> list[Fields]:
+    """Returns the first few results, or raises the first error if there are none."""
+    results, errors = [], []
+    for row in rows:
         try:
-            probes.append(read_rows(source, np.array([row])))
+            results.append(attempt(row))
         except Exception as error:
             errors.append(error)
-        if len(probes) == _PROBES:
+        if len(results) == _PROBES:
             break
-    if not probes:
-        errors[0].add_note(f"This is row 0. None of the {len(errors)} rows tried could be read.")
+    if not results:
+        errors[0].add_note(f"None of the {len(errors)} rows tried could be used.")
         raise errors[0]
-    return probes
+    return results
 
 
 def _device_dtype(dtype: np.dtype) -> np.dtype:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int32, Int64
 
+from jaxbatch.errors import SourceError
 from jaxbatch.loader.layout import Layout
 from jaxbatch.loader.schedule import Plan, Schedule
 from jaxbatch.sources.access import read_rows
@@ -77,7 +78,9 @@ class Reader:
             failure = error
         fields, errors = self._layout.zeros(len(rows)), []
         for slot, cause in self._salvage(rows, np.flatnonzero(rows >= 0), fields, failure):
-            if not self._mask or isinstance(cause, MemoryError):
+            if isinstance(cause, MemoryError | SourceError):
+                raise cause
+            if not self._mask:
                 cause.add_note(
                     f"This is row {rows[slot]}, at step {step}. "
                     'With on_error="mask", rows that cannot be read are skipped.'

@@ -63,3 +63,23 @@ def test_errors_are_listed_when_their_batch_is_handed_out():
 def test_a_source_with_no_readable_row_fails_at_once():
     with pytest.raises(OSError, match=r"(?s)sector 0.*None of the 10 rows"):
         jb.Loader(Counting(10, bad=range(10)), 4, on_error="mask")
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ({"time": np.arange(100) + 2**40}, "'time' holds 1099511627776, which would wrap"),
+        (jb.Records([np.zeros(size) for size in range(100)]), "no usual shape"),
+    ],
+)
+def test_a_fault_in_every_row_is_not_masked(source, message):
+    with pytest.raises(jb.DataError, match=message):
+        jb.Loader(source, 4, on_error="mask")
+
+
+def test_a_changed_array_file_is_not_masked(tmp_path):
+    np.save(tmp_path / "x.npy", np.arange(9))
+    loader = jb.Loader(jb.Arrays(tmp_path / "x.npy", cache_bytes=0), 4, on_error="mask")
+    np.save(tmp_path / "x.npy", np.arange(8))
+    with pytest.raises(jb.DataError, match="was changed"):
+        list(loader)
