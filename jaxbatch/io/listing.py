@@ -29,6 +29,8 @@ class File(NamedTuple):
     name: str  # below the root, with "/" between folders, and the same on every system
     path: str  # absolute, as the operating system spells it
     size: int
+    real: str  # the same for all links to one file
+    linked: bool  # whether a link leads to it
 
 
 class Listing(NamedTuple):
@@ -42,7 +44,7 @@ class Listing(NamedTuple):
 def list_files(roots: StrPath | Iterable[StrPath]) -> Listing:
     """Lists a folder and all below it, or several folders and files.
 
-    Links are followed. A file that several paths lead to is listed once, under its real path if
+    Links are followed. A folder that several paths lead to is listed once, under its real path if
     that is among them. The root of several paths is the deepest folder that holds them all.
     """
     if isinstance(roots, str | bytes | os.PathLike) or not isinstance(roots, Iterable):
@@ -51,10 +53,7 @@ def list_files(roots: StrPath | Iterable[StrPath]) -> Listing:
     if not paths:
         raise DataError("The list of paths is empty. Name at least one folder or file.")
     root = os.path.commonpath([p if os.path.isdir(p) else os.path.dirname(p) for p in paths])
-    sizes, skipped = _walk(paths)
-    prefix = len(os.path.join(root, ""))
-    files = [File(portable_name(path[prefix:]), path, size) for path, size in sizes.items()]
-    return Listing(root, sorted(files), skipped)
+    return _walk(root, paths)
 
 
 def portable_name(name: str) -> str:
@@ -75,17 +74,17 @@ def _absolute(root: StrPath) -> str:
     return os.path.realpath(path) if os.pardir in path.split(os.sep) else os.path.abspath(path)
 
 
-def _walk(roots: list[str]) -> tuple[dict[str, int], dict[str, str]]:
-    """Returns the size of each file, and the reason for each path that is left out."""
-    sizes: dict[str, int] = {}
+def _walk(root: str, roots: list[str]) -> Listing:
+    files: dict[str, File] = {}
     skipped: dict[str, str] = {}
-    first_path: dict[str, str] = {}  # by real path
+    first_path: dict[str, str] = {}  # of each folder, by its real path
+    prefix, linked = len(os.path.join(root, "")), False
     pending = deque((path, os.path.realpath(path)) for path in roots)
     real_roots = [real for _, real in pending]
     links: deque[str] = deque()  # these wait, so that a real path wins over a link to it
     while pending or links:
         if not pending:
-            link = links.popleft()
+            link, linked = links.popleft(), True
             real = os.path.realpath(link)
             if not os.path.exists(link):
                 skipped[link] = "a broken link"
@@ -99,7 +98,6 @@ def _walk(roots: list[str]) -> tuple[dict[str, int], dict[str, str]]:
             if first_path[real] != path:
                 skipped[path] = f"the same as {first_path[real]!r}"
             continue
-        first_path[real] = path
         try:
             status = os.stat(path)
             entries = list(os.scandir(path)) if stat.S_ISDIR(status.st_mode) else []
@@ -108,8 +106,10 @@ def _walk(roots: list[str]) -> tuple[dict[str, int], dict[str, str]]:
                 f"{path!r} cannot be listed: {error.strerror}. Fix it or move it away."
             ) from error
         if stat.S_ISREG(status.st_mode):
-            sizes[path] = status.st_size
-        elif not stat.S_ISDIR(status.st_mode):
+            files[path] = File(portable_name(path[prefix:]), path, status.st_size, real, linked)
+        elif stat.S_ISDIR(status.st_mode):
+            first_path[real] = path
+        else:
             skipped[path] = "not a regular file"
         for entry in sorted(entries, key=lambda entry: (portable_name(entry.name), entry.name)):
             if entry.name.startswith(".") or entry.name.lower() in _CLUTTER:
@@ -118,7 +118,7 @@ def _walk(roots: list[str]) -> tuple[dict[str, int], dict[str, str]]:
                 links.append(entry.path)
             else:
                 pending.append((entry.path, os.path.join(real, entry.name)))
-    return sizes, skipped
+    return Listing(root, sorted(files.values()), skipped)
 
 
 def _real_parent(path: str) -> str:

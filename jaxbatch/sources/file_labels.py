@@ -47,6 +47,13 @@ def label_files(
                 f"{file.path!r} is of class {name!r}, but classes is [{arguments.listed(numbers)}]."
                 ' Add its class, or pass unknown="skip" to leave such files out.'
             )
+    # Each file once, or it could end up on both sides of a split. This comes after the classes,
+    # so that a path which is left out does not take its links with it.
+    first_path: dict[str, str] = {}
+    for file in sorted(kept, key=lambda file: file.linked):
+        if first_path.setdefault(file.real, file.path) != file.path:
+            skipped[file.path] = f"the same as {first_path[file.real]!r}"
+            del kept[file]
     if numbers is None:
         numbers = _numbers(sorted(set(kept.values()), key=lambda c: (isinstance(c, str), c)))
     return Labelled(list(kept), [numbers[c] for c in kept.values()], tuple(numbers), skipped)

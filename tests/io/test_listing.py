@@ -35,7 +35,7 @@ def test_hidden_files_and_system_clutter_are_reported_as_skipped(tmp_path):
     }
 
 
-def test_links_are_followed_and_each_file_comes_once(tmp_path):
+def test_links_are_followed_and_each_folder_comes_once(tmp_path):
     write_files(tmp_path, {"root/real/z.a": b"x", "out/b.a": b"x", "c.a": b"x", "other.a": b"x"})
     root = tmp_path / "root"
     links = {
@@ -52,8 +52,8 @@ def test_links_are_followed_and_each_file_comes_once(tmp_path):
     }
     for link, target in links.items():
         (root / link).symlink_to(target)
-    assert names(root) == ["file.a", "outside/b.a", "real/z.a"]
-    assert len(list_files(root).skipped) == len(links) - 2
+    assert names(root) == ["alias.a", "file.a", "outside/b.a", "real/z.a"]
+    assert len(list_files(root).skipped) == len(links) - 3
     (tmp_path / "link to root").symlink_to(root)
     assert names(tmp_path / "link to root") == names(root)
     assert names(root / "outside" / ".." / "out") == ["b.a"]

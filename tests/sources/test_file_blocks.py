@@ -70,6 +70,16 @@ def test_a_fixed_class_list(tmp_path):
     assert read_all(source)["label"].tolist() == [2, 0]
 
 
+def test_a_linked_file_comes_once_even_if_its_target_is_left_out(tmp_path):
+    write_files(tmp_path, {"libz.so.1": b"x"})
+    for link in ("a.so", "libz.so"):
+        (tmp_path / link).symlink_to("libz.so.1")
+    assert jb.FileBlocks(tmp_path).files == (str(tmp_path / "libz.so.1"),)
+    source = jb.FileBlocks(tmp_path, classes=["so"], unknown="skip")
+    assert source.files == (str(tmp_path / "a.so"),)
+    assert source.skipped[str(tmp_path / "libz.so")] == f"the same as {source.files[0]!r}"
+
+
 def test_missing_and_empty_folders(tmp_path):
     with pytest.raises(jb.DataError, match=r"nowhere' does not exist.*Check the path"):
         jb.FileBlocks(tmp_path / "nowhere")
