@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Mapping
@@ -115,6 +116,11 @@ class Loader:
         return self._step
 
     @property
+    def epoch(self) -> int:
+        """The epoch, counted from 0, that the next loop over the loader will be in."""
+        return self._next_epoch()[0] // len(self)
+
+    @property
     def errors(self) -> list[RowError]:
         """The rows that `on_error="mask"` has made invalid so far, each once."""
         return list(self._errors.values())
@@ -128,9 +134,10 @@ class Loader:
         self._step, self._restored = step_of(state, self._fingerprint), True
 
     def close(self) -> None:
-        """Ends the iterators that are still held. One that is dropped ends by itself."""
+        """Ends the iterators that are held but not in use. One that is dropped ends by itself."""
         for iterator in list(self._iterators):
-            iterator.close()
+            if inspect.getgeneratorstate(iterator) != inspect.GEN_RUNNING:
+                iterator.close()
 
     def __enter__(self) -> Self:
         return self

@@ -22,7 +22,9 @@ def test_resumes_at_every_step(order):
         resumed.load_state_dict(json.loads(state))
         assert json.dumps(resumed.state_dict()) == state
         end = (step // 4 + 1) * 4
+        assert resumed.epoch == step // 4
         assert [plain(batch) for batch in resumed] == expected[step:end]
+        assert resumed.epoch == step // 4 + 1
         assert [plain(batch) for batch in resumed] == expected[end : end + 4]
         resumed.load_state_dict(json.loads(state))
         assert [plain(batch) for batch in resumed.stream(stop=16)] == expected[step:]
