@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Inexact, Int8, Integer, Real, Shaped, UInt8
 
 from jaxbatch import arguments
+from jaxbatch.ops.inputs import as_numbers
 
 _ONE_HOT = np.eye(256, dtype=np.int8)
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).astype(np.int8)
@@ -54,7 +55,7 @@ def embed(
     [[2.0], [8.0]]
     """
     width = SCHEMES[arguments.choice("scheme", scheme, SCHEMES)].shape[1]
-    kernel = jnp.asarray(kernel)
+    kernel = as_numbers(kernel)
     if kernel.ndim != 2 or kernel.shape[0] != width:
         raise ValueError(
             f"kernel has shape {kernel.shape}, but scheme {scheme!r} needs ({width}, features)."
@@ -69,7 +70,7 @@ def decode(x: Real[ArrayLike, "*batch width"], scheme: str) -> UInt8[Array, "*ba
     5
     """
     width = SCHEMES[arguments.choice("scheme", scheme, SCHEMES)].shape[1]
-    x = jnp.asarray(x)
+    x = as_numbers(x)
     if x.shape[-1:] != (width,):
         raise ValueError(f"x has shape {x.shape}, but scheme {scheme!r} needs (..., {width}).")
     return _decode(x, scheme)
@@ -113,8 +114,10 @@ def _embed(blocks: Array, scheme: str, kernel: Array) -> Array:
 
 
 def _look_up(table: Shaped[Array, "256 width"], blocks: Array) -> Shaped[Array, "... width"]:
-    rows = jnp.take(table, blocks.reshape(-1), axis=0, mode="clip")
-    rows = rows.reshape(*blocks.shape, table.shape[1])
+    # On a mesh with explicit axes, a gather must be told how to shard its result.
+    sharding = jax.typeof(blocks).sharding
+    like_blocks = sharding.update(spec=(*sharding.spec, None)) if any(sharding.spec) else None
+    rows = table.at[blocks].get(mode="clip", out_sharding=like_blocks)
     if blocks.dtype == np.uint8:
         return rows
     if not jnp.issubdtype(table.dtype, jnp.inexact):

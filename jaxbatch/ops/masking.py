@@ -9,6 +9,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Inexact, Shaped
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from jaxbatch.ops.inputs import as_numbers
+
 
 def masked_mean(
     x: Shaped[ArrayLike, "..."],
@@ -30,7 +32,7 @@ def masked_mean(
     >>> float(masked_mean(jnp.array([1.0, 3.0, jnp.nan]), jnp.array([True, True, False])))
     2.0
     """
-    x, mask = jnp.asarray(x), jnp.asarray(mask)
+    x, mask = as_numbers(x), as_numbers(mask)
     if mask.ndim > x.ndim or any(m not in (1, n) for m, n in zip(mask.shape, x.shape)):  # noqa: B905
         raise ValueError(
             f"mask has shape {mask.shape}, but it must match the leading axes of x, "

@@ -6,7 +6,7 @@ import pytest
 from jaxtyping import jaxtyped
 
 import jaxbatch as jb
-from tests.helpers import DATA
+from tests.helpers import DATA, run_python
 
 SCHEMES = ["one_hot", "8bits01", "8bits_11", "16bits", "264bits"]
 ALL_BYTES = np.arange(256, dtype=np.uint8)
@@ -151,3 +151,21 @@ def test_under_jit_a_value_that_is_no_byte_gives_nan(dtype, bad):
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_blocks_sharded_over_explicit_axes():
+    code = """
+        import jax, numpy as np, jaxbatch as jb
+        jax.config.update("jax_num_cpu_devices", 2)
+        explicit = (jax.sharding.AxisType.Explicit,)
+        mesh = jax.make_mesh((2,), ("data",), explicit, devices=jax.devices("cpu"))
+        blocks = np.arange(8, dtype=np.uint8).reshape(4, 2)
+        sharded = jax.device_put(blocks, jax.NamedSharding(mesh, jax.P("data")))
+        x = jb.encode(sharded, "one_hot")
+        assert x.sharding.spec[0] == "data"
+        np.testing.assert_array_equal(x, np.eye(256)[blocks])
+        with jax.set_mesh(mesh):
+            total = lambda kernel: jb.embed(sharded, "8bits01", kernel).sum()
+            print(jax.grad(total)(np.ones((8, 1), np.float32)).ravel().tolist())
+    """
+    assert run_python(code) == "[0.0, 0.0, 0.0, 0.0, 0.0, 4.0, 4.0, 4.0]\n"

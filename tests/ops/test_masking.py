@@ -50,3 +50,7 @@ def test_narrow_types_do_not_overflow(dtype, result_dtype):
 def test_a_mask_of_other_axes_is_refused(shape):
     with pytest.raises(ValueError, match=r"leading axes.*\(4, 3\)"):
         jb.masked_mean(np.ones((4, 3)), np.ones(shape, bool))
+
+
+def test_large_integers_on_the_host_do_not_wrap():
+    assert jb.masked_mean(np.array([2**40, 0, 5]), np.array([1, 2**32, 0])) == 2**39
