@@ -1,6 +1,7 @@
 """Opens an array file of any supported format, going by its content rather than its name."""
 
 import os
+from collections.abc import Collection
 
 import h5py
 
@@ -10,8 +11,11 @@ from jaxbatch.io.listing import StrPath
 from jaxbatch.io.stored import StoredArray
 
 
-def open_arrays(path: StrPath) -> dict[str, StoredArray]:
-    """Returns the arrays of an `.npy`, `.npz` or HDF5 file by name. Only headers are read."""
+def open_arrays(path: StrPath, wanted: Collection[str] | None) -> dict[str, StoredArray]:
+    """Returns the arrays of an `.npy`, `.npz` or HDF5 file by name. Only headers are read.
+
+    A broken link in an HDF5 file is an error if it is `wanted`, which by default all are.
+    """
     path = os.path.abspath(path)
     with spans.opened(path) as file:
         start = file.read(6)
@@ -20,7 +24,7 @@ def open_arrays(path: StrPath) -> dict[str, StoredArray]:
     if start.startswith(b"PK"):
         return npy.open_npz(path)
     if h5py.is_hdf5(path):
-        return hdf5.open_hdf5(path)
+        return hdf5.open_hdf5(path, wanted)
     found = f"begins with {start!r}" if start else "is empty"
     raise DataError(
         f"{path!r} {found}, so it is not an .npy, .npz or HDF5 file. "

@@ -1,7 +1,7 @@
 """Datasets in HDF5 files, in any storage layout."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import h5py
 import numpy as np
@@ -13,10 +13,18 @@ from jaxbatch.io import spans
 from jaxbatch.io.stored import StoredArray
 
 
-def open_hdf5(path: str) -> dict[str, StoredArray]:
+def open_hdf5(path: str, wanted: Collection[str] | None) -> dict[str, StoredArray]:
     """Returns the file's datasets, with names such as `"train/x"` for those in groups."""
     with _opened(path) as file:
-        return {name: _Dataset(path, name, dataset) for name, dataset in _datasets([file])}
+        found = dict(_datasets([file]))
+        arrays = {n: _Dataset(path, n, item) for n, item in found.items() if item is not None}
+    for name in found:
+        if name not in arrays and (wanted is None or name in wanted):
+            raise DataError(
+                f"{name!r} in {path!r} is a link that leads nowhere. Restore its target, or leave "
+                "it out with fields=[...]."
+            )
+    return dict(arrays)
 
 
 def take(dataset: h5py.Dataset, rows: Integer[np.ndarray, " n"]) -> Shaped[np.ndarray, "n ..."]:
@@ -46,11 +54,16 @@ class _Dataset(StoredArray):
             return take(file[self._name], rows)
 
 
-def _datasets(groups: list[h5py.Group], prefix: str = "") -> Iterator[tuple[str, h5py.Dataset]]:
-    """Walks the last of `groups`. Unlike `visititems`, this follows soft and external links."""
+def _datasets(
+    groups: list[h5py.Group], prefix: str = ""
+) -> Iterator[tuple[str, h5py.Dataset | None]]:
+    """Walks the last of `groups`. Unlike `visititems`, this follows soft and external links.
+
+    A broken link gives `None`.
+    """
     for name in groups[-1]:
-        item = groups[-1][name]
-        if isinstance(item, h5py.Dataset):
+        item = groups[-1].get(name)
+        if item is None or isinstance(item, h5py.Dataset):
             yield f"{prefix}{name}", item
         elif isinstance(item, h5py.Group) and item not in groups:
             yield from _datasets([*groups, item], f"{prefix}{name}/")

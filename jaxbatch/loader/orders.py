@@ -116,8 +116,9 @@ def _weights(
     if order.weights is None:
         return np.ones(len(values))
     if isinstance(order.weights, Mapping):
-        known = {value: value for value in (range(len(classes)) if classes else values.tolist())}
-        known |= {name: number for number, name in enumerate(classes)}
+        known = {name: number for number, name in enumerate(classes)}
+        if all(isinstance(name, str) for name in classes):  # else a number could mean either
+            known |= {value: value for value in range(len(classes)) or values.tolist()}
         for name in order.weights:
             if name not in known:
                 raise ValueError(

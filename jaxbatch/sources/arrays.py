@@ -49,12 +49,13 @@ class Arrays:
         cache_bytes: int = DEFAULT_CACHE_BYTES,
     ) -> None:
         budget = arguments.integer("cache_bytes", cache_bytes, 0)
+        fields = None if fields is None else arguments.distinct("fields", fields)
         self._columns: dict[str, Any]
         if isinstance(data, Mapping):
             self._columns = {name: _column(name, data[name]) for name in _names(data, fields)}
             _check(self._columns)
         elif isinstance(data, str | os.PathLike):
-            stored = open_arrays(data)
+            stored = open_arrays(data, fields)
             try:
                 self._columns = {name: stored[name] for name in _names(stored, fields)}
                 _check(self._columns)
@@ -99,7 +100,7 @@ class Arrays:
 
 
 def _names(data: Mapping[str, Any], fields: Sequence[str] | None) -> list[str]:
-    names = list(data) if fields is None else arguments.distinct("fields", fields)
+    names = list(fields or data)
     if not names:
         raise ValueError("There are no arrays. A source needs at least one.")
     for name in names:

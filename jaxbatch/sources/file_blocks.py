@@ -49,6 +49,7 @@ class FileBlocks:
     """
 
     thread_safe = True
+    split_by = "file"
 
     def __init__(
         self,

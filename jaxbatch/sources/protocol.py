@@ -22,7 +22,8 @@ class Source(Protocol):
       Without it, only a sample of rows stands for the data in a saved state.
     - `runs(key)` returns `(values, counts)`: the first `counts[0]` rows have `values[0]` as their
       `key`, and so on. It returns `None` for a key that it doesn't know. With it, `Balanced` and
-      `split` need not read every row, and the key `"file"` keeps a file's rows together.
+      `split` need not read every row.
+    - `split_by` names a key whose equal values `split` keeps together by default.
     - `classes` holds the name of each number in the field `label`.
     - `thread_safe = True` promises that `read` can run in several threads at once and never
       touches an array that it has returned. Without it, reads take turns and are copied.

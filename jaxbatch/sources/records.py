@@ -22,19 +22,28 @@ class Records:
 
     Args:
         dataset: The records. Each field must have the same shape in all of them.
-        fields: The names to keep or, for records without names, a name for each item.
+        fields: The names to keep or, for records without names, a name for each item. A dict
+            such as `{"image": "0", "label": "1/label"}` both chooses and renames.
 
     >>> Records([(1.5, 0), (2.5, 1)], fields=["x", "label"]).read(np.array([1]))
     {'x': array([2.5]), 'label': array([1])}
     """
 
-    def __init__(self, dataset: Any, *, fields: Sequence[str] | None = None) -> None:
+    def __init__(
+        self, dataset: Any, *, fields: Sequence[str] | Mapping[str, str] | None = None
+    ) -> None:
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
             raise TypeError(
                 f"Records needs __len__ and __getitem__, and a {type(dataset).__name__} lacks one. "
                 "Collect an iterable into a list first."
             )
+        if isinstance(dataset, Mapping) and 0 not in dataset:
+            raise TypeError(
+                f"Records takes rows by number, but this has the keys {arguments.listed(dataset)}. "
+                "Pass one of its values, or give a dict of arrays to the loader as it is."
+            )
         self.dataset = dataset
+        self._renamed = dict(fields) if isinstance(fields, Mapping) else None
         self._fields = None if fields is None else arguments.distinct("fields", fields)
 
     def __len__(self) -> int:
@@ -60,19 +69,23 @@ class Records:
     def _fetch(self, row: int) -> dict[str, np.ndarray]:
         check_cancelled()
         record = self.dataset[row]
-        if _named(record) is None:
+        chosen = self._renamed
+        if _named(record) is not None:
+            chosen = chosen or {name: name for name in self._fields or ()}
+        else:
             items = record if _has_items(record) else [record]
-            names = self._fields or [str(place) for place in range(len(items))]
+            names = self._fields if self._fields and not chosen else range(len(items))
             if len(names) != len(items):
                 raise ValueError(
-                    f"fields has {len(names)} names, but record {row} has {len(items)} items. "
-                    "Give one name for each."
+                    f"fields has {len(names)} names, but record {row} has {len(items)} items. Give "
+                    'one name for each, or choose items by place, as in fields={"image": "0"}.'
                 )
-            values = dict(_flatten(dict(zip(names, items, strict=True))))
-        else:
-            values = dict(_flatten(record))
-            if self._fields:
-                values = {arguments.choice("field", n, values): values[n] for n in self._fields}
+            record = dict(zip(names, items, strict=True))
+        values = dict(_flatten(record))
+        if chosen:
+            values = {
+                new: values[arguments.choice("field", old, values)] for new, old in chosen.items()
+            }
         # Copied, in case the data set fills the same buffer for its next record.
         arrays = {name: as_array(name, value).copy() for name, value in values.items()}
         for name, array in arrays.items():

@@ -25,7 +25,7 @@ def split(
 ) -> tuple["Part", "Part"]:
     """Returns `(training, validation)`: two sources that hold each row once between them.
 
-    The rows of a file stay together, so no file is in both parts. Neither part is ever empty.
+    The blocks of a file stay together, so no file is in both parts. Neither part is ever empty.
 
     Args:
         source: Any source, or a dict of arrays.
@@ -34,7 +34,7 @@ def split(
         stratify: A field, such as `"label"`, each of whose values is split in that share. A value
             is in both parts unless it has only one file, group or row, which goes to training.
         by: A field whose equal values stay together, such as a patient's number. The default is
-            `"file"` for a source that knows its files.
+            the source's `split_by`, which is `"file"` for `FileBlocks`.
 
     >>> train, validation = split({"label": [0, 0, 0, 0, 1, 1, 1, 1]}, 0.25, stratify="label")
     >>> len(train), validation.read(np.arange(2))["label"].tolist()
@@ -48,12 +48,12 @@ def split(
         if not isinstance(key, str | None):
             raise TypeError(f'{name} must be a field\'s name, such as "label", but it is {key!r}.')
 
-    groups = known_runs(source, "file") if by is None else runs_of(source, by)
-    if groups is None:
+    by = by or getattr(source, "split_by", None)
+    if by is None:
         check_plannable(len(source))
         unit, groups = "row", Runs(np.arange(len(source)), np.ones(len(source), np.int64))
     else:
-        unit = by or "file"
+        unit, groups = by, runs_of(source, by)
         groups = Runs(np.unique(groups.values, return_inverse=True)[1], groups.counts)
     strata = np.zeros(groups.values.max() + 1, np.int64)
     if stratify is not None:
@@ -62,7 +62,7 @@ def split(
     if not held.any():
         where = "the source" if stratify is None else f"each value of {stratify!r}"
         raise ValueError(f"Nothing can be held out, since {where} has only one {unit}. Add more.")
-    return Part(source, _ranges(groups, ~held)), Part(source, _ranges(groups, held))
+    return Part(source, _ranges(groups, ~held), by), Part(source, _ranges(groups, held), by)
 
 
 class Part:
@@ -74,8 +74,8 @@ class Part:
 
     thread_safe = True
 
-    def __init__(self, source: Source, ranges: Ranges) -> None:
-        self.source, self._ranges = source, ranges
+    def __init__(self, source: Source, ranges: Ranges, split_by: str | None) -> None:
+        self.source, self._ranges, self.split_by = source, ranges, split_by
 
     def __len__(self) -> int:
         return len(self._ranges)
@@ -106,7 +106,8 @@ class Part:
         changes = whole.starts()
         around = np.maximum(np.searchsorted(starts, changes, "right") - 1, 0)
         inside = np.clip(offsets[around] + changes - starts[around], 0, offsets[around + 1])
-        edges = np.union1d(offsets, inside)
+        edges = np.sort(np.concatenate([offsets, inside]), kind="stable")  # both are sorted
+        edges = edges[np.diff(edges, prepend=-1) > 0]
         return Runs(whole.at(self._ranges.rows(edges[:-1])), np.diff(edges))
 
     def fingerprint(self) -> str:

@@ -66,6 +66,14 @@ def test_by_file_and_by_class_name(blocks):
     assert np.bincount(batch["label"]).tolist() == [15, 45]
 
 
+def test_classes_that_are_numbers_are_weighted_by_name(blocks):
+    source = jb.FileBlocks(blocks.files, block_size=1, label=lambda path: "_abc".index(path.stem))
+    batch = jb.Loader(source, 60, order=jb.Balanced("label", {1: 4}))[0]
+    assert np.bincount(batch["label"]).tolist() == [40, 10, 10]
+    with pytest.raises(ValueError, match=r"names 0.*Use 1, 2, 3"):
+        jb.Loader(source, 60, order=jb.Balanced("label", {0: 4}))
+
+
 def test_a_source_with_runs_is_not_scanned():
     source = Counting(2 * 10**9)
     source.runs = lambda key: ([7, 8, 7], [10**9, 5, 10**9 - 5])

@@ -84,6 +84,11 @@ def test_hdf5_groups_and_links(tmp_path):
     np.testing.assert_equal(
         read_all(jb.Arrays(tmp_path / "a.h5")), {"alias": [1, 2], "train/x": [1, 2]}
     )
+    with h5py.File(tmp_path / "a.h5", "a") as file:
+        file["lost"] = h5py.ExternalLink("gone.h5", "x")
+    with pytest.raises(jb.DataError, match=r"'lost' in .*a\.h5' is a link that leads nowhere"):
+        jb.Arrays(tmp_path / "a.h5")
+    assert len(jb.Arrays(tmp_path / "a.h5", fields=["alias"])) == 2
 
 
 @pytest.mark.parametrize(

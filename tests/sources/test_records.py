@@ -23,6 +23,8 @@ X, Y = [[0, 0], [1, 1]], [0, 1]
         (lambda x, y: (x, y), None, {"0": X, "1": Y}),
         (lambda x, y: [x, y], ["x", "y"], {"x": X, "y": Y}),
         (lambda x, y: (x, {"id": y}), ["x", "target"], {"x": X, "target/id": Y}),
+        (lambda x, y: (x, {"id": y, "s": ""}, ""), {"x": "0", "y": "1/id"}, {"x": X, "y": Y}),
+        (Pair, {"label": "y"}, {"label": Y}),
         (lambda x, y: x, None, {"0": X}),
         (lambda x, y: x.tolist(), ["x"], {"x": X}),
     ],
@@ -87,6 +89,7 @@ def test_a_fraction_is_never_cut_to_a_whole_number():
         ([{"x": 1, "name": "a"}], None, TypeError, "'name' holds strings.*fields="),
         ([(1, 2)], ["x"], ValueError, "1 names, but record 0 has 2 items"),
         ([{"x": 1}], ["y"], ValueError, "Unknown field 'y'"),
+        ({"train": [1]}, None, TypeError, "by number.*'train'"),
         ([], None, jb.DataError, "no rows"),
     ],
 )

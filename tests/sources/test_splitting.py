@@ -73,6 +73,10 @@ def test_runs_of_a_part_that_cuts_through_them():
         np.testing.assert_array_equal(np.repeat(*part.runs("y")), read_all(part)["y"])
 
 
+def test_a_field_named_file_is_a_field_like_any_other():
+    assert [len(part) for part in jb.split({"file": np.zeros((10, 4))}, 0.2)] == [8, 2]
+
+
 def test_scattered_groups_stay_together():
     parts = jb.split({"patient": np.arange(100) % 10 * 7}, 0.3, by="patient")
     train, validation = (set(read_all(part)["patient"].tolist()) for part in parts)
