@@ -1,7 +1,7 @@
 """The value that a loader yields."""
 
 import dataclasses
-from collections.abc import ItemsView, Iterator, KeysView
+from collections.abc import ItemsView, Iterator, KeysView, ValuesView
 from typing import Any
 
 import jax
@@ -39,6 +39,10 @@ class Batch:
         """The names of the fields."""
         return self._fields.keys()
 
+    def values(self) -> ValuesView[Shaped[Array, "batch ..."]]:
+        """The fields."""
+        return self._fields.values()
+
     def items(self) -> ItemsView[str, Shaped[Array, "batch ..."]]:
         """The fields with their names."""
         return self._fields.items()
@@ -50,17 +54,25 @@ class Batch:
     @property
     def index(self) -> Int32[Array, " batch"]:
         """Each row's number in the source, and -1 where the row is not valid."""
-        return _index(self._tags)
+        return _index(self._intact_tags())
 
     @property
     def valid(self) -> Bool[Array, " batch"]:
         """False on filler and on rows that could not be read, whose fields are zero."""
-        return _valid(self._tags)
+        return _valid(self._intact_tags())
 
     @property
     def rngs(self) -> Key[Array, " batch"]:
         """A key for each row, from the seed, the epoch and the example alone."""
-        return _rngs(self._tags)
+        return _rngs(self._intact_tags())
+
+    def _intact_tags(self) -> Int32[Array, "batch 3"]:
+        if self._tags.dtype != np.int32:
+            raise TypeError(
+                f"The batch's row numbers and keys were cast to {self._tags.dtype}, as by a "
+                "jax.tree.map over all its leaves. Cast fields with batch.replace(...) instead."
+            )
+        return self._tags
 
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}={_describe(value)}" for name, value in self.items())

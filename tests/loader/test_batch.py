@@ -55,3 +55,11 @@ def test_rngs_do_not_depend_on_jax_settings():
     expected = plain(jb.Loader({"x": np.int32([1, 2])}, 2)[0])
     with jax.enable_x64(), jax.default_prng_impl("rbg"):
         assert plain(jb.Loader({"x": np.int32([1, 2])}, 2)[0]) == expected
+
+
+@pytest.mark.parametrize("member", ["index", "valid", "rngs"])
+def test_a_cast_of_every_leaf_is_found_out(member):
+    batch = jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), jb.Loader(Counting(9), 4)[0])
+    assert [value.dtype for value in batch.values()] == [jnp.bfloat16]
+    with pytest.raises(TypeError, match=r"cast to bfloat16.*batch\.replace"):
+        getattr(batch, member)
