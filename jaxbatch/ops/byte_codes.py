@@ -117,7 +117,7 @@ def _look_up(table: Shaped[Array, "256 width"], blocks: Array) -> Shaped[Array, 
     # On a mesh with explicit axes, a gather must be told how to shard its result.
     sharding = jax.typeof(blocks).sharding
     like_blocks = sharding.update(spec=(*sharding.spec, None)) if any(sharding.spec) else None
-    rows = table.at[blocks].get(mode="clip", out_sharding=like_blocks)
+    rows = table.at[blocks].get(mode="clip", wrap_negative_indices=False, out_sharding=like_blocks)
     if blocks.dtype == np.uint8:
         return rows
     if not jnp.issubdtype(table.dtype, jnp.inexact):

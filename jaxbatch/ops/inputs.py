@@ -1,6 +1,5 @@
 """Brings the arguments of device functions onto the device."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Shaped
@@ -8,7 +7,7 @@ from jaxtyping import Array, ArrayLike, Shaped
 
 def as_numbers(x: Shaped[ArrayLike, "*shape"]) -> Shaped[Array, "*shape"]:
     """Like `jnp.asarray`, but 64-bit integers on the host become `float32` rather than wrap."""
-    if not isinstance(x, jax.Array):
+    if isinstance(x, np.ndarray | np.generic | list | tuple):
         x = np.asarray(x)
         if x.dtype.kind in "iu" and x.dtype.itemsize == 8:
             x = x.astype(np.float32)

@@ -53,4 +53,4 @@ def test_a_mask_of_other_axes_is_refused(shape):
 
 
 def test_large_integers_on_the_host_do_not_wrap():
-    assert jb.masked_mean(np.array([2**40, 0, 5]), np.array([1, 2**32, 0])) == 2**39
+    assert float(jb.masked_mean(np.array([2**40, 0, 5]), np.array([1, 2**32, 0]))) == 2**39
