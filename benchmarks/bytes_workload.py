@@ -15,6 +15,8 @@ import jaxbatch as jb
 from benchmarks.timing import Missing, Result, Settings, Target, race
 
 BATCH = 256
+# Each is held against the fastest contender whose name begins with it.
+TARGETS = {"Grain": 10, "PyTorch, defaults": 3, "PyTorch, per row": 3, "PyTorch, whole batches": 3}
 # Gives the next epoch each time it is called, as (x, label) or (x, label, valid) on the device.
 Epochs = Callable[[], Iterable[tuple[jax.Array, ...]]]
 
@@ -42,10 +44,10 @@ def run(settings: Settings) -> Iterator[Result]:
             batches=-(-len(data) // BATCH),
         )
     yield result
-    for peer, least in (("Grain", 10), ("PyTorch, per row", 3), ("PyTorch, whole batches", 3)):
+    for peer, least in TARGETS.items():
         ratios = [result.ratio(name) for name in loaders if name.startswith(peer)]
         if ratios:
-            yield Target(f"Bytes workload against {peer}, at best", min(ratios), "x", least=least)
+            yield Target(f"Bytes workload against {peer}", min(ratios), "x", least=least)
 
 
 class Blocks:
@@ -137,7 +139,7 @@ def _pytorch(data: Blocks) -> dict[str, Epochs]:
         for name, loader in loaders.items()
     }
     default = DataLoader(data, BATCH, shuffle=True)
-    epochs["PyTorch, per row, default collate"] = lambda: (
+    epochs["PyTorch, defaults"] = lambda: (
         _expand(blocks.numpy(), labels.numpy()) for blocks, labels in default
     )
     return epochs

@@ -14,6 +14,8 @@ from jaxbatch.ops.inputs import as_numbers
 _ONE_HOT = np.eye(256, dtype=np.int8)
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).astype(np.int8)
 _SIGNS = 2 * _BITS - 1
+# From this size on, shifting each bit into the sign beats looking up 8-wide rows on a CPU.
+_MANY_BYTES = 2**16
 
 SCHEMES: dict[str, Int8[np.ndarray, "256 width"]] = {
     "one_hot": _ONE_HOT,
@@ -100,7 +102,13 @@ def _encode(blocks: Array, scheme: str, dtype: np.dtype) -> Array:
     table = SCHEMES[scheme]
     if dtype.kind in "bu" and table.min() < 0:
         raise ValueError(f"Scheme {scheme!r} holds -1, which {dtype} cannot. Use a signed dtype.")
-    return _look_up(jnp.asarray(table.astype(dtype)), blocks)
+    table = table.astype(dtype)
+    if table.shape[1] == 8 and blocks.dtype == np.uint8 and blocks.size >= _MANY_BYTES:
+        shifts = np.arange(24, 32, dtype=np.int32).reshape((1,) * blocks.ndim + (8,))
+        return jnp.where(
+            blocks[..., None].astype(jnp.int32) << shifts < 0, table[255, 0], table[0, 0]
+        )
+    return _look_up(jnp.asarray(table), blocks)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -114,10 +122,12 @@ def _embed(blocks: Array, scheme: str, kernel: Array) -> Array:
 
 
 def _look_up(table: Shaped[Array, "256 width"], blocks: Array) -> Shaped[Array, "... width"]:
-    # On a mesh with explicit axes, a gather must be told how to shard its result.
     sharding = jax.typeof(blocks).sharding
-    like_blocks = sharding.update(spec=(*sharding.spec, None)) if any(sharding.spec) else None
-    rows = table.at[blocks].get(mode="clip", wrap_negative_indices=False, out_sharding=like_blocks)
+    if any(sharding.spec):  # on explicit mesh axes, a gather must be told how to shard its result
+        like = sharding.update(spec=(*sharding.spec, None))
+        rows = table.at[blocks].get(mode="clip", wrap_negative_indices=False, out_sharding=like)
+    else:  # `take` uses the bytes as they are, where `at` first widens them in a pass of its own
+        rows = jnp.take(table, blocks, axis=0, mode="clip")
     if blocks.dtype == np.uint8:
         return rows
     if not jnp.issubdtype(table.dtype, jnp.inexact):

@@ -169,3 +169,13 @@ def test_blocks_sharded_over_explicit_axes():
             print(jax.grad(total)(np.ones((8, 1), np.float32)).ravel().tolist())
     """
     assert run_python(code) == "[0.0, 0.0, 0.0, 0.0, 0.0, 4.0, 4.0, 4.0]\n"
+
+
+@pytest.mark.parametrize(
+    ("scheme", "dtype"), [("8bits01", bool), ("8bits01", "float32"), ("8bits_11", jnp.bfloat16)]
+)
+def test_large_batches_of_the_narrow_schemes(scheme, dtype):
+    blocks = random_bytes(256, 512)
+    x = encode(blocks, scheme, dtype=dtype)
+    assert x.dtype == dtype
+    np.testing.assert_array_equal(np.asarray(x, np.float32), slow_encode(ALL_BYTES, scheme)[blocks])
