@@ -43,8 +43,12 @@ class Records:
                 "Pass one of its values, or give a dict of arrays to the loader as it is."
             )
         self.dataset = dataset
-        self._renamed = dict(fields) if isinstance(fields, Mapping) else None
-        self._fields = None if fields is None else arguments.distinct("fields", fields)
+        names = [] if fields is None else arguments.distinct("fields", fields)
+        # `_chosen` maps each field to its name in a record. `_item_names` names a tuple's items.
+        if isinstance(fields, Mapping):
+            self._chosen, self._item_names = dict(fields), []
+        else:
+            self._chosen, self._item_names = {name: name for name in names}, names
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -69,18 +73,18 @@ class Records:
     def _fetch(self, row: int) -> dict[str, np.ndarray]:
         check_cancelled()
         record = self.dataset[row]
-        chosen = self._renamed
-        if _named(record) is not None:
-            chosen = chosen or {name: name for name in self._fields or ()}
-        else:
+        chosen = self._chosen
+        if _named(record) is None:
             items = record if _has_items(record) else [record]
-            names = self._fields if self._fields and not chosen else range(len(items))
+            names = self._item_names or range(len(items))
             if len(names) != len(items):
                 raise ValueError(
                     f"fields has {len(names)} names, but record {row} has {len(items)} items. Give "
                     'one name for each, or choose items by place, as in fields={"image": "0"}.'
                 )
             record = dict(zip(names, items, strict=True))
+            if self._item_names:
+                chosen = {}  # all that lies below the named items is kept
         values = dict(_flatten(record))
         if chosen:
             values = {
