@@ -43,8 +43,8 @@ class Race:
     subject: str
     timings: dict[str, Timing]
 
-    def ratio(self, name: str, over: str | None = None) -> float:
-        return self.timings[name].median / self.timings[over or self.subject].median
+    def ratio(self, name: str) -> float:
+        return self.timings[name].median / self.timings[self.subject].median
 
 
 @dataclasses.dataclass
