@@ -14,7 +14,8 @@ from jaxbatch.ops.inputs import as_numbers
 _ONE_HOT = np.eye(256, dtype=np.int8)
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).astype(np.int8)
 _SIGNS = 2 * _BITS - 1
-# From this size on, shifting each bit into the sign beats looking up 8-wide rows on a CPU.
+# On a CPU, looking up 8-wide rows is the faster for 2**14 bytes. For 2**17, shifting each bit into
+# the sign is as fast with JAX 0.10, and twice as fast with 0.12.
 _MANY_BYTES = 2**16
 
 SCHEMES: dict[str, Int8[np.ndarray, "256 width"]] = {
