@@ -1,31 +1,36 @@
 """From files on disk to fixed-shape, masked batches inside a jitted JAX step."""
 
-from jaxbatch.errors import DataError
-from jaxbatch.loader.batch import Batch
-from jaxbatch.loader.loader import Loader
-from jaxbatch.loader.orders import Balanced
-from jaxbatch.ops.byte_codes import decode, embed, encode
-from jaxbatch.ops.masking import masked_mean
-from jaxbatch.sources.arrays import Arrays
-from jaxbatch.sources.file_blocks import FileBlocks
-from jaxbatch.sources.protocol import Source
-from jaxbatch.sources.records import Records
-from jaxbatch.sources.splitting import split
+import importlib
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "Arrays",
-    "Balanced",
-    "Batch",
-    "DataError",
-    "FileBlocks",
-    "Loader",
-    "Records",
-    "Source",
-    "decode",
-    "embed",
-    "encode",
-    "masked_mean",
-    "split",
-]
+# Names are imported on first use, so that the command and its workers start without JAX.
+# Type checkers and editors read the same names from `__init__.pyi`.
+_MODULES = {
+    "DataError": "errors",
+    "Batch": "loader.batch",
+    "Loader": "loader.loader",
+    "Balanced": "loader.orders",
+    "decode": "ops.byte_codes",
+    "embed": "ops.byte_codes",
+    "encode": "ops.byte_codes",
+    "masked_mean": "ops.masking",
+    "Arrays": "sources.arrays",
+    "FileBlocks": "sources.file_blocks",
+    "Source": "sources.protocol",
+    "Records": "sources.records",
+    "split": "sources.splitting",
+}
+
+__all__ = sorted(_MODULES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'jaxbatch' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"jaxbatch.{_MODULES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

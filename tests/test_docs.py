@@ -5,7 +5,8 @@ import pytest
 import jaxbatch as jb
 from tests.helpers import ROOT
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PATHS = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = {str(path.relative_to(ROOT)): path for path in PATHS}
 TEXT = {name: path.read_text(encoding="utf-8") for name, path in PAGES.items()}
 SNIPPET = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 

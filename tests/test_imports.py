@@ -3,21 +3,29 @@ import sys
 
 import pytest
 
+import jaxbatch as jb
 from tests.helpers import ROOT, run_python
 
 PACKAGE = ROOT / "jaxbatch"
-BASE = {"arguments", "cancellation", "errors", "permutation"}
+BASE = {"arguments", "cancellation", "errors", "permutation", "progress"}
 HOST = {"numpy", "jaxtyping"}
 DEVICE = HOST | {"jax", "chex"}
 # What each part of the package may import besides itself and the standard library.
 ALLOWED = {
     **dict.fromkeys(BASE, HOST),
+    "progress": {"tqdm"},
     "ops": DEVICE | {"arguments"},
     "io": HOST | BASE | {"h5py"},
-    "sources": HOST | BASE | {"io", "h5py", "tqdm"},
+    "sources": HOST | BASE | {"io", "h5py"},
     "loader": DEVICE | BASE | {"sources", "ops"},
-    "compat": DEVICE | BASE | {"io", "sources", "ops", "loader"},
-    "__init__": {"errors", "ops", "sources", "loader"},
+    "host": DEVICE | BASE | {"io", "ops", "loader", "ml_dtypes"},
+    "corpus": HOST | BASE | {"io", "h5py", "tokenizers"},
+    "graph": DEVICE | {"arguments"},
+    "mini_tf": DEVICE | BASE | {"graph"},
+    "compat": DEVICE | BASE | {"io", "sources", "ops", "loader", "host", "corpus"},
+    "cli": BASE | {"__version__", "corpus"},
+    "__main__": {"cli"},
+    "__init__": set(),
 }
 PURE_STANDARD_LIBRARY = {"collections", "dataclasses", "functools", "math", "typing"}
 
@@ -48,7 +56,7 @@ def test_imports_run_one_way(path):
 
 def test_importing_starts_no_backend_and_changes_no_global_state():
     code = """
-        import pickle, random, sys, threading
+        import importlib, pickle, pkgutil, random, sys, threading
         import jax, numpy as np
 
         def state():
@@ -56,10 +64,22 @@ def test_importing_starts_no_backend_and_changes_no_global_state():
             return seeds, dict(jax.config.values), threading.active_count()
 
         before = state()
-        import jaxbatch, jaxbatch.compat.batch_encoder
+        import jaxbatch
+        for module in pkgutil.walk_packages(jaxbatch.__path__, "jaxbatch."):
+            importlib.import_module(module.name)
         assert state() == before
         assert not {"flax", "optax", "torch", "grain"} & sys.modules.keys()
         jax.config.update("jax_num_cpu_devices", 3)  # raises once a backend has started
         print(len(jax.devices("cpu")))
     """
     assert run_python(code) == "3\n"
+
+
+def test_the_stub_and_the_package_have_the_same_names():
+    stub = dict(name.rsplit(".", 1)[::-1] for name in imported_modules(PACKAGE / "__init__.pyi"))
+    assert stub == {name: getattr(jb, name).__module__ for name in jb.__all__}
+    assert set(jb.__all__) <= set(dir(jb))
+
+
+def test_the_package_alone_does_not_import_jax():
+    assert run_python("import jaxbatch, sys; print('jax' in sys.modules)") == "False\n"

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int64, Integer
-from tqdm import tqdm
 
 from jaxbatch import arguments
+from jaxbatch.progress import Progress
 from jaxbatch.sources.access import read_rows
 from jaxbatch.sources.protocol import Rows, Source
 
@@ -110,13 +110,9 @@ def _whole_numbers(key: str, column: np.ndarray) -> Int64[np.ndarray, " n"]:
     return values
 
 
-class _Progress(tqdm):  # type: ignore[misc]
-    monitor_interval = 0  # or tqdm starts a thread that never ends
-
-
 def _scan(source: Source, key: str) -> Iterator[np.ndarray]:
     start, count, total = 0, 1, len(source)
-    with _Progress(total=total, desc=f"Reading {key!r}", delay=2, leave=False, disable=None) as bar:
+    with Progress(total=total, desc=f"Reading {key!r}") as bar:
         while start < total:
             rows = np.arange(start, min(start + count, total))
             try:

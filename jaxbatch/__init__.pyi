@@ -1,0 +1,15 @@
+from jaxbatch.errors import DataError as DataError
+from jaxbatch.loader.batch import Batch as Batch
+from jaxbatch.loader.loader import Loader as Loader
+from jaxbatch.loader.orders import Balanced as Balanced
+from jaxbatch.ops.byte_codes import decode as decode
+from jaxbatch.ops.byte_codes import embed as embed
+from jaxbatch.ops.byte_codes import encode as encode
+from jaxbatch.ops.masking import masked_mean as masked_mean
+from jaxbatch.sources.arrays import Arrays as Arrays
+from jaxbatch.sources.file_blocks import FileBlocks as FileBlocks
+from jaxbatch.sources.protocol import Source as Source
+from jaxbatch.sources.records import Records as Records
+from jaxbatch.sources.splitting import split as split
+
+__version__: str
