@@ -1,7 +1,9 @@
 """Arrays in `.npy` and `.npz` files. Pickled content is never loaded."""
 
 import contextlib
+import functools
 import io
+import math
 import os
 import shutil
 import struct
@@ -12,7 +14,7 @@ import weakref
 import zipfile
 import zlib
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 from jaxtyping import Integer, Shaped
@@ -36,6 +38,34 @@ _DAMAGE = (
     zlib.error,
 )
 _COPY_BYTES = 2**22
+_MAX_HEADER_BYTES = 10_000  # NumPy's own limit
+
+
+class Header(NamedTuple):
+    """What an `.npy` file says of its array, which is known to fit in the file."""
+
+    shape: tuple[int, ...]
+    fortran: bool
+    dtype: np.dtype
+    offset: int
+
+
+def header_of(path: str) -> Header:
+    """Reads only the header."""
+    with spans.opened(path) as file, _intact(path):
+        return _read_header(file, os.fstat(file.fileno()).st_size)
+
+
+def load(path: str) -> np.ndarray:
+    """Like `np.load`, but it never parses the same header twice."""
+    with spans.opened(path) as file:
+        with _intact(path):
+            shape, fortran, dtype, offset = _read_header(file, os.fstat(file.fileno()).st_size)
+        if dtype.hasobject:
+            raise DataError(f"{path!r} holds pickled Python objects. Save it as numbers.")
+        values = np.empty(math.prod(shape), dtype)
+        spans.fill(file, offset, values.view(np.uint8).data)
+    return values.reshape(shape, order="F" if fortran else "C")
 
 
 def open_npy(path: str) -> dict[str, StoredArray]:
@@ -61,18 +91,8 @@ class _Npy(StoredArray):
     """An array whose bytes lie one after another in a file."""
 
     def __init__(self, path: str, file: IO[bytes], size: int) -> None:
-        version = npy_format.read_magic(file)
-        if version not in ((1, 0), (2, 0), (3, 0)):
-            raise ValueError(f"its format version is {version}")
-        # Version 3 differs from 2 only in how it spells the names of structured fields.
-        old = version == (1, 0)
-        read = npy_format.read_array_header_1_0 if old else npy_format.read_array_header_2_0
-        shape, self._fortran, dtype = read(file)
+        shape, self._fortran, dtype, self._offset = _read_header(file, size)
         super().__init__(path, shape, dtype)
-        self._offset = file.tell()
-        found = size - self._offset
-        if min(shape, default=0) < 0 or (self.nbytes > found and not dtype.hasobject):
-            raise ValueError(f"{dtype} {shape} needs {self.nbytes:,} bytes, and it has {found:,}")
 
     def load(self) -> np.ndarray:
         with _intact(self.path), self._stream() as file:
@@ -148,6 +168,31 @@ class _Member(_Npy):
         else:
             with self._lock:  # all threads share this file's position
                 yield self._inflated
+
+
+def _read_header(file: IO[bytes], size: int) -> Header:
+    if not size:
+        raise ValueError("it is empty")
+    version = npy_format.read_magic(file)
+    if version not in ((1, 0), (2, 0), (3, 0)):
+        raise ValueError(f"its format version is {version}")
+    prefix = file.read(2 if version == (1, 0) else 4)
+    length = int.from_bytes(prefix, "little")
+    if length > _MAX_HEADER_BYTES:
+        raise ValueError(f"its header claims {length:,} bytes")
+    header = _parse_header(prefix + file.read(length), version == (1, 0))
+    shape, _, dtype, offset = header
+    needed, found = math.prod(shape) * dtype.itemsize, size - offset
+    if min(shape, default=0) < 0 or (needed > found and not dtype.hasobject):
+        raise ValueError(f"{dtype} {shape} needs {needed:,} bytes, and it has {found:,}")
+    return header
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse_header(text: bytes, old: bool) -> Header:
+    # Version 3 differs from 2 only in how it spells the names of structured fields.
+    read = npy_format.read_array_header_1_0 if old else npy_format.read_array_header_2_0
+    return Header(*read(io.BytesIO(text)), npy_format.MAGIC_LEN + len(text))
 
 
 @contextlib.contextmanager

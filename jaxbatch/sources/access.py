@@ -6,11 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from jaxtyping import Int64
 
 from jaxbatch.cancellation import check_cancelled
 from jaxbatch.errors import DataError
 from jaxbatch.permutation import MAX_SIZE
+from jaxbatch.sources.lengths import time_axes_of
 from jaxbatch.sources.protocol import Fields, Rows, Source
+from jaxbatch.sources.ragged import Listed, Ragged
 
 # By `id` of the source, so that all loaders and parts of one source share a lock. An entry
 # lasts only while a thread holds it or waits for it, and that thread keeps the source alive.
@@ -22,11 +25,11 @@ def read_rows(source: Source, rows: Rows) -> Fields:
     """Returns arrays of `len(rows)` entries that the source will not touch again."""
     check_cancelled()
     if getattr(source, "thread_safe", False):
-        return _checked(source, source.read(rows), len(rows))
+        return _checked(source, source.read(rows), rows)
     with _locks_lock:
         lock = _locks.setdefault(id(source), threading.RLock())
     with lock:
-        fields = _checked(source, source.read(rows.copy()), len(rows))
+        fields = _checked(source, source.read(rows.copy()), rows)
         return {name: array.copy() for name, array in fields.items()}
 
 
@@ -80,15 +83,39 @@ def check_numeric(name: str, dtype: np.dtype) -> None:
     )
 
 
-def _checked(source: Source, answer: Any, count: int) -> Fields:
-    method = f"{type(source).__name__}.read"
+def common_lengths(fields: Mapping[str, Ragged], rows: Rows) -> Int64[np.ndarray, " n"]:
+    """Returns each row's length, which must be the same in all these fields."""
+    (first, lengths), *others = ((name, ragged.lengths) for name, ragged in fields.items())
+    for name, other in others:
+        if other is not lengths and (other != lengths).any():
+            at = (other != lengths).argmax()
+            raise DataError(
+                f"Row {rows[at]} has length {lengths[at]:,} in {first!r}, but {other[at]:,} in "
+                f"{name!r}. Make them equal, or name only the aligned fields, as in "
+                f"axis={{{first!r}: {fields[first].axis}}}."
+            )
+    return lengths
+
+
+def _checked(source: Source, answer: Any, rows: Rows) -> Fields:
+    method, count, axes = f"{type(source).__name__}.read", len(rows), time_axes_of(source)
     if not (isinstance(answer, Mapping) and answer and all(isinstance(k, str) for k in answer)):
         raise TypeError(
             f"{method} must return a dict from one or more field names to arrays, but it "
             f"returned a {type(answer).__name__}: {answer!r:.80}"
         )
-    fields = {name: as_array(name, value) for name, value in answer.items()}
-    for name, array in fields.items():
+    fields: Fields = {}
+    for name, value in answer.items():
+        if name not in axes:
+            value = as_array(name, value)
+        elif not isinstance(value, Ragged):
+            arrays = [as_array(name, row) for row in value]
+            value = (
+                Listed(name, arrays, axes[name], rows)
+                if len(arrays) == count
+                else np.empty(len(arrays))
+            )
+        fields[name] = array = value
         check_numeric(name, array.dtype)
         if array.shape[:1] != (count,):
             raise ValueError(

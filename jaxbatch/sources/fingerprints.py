@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxbatch.sources.access import read_rows, spread
 from jaxbatch.sources.protocol import Source
+from jaxbatch.sources.ragged import Ragged
 
 _SAMPLE_ROWS, _SAMPLE_READS = 32, 3
 
@@ -53,7 +54,9 @@ def digest(parts: Iterable[object]) -> str:
     """Hashes arrays and JSON values, to the same result on every machine."""
     hasher = hashlib.sha256()
     for part in parts:
-        if isinstance(part, np.ndarray):
+        if isinstance(part, Ragged):
+            hasher.update(digest(part).encode())
+        elif isinstance(part, np.ndarray):
             array = np.ascontiguousarray(part, part.dtype.newbyteorder("<"))
             hasher.update(json.dumps([array.dtype.name, array.shape]).encode())
             hasher.update(array.reshape(-1).view(np.uint8).data)

@@ -16,7 +16,11 @@ def gather(array: Shaped[np.ndarray, "rows ..."], rows: Rows) -> Shaped[np.ndarr
     plain = array.flags.c_contiguous and array.flags.aligned
     if not (plain and rows.size and rows.min() >= 0 and rows.max() < len(array)):
         return array[rows]
-    shape = (len(rows), *array.shape[1:])
-    memory = np.empty(math.prod(shape) * array.itemsize + _ALIGNMENT, np.uint8)
-    out = np.ndarray(shape, array.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    out = aligned_empty((len(rows), *array.shape[1:]), array.dtype)
     return array.take(rows, axis=0, out=out, mode="clip")  # "raise" writes through a second buffer
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Like `np.empty`."""
+    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)

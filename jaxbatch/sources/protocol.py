@@ -1,13 +1,13 @@
 """What the loader asks of a source."""
 
 from collections.abc import Mapping
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
-from jaxtyping import Int64, Shaped
+from jaxtyping import Int64
 
 Rows = Int64[np.ndarray, " n"]
-Fields = dict[str, Shaped[np.ndarray, "n ..."]]
+Fields = dict[str, Any]  # an array `[n, ...]`, or a `Ragged` for a variable-length field
 
 DEFAULT_CACHE_BYTES = 512 * 2**20
 
@@ -27,6 +27,12 @@ class Source(Protocol):
     - `classes` holds the name of each number in the field `label`.
     - `thread_safe = True` promises that `read` can run in several threads at once and never
       touches an array that it has returned. Without it, reads take turns and are copied.
+    - `faults` maps each row that is known to be bad to the reason, so that a loader fails early.
+    - `names` holds a name for each row, for messages.
+
+    A variable-length source has `time_axes`, a dict with the axis along which each such field's
+    rows differ, and `read` gives a list of arrays for those fields. It has `lengths`, with each
+    row's length, or failing that a `width` to pad to. `fill` may give a field's padding value.
 
     >>> class Squares:
     ...     def __len__(self):
@@ -40,5 +46,5 @@ class Source(Protocol):
     def __len__(self) -> int:
         """Returns the number of rows."""
 
-    def read(self, rows: Rows) -> Mapping[str, Shaped[np.ndarray, "n ..."]]:
+    def read(self, rows: Rows) -> Mapping[str, Any]:
         """Returns each field with one entry for each of `rows`, which may repeat, in order."""

@@ -5,11 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from jaxtyping import Integer
 
 from jaxbatch import arguments
 from jaxbatch.cancellation import check_cancelled
 from jaxbatch.errors import DataError
-from jaxbatch.sources.access import as_array, check_numeric
+from jaxbatch.permutation import MAX_SIZE
+from jaxbatch.sources.access import as_array, check_numeric, row_count
+from jaxbatch.sources.lengths import Axis, as_lengths, choose_axes
+from jaxbatch.sources.probing import first_results, probe_rows
 from jaxbatch.sources.protocol import Fields, Rows
 
 
@@ -21,16 +25,27 @@ class Records:
     Only one thread calls the data set at a time.
 
     Args:
-        dataset: The records. Each field must have the same shape in all of them.
+        dataset: The records. Without `lengths` or `width`, each field has one shape in all.
         fields: The names to keep or, for records without names, a name for each item. A dict
             such as `{"image": "0", "label": "1/label"}` both chooses and renames.
+        lengths: Each record's length, which makes this a variable-length source.
+        width: If the lengths are not known, the one width to pad all records to.
+        axis: With either of those, the time axis, as for `Sequences`.
+        fill: With either of those, the value that pads a field, by name. The default is 0.
 
     >>> Records([(1.5, 0), (2.5, 1)], fields=["x", "label"]).read(np.array([1]))
     {'x': array([2.5]), 'label': array([1])}
     """
 
     def __init__(
-        self, dataset: Any, *, fields: Sequence[str] | Mapping[str, str] | None = None
+        self,
+        dataset: Any,
+        *,
+        fields: Sequence[str] | Mapping[str, str] | None = None,
+        lengths: Sequence[int] | Integer[np.ndarray, " rows"] | None = None,
+        width: int | None = None,
+        axis: Axis = 0,
+        fill: Mapping[str, float] | None = None,
     ) -> None:
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
             raise TypeError(
@@ -49,6 +64,19 @@ class Records:
             self._chosen, self._item_names = dict(fields), []
         else:
             self._chosen, self._item_names = {name: name for name in names}, names
+        if lengths is not None and width is not None:
+            raise ValueError("Give lengths or width, not both. The loader's max_width cuts rows.")
+        self.lengths = None if lengths is None else as_lengths(lengths, len(dataset))
+        self.width = None if width is None else arguments.integer("width", width, 1, MAX_SIZE)
+        self.fill, self.time_axes = fill, {}
+        if lengths is not None or width is not None:
+            records = first_results(self._fetch, probe_rows(row_count(self)))
+            ranks = {name: value.ndim for record in records for name, value in record.items()}
+            self.time_axes = choose_axes(axis, ranks)
+        elif axis != 0 or fill is not None:
+            raise ValueError(
+                "axis and fill are for variable-length records. Give lengths or width."
+            )
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -61,14 +89,16 @@ class Records:
     def read(self, rows: Rows) -> Fields:
         """Fetches the records and stacks each field."""
         records = [self._fetch(row) for row in rows.tolist()]
-        shapes = [{name: value.shape for name, value in record.items()} for record in records]
+        axes = self.time_axes
+        shapes = [{n: "any" if n in axes else a.shape for n, a in r.items()} for r in records]
         for row, shape in zip(rows, shapes, strict=True):
             if shape != shapes[0]:
                 raise DataError(
                     f"Record {row} has the fields and shapes {shape}, but record {rows[0]} has "
-                    f"{shapes[0]}. Give all records the same."
+                    f"{shapes[0]}. Give all records the same, or pass lengths= to pad them."
                 )
-        return {name: np.array([record[name] for record in records]) for name in shapes[0]}
+        columns = {name: [record[name] for record in records] for name in shapes[0]}
+        return {name: c if name in axes else np.array(c) for name, c in columns.items()}
 
     def _fetch(self, row: int) -> dict[str, np.ndarray]:
         check_cancelled()

@@ -1,5 +1,6 @@
 """Splits any source into a training part and a validation part."""
 
+import functools
 import numbers
 from typing import Any
 
@@ -11,6 +12,7 @@ from jaxbatch.permutation import MAX_SEED, Use, make_key, permute
 from jaxbatch.sources.access import read_rows
 from jaxbatch.sources.coercion import SourceLike, as_source
 from jaxbatch.sources.fingerprints import digest, fingerprint_of
+from jaxbatch.sources.lengths import Lengths, lengths_of, time_axes_of
 from jaxbatch.sources.protocol import Fields, Rows, Source
 from jaxbatch.sources.runs import Ranges, Runs, check_plannable, known_runs, runs_of
 
@@ -76,6 +78,8 @@ class Part:
 
     def __init__(self, source: Source, ranges: Ranges, split_by: str | None) -> None:
         self.source, self._ranges, self.split_by = source, ranges, split_by
+        self.time_axes = time_axes_of(source)
+        self.width, self.fill = getattr(source, "width", None), getattr(source, "fill", None)
 
     def __len__(self) -> int:
         return len(self._ranges)
@@ -84,6 +88,29 @@ class Part:
     def classes(self) -> Any:
         """The whole source's `classes`, or `None`."""
         return getattr(self.source, "classes", None)
+
+    @functools.cached_property
+    def lengths(self) -> Lengths | None:
+        """Each row's length, if the whole source has them."""
+        whole = lengths_of(self.source) if self.time_axes else None
+        return None if whole is None else whole[self._ranges.rows(np.arange(len(self)))]
+
+    @functools.cached_property
+    def names(self) -> tuple[str, ...] | None:
+        """Each row's name, if the whole source has them."""
+        whole = getattr(self.source, "names", None)
+        rows = () if whole is None else self._ranges.rows(np.arange(len(self))).tolist()
+        return None if whole is None else tuple(whole[row] for row in rows)
+
+    @property
+    def faults(self) -> dict[int, str]:
+        """The whole source's `faults` that lie in this part."""
+        starts, offsets, faults = self._ranges.starts, self._ranges.offsets, {}
+        for row, reason in getattr(self.source, "faults", {}).items():
+            run = np.searchsorted(starts, row, "right") - 1
+            if run >= 0 and (place := offsets[run] + row - starts[run]) < offsets[run + 1]:
+                faults[int(place)] = reason
+        return faults
 
     def source_rows(self, rows: Integer[Any, "*shape"]) -> Int64[np.ndarray, "*shape"]:
         """Returns the whole source's numbers for this part's rows. Filler, -1, stays -1."""

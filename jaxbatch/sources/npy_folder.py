@@ -1,0 +1,227 @@
+"""A variable-length source over a folder of `.npy` files, with a label for each frame."""
+
+import collections
+import os
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from jaxbatch import arguments
+from jaxbatch.errors import DataError
+from jaxbatch.io import frame_labels, npy
+from jaxbatch.io.listing import StrPath
+from jaxbatch.io.named_files import NamedFiles
+from jaxbatch.progress import Progress
+from jaxbatch.sources.access import check_numeric
+from jaxbatch.sources.fingerprints import digest
+from jaxbatch.sources.lengths import as_lengths
+from jaxbatch.sources.protocol import DEFAULT_CACHE_BYTES, Fields, Rows
+from jaxbatch.sources.ragged import Listed, Shape, spelt, without_time
+
+_ENTRY_BYTES = 400  # what Python needs to keep a row, besides its values
+
+
+class NpyFolder:
+    """One sequence from each `.npy` file under a folder, in order of name.
+
+    The fields are `features`, in the file's axis order, and, if asked for, `labels` (`int32`, with
+    -100 on padding). A bad file is still a row, so that the loader can raise or mask it.
+
+    Args:
+        root: The folder. Files of other kinds in it are ignored.
+        axis: The files' time axis.
+        stride: Keeps every `stride`-th frame, from frame 0.
+        labels: A folder with a `NAME.txt` for each `NAME.npy`, holding a line for each frame.
+        mapping: A file of `id name` lines, or a dict from name to id. Without it, the labels
+            must be whole numbers.
+        names: The files to use, in this order: a list, or a text file with a name on each line.
+        shape: What every file must have, with `None` for time. It defaults to what most have.
+        tolerance: By how many frames labels and features may differ. Both are cut to the shorter.
+        cache_bytes: Rows are kept from their first read on, until they fill this many bytes.
+
+    Attributes:
+        names: Each row's path below `root`, without the extension.
+        lengths: Each row's frames, after the stride. A bad file has 0.
+        classes: The name of each id, with `None` for an id that has none.
+        faults: What is wrong with each bad file, by row.
+
+    >>> source = NpyFolder("features/", axis=1, labels="groundTruth/", mapping="mapping.txt")
+    >>> source.classes
+    ('rest', 'walk', 'wave')
+    >>> jb.Loader(source, 4, buckets=[64])[0]
+    Batch(features=float32[4, 6, 64], labels=int32[4, 64], length=int32[4])
+    """
+
+    thread_safe = True
+
+    def __init__(
+        self,
+        root: StrPath,
+        *,
+        axis: int = 0,
+        stride: int = 1,
+        labels: StrPath | None = None,
+        mapping: StrPath | Mapping[str, int] | None = None,
+        names: StrPath | Iterable[str] | None = None,
+        shape: Sequence[int | None] | None = None,
+        tolerance: int = 8,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
+    ) -> None:
+        self._axis = arguments.integer("axis", axis, -64, 63)
+        self._stride = arguments.integer("stride", stride, 1)
+        self._tolerance = arguments.integer("tolerance", tolerance, 0)
+        self._room = arguments.integer("cache_bytes", cache_bytes, 0)
+        if mapping is not None and labels is None:
+            raise ValueError("mapping has no use without labels=, the folder of label files.")
+        self._ids = None if mapping is None else _ids(mapping)
+        self.classes = None if self._ids is None else _classes(self._ids)
+        self._files = NamedFiles(root, ".npy")
+        self._label_files = None if labels is None else NamedFiles(labels, ".txt")
+        self.names = self._files.choose(names)
+        self.time_axes = {"features": self._axis} | ({} if labels is None else {"labels": 0})
+        self.fill = {} if labels is None else {"labels": -100}
+        self.faults: dict[int, str] = {}
+        self._cache: dict[int, tuple[np.ndarray, ...]] = {}
+        self._lock = threading.Lock()
+        self._scan(shape)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def read(self, rows: Rows) -> Fields:
+        """Returns the given rows, unpadded."""
+        loaded = [self._cache.get(row) or self._load(row) for row in rows.tolist()]
+        columns = zip(self.time_axes.items(), zip(*loaded, strict=True), strict=True)
+        return {name: Listed(name, list(arrays), axis) for (name, axis), arrays in columns}
+
+    def fingerprint(self) -> str:
+        """Depends on the names, the shape, the stride and the mapping."""
+        return digest([self.names, self._shape, self._stride, sorted((self._ids or {}).items())])
+
+    def _scan(self, shape: Sequence[int | None] | None) -> None:
+        """Finds every length and every fault that shows in a header or in a label file."""
+        headers = {}
+        for row in Progress(range(len(self)), desc="Reading headers"):
+            try:
+                headers[row] = _header(self._files.path(self.names[row]))
+            except DataError as error:
+                self.faults[row] = str(error)
+        if not headers:
+            raise DataError(f"None of the {len(self):,} files can be used. {self.faults[0]}")
+        shapes = {self._files.path(self.names[row]): h.shape for row, h in headers.items()}
+        self._shape = _usual(shapes, self._axis) if shape is None else _given(shape, self._axis)
+        lengths, dtypes = np.zeros(len(self), np.int64), set()
+        for row, header in Progress(headers.items(), desc="Checking files"):
+            try:
+                frames, _ = self._frames(row, header.shape)
+            except DataError as error:
+                self.faults[row] = str(error)
+            else:
+                lengths[row] = -(-frames // self._stride)
+                dtypes.add(header.dtype)
+        self.lengths = as_lengths(lengths, len(self))
+        self._dtype = np.result_type(*dtypes or [np.float32]).newbyteorder("=")
+
+    def _frames(self, row: int, shape: tuple[int, ...]) -> tuple[int, np.ndarray | None]:
+        """Returns how many of a file's frames count, and their labels."""
+        name, path = self.names[row], self._files.path(self.names[row])
+        if without_time(shape, self._axis) != self._shape:
+            raise DataError(
+                f"{path!r} has shape {shape}, but the files should have {spelt(self._shape)}. "
+                "Fix or remove it."
+            )
+        frames = shape[self._axis]
+        if self._label_files is None:
+            return frames, None
+        label_path = self._label_files.path(name)
+        labels = frame_labels.read_labels(label_path, self._ids, frames)
+        if abs(len(labels) - frames) > self._tolerance or (frames and not len(labels)):
+            raise DataError(
+                f"{label_path!r} has {len(labels):,} labels, but {path!r} has {frames:,} frames "
+                f"along axis {self._axis}. Fix the files, or raise tolerance={self._tolerance}."
+            )
+        return min(frames, len(labels)), labels[:frames]
+
+    def _load(self, row: int) -> tuple[np.ndarray, ...]:
+        if row in self.faults:
+            raise DataError(self.faults[row])
+        path = self._files.path(self.names[row])
+        whole = npy.load(path)
+        frames, labels = self._frames(row, whole.shape)
+        if -(-frames // self._stride) != self.lengths[row] or not np.can_cast(
+            whole.dtype, self._dtype
+        ):
+            raise DataError(f"{path!r} or its labels have changed. Make the source again.")
+        kept = (slice(None),) * (self._axis % whole.ndim) + (slice(0, frames, self._stride),)
+        # Copied if only a part is kept, which would otherwise hold on to the whole.
+        part = whole[kept] if whole[kept].size == whole.size else whole[kept].copy()
+        arrays = [np.ascontiguousarray(part, self._dtype)]
+        arrays += [] if labels is None else [labels[:: self._stride].copy()]
+        for array in arrays:
+            array.flags.writeable = False
+        size = sum(array.nbytes for array in arrays) + _ENTRY_BYTES
+        with self._lock:
+            if size <= self._room and row not in self._cache:
+                self._room -= size
+                self._cache[row] = tuple(arrays)
+        return tuple(arrays)
+
+
+def _header(path: str) -> npy.Header:
+    header = npy.header_of(path)
+    try:
+        check_numeric("features", header.dtype)
+    except TypeError:
+        raise DataError(
+            f"{path!r} holds {header.dtype}, which a device cannot hold. Save it as numbers."
+        ) from None
+    return header
+
+
+def _usual(shapes: Mapping[str, tuple[int, ...]], axis: int) -> Shape:
+    """Returns the commonest shape but for `axis`, unless that leaves doubt."""
+    counts = collections.Counter(shapes.values())
+
+    def votes(axis: int) -> list[tuple[Shape, int]]:
+        tally: collections.Counter[Shape] = collections.Counter()
+        for shape, count in counts.items():
+            tally[without_time(shape, axis)] += count
+        return [*tally.most_common(2), ((), 0)]
+
+    (usual, count), (rival, rival_count), *_ = votes(axis)
+    others = [other for other in range(len(usual)) if votes(other)[0][1] > count]
+    if None in usual and (2 * count > len(shapes) or (count > rival_count and not others)):
+        return usual
+    examples = {
+        without_time(shape, axis): f"{p!r} has shape {shape}" for p, shape in shapes.items()
+    }
+    found = " and ".join(examples[shape] for shape in (usual, rival)[: 1 + bool(rival_count)])
+    remedy = f"axis={others[0]}" if others else "another axis, or the right shape="
+    raise DataError(
+        f"With time on axis {axis}, the files have no usual shape: {found}. Try {remedy}."
+    )
+
+
+def _given(shape: Sequence[int | None], axis: int) -> Shape:
+    sizes = tuple(s if s is None else arguments.integer("A size in shape", s, 0) for s in shape)
+    if sizes.count(None) != 1 or sizes.index(None) not in (axis, axis + len(sizes)):
+        raise ValueError(f"shape must have None at axis {axis} and only there, but it is {sizes}.")
+    return sizes
+
+
+def _ids(mapping: StrPath | Mapping[str, int]) -> dict[str, int]:
+    if isinstance(mapping, str | os.PathLike):
+        return frame_labels.read_mapping(mapping)
+    if not (isinstance(mapping, Mapping) and mapping and all(isinstance(n, str) for n in mapping)):
+        raise TypeError(f"mapping must be a path or a dict from name to id, not {mapping!r:.80}.")
+    most = frame_labels.MAX_ID - 1
+    return {
+        frame_labels.clean(name): arguments.integer(f"The id of {name!r}", number, 0, most)
+        for name, number in mapping.items()
+    }
+
+
+def _classes(ids: Mapping[str, int]) -> tuple[str | None, ...]:
+    names = {number: name for name, number in reversed(list(ids.items()))}  # the first one wins
+    return tuple(names.get(number) for number in range(max(names) + 1))

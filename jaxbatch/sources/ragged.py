@@ -1,0 +1,140 @@
+"""A field whose rows differ in length, between a source and the loader that pads it."""
+
+import abc
+import copy
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+import numpy as np
+from jaxtyping import Int64, Integer, Shaped
+
+from jaxbatch.errors import DataError
+
+Shape = tuple[int | None, ...]  # None stands for the time axis
+
+
+class Ragged(abc.ABC):
+    """A list of arrays that have the same shape but for `axis`.
+
+    Attributes:
+        lengths: Each array's size along `axis`.
+        dtype: A type that holds them all.
+        row_shape: Their shape, with `None` at `axis`.
+    """
+
+    lengths: Int64[np.ndarray, " n"]
+    axis: int
+    dtype: np.dtype
+    row_shape: Shape
+
+    @abc.abstractmethod
+    def __getitem__(self, row: int) -> np.ndarray: ...
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return (self[row] for row in range(len(self)))
+
+    @property
+    def shape(self) -> Shape:
+        """The count of arrays, and then `row_shape`."""
+        return (len(self), *self.row_shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes in all the arrays."""
+        frame = math.prod(size for size in self.row_shape if size is not None)
+        return int(self.lengths.sum()) * frame * self.dtype.itemsize
+
+    def copy(self) -> "Ragged":
+        """Returns the same values in new arrays."""
+        return Listed("", [array.astype(self.dtype) for array in self], self.axis)
+
+
+class Listed(Ragged):
+    """Separate arrays, which are not copied. `numbers` names their rows in an error."""
+
+    def __init__(
+        self, name: str, arrays: list[np.ndarray], axis: int, numbers: Iterable[int] | None = None
+    ) -> None:
+        # An empty Python list says nothing of the type or of the other axes.
+        told = [array for array in arrays if array.shape != (0,)] or arrays
+        axis = 0 if told[0].shape == (0,) else axis
+        if not -told[0].ndim <= axis < told[0].ndim:
+            raise ValueError(
+                f"Field {name!r} has rows of shape {told[0].shape}, which have no axis {axis}. "
+                "Give the axis along which their lengths differ."
+            )
+        self.axis = axis = axis % told[0].ndim
+        self.row_shape = without_time(told[0].shape, axis)
+        self.dtype = np.result_type(*{array.dtype for array in told})
+        if len(told) < len(arrays):
+            empty = np.zeros([size or 0 for size in self.row_shape], self.dtype)
+            arrays = [empty if array.shape == (0,) else array for array in arrays]
+        shapes = [array.shape for array in arrays]
+        if odd := {shape for shape in set(shapes) if without_time(shape, axis) != self.row_shape}:
+            rows = zip(range(len(shapes)) if numbers is None else numbers, shapes, strict=True)
+            row, shape = next((row, shape) for row, shape in rows if shape in odd)
+            raise DataError(
+                f"Field {name!r} has shape {shape} in row {row}, but {spelt(self.row_shape)} in "
+                f"another. Rows may differ only along axis {axis}: fix the row, or the axis."
+            )
+        self.lengths = np.array([shape[axis] for shape in shapes], np.int64)
+        self._arrays = arrays
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        return self._arrays[row]
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return iter(self._arrays)
+
+    def take(self, rows: Integer[np.ndarray, " n"]) -> Self:
+        """Returns some of the arrays, without checking them again."""
+        part = copy.copy(self)
+        part._arrays = [self._arrays[row] for row in rows.tolist()]
+        part.lengths = self.lengths[rows]
+        return part
+
+
+class Flat(Ragged):
+    """Stretches of one long array, which can be padded with no Python work for each."""
+
+    def __init__(
+        self,
+        values: Shaped[np.ndarray, " total"],
+        starts: Int64[np.ndarray, " n"],
+        lengths: Int64[np.ndarray, " n"],
+    ) -> None:
+        self.values, self.starts, self.lengths = values, starts, lengths
+        self.axis, self.dtype, self.row_shape = 0, values.dtype, (None,)
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        return self.values[self.starts[row] : self.starts[row] + self.lengths[row]]
+
+
+def joined(parts: list[dict[str, Any]]) -> dict[str, Any]:
+    """Concatenates the fields of several reads."""
+    return {
+        name: Listed(name, [row for part in parts for row in part[name]], first.axis)
+        if isinstance(first, Ragged)
+        else np.concatenate([part[name] for part in parts])
+        for name, first in (parts[0] if parts else {}).items()
+    }
+
+
+def without_time(shape: tuple[int, ...], axis: int) -> Shape:
+    """Puts `None` at `axis`, if the shape has one."""
+    if not -len(shape) <= axis < len(shape):
+        return shape
+    return (*shape[:axis], None, *shape[axis % len(shape) + 1 :])
+
+
+def spelt(shape: Shape) -> str:
+    """Writes a shape for a message.
+
+    >>> spelt((3, None))
+    '(3, T)'
+    """
+    return str(shape).replace("None", "T")

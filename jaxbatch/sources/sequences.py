@@ -1,0 +1,91 @@
+"""A variable-length source over arrays in memory."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxbatch.errors import DataError
+from jaxbatch.sources.access import as_array, check_numeric, common_lengths, spread
+from jaxbatch.sources.arrays import Arrays
+from jaxbatch.sources.fingerprints import digest
+from jaxbatch.sources.lengths import Axis, as_lengths, choose_axes
+from jaxbatch.sources.protocol import Fields, Rows
+from jaxbatch.sources.ragged import Listed
+from jaxbatch.sources.runs import Runs
+
+_FINGERPRINT_ROWS = 256
+
+
+class Sequences:
+    """Arrays of different lengths. They are not copied, and may be memory maps.
+
+    Args:
+        arrays: A list of arrays, which become the field `features`, or a dict of such lists. In
+            a dict, a list of single numbers gives a value for each sequence, such as its label.
+        axis: The time axis of every field whose rows have two or more axes. A dict gives the
+            axis by field, and those that it leaves out have a fixed shape.
+        fill: The value that pads a field, by name. The default is 0.
+
+    Attributes:
+        lengths: Each row's length, which all its variable-length fields share.
+
+    >>> source = Sequences({"ids": [[5], [6, 7, 8]], "label": [0, 1]})
+    >>> batch = jb.Loader(source, 2, order="sequential")[0]
+    >>> batch["ids"].tolist(), batch["label"].tolist(), batch["length"].tolist()
+    ([[5, 0, 0], [6, 7, 8]], [0, 1], [1, 3])
+    """
+
+    thread_safe = True
+
+    def __init__(
+        self,
+        arrays: Iterable[Any] | Mapping[str, Iterable[Any]],
+        *,
+        axis: Axis = 0,
+        fill: Mapping[str, float] | None = None,
+    ) -> None:
+        given = arrays if isinstance(arrays, Mapping) else {"features": arrays}
+        columns = {name: _rows(name, column) for name, column in given.items()}
+        counts = {name: len(rows) for name, rows in columns.items()}
+        if not any(counts.values()):
+            raise DataError("There are no sequences. A source needs at least one.")
+        if len(set(counts.values())) > 1:
+            raise ValueError(f"All fields must have the same number of rows, but have {counts}.")
+        ranks = {name: max(row.ndim for row in rows) for name, rows in columns.items()}
+        self.time_axes, self.fill = choose_axes(axis, ranks), fill
+        self._ragged = {n: Listed(n, columns.pop(n), axis) for n, axis in self.time_axes.items()}
+        for name, ragged in self._ragged.items():
+            check_numeric(name, ragged.dtype)
+        self._fixed = Arrays(columns) if columns else None
+        rows = np.arange(max(counts.values()))
+        self.lengths = as_lengths(common_lengths(self._ragged, rows), len(rows))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def read(self, rows: Rows) -> Fields:
+        """Returns the given rows, unpadded."""
+        fields: Fields = {name: ragged.take(rows) for name, ragged in self._ragged.items()}
+        return fields if self._fixed is None else fields | self._fixed.read(rows)
+
+    def runs(self, key: str) -> Runs | None:
+        """Returns a field of fixed size without reading the others."""
+        return None if self._fixed is None else self._fixed.runs(key)
+
+    def fingerprint(self) -> str:
+        """Depends on the fields of fixed size, and on some evenly spaced rows of the others."""
+        rows = spread(len(self), _FINGERPRINT_ROWS)
+        ragged = [row for name in sorted(self._ragged) for row in self._ragged[name].take(rows)]
+        return digest([None if self._fixed is None else self._fixed.fingerprint(), *ragged])
+
+
+def _rows(name: str, column: Any) -> list[np.ndarray]:
+    if not isinstance(name, str):
+        raise TypeError(f"A field's name must be a str, but one is {name!r}.")
+    if isinstance(column, str | bytes | Mapping) or not isinstance(column, Iterable):
+        raise TypeError(
+            f"Field {name!r} must be a list of arrays, but it is {column!r:.80}. For a folder of "
+            ".npy files, use jb.NpyFolder."
+        )
+    return [as_array(name, row) for row in column]
