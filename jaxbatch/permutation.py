@@ -7,6 +7,7 @@ device without 64-bit integers can repeat bit for bit.
 
 import enum
 import functools
+from typing import Any
 
 import numpy as np
 from jaxtyping import Integer, UInt32
@@ -14,7 +15,7 @@ from jaxtyping import Integer, UInt32
 MAX_SIZE = 2**31 - 1
 MAX_SEED = 2**63 - 1
 
-Words = UInt32[np.ndarray, " n"]
+Words = UInt32[Any, " n"]  # NumPy's, or JAX's inside a trace
 Key = tuple[Words, Words]  # 64 bits, either one key (n = 1) or one for each element
 
 _ROUNDS = 10
@@ -32,6 +33,10 @@ class Use(enum.IntEnum):
     QUOTAS = 3
     MEMBERS = 4
     SPLIT = 5
+    STEPS = 6
+    POOLS = 7
+    DROP = 8
+    MIX = 9
 
 
 def permute(
@@ -43,13 +48,16 @@ def permute(
     [0, 1, 2, 3, 4]
     """
     sizes = np.atleast_1d(size).astype(np.uint32)
-    values = _feistel(positions.astype(np.uint32), sizes, key)
+    sides = grid(sizes)
+    values = feistel(positions.astype(np.uint32), sides, key)
     # The grid is a little larger than `size`. Following a stray value's cycle until it is back
     # in range keeps the whole a permutation.
     stray = np.flatnonzero(values >= sizes)
     while stray.size:
-        limit, high, low = (a if a.size == 1 else a[stray] for a in (sizes, *key))
-        values[stray] = _feistel(values[stray], limit, (high, low))
+        limit, height, width, high, low = (
+            a if a.size == 1 else a[stray] for a in (sizes, *sides, *key)
+        )
+        values[stray] = feistel(values[stray], (height, width), (high, low))
         stray = stray[values[stray] >= limit]
     return values.astype(np.int64)
 
@@ -57,30 +65,47 @@ def permute(
 @functools.lru_cache(maxsize=64)
 def make_key(seed: int, use: Use, epoch: int = 0) -> Key:
     """Hashes its arguments into one key."""
+    return fold(fold(seed_key(seed, use), np.array([epoch % 2**32])), np.array([epoch >> 32]))
+
+
+def seed_key(seed: int, use: Use) -> Key:
+    """Does the part of `make_key` that all epochs share."""
     key = (np.zeros(1, np.uint32), np.zeros(1, np.uint32))
-    for word in (use, seed % 2**32, seed >> 32, epoch % 2**32, epoch >> 32):
+    for word in (use, seed % 2**32, seed >> 32):
         key = fold(key, np.array([word]))
     return key
 
 
-def fold(key: Key, words: Integer[np.ndarray, " n"]) -> Key:
+def fold(key: Key, words: Integer[Any, " n"]) -> Key:
     """Derives a key for each word. Different words always get different keys."""
     high = _mix(key[0] ^ words.astype(np.uint32))
     low = _mix(key[1] + high + _GOLDEN)
     return high + low, low
 
 
-def _feistel(values: Words, sizes: Words, key: Key) -> Words:
-    """Permutes the cells of a nearly square grid that holds at least `sizes` cells."""
+def crop_starts(keys: Key, spare: Words) -> Words:
+    """Returns a number from 0 to `spare`, both included, for each row's key."""
+    return _mix(keys[0] + _mix(keys[1])) % (spare + np.uint32(1))
+
+
+def grid(sizes: Integer[np.ndarray, " n"]) -> tuple[Words, Words]:
+    """Returns the height and width of a nearly square grid with at least `sizes` cells."""
+    sizes = sizes.astype(np.uint32, copy=False)
     height = np.maximum(np.ceil(np.sqrt(sizes.astype(np.float64))), _MIN_SIDE).astype(np.uint32)
     width = np.maximum((sizes + height - 1) // height, _MIN_SIDE)
     width += width & 1  # with two odd sides, only even permutations could come out
+    return height, width
+
+
+def feistel(values: Words, sides: tuple[Words, Words], key: Key, xp: Any = np) -> Words:
+    """Permutes the cells of a grid. `xp` is `numpy` or `jax.numpy`."""
+    height, width = sides
     rounds = np.arange(1, _ROUNDS + 1, dtype=np.uint32)[:, None]
-    row, column = np.divmod(values, width)
-    for salt in _mix(_mix(key[0] + rounds * _GOLDEN) ^ key[1]):
+    row, column = xp.divmod(values, width)
+    for salt in _mix(_mix(key[0][None] + rounds * _GOLDEN) ^ key[1][None]):
         row += ((_mix(column ^ salt) >> _16) * height) >> _16  # sides are below 2**16
         # `row % height`, without a division: below `height` the difference wraps and loses.
-        row, column = column, np.minimum(row, row - height)
+        row, column = column, xp.minimum(row, row - height)
         height, width = width, height
     return row * width + column
 

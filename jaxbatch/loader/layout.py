@@ -1,9 +1,7 @@
 """Holds every batch of a loader to one set of fields, shapes and types."""
 
 import collections
-import math
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +9,13 @@ import numpy as np
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
-from jaxbatch.sources.access import read_rows, spread
+from jaxbatch.ops.inputs import fill_value
+from jaxbatch.sources.access import read_rows
+from jaxbatch.sources.lengths import lengths_of, time_axes_of
+from jaxbatch.sources.probing import first_results, probe_rows
 from jaxbatch.sources.protocol import Fields, Source
+from jaxbatch.sources.ragged import Listed, Shape, spelt
 
-_PROBES, _PROBE_TRIES = 5, 65
 _WIDE = ("int64", "uint64", "float64", "complex128")
 
 
@@ -22,46 +23,74 @@ class Layout:
     """The shape of a row in each field, and the type that the device will hold it in.
 
     It goes by the majority of a few evenly spaced rows, so that one odd row is the one blamed.
+
+    Attributes:
+        shapes: Each field's row, with `None` for a time axis.
+        time_axes: That axis, for the fields that have one.
+        fills: What each field holds where it has no data, in its type.
     """
 
     def __init__(self, source: Source) -> None:
+        axes = time_axes_of(source)
         probes = _probe(source)
         shapes = [tuple(sorted((n, a.shape[1:]) for n, a in probe.items())) for probe in probes]
         (usual, votes), *others = collections.Counter(shapes).most_common()
         if 2 * votes <= len(probes):
             raise DataError(
                 f"The rows have no usual shape: one has {dict(usual)} and another has "
-                f"{dict(others[0][0])}. Pad or cut all rows to the same shape."
+                f"{dict(others[0][0])}. Give all rows the same shape or, to have them padded, use "
+                "jb.Sequences or give jb.Records their lengths and time axis."
             )
         probes = [probe for probe, shape in zip(probes, shapes, strict=True) if shape == usual]
-        self._shapes = dict(usual)
+        self.shapes: dict[str, Shape] = dict(usual)
+        self.time_axes = {
+            name: self.shapes[arguments.choice("field in time_axes", name, self.shapes)].index(None)
+            for name in axes
+        }
         self._dtypes = {
             name: _device_dtype(np.result_type(*(probe[name].dtype for probe in probes)))
-            for name in self._shapes
+            for name in self.shapes
         }
-        self.row_bytes = sum(math.prod(s) * self._dtypes[n].itemsize for n, s in usual)
+        self.fills = {name: np.zeros((), dtype) for name, dtype in self._dtypes.items()}
+        fills = getattr(source, "fill", None) if axes else None
+        if not isinstance(fills, Mapping | None):
+            raise TypeError(f'fill must be a dict, such as {{"labels": -100}}, not {fills!r}.')
+        for name, value in (fills or {}).items():
+            arguments.choice("variable-length field in fill", name, axes)
+            self.fills[name] = fill_value(f"The fill of {name!r}", value, self._dtypes[name])
         self._wide = [n for n, d in self._dtypes.items() if d.name in _WIDE]
         # If no probe fits, the fault is the field's, and masking would hide the whole source.
-        _some(self.conform, probes)
+        first_results(
+            lambda probe: {n: self.cast(n, a[0] if n in axes else a) for n, a in probe.items()},
+            probes,
+        )
 
-    def conform(self, fields: Fields) -> Fields:
-        """Casts the fields to their types, and raises if a shape or a value does not fit."""
-        if fields.keys() != self._shapes.keys():
+    def __str__(self) -> str:
+        return ", ".join(f"{n}={self._dtypes[n]}{spelt(s)}" for n, s in self.shapes.items())
+
+    def check(self, fields: Fields) -> Fields:
+        """Returns the fields, unless their names or shapes are unusual."""
+        if fields.keys() != self.shapes.keys():
             raise DataError(
                 f"A row has the fields {arguments.listed(fields)}, but other rows have "
-                f"{arguments.listed(self._shapes)}. Give all rows the same fields."
+                f"{arguments.listed(self.shapes)}. Give all rows the same fields."
             )
         for name, array in fields.items():
-            if array.shape[1:] != self._shapes[name]:
-                raise DataError(
-                    f"Field {name!r} has shape {array.shape[1:]} in a row, but "
-                    f"{self._shapes[name]} in other rows. Give all rows the same shape."
-                )
-        return {name: _cast(name, array, self._dtypes[name]) for name, array in fields.items()}
+            if array.shape[1:] == self.shapes[name]:
+                continue
+            if name in self.time_axes and array.shape[1:] == (None,) and not array.lengths.any():
+                empty = np.zeros([size or 0 for size in self.shapes[name]], self._dtypes[name])
+                fields[name] = Listed(name, [empty] * len(array), self.time_axes[name])
+                continue  # an empty Python list has no other axes to be wrong
+            raise DataError(
+                f"Field {name!r} has shape {spelt(array.shape[1:])} in a row, but "
+                f"{spelt(self.shapes[name])} in other rows. Give all rows the same shape."
+            )
+        return fields
 
-    def zeros(self, rows: int) -> Fields:
-        """Returns that many filler rows."""
-        return {n: np.zeros((rows, *shape), self._dtypes[n]) for n, shape in self._shapes.items()}
+    def cast(self, name: str, array: np.ndarray) -> np.ndarray:
+        """Returns the array in its field's type, unless a value does not fit."""
+        return cast(name, array, self._dtypes[name])
 
     def check_transferable(self) -> None:
         """Raises if JAX would now narrow a field, which it does without checking the values."""
@@ -74,46 +103,46 @@ class Layout:
 
 
 def _probe(source: Source) -> list[Fields]:
-    rows = [*spread(len(source), _PROBES).tolist(), *spread(len(source), _PROBE_TRIES).tolist()]
-    return _some(lambda row: read_rows(source, np.array([row])), dict.fromkeys(rows))
+    """Reads a few rows, passing over empty ones, which may not show their type."""
 
+    def read(row: int, empty_will_do: bool = False) -> Fields:
+        fields = read_rows(source, np.array([row]))
+        if not empty_will_do and any(not fields[n].lengths[0] for n in axes if n in fields):
+            raise DataError(f"Row {row} is empty.")
+        return fields
 
-def _some(attempt: Callable[[Any], Fields], rows: Iterable[Any]) -> list[Fields]:
-    """Returns the first few results, or raises the first error if there are none."""
-    results, errors = [], []
-    for row in rows:
-        try:
-            results.append(attempt(row))
-        except Exception as error:
-            errors.append(error)
-        if len(results) == _PROBES:
-            break
-    if not results:
-        errors[0].add_note(f"None of the {len(errors)} rows tried could be used.")
-        raise errors[0]
-    return results
+    axes, rows = time_axes_of(source), probe_rows(len(source))
+    lengths = lengths_of(source) if axes else None
+    if lengths is not None:
+        rows.append(int(lengths.argmax()))
+    try:
+        return first_results(read, rows)
+    except DataError:
+        if not axes:
+            raise
+    return first_results(lambda row: read(row, empty_will_do=True), rows)
 
 
 def _device_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype.newbyteorder("=")))
 
 
-def _cast(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def cast(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Floats may round. Any other change of value is an error."""
     if array.dtype == dtype:
         return array
     if array.dtype.kind == "c" and dtype.kind != "c":
         raise DataError(f"Field {name!r} is complex in a row, but {dtype} in others. Use one type.")
     with np.errstate(over="ignore", invalid="ignore"):
-        cast = array.astype(dtype)
+        result = array.astype(dtype)
         if jnp.issubdtype(dtype, jnp.inexact):
-            changed = np.isinf(cast)
+            changed = np.isinf(result)
             if changed.any():
                 changed &= np.isfinite(array)
         else:
-            changed = cast != array
+            changed = result != array
     if not changed.any():
-        return cast
+        return result
     if _device_dtype(array.dtype) == dtype:
         effect = "wrap" if dtype.kind in "iu" else "overflow"
         problem = f"would {effect} in the device's {dtype}. Rescale it, or turn on jax_enable_x64"

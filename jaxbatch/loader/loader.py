@@ -5,28 +5,30 @@ import functools
 import inspect
 import warnings
 import weakref
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
 
 from jaxbatch import arguments
 from jaxbatch.loader.batch import Batch
-from jaxbatch.loader.layout import Layout
-from jaxbatch.loader.orders import Balanced, make_order
+from jaxbatch.loader.checkpoints import Checkpointable
+from jaxbatch.loader.orders import Balanced
+from jaxbatch.loader.pipeline import Pipeline
 from jaxbatch.loader.prefetch import prefetched
-from jaxbatch.loader.reader import HostBatch, Reader, RowError
-from jaxbatch.loader.schedule import MAX_STEP, Schedule
+from jaxbatch.loader.reader import HostBatch, RowError
+from jaxbatch.loader.residence import make_resident
+from jaxbatch.loader.resident import Resident
+from jaxbatch.loader.schedule import MAX_STEP
 from jaxbatch.loader.state import make_state, step_of
 from jaxbatch.permutation import MAX_SEED, MAX_SIZE
-from jaxbatch.sources.coercion import SourceLike, as_source
-from jaxbatch.sources.fingerprints import fingerprint_of, sample_of
+from jaxbatch.sources.coercion import SourceLike
 
 Batches = Generator[Any, None, None]
 
 
-class Loader:
-    """Batches of one shape, each a pure function of the data, the seed and the step.
+class Loader(Checkpointable):
+    """Batches of a few known shapes, each a pure function of the data, the seed and the step.
 
     Args:
         source: A source, or a dict of arrays.
@@ -35,7 +37,15 @@ class Loader:
         seed: Decides the order and `batch.rngs`.
         order: `"shuffle"`, `"sequential"` or a `Balanced`.
         drop_last: Whether to leave out a last batch that would need filler.
+        buckets: For a variable-length source, the most widths to pad to, or the widths.
+        multiple_of: What every width must be a multiple of.
+        max_width: What no width may exceed.
+        pack: A width. Whole sequences then share rows of that width, in place of buckets.
+        too_long: For a sequence longer than the widest width, whether to `"raise"`, `"truncate"`
+            it, or `"crop"` it at a place that changes each epoch.
         transform: A pure function of a `Batch`. The loader jits it and yields its result.
+        sharding: How the batch axis lies on devices. Each process reads only its own rows, and
+            all must make the loader together.
         prefetch: How many reads a background thread works ahead. A read holds one batch, or
             several up to 4 MiB. With 0 there is no thread and nothing is read early.
         on_error: Whether to `"raise"` on a row that cannot be read, or to `"mask"` it: the row
@@ -54,7 +64,13 @@ class Loader:
         seed: int = 0,
         order: str | Balanced = "shuffle",
         drop_last: bool = False,
+        buckets: int | Sequence[int] = 8,
+        multiple_of: int = 1,
+        max_width: int | None = None,
+        pack: int | None = None,
+        too_long: str = "raise",
         transform: Callable[[Batch], Any] | None = None,
+        sharding: jax.sharding.Sharding | None = None,
         prefetch: int = 2,
         on_error: str = "raise",
     ) -> None:
@@ -64,27 +80,23 @@ class Loader:
         mask = arguments.choice("on_error", on_error, ("raise", "mask")) == "mask"
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be a function of a Batch, but it is {transform!r}.")
-        # The lambda is for callables that jit cannot hash, such as a plain dataclass.
-        self._place = _transfer if transform is None else jax.jit(lambda batch: transform(batch))
-
-        self._source = source = as_source(source)
-        self._layout = Layout(source)
-        rows = make_order(order, source, seed)
-        self._schedule = Schedule(rows, len(source), batch_size, seed, bool(drop_last))
-        self._reader = Reader(source, self._schedule, self._layout, mask)
-        self._batch_size = batch_size
+        sizes: dict[str, Any] = {"buckets": buckets, "pack": pack, "too_long": too_long}
+        sizes |= {"multiple_of": multiple_of, "max_width": max_width}
+        self._pipeline = Pipeline(
+            source, batch_size, seed, order, bool(drop_last), transform, sharding, mask, **sizes
+        )
         self._step, self._restored = 0, False
         self._errors: dict[int, RowError] = {}
         self._iterators: weakref.WeakSet[Batches] = weakref.WeakSet()
 
     def __len__(self) -> int:
         """Returns the number of steps in an epoch."""
-        return self._schedule.steps_per_epoch
+        return self._pipeline.schedule.steps_per_epoch
 
     def __getitem__(self, step: int) -> Any:
         """Returns the batch at any step from 0 up, and leaves the loader's state as it is."""
         step = arguments.integer("step", step, 0, MAX_STEP - 1)
-        (host,) = next(self._reader.reads(step, step + 1, ahead=False))
+        (host,) = next(self._pipeline.reader.reads(step, step + 1, ahead=False))
         return self._deliver(host)
 
     def __iter__(self) -> Batches:
@@ -103,12 +115,26 @@ class Loader:
     @property
     def source(self) -> Any:
         """The source, with a dict wrapped in `Arrays`."""
-        return self._source
+        return self._pipeline.source
 
     @property
     def batch_size(self) -> int:
         """The rows in every batch."""
-        return self._batch_size
+        return self._pipeline.batch_size
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The widths that batches are padded to, rising. A fixed-size source has none."""
+        return self._pipeline.sizing.widths
+
+    @functools.cached_property
+    def specs(self) -> tuple[Any, ...]:
+        """What the loader yields at each width, with a `jax.ShapeDtypeStruct` for each array.
+
+        `step.lower(params, spec).compile()` for each of them leaves nothing to compile later.
+        """
+        reader, delivery = self._pipeline.reader, self._pipeline.delivery
+        return tuple(delivery.spec(reader.filler(width)) for width in self.widths or (0,))
 
     @property
     def step(self) -> int:
@@ -127,11 +153,15 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """Returns `step` and a fingerprint of the data and settings, as a small dict for JSON."""
-        return make_state(self._step, self._fingerprint)
+        return make_state(self._step, self._pipeline.fingerprint)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a saved state, or raises if it came from other data or settings."""
-        self._step, self._restored = step_of(state, self._fingerprint), True
+        self._step, self._restored = step_of(state, self._pipeline.fingerprint), True
+
+    def resident(self) -> Resident:
+        """Reads all the data onto the device, where `resident[step]` is `self[step]`."""
+        return make_resident(self._pipeline, self._report)
 
     def close(self) -> None:
         """Ends the iterators that are held but not in use. One that is dropped ends by itself."""
@@ -146,13 +176,9 @@ class Loader:
         self.close()
 
     def __repr__(self) -> str:
-        settings = ", ".join(f"{name}={value!r}" for name, value in self._schedule.settings.items())
-        return f"Loader({type(self._source).__name__}, {settings})"
-
-    @functools.cached_property
-    def _fingerprint(self) -> dict[str, Any]:
-        data = {"data": fingerprint_of(self._source), "sample": sample_of(self._source)}
-        return self._schedule.settings | data
+        settings = self._pipeline.schedule.settings()
+        shown = ", ".join(f"{n}={value!r}" for n, value in settings.items() if n != "lengths")
+        return f"Loader({type(self.source).__name__}, {shown})"
 
     def _track(self, iterator: Batches) -> Batches:
         self._iterators.add(iterator)
@@ -162,24 +188,24 @@ class Loader:
         start = self._step if self._restored else -(-self._step // len(self)) * len(self)
         return start, (start // len(self) + 1) * len(self)
 
-    def _stream(self, steps: tuple[int, int] | None) -> Batches:
+    def _stream(self, steps: tuple[int, int] | None, *, advance: bool = True) -> Batches:
         start, stop = steps or self._next_epoch()
-        reads = self._reader.reads(start, stop, ahead=self._prefetch > 0)
+        reads = self._pipeline.reader.reads(start, stop, ahead=self._prefetch > 0)
         if self._prefetch:
             reads = prefetched(reads, self._prefetch)
         with contextlib.closing(reads):
             for read in reads:
                 for host in read:
                     batch = self._deliver(host)
-                    self._step, self._restored = host.step + 1, False
+                    if advance:
+                        self._step, self._restored = host.step + 1, False
                     yield batch
 
     def _deliver(self, host: HostBatch) -> Any:
         """Runs in the caller's thread, where JAX's context managers and warning filters apply."""
         if host.errors:
             self._report(host.errors)
-        self._layout.check_transferable()
-        return self._place(Batch(host.fields, host.tags))
+        return self._pipeline.delivery(host)
 
     def _report(self, errors: tuple[RowError, ...]) -> None:
         new = {error.row: error for error in errors if error.row not in self._errors}
@@ -191,9 +217,3 @@ class Loader:
                 f"Masked row {row}{others} at step {step} (see loader.errors). {message}",
                 stacklevel=4,
             )
-
-
-@jax.jit
-def _transfer(batch: Batch) -> Batch:
-    """Moves NumPy leaves to the default device, in a fraction of `jax.device_put`'s time."""
-    return batch

@@ -48,16 +48,19 @@ class Order(Protocol):
 def make_order(order: str | Balanced, source: Source, seed: int) -> Order:
     """Binds the loader's `order` argument."""
     if isinstance(order, Balanced):
-        return _Draws(order, source, seed)
+        return Draws(order, source, seed)
     if not isinstance(order, str) or order not in ("shuffle", "sequential"):
         raise ValueError(f"Unknown order {order!r}. Use 'shuffle', 'sequential' or a jb.Balanced.")
-    return Shuffle(len(source), seed) if order == "shuffle" else _Sequential()
+    return Shuffle(len(source), seed) if order == "shuffle" else InTurn()
 
 
-class _Sequential:
+class InTurn:
+    """The source's own order."""
+
     name, repeats = "sequential", False
 
     def rows(self, epoch: int, positions: Rows) -> Rows:
+        """Returns the row at each position."""
         return positions
 
 
@@ -74,7 +77,7 @@ class Shuffle:
         return permute(positions, self._size, make_key(self._seed, Use.ORDER, epoch))
 
 
-class _Draws:
+class Draws:
     """Deals an epoch's shuffled slots out to the groups, and a group's slots out to its rows."""
 
     repeats = True
@@ -85,16 +88,16 @@ class _Draws:
         runs = runs_of(source, order.key)
         by_value = np.argsort(runs.values, kind="stable")
         values, first_runs = np.unique(runs.values[by_value], return_index=True)
-        self._members = Ranges(runs.starts()[by_value], runs.counts[by_value])
-        self._first = self._members.offsets[first_runs]
-        self._sizes = np.diff(self._first, append=len(source))
+        self.members = Ranges(runs.starts()[by_value], runs.counts[by_value])
+        self.firsts = self.members.offsets[first_runs]
+        self.sizes = np.diff(self.firsts, append=len(source))
         classes = getattr(source, "classes", None) if order.key == "label" else None
         totals = np.cumsum(_weights(order, values, [] if classes is None else list(classes)))
         # Where each group's slots begin, with 32 bits after the point.
         shares = np.concatenate([[0], totals[:-1] / totals[-1]])
-        self._bounds = (shares * float(len(source) << 32)).astype(np.int64)
+        self.bounds = (shares * float(len(source) << 32)).astype(np.int64)
         self._slots, self._seed = Shuffle(len(source), seed), seed
-        self.name = f"balanced by {order.key} ({digest([self._bounds])[:16]})"
+        self.name = f"balanced by {order.key} ({digest([self.bounds])[:16]})"
 
     def rows(self, epoch: int, positions: Rows) -> Rows:
         slots = self._slots.rows(epoch, positions)
@@ -102,11 +105,11 @@ class _Draws:
         # that shares are exact in the long run even when they are below one draw an epoch.
         fraction = int(make_key(self._seed, Use.QUOTAS, epoch)[0][0])
         points = (slots << 32) + fraction
-        groups = np.searchsorted(self._bounds, points, "right") - 1
-        draws = (points - self._bounds[groups]) >> 32
-        sizes = self._sizes[groups]
+        groups = np.searchsorted(self.bounds, points, "right") - 1
+        draws = (points - self.bounds[groups]) >> 32
+        sizes = self.sizes[groups]
         keys = fold(make_key(self._seed, Use.MEMBERS, epoch), groups)
-        return self._members.rows(self._first[groups] + permute(draws % sizes, sizes, keys))
+        return self.members.rows(self.firsts[groups] + permute(draws % sizes, sizes, keys))
 
 
 def _weights(

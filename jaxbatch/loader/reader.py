@@ -5,17 +5,17 @@ from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int32, Int64
 
 from jaxbatch.errors import SourceError
-from jaxbatch.loader.layout import Layout
-from jaxbatch.loader.schedule import Plan, Schedule
-from jaxbatch.sources.access import read_rows
-from jaxbatch.sources.protocol import Fields, Source
+from jaxbatch.loader.collation import Collator
+from jaxbatch.loader.schedule import Plan, Schedule, Tags
+from jaxbatch.sources.protocol import Fields, Rows
+from jaxbatch.sources.ragged import joined
 
 # Planning, reading and waking a thread each have a fixed cost, which a read of several steps
 # shares. The limits keep such a read small in memory, and quick to deliver or abandon.
 _MAX_READ_STEPS, _MAX_READ_BYTES, _MAX_READ_SECONDS = 32, 2**22, 0.05
+_PLAN_SLOTS = 2**14
 
 
 class RowError(NamedTuple):
@@ -27,101 +27,120 @@ class RowError(NamedTuple):
 
 
 class HostBatch(NamedTuple):
-    """One step, ready to transfer."""
+    """This process's slots of one step, ready to transfer."""
 
     step: int
     fields: Fields
-    tags: Int32[np.ndarray, "batch 3"]
+    tags: Tags
+    width: int
     errors: tuple[RowError, ...] = ()
 
 
 class Reader:
     """Turns steps into `HostBatch`es. How steps are grouped into reads never shows in them."""
 
-    def __init__(self, source: Source, schedule: Schedule, layout: Layout, mask: bool) -> None:
-        self._source, self._schedule, self._layout, self._mask = source, schedule, layout, mask
+    def __init__(self, schedule: Schedule, collator: Collator, slots: Rows, mask: bool) -> None:
+        self._schedule, self._collator, self._slots, self._mask = schedule, collator, slots, mask
 
     def reads(self, step: int, stop: int, *, ahead: bool) -> Generator[list[HostBatch], None, None]:
         """Yields the steps up to `stop`: one at a time or, if `ahead`, several to a read."""
-        count = 1
+        count, planned = 1, max(_PLAN_SLOTS // len(self._slots), 1)
         while step < stop:
-            began = time.monotonic()
-            plan = self._schedule.plan(step, min(count, stop - step))
-            batches = self._read_together(step, plan) if len(plan) > 1 else None
-            if batches is None:
-                plan, count = plan[:1], 1
-                batches = [self._read_alone(step, plan[0])]
-            step += len(plan)
-            if ahead and not batches[-1].errors:
-                fit = _MAX_READ_BYTES // (plan[0].nbytes + plan.shape[1] * self._layout.row_bytes)
-                in_time = len(plan) * _MAX_READ_SECONDS / max(time.monotonic() - began, 1e-6)
-                count = max(min(4 * count, _MAX_READ_STEPS, fit, int(in_time)), 1)
-            yield batches
+            tags, widths = self._schedule.plan(step, min(planned, stop - step), self._slots)
+            while widths:
+                began = time.monotonic()
+                batches = self._read_together(step, Plan(tags[:count], widths[:count]))
+                if not batches:
+                    count, batches = 1, [self.read_alone(step, tags[0], widths[0])]
+                done = len(batches)
+                step, tags, widths = step + done, tags[done:], widths[done:]
+                if ahead and not batches[-1].errors:
+                    fit = _MAX_READ_BYTES // _bytes(batches[-1])
+                    in_time = done * _MAX_READ_SECONDS / max(time.monotonic() - began, 1e-6)
+                    count = max(min(4 * count, _MAX_READ_STEPS, fit, int(in_time)), 1)
+                yield batches
 
-    def _read_together(self, step: int, plan: Plan) -> list[HostBatch] | None:
-        """Returns `None` on any error, which belongs to one step and must wait for it."""
+    def filler(self, width: int) -> HostBatch:
+        """Returns a batch with no valid row."""
+        tags = np.full((len(self._slots), self._schedule.segments + 2), -1, np.int32)
+        return HostBatch(0, self._collator.read(tags, width), tags, width)
+
+    def _read_together(self, step: int, plan: Plan) -> list[HostBatch]:
+        """Stops short of any error, which belongs to one step and must wait for it."""
+        batches: list[HostBatch] = []
         try:
-            fields = self._read(plan[..., 0].reshape(-1))
+            if len(plan.widths) > 1 and not plan.widths[0]:
+                fields = self._collator.read(np.concatenate(plan.tags), 0)
+                steps = {
+                    n: a.reshape(*plan.tags.shape[:2], *a.shape[1:]) for n, a in fields.items()
+                }
+                for i, tags in enumerate(plan.tags):
+                    batches.append(
+                        HostBatch(step + i, {n: a[i] for n, a in steps.items()}, tags, 0)
+                    )
+            elif len(plan.widths) > 1:
+                room = _MAX_READ_BYTES
+                for i, (tags, width) in enumerate(zip(*plan, strict=True)):
+                    batches.append(
+                        HostBatch(step + i, self._collator.read(tags, width), tags, width)
+                    )
+                    if (room := room - _bytes(batches[-1])) <= 0:
+                        break
         except Exception:
-            return None
-        steps = {name: a.reshape(*plan.shape[:2], *a.shape[1:]) for name, a in fields.items()}
-        return [
-            HostBatch(step + i, {name: array[i] for name, array in steps.items()}, tags)
-            for i, tags in enumerate(plan)
-        ]
+            pass
+        return batches
 
-    def _read_alone(self, step: int, tags: Int32[np.ndarray, "batch 3"]) -> HostBatch:
-        rows = tags[:, 0]
+    def read_alone(self, step: int, tags: Tags, width: int) -> HostBatch:
+        """Reads one step, and raises or masks each row that fails."""
         try:
-            return HostBatch(step, self._read(rows), tags)
+            return HostBatch(step, self._collator.read(tags, width), tags, width)
         except Exception as error:
             failure = error
-        fields, errors = self._layout.zeros(len(rows)), []
-        for slot, cause in self._salvage(rows, np.flatnonzero(rows >= 0), fields, failure):
-            if isinstance(cause, MemoryError | SourceError):
-                raise cause
-            if not self._mask:
-                cause.add_note(
-                    f"This is row {rows[slot]}, at step {step}. "
+        parts, errors = [], []
+        for cells, outcome in self._salvage(tags, np.argwhere(tags[:, :-2] >= 0), width, failure):
+            row = int(tags[tuple(cells[0])])
+            if not isinstance(outcome, Exception):
+                parts.append(outcome)
+            elif isinstance(outcome, MemoryError | SourceError):
+                raise outcome
+            elif self._mask:
+                errors.append(RowError(row, step, f"{type(outcome).__name__}: {outcome}"))
+                tags[tuple(cells[0])] = -1
+            else:
+                outcome.add_note(
+                    f"This is row {row}, at step {step}. "
                     'With on_error="mask", rows that cannot be read are skipped.'
                 )
-                raise cause
-            errors.append(RowError(int(rows[slot]), step, f"{type(cause).__name__}: {cause}"))
-            tags[slot] = (-1, 0, 0)
+                raise outcome
         if not errors and not self._mask:
             failure.add_note(f"This happened at step {step}, though no one row is to blame.")
             raise failure
-        return HostBatch(step, fields, tags, tuple(errors))
+        tags[(tags[:, :-2] < 0).all(axis=1), -2:] = 0
+        fields = self._collator.collate(joined(parts), tags, width)
+        return HostBatch(step, fields, tags, width, tuple(errors))
 
     def _salvage(
-        self,
-        rows: Int32[np.ndarray, " batch"],
-        slots: Int64[np.ndarray, " n"],
-        fields: Fields,
-        failure: Exception,
-    ) -> Iterator[tuple[int, Exception]]:
-        """Halves `slots`, whose read failed, until each row is in `fields` or yielded as bad."""
-        if len(slots) == 1:
-            yield int(slots[0]), failure
+        self, tags: Tags, cells: np.ndarray, width: int, failure: Exception
+    ) -> Iterator[tuple[np.ndarray, Fields | Exception]]:
+        """Halves the cells of `tags` whose read failed, until each is read or alone in failing."""
+        if len(cells) == 1:
+            yield cells, failure
             return
-        for half in np.array_split(slots, 2):
+        for half in np.array_split(cells, 2):
+            slots, at = np.unique(half[:, 0], return_inverse=True)
+            some, rows = tags[slots], tags[half[:, 0], half[:, 1]]
+            some[:, :-2] = -1
+            some[at, half[:, 1]] = rows
             try:
-                part = self._read(rows[half])
+                fields = self._collator.fetch(rows.astype(np.int64))
+                self._collator.collate(fields, some, width)  # for its checks
             except Exception as error:
                 failure = error
             else:
-                for name, array in part.items():
-                    fields[name][half] = array
+                yield half, fields
                 continue
-            yield from self._salvage(rows, half, fields, failure)
+            yield from self._salvage(tags, half, width, failure)
 
-    def _read(self, rows: Int32[np.ndarray, " n"]) -> Fields:
-        """Reads the rows, with zeros for filler."""
-        real = rows >= 0
-        fields = self._layout.conform(read_rows(self._source, rows[real].astype(np.int64)))
-        if real.all():
-            return fields
-        padded = self._layout.zeros(len(rows))
-        for name, array in fields.items():
-            padded[name][real] = array
-        return padded
+
+def _bytes(batch: HostBatch) -> int:
+    return batch.tags.nbytes + sum(array.nbytes for array in batch.fields.values())

@@ -33,16 +33,21 @@ def step_of(state: Any, fingerprint: Mapping[str, Any]) -> int:
             "what state_dict() returned, with 'version', 'step' and 'fingerprint'."
         )
     step = arguments.integer("The state's step", state["step"], 0, MAX_STEP)
-    differences = [
-        f"{name} was {saved.get(name)!r} and is now {fingerprint.get(name)!r}"
-        for name in {**fingerprint, **saved}
-        if name != "sample" and saved.get(name) != fingerprint.get(name)
-    ]
-    if fields := differing_fields(saved.get("sample"), fingerprint["sample"]):
-        differences.append(f"a sample of the rows differs in {arguments.listed(fields)}")
-    if differences:
+    if unlike := differences(saved, fingerprint, "was {} and is now {}"):
         raise ValueError(
-            f"The state was saved from other data or settings: {'; '.join(differences)}. Make the "
+            f"The state was saved from other data or settings: {'; '.join(unlike)}. Make the "
             f"loader as it was, or use loader.stream({step}) to go on with different batches."
         )
     return step
+
+
+def differences(one: Mapping[str, Any], other: Mapping[str, Any], wording: str) -> list[str]:
+    """Says how two fingerprints differ. `wording` has a `{}` for each one's value."""
+    found = [
+        f"{name} {wording.format(repr(one.get(name)), repr(other.get(name)))}"
+        for name in {**other, **one}
+        if name != "sample" and one.get(name) != other.get(name)
+    ]
+    if fields := differing_fields(one.get("sample"), other.get("sample")):
+        found.append(f"a sample of the rows differs in {arguments.listed(fields)}")
+    return found

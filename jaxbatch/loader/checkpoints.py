@@ -1,0 +1,46 @@
+"""The methods by which Orbax saves a loader beside a model. They need no import of Orbax."""
+
+import abc
+import json
+from collections.abc import Awaitable, Mapping
+from typing import Any
+
+import jax
+
+from jaxbatch.errors import DataError
+
+_FILE = "state.json"
+
+
+class Checkpointable(abc.ABC):
+    """Follows the `StatefulCheckpointable` protocol of Orbax's v1 API."""
+
+    @abc.abstractmethod
+    def state_dict(self) -> dict[str, Any]: ...
+
+    @abc.abstractmethod
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+    async def save(self, directory: Any) -> Awaitable[None]:
+        """For Orbax to call. The state is taken at once, and written in the background."""
+        text = json.dumps(self.state_dict())
+
+        async def write() -> None:
+            folder = await directory.await_creation()
+            if jax.process_index() == 0:  # all have the same state
+                (folder / _FILE).write_text(text)
+
+        return write()
+
+    async def load(self, directory: Any) -> Awaitable[None]:
+        """For Orbax to call."""
+        try:
+            state = json.loads((directory / _FILE).read_text())
+        except (OSError, ValueError) as error:
+            raise DataError(f"{directory} holds no loader's state: {error}.") from error
+        self.load_state_dict(state)
+        return _done()
+
+
+async def _done() -> None:
+    pass

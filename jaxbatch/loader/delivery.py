@@ -1,0 +1,77 @@
+"""The one jitted call that moves a batch to the device, expands it and transforms it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxbatch.loader.batch import Batch, Timing
+from jaxbatch.loader.layout import Layout
+from jaxbatch.loader.placement import Placement
+from jaxbatch.loader.reader import HostBatch
+from jaxbatch.loader.sizing import Sizing
+from jaxbatch.ops.segments import ids_and_positions
+
+Transform = Callable[[Batch], Any] | None
+
+
+class Delivery:
+    """Turns a `HostBatch` into what the loader yields.
+
+    NumPy arrays go to the device as the call's arguments, in a fraction of `device_put`'s time.
+
+    Attributes:
+        timings: The static part of a batch, by width.
+        finish: What the call does on the device.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        sizing: Sizing,
+        added: list[str],
+        placement: Placement,
+        transform: Transform,
+    ) -> None:
+        self._layout, self._placement = layout, placement
+        axes = tuple((name, layout.time_axes.get(name)) for name in {*layout.shapes, *added})
+        self.timings = {w: Timing(w, sizing.packed, tuple(sorted(axes))) for w in sizing.widths}
+        # A partial, since jit cannot hash every callable. Loaders with no transform share a cache.
+        self.finish = expand if transform is None else functools.partial(finish, transform)
+        sharding = placement.sharding
+        options: dict[str, Any] = {} if sharding is None else {"in_shardings": (sharding,)}
+        if sharding is not None and transform is None:
+            options["out_shardings"] = sharding
+        self._call = jax.jit(self.finish, **options)
+
+    def __call__(self, host: HostBatch) -> Any:
+        self._layout.check_transferable()
+        batch = Batch(host.fields, host.tags, self.timings.get(host.width))
+        return self._call(self._placement.put(batch))
+
+    def spec(self, filler: HostBatch) -> Any:
+        """Describes the result for a batch of this shape, and leaves the call compiled for it."""
+
+        def describe(leaf: jax.Array) -> jax.ShapeDtypeStruct:
+            sharding = leaf.sharding if leaf.committed else None
+            weak = jax.typeof(leaf).weak_type
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding, weak_type=weak)
+
+        return jax.tree.map(describe, self(filler))
+
+
+def finish(transform: Transform, batch: Batch) -> Any:
+    """Does all that is left once a batch's compact fields are on the device."""
+    return expand(batch) if transform is None else transform(expand(batch))
+
+
+def expand(batch: Batch) -> Batch:
+    """Adds a packed batch's `segment_ids` and `position_ids`."""
+    timing = batch._timing
+    if timing is None or not timing.packed:
+        return batch
+    ids, positions = ids_and_positions(batch["length"], timing.width)
+    fields = {**batch, "segment_ids": ids, "position_ids": positions}
+    axes = (*timing.axes, ("position_ids", 0), ("segment_ids", 0))
+    return Batch(fields, batch._tags, timing._replace(axes=axes))

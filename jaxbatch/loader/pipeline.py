@@ -1,0 +1,84 @@
+"""The stages from a step to a batch, bound to one source. It has no position."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from jaxbatch.errors import DataError
+from jaxbatch.loader.agreement import agree
+from jaxbatch.loader.collation import Collator
+from jaxbatch.loader.delivery import Delivery, Transform
+from jaxbatch.loader.layout import Layout
+from jaxbatch.loader.orders import Balanced, make_order
+from jaxbatch.loader.placement import Placement
+from jaxbatch.loader.reader import Reader
+from jaxbatch.loader.schedule import Schedule
+from jaxbatch.loader.sizing import make_sizing
+from jaxbatch.sources.coercion import SourceLike, as_source
+from jaxbatch.sources.fingerprints import fingerprint_of, sample_of
+from jaxbatch.sources.protocol import Source
+
+
+class Pipeline:
+    """Takes the loader's arguments, with `mask` for `on_error`."""
+
+    def __init__(
+        self,
+        source: SourceLike,
+        batch_size: int,
+        seed: int,
+        order: str | Balanced,
+        drop_last: bool,
+        transform: Transform,
+        sharding: Any,
+        mask: bool,
+        **sizes: Any,
+    ) -> None:
+        self.batch_size, self.seed = batch_size, seed
+        self.placement = Placement(sharding, batch_size, mask)
+        with self.together():
+            self.source = source = as_source(source)
+            if not mask:
+                _raise_known_faults(source)
+            self.layout = layout = Layout(source)
+            self.sizing = sizing = make_sizing(source, **sizes)
+            rows = make_order(order, source, seed)
+            self.schedule = Schedule(rows, sizing, len(source), batch_size, seed, drop_last)
+            self.collator = collator = Collator(source, layout, sizing)
+        self.reader = Reader(self.schedule, collator, self.placement.slots, mask)
+        self.delivery = Delivery(layout, sizing, collator.added, self.placement, transform)
+
+    @functools.cached_property
+    def fingerprint(self) -> dict[str, Any]:
+        """The data and the settings that decide the batches."""
+        data = {"data": fingerprint_of(self.source), "sample": sample_of(self.source)}
+        return self.schedule.settings() | data
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[dict[str, Any]]:
+        """Makes all processes fail if the block does in one, so that none is left waiting.
+
+        They also fail if they differ in their fingerprints, or in the facts that the block adds.
+        """
+        mesh = self.placement.mesh
+        facts: dict[str, Any] = {}
+        try:
+            yield facts
+            if mesh is not None:
+                facts |= self.fingerprint | {"fields": str(self.layout)}
+                facts["copies are reconciled"] = self.placement.reconciles
+        except Exception as error:
+            if mesh is not None:
+                agree(mesh, {"error": f"{type(error).__name__}: {error}"})
+            raise
+        if mesh is not None:
+            agree(mesh, facts)
+
+
+def _raise_known_faults(source: Source) -> None:
+    if faults := getattr(source, "faults", None):
+        others = f"source.faults lists all {len(faults):,} bad rows. " if len(faults) > 1 else ""
+        raise DataError(
+            f'{faults[min(faults)]} {others}With on_error="mask", bad rows are skipped.'
+        )

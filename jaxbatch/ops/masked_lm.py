@@ -1,0 +1,130 @@
+"""The inputs and targets of a masked language model."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Int32, Integer, Shaped
+
+from jaxbatch import arguments
+from jaxbatch.ops.inputs import as_integers, as_numbers
+from jaxbatch.ops.segments import per_position
+
+_INT32 = (-(2**31), 2**31 - 1)
+
+
+def mlm_inputs(batch: Any, *, ignore_index: int = -100) -> dict[str, Shaped[Array, "batch time"]]:
+    """Expands a `Batch` from `TokenShards`, or from any variable-length source of `input_ids`.
+
+    Returns:
+        `input_ids`, `token_type_ids` and `labels` as `int32`, and `attention_mask` as `bool`. A
+        packed batch also gives `segment_ids` and `position_ids`. All are 0 on padding, but for
+        `labels`, which is `ignore_index` wherever there is nothing to predict.
+
+    >>> inputs = mlm_inputs(jb.Loader(jb.TokenShards("tokens.h5"), 8, buckets=[32])[0])
+    >>> {name: array.shape for name, array in inputs.items()}  # doctest: +NORMALIZE_WHITESPACE
+    {'attention_mask': (8, 32), 'input_ids': (8, 32), 'labels': (8, 32), 'token_type_ids': (8, 32)}
+    """
+    if not ("input_ids" in batch and "length" in batch and hasattr(type(batch), "mask")):
+        raise TypeError(
+            f"mlm_inputs takes a Batch of a variable-length source with the field 'input_ids', "
+            f"such as jb.TokenShards, but it got {batch!r:.200}."
+        )
+    return _mlm_inputs(batch, arguments.integer("ignore_index", ignore_index, *_INT32))
+
+
+def mask_tokens(
+    key: Array,
+    ids: Integer[ArrayLike, "*batch time"],
+    maskable: Shaped[ArrayLike, "*batch time"],
+    *,
+    mask_id: int,
+    vocab_size: int,
+    rate: float = 0.15,
+    ignore_index: int = -100,
+) -> tuple[Int32[Array, "*batch time"], Int32[Array, "*batch time"]]:
+    """Picks targets at random, and returns the ids to show the model and the labels to predict.
+
+    Of the targets, 80% become `mask_id`, 10% a random id below `vocab_size`, and 10% stay.
+
+    Args:
+        key: One key, or one for each row, such as `batch.rngs`.
+        maskable: True where a token may be a target, so false on padding and special tokens.
+        rate: Each such token's chance. A row in which chance picks none still gets one.
+
+    >>> ids = jnp.array([[101, 7, 102, 0]])
+    >>> mask_tokens(jax.random.key(0), ids, ids == 7, mask_id=103, vocab_size=200)[1].tolist()
+    [[-100, 7, -100, -100]]
+    """
+    ids, maskable = as_integers("ids", ids), as_numbers(maskable)
+    if not ids.ndim or maskable.shape != ids.shape:
+        raise ValueError(
+            f"ids and maskable must have one shape, with time last, but they have {ids.shape} and "
+            f"{maskable.shape}."
+        )
+    if not jnp.issubdtype(getattr(key, "dtype", np.int32), jax.dtypes.prng_key):
+        if getattr(key, "dtype", None) != np.uint32:
+            raise TypeError(f"key must come from jax.random.key or batch.rngs, not {key!r:.80}.")
+        key = jax.random.wrap_key_data(key)
+    if key.shape not in ((), ids.shape[:-1]):
+        raise ValueError(
+            f"key has shape {key.shape}, but ids has {ids.shape}. Give one key, or one a row."
+        )
+    if not isinstance(rate, jax.Array) and not 0 <= rate <= 1:
+        raise ValueError(f"rate must be a share from 0 to 1, but it is {rate!r}.")
+    vocab_size = arguments.integer("vocab_size", vocab_size, 1, _INT32[1])
+    mask_id = arguments.integer("mask_id", mask_id, 0, _INT32[1])
+    ignore_index = arguments.integer("ignore_index", ignore_index, *_INT32)
+    return _mask_tokens(key, ids, maskable, rate, mask_id, vocab_size, ignore_index)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _mlm_inputs(batch: Any, ignore_index: int) -> dict[str, Array]:
+    mask, ids = batch.mask, batch["input_ids"].astype(jnp.int32)
+    packed = batch["length"].ndim == mask.ndim
+    inputs = {name: batch[name] for name in ("segment_ids", "position_ids") if packed}
+    types, labels = jnp.zeros_like(ids), jnp.full_like(ids, ignore_index)
+    if "segment_a_length" in batch:
+        first = batch["segment_a_length"].astype(jnp.int32)
+        if "start" in batch:
+            first -= batch["start"]
+        if packed:
+            types = batch["position_ids"] >= per_position(first, batch["segment_ids"])
+        else:
+            types = jax.lax.broadcasted_iota(jnp.int32, ids.shape, ids.ndim - 1) >= first[..., None]
+    elif "token_type_ids" in batch:
+        types = batch["token_type_ids"]
+    if "targets" in batch:
+        labels = jnp.where(batch["targets"] > 0, (batch["targets"] - 1).astype(jnp.int32), labels)
+    elif "labels" in batch and batch["labels"].shape == ids.shape:
+        given = batch["labels"].astype(jnp.int32)
+        labels = jnp.where(mask & (given >= 0), given, labels)
+    types = jnp.where(mask, types, 0).astype(jnp.int32)
+    named = {"input_ids": ids, "attention_mask": mask, "token_type_ids": types, "labels": labels}
+    return inputs | named
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+def _mask_tokens(
+    key: Array,
+    ids: Array,
+    maskable: Array,
+    rate: Array,
+    mask_id: int,
+    vocab_size: int,
+    ignore_index: int,
+) -> tuple[Array, Array]:
+    if not ids.size:
+        return ids, ids
+    # With time before the two words, a token's draw does not depend on the width.
+    draw = functools.partial(jax.random.bits, shape=(*ids.shape[key.ndim :], 2), dtype=jnp.uint32)
+    for _ in range(key.ndim):
+        draw = jax.vmap(draw)
+    bits, maskable = draw(key), maskable.astype(bool)
+    chance = jnp.where(maskable, (bits[..., 0] >> 8).astype(jnp.float32) / 2**24, 2)
+    targets = maskable & ((chance < rate) | (chance == chance.min(axis=-1, keepdims=True)))
+    tenth, random_ids = bits[..., 0] % 10, (bits[..., 1] % vocab_size).astype(jnp.int32)
+    shown = jnp.where(tenth < 8, mask_id, jnp.where(tenth == 8, random_ids, ids))
+    return jnp.where(targets, shown, ids), jnp.where(targets, ids, ignore_index)

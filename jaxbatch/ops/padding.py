@@ -1,0 +1,66 @@
+"""Masks and padding for rows of different lengths."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Integer, Shaped
+
+from jaxbatch import arguments
+from jaxbatch.ops.inputs import as_exact, as_integers, fill_value
+
+
+def length_mask(lengths: Integer[ArrayLike, "*batch"], width: int) -> Bool[Array, "*batch width"]:
+    """Marks the first `lengths` positions of each row.
+
+    >>> length_mask(jnp.array([1, 3]), 3).tolist()
+    [[True, False, False], [True, True, True]]
+    """
+    return _length_mask(as_integers("lengths", lengths), arguments.integer("width", width, 0))
+
+
+def pad_ragged(
+    values: Shaped[ArrayLike, "total ..."],
+    lengths: Integer[ArrayLike, "..."],
+    width: int,
+    *,
+    fill: float = 0,
+) -> Shaped[Array, "..."]:
+    """Cuts rows that lie end to end in `values` apart, into `[*lengths.shape, width, *frame]`.
+
+    A row longer than `width` is cut short. `values` may go on past the last row, so that it can
+    have one size at every call. Lengths that are negative or run past it are an error if they are
+    on the host, and give `fill` if they are on the device.
+
+    >>> pad_ragged(jnp.array([1, 2, 3, 4]), jnp.array([1, 3]), 3).tolist()
+    [[1, 0, 0], [2, 3, 4]]
+    """
+    on_host = not isinstance(lengths, jax.Array)
+    array, counts = as_exact("values", values), as_integers("lengths", lengths)
+    if not array.ndim:
+        raise ValueError("values is a single number, but it must hold the rows end to end.")
+    if on_host and not (np.min(lengths, initial=0) >= 0 and np.sum(lengths) <= len(array)):
+        raise ValueError(
+            f"lengths must be 0 or more and add up to at most the {len(array):,} values, but they "
+            f"add up to {np.sum(lengths):,}, and the least is {np.min(lengths):,}."
+        )
+    width = arguments.integer("width", width, 0)
+    return _pad_ragged(array, counts, fill_value("fill", fill, array.dtype), width)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _length_mask(lengths: Array, width: int) -> Array:
+    positions = jnp.arange(width, dtype=jnp.int32).reshape((1,) * lengths.ndim + (width,))
+    return positions < lengths[..., None]
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _pad_ragged(values: Array, lengths: Array, fill: Array, width: int) -> Array:
+    counts = jnp.maximum(lengths, 0).reshape(-1)
+    at = (jnp.cumsum(counts) - counts)[:, None] + jnp.arange(width, dtype=jnp.int32)[None]
+    used = _length_mask(counts, width) & (at < len(values))
+    frame = values.shape[1:]
+    rows = jnp.take(values, at, axis=0, mode="clip") if len(values) else fill
+    padded = jnp.where(used.reshape(used.shape + (1,) * len(frame)), rows, fill)
+    return jnp.broadcast_to(padded, used.shape + frame).reshape(*lengths.shape, width, *frame)

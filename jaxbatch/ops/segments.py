@@ -1,0 +1,50 @@
+"""The sequences inside a packed row."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Int32, Integer
+
+from jaxbatch.ops.inputs import as_integers
+
+
+def segment_mask(
+    segment_ids: Integer[ArrayLike, "*batch time"], *, causal: bool = False
+) -> Bool[Array, "*batch time time"]:
+    """Marks the pairs of a query and a key that lie in one sequence. Padding, 0, is in none.
+
+    With `causal`, a query sees no later key. Attention layers want an axis for their heads too,
+    as in `segment_mask(ids)[:, None]`.
+
+    >>> segment_mask(jnp.array([1, 1, 2, 0])).astype(int).tolist()
+    [[1, 1, 0, 0], [1, 1, 0, 0], [0, 0, 1, 0], [0, 0, 0, 0]]
+    """
+    ids = as_integers("segment_ids", segment_ids)
+    if not ids.ndim:
+        raise ValueError("segment_ids is a single number, but it must have a time axis.")
+    return _segment_mask(ids, bool(causal))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _segment_mask(ids: Array, causal: bool) -> Array:
+    same = (ids[..., :, None] == ids[..., None, :]) & (ids[..., :, None] != 0)
+    return jnp.tril(same) if causal else same
+
+
+def ids_and_positions(
+    lengths: Int32[Array, "batch segments"], width: int
+) -> tuple[Int32[Array, "batch width"], Int32[Array, "batch width"]]:
+    """Returns each position's sequence, from 1, and its place in that. Padding has 0 for both."""
+    ends = jnp.cumsum(lengths, axis=-1, dtype=jnp.int32)
+    positions = jnp.arange(width, dtype=jnp.int32)[None]
+    before = (ends[:, :, None] <= positions[:, None]).sum(axis=1, dtype=jnp.int32)
+    ids = jnp.where(positions < ends[:, -1:], before + 1, 0)
+    return ids, jnp.where(ids > 0, positions - per_position(ends - lengths, ids), 0)
+
+
+def per_position(
+    values: Integer[Array, "*batch segments"], segment_ids: Int32[Array, "*batch time"]
+) -> Integer[Array, "*batch time"]:
+    """Gives each position its sequence's value. Padding gets the first one's."""
+    return jnp.take_along_axis(values, jnp.maximum(segment_ids - 1, 0), axis=-1, mode="clip")
