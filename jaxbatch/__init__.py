@@ -14,12 +14,21 @@ _MODULES = {
     "decode": "ops.byte_codes",
     "embed": "ops.byte_codes",
     "encode": "ops.byte_codes",
+    "mask_tokens": "ops.masked_lm",
+    "mlm_inputs": "ops.masked_lm",
     "masked_mean": "ops.masking",
+    "length_mask": "ops.padding",
+    "pad_ragged": "ops.padding",
+    "segment_mask": "ops.segments",
     "Arrays": "sources.arrays",
     "FileBlocks": "sources.file_blocks",
+    "mix": "sources.mixing",
+    "NpyFolder": "sources.npy_folder",
     "Source": "sources.protocol",
     "Records": "sources.records",
+    "Sequences": "sources.sequences",
     "split": "sources.splitting",
+    "TokenShards": "sources.token_shards",
 }
 
 __all__ = sorted(_MODULES)

@@ -15,7 +15,7 @@ from jaxbatch.io.stored import StoredArray
 
 def open_hdf5(path: str, wanted: Collection[str] | None) -> dict[str, StoredArray]:
     """Returns the file's datasets, with names such as `"train/x"` for those in groups."""
-    with _opened(path) as file:
+    with opened(path) as file:
         found = dict(_datasets([file]))
         arrays = {n: _Dataset(path, n, item) for n, item in found.items() if item is not None}
     for name in found:
@@ -46,11 +46,11 @@ class _Dataset(StoredArray):
         self._name = name
 
     def load(self) -> np.ndarray:
-        with _opened(self.path) as file:
+        with opened(self.path) as file:
             return np.asarray(file[self._name][()])
 
     def _read(self, rows: Integer[np.ndarray, " n"]) -> Shaped[np.ndarray, "n ..."]:
-        with _opened(self.path) as file:
+        with opened(self.path) as file:
             return take(file[self._name], rows)
 
 
@@ -70,7 +70,8 @@ def _datasets(
 
 
 @contextlib.contextmanager
-def _opened(path: str) -> Iterator[h5py.File]:
+def opened(path: str) -> Iterator[h5py.File]:
+    """Opens a file to read. Any of h5py's errors in the block becomes a `DataError`."""
     try:
         with h5py.File(path, "r") as file:
             yield file

@@ -16,7 +16,7 @@ class StoredArray(abc.ABC):
     def __init__(self, path: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self.path, self.shape, self.dtype = path, shape, dtype
         self.nbytes = math.prod(shape) * dtype.itemsize
-        self._stamp = _stamp(path)
+        self._stamp = stamp(path)
 
     @abc.abstractmethod
     def load(self) -> np.ndarray:
@@ -30,15 +30,21 @@ class StoredArray(abc.ABC):
         """Does once whatever reading single rows needs."""
 
     def __getitem__(self, rows: Integer[np.ndarray, " n"]) -> Shaped[np.ndarray, "n ..."]:
-        if _stamp(self.path) != self._stamp:
-            raise SourceError(
-                f"{self.path!r} was changed, cut short or removed after it was opened. "
-                "Make the source again."
-            )
+        check_unchanged(self.path, self._stamp)
         return self._read(rows)
 
 
-def _stamp(path: str) -> tuple[int, int] | None:
+def check_unchanged(path: str, earlier: tuple[int, int] | None) -> None:
+    """Raises unless the file still has the `stamp` that it had."""
+    if stamp(path) != earlier:
+        raise SourceError(
+            f"{path!r} was changed, cut short or removed after it was opened. "
+            "Make the source again."
+        )
+
+
+def stamp(path: str) -> tuple[int, int] | None:
+    """Returns the file's size and time of change."""
     try:
         status = os.stat(path)
     except OSError:

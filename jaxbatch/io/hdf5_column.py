@@ -1,0 +1,64 @@
+"""Reads many short stretches of a flat HDF5 dataset."""
+
+import h5py
+import numpy as np
+from jaxtyping import Int64, Shaped
+
+from jaxbatch.io import hdf5, spans
+
+Counts = Int64[np.ndarray, " n"]
+
+
+class Column:
+    """Goes to the file's bytes where it can, since h5py takes one lock for all threads and is slow
+    to open a file or to read a slice. It holds no open file.
+    """
+
+    def __init__(self, path: str, name: str, dataset: h5py.Dataset) -> None:
+        self._path, self._name, self.dtype = path, name, dataset.dtype
+        self._chunk = int((dataset.chunks or dataset.shape)[0])
+        self._offsets = _offsets(path, dataset)
+
+    def read(self, starts: Counts, counts: Counts) -> Shaped[np.ndarray, " total"]:
+        """Returns the stretches, end to end."""
+        out = np.empty(counts.sum(), self.dtype)
+        starts, counts = starts[counts > 0], counts[counts > 0]
+        if not out.size:
+            return out
+        first = np.flatnonzero(np.concatenate([[True], starts[1:] != (starts + counts)[:-1]]))
+        counts = np.add.reduceat(counts, first)  # stretches that touch are read as one
+        places = np.cumsum(counts) - counts
+        pieces = zip(places.tolist(), starts[first].tolist(), counts.tolist(), strict=True)
+        if self._offsets is None:
+            with hdf5.opened(self._path) as file:
+                dataset = file[self._name]
+                for place, start, count in pieces:
+                    out[place : place + count] = dataset[start : start + count]
+            return out
+        buffer, size = out.view(np.uint8).data, self.dtype.itemsize
+        with spans.opened(self._path) as handle:
+            for place, start, count in pieces:
+                while count:
+                    chunk, within = divmod(start, self._chunk)
+                    part = min(count, self._chunk - within)
+                    offset = self._offsets[chunk] + within * size
+                    spans.fill(handle, offset, buffer[place * size : (place + part) * size])
+                    place, start, count = place + part, start + part, count - part
+        return out
+
+
+def _offsets(path: str, dataset: h5py.Dataset) -> list[int] | None:
+    """Returns where each chunk's values lie in the file, if they all lie there as NumPy's do."""
+    file, ident = dataset.file, dataset.id
+    plain = ident.get_type() == h5py.h5t.py_create(dataset.dtype)
+    if not plain or file.filename != path or file.userblock_size:
+        return None
+    if dataset.chunks is None:
+        offset = ident.get_offset()  # None if it is compact, virtual, external or never written
+        return None if offset is None else [offset]
+    count = -(-len(dataset) // dataset.chunks[0])
+    if ident.get_create_plist().get_nfilters() or count > 2**16:
+        return None
+    found: dict[int, int] = {}
+    ident.chunk_iter(lambda chunk: found.update({chunk.chunk_offset[0]: chunk.byte_offset}))
+    return [found[start] for start in sorted(found)] if len(found) == count else None
