@@ -7,7 +7,9 @@ __version__ = "0.1.0"
 # Names are imported on first use, so that the command and its workers start without JAX.
 # Type checkers and editors read the same names from `__init__.pyi`.
 _MODULES = {
+    "prepare": "corpus.prepare",
     "DataError": "errors",
+    "ShardWriter": "io.shard_writer",
     "Batch": "loader.batch",
     "Loader": "loader.loader",
     "Balanced": "loader.orders",

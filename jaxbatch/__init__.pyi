@@ -1,4 +1,6 @@
+from jaxbatch.corpus.prepare import prepare as prepare
 from jaxbatch.errors import DataError as DataError
+from jaxbatch.io.shard_writer import ShardWriter as ShardWriter
 from jaxbatch.loader.batch import Batch as Batch
 from jaxbatch.loader.loader import Loader as Loader
 from jaxbatch.loader.orders import Balanced as Balanced
