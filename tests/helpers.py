@@ -7,6 +7,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
+import jaxbatch as jb
+
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 
@@ -25,7 +27,7 @@ def read_all(source):
 
 def rows_of(batches):
     """The source's row numbers of the valid rows, in order."""
-    return [row for batch in batches for row in batch.index.tolist() if row >= 0]
+    return [row for batch in batches for row in np.ravel(batch.index).tolist() if row >= 0]
 
 
 def plain(batch):
@@ -64,3 +66,41 @@ class Counting:
         for row in self.bad.intersection(rows.tolist()):
             raise OSError(f"sector {row} is gone")
         return {"x": rows}
+
+
+def numbered(lengths, **options):
+    """Sequences in which frame `t` of row `i` holds `1000 * i + t + 1`."""
+    arrays = [np.arange(1, n + 1, dtype=np.int32) + 1000 * i for i, n in enumerate(lengths)]
+    return jb.Sequences({"x": arrays, "label": np.arange(len(arrays)) % 3}, **options)
+
+
+def slow_pad(arrays, width, axis=0, fill=0):
+    def pad(array):
+        ends = [(0, 0)] * array.ndim
+        ends[axis] = (0, width - array.shape[axis])
+        return np.pad(array, ends, constant_values=fill)
+
+    return np.stack([pad(np.asarray(array)) for array in arrays])
+
+
+def write_shard(path, instances):
+    with jb.ShardWriter(path) as writer:
+        for instance in instances:
+            writer.add(**instance)
+    return path
+
+
+def random_instances(count, longest=30, seed=0, vocabulary=1000):
+    rng = np.random.default_rng(seed)
+    instances = []
+    for length in rng.integers(1, longest + 1, count).tolist():
+        positions = rng.permutation(length)[: rng.integers(length + 1) // 2]
+        instances.append(
+            {
+                "token_ids": rng.integers(vocabulary, size=length).tolist(),
+                "segment_a_length": int(rng.integers(length + 1)),
+                "masked_lm_positions": positions.tolist(),
+                "masked_lm_label_ids": rng.integers(vocabulary, size=len(positions)).tolist(),
+            }
+        )
+    return instances

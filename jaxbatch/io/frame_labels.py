@@ -16,7 +16,7 @@ from jaxbatch.io.text import open_text
 MAX_ID = 2**20
 MAX_CHARACTERS = 2**28
 
-_NUMBER = re.compile(r"[+-]?[0-9]{1,10}(\.0*)?|[0-9]\.[0-9]+e\+0[0-9]")  # np.savetxt's too
+_NUMBER = re.compile(r"[+-]?[0-9]{1,10}(\.[0-9]*(e\+0[0-9])?)?")  # np.savetxt's too
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a\x00"))
 _BETWEEN = r"\s*[,;:=|]\s*|\s+"
 

@@ -1,5 +1,6 @@
 """Opens and checks one token shard, of any format version."""
 
+import os
 from typing import NamedTuple
 
 import h5py
@@ -110,7 +111,11 @@ def _dataset(file: h5py.File, name: str) -> h5py.Dataset:
             f"{name!r} is {dataset.dtype} of shape {dataset.shape}, but should be integers of "
             f"shape {'(N, 2)' if tail else '(N,)'}. Write it with jb.ShardWriter"
         )
-    if dataset.size and not dataset.is_virtual and not _written(dataset):
+    for source in dataset.virtual_sources() if dataset.is_virtual else ():
+        beside = os.path.join(os.path.dirname(dataset.file.filename), source.file_name)
+        if not (os.path.exists(beside) or os.path.exists(source.file_name)):
+            raise _Malformed(f"{name!r} lies in {source.file_name!r}, which is missing. Restore it")
+    if dataset.size and not _written(dataset):
         raise _Malformed(f"{name!r} has parts that were never written. Write it again")
     if tail and len(dataset) > MAX_SIZE:
         raise _Malformed(f"it has {len(dataset):,} instances, and the limit is {MAX_SIZE:,}")
@@ -119,6 +124,8 @@ def _dataset(file: h5py.File, name: str) -> h5py.Dataset:
 
 def _written(dataset: h5py.Dataset) -> bool:
     """HDF5 reads a part that was never written as zeros, however large it claims to be."""
+    if dataset.is_virtual:
+        return sum(s.vspace.get_select_npoints() for s in dataset.virtual_sources()) >= dataset.size
     if dataset.chunks is None:
         return bool(dataset.external or dataset.id.get_storage_size() >= dataset.nbytes)
     needed = np.prod(-(-np.array(dataset.shape, object) // dataset.chunks))

@@ -1,0 +1,102 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxbatch as jb
+from tests.helpers import Counting, numbered, plain
+
+RNG = np.random.default_rng(0)
+FIXED = {"x": RNG.random((37, 2, 3), np.float32), "label": RNG.integers(4, size=37)}
+LENGTHS = [*RNG.integers(12, size=20).tolist(), 0]
+POSES = jb.Sequences(
+    {"pose": [RNG.random((2, n, 3)) for n in LENGTHS], "labels": [[7] * n for n in LENGTHS]},
+    axis=1,
+    fill={"labels": -100},
+)
+LOADERS = {
+    "shuffle": lambda: jb.Loader(FIXED, 8, seed=2**40 + 1),
+    "sequential": lambda: jb.Loader(FIXED, 8, order="sequential", drop_last=True),
+    "balanced": lambda: jb.Loader(FIXED, 8, order=jb.Balanced("label", [0.3, 0, 1, 0.01])),
+    "mixture": lambda: jb.Loader(jb.mix([FIXED, FIXED], [2, 1]), 32),
+    "one row": lambda: jb.Loader({"x": [True]}, 3),
+    "poses": lambda: jb.Loader(POSES, 4, buckets=1),
+    "truncate": lambda: jb.Loader(numbered(LENGTHS), 4, buckets=[5], too_long="truncate"),
+    "crop": lambda: jb.Loader(POSES, 4, buckets=[5], too_long="crop"),
+    "width": lambda: jb.Loader(jb.Records([[1] * n for n in LENGTHS], width=16), 4),
+    "transform": lambda: jb.Loader(FIXED, 8, transform=lambda b: b.replace(y=b["label"] + 1)),
+}
+
+
+@jax.jit
+def scanned(resident, steps):
+    return jax.lax.scan(lambda _, step: (None, resident[step]), None, steps)[1]
+
+
+def assert_same(loader, resident, steps, dtype=np.int32):
+    stacked = jax.device_get(scanned(resident, np.array(steps, dtype)))
+    for at, step in enumerate(steps):
+        batch, host = jax.tree.map(lambda leaf, at=at: leaf[at], stacked), loader[step]
+        assert jax.tree.structure(batch) == jax.tree.structure(host)
+        assert plain(batch) == plain(host)
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_scan_gives_the_hosts_batches_across_epochs(name):
+    loader = LOADERS[name]()
+    resident = loader.resident()
+    assert len(resident) == len(loader)
+    assert_same(loader, resident, [*range(4 * len(loader)), 2**31 - 1])
+
+
+def test_with_64_bits_any_step_will_do():
+    with jax.enable_x64(True):
+        loader = LOADERS["balanced"]()
+        assert_same(loader, loader.resident(), [0, 7, 2**40 + 3], np.int64)
+
+
+def test_masked_rows_stay_masked():
+    loader = jb.Loader(Counting(30, bad=[4, 29]), 8, on_error="mask")
+    with pytest.warns(UserWarning, match="Masked row 4 and 1 more"):
+        resident = loader.resident()
+    assert_same(loader, resident, range(8))
+    with pytest.raises(OSError, match="sector 4 is gone"):
+        jb.Loader(Counting(30, bad=[4]), 8).resident()
+
+
+def test_the_program_does_not_grow_with_the_data():
+    def program(rows):
+        resident = jb.Loader({"x": np.arange(rows)}, 8).resident()
+        return scanned.lower(resident, jnp.arange(3)).as_text()
+
+    assert len(program(100_000)) < 1.02 * len(program(1000))
+
+
+def test_steps_that_are_no_steps():
+    loader = LOADERS["shuffle"]()
+    resident = loader.resident()
+    assert plain(resident[6]) == plain(loader[6])
+    assert not resident[jnp.array(-1)].valid.any()
+    for step in (-1, 2**31, 1.5, jnp.array(1.5), jnp.arange(2)):
+        with pytest.raises((TypeError, ValueError), match="step must be"):
+            resident[step]
+    with pytest.raises(TypeError, match="Index a resident"):
+        list(resident)
+
+
+class Huge(Counting):
+    def read(self, rows):
+        return {"x": np.zeros((len(rows), 2**20), np.uint8)}
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        (POSES, {"buckets": 3}, "has 3 widths. Make it with buckets=1"),
+        (POSES, {"pack": 16}, "is packed"),
+        (Huge(2**30), {}, "takes 1,125,899,906,842,624 bytes, and a device has room for"),
+    ],
+)
+def test_what_cannot_be_resident_is_refused(source, options, message):
+    with pytest.raises(ValueError, match=message):
+        jb.Loader(source, 4, **options).resident()

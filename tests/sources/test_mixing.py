@@ -1,0 +1,94 @@
+import collections
+
+import jax
+import numpy as np
+import pytest
+
+import jaxbatch as jb
+from tests.helpers import Counting, numbered, plain, read_all
+
+
+def sources(*sizes):
+    return [{"x": 1000 * number + np.arange(size)} for number, size in enumerate(sizes)]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "weights", "counts"),
+    [
+        ((10, 3), None, (10, 3)),
+        ((10, 3), [3, 1], (12, 4)),
+        ((10, 3), [0.3, 0.7], (12, 28)),
+        ((5, 5, 5), [1 / 3, 2 / 3, 0], (5, 10, 0)),
+        ((100, 7), [1, np.pi], (100, 314)),
+    ],
+)
+def test_an_epoch_has_exact_shares_and_every_row(sizes, weights, counts):
+    mixture = jb.mix(sources(*sizes), weights)
+    loader = jb.Loader(mixture, 8)
+    assert mixture.counts == counts
+    for _ in range(2):
+        batches = [jax.device_get((b["x"], b["source"], b.index)) for b in loader]
+        x, source, index = (np.concatenate(column) for column in zip(*batches, strict=True))
+        x, source, index = x[index >= 0], source[index >= 0], index[index >= 0]
+        assert [mixture.locate(row) for row in index] == [divmod(value, 1000) for value in x]
+        for number, (size, count) in enumerate(zip(sizes, counts, strict=True)):
+            times = np.bincount(x[source == number] % 1000, minlength=size)
+            assert (times.sum(), times.min()) == (count, count // size)
+            assert times.max() - times.min() <= 1
+
+
+def test_steps_are_pure_and_repeats_have_keys_of_their_own():
+    loader = jb.Loader(jb.mix(sources(9, 1), [1, 1]), 6)
+    batches = list(loader.stream(0, 6))
+    assert [plain(batch) for batch in batches] == [plain(loader[step]) for step in range(6)]
+    assert len({tuple(key) for batch in batches for key in plain(batch)[2]}) == 36
+    with pytest.raises(ValueError, match="other data"):
+        jb.Loader(jb.mix(sources(9, 2), [1, 1]), 6).load_state_dict(loader.state_dict())
+
+
+def test_extra_repeats_do_not_go_to_the_first_rows():
+    x = read_all(jb.mix(sources(100, 150), [1, 1]))["x"]
+    twice = [value for value, times in collections.Counter(x.tolist()).items() if times == 2]
+    assert len(twice) == 50
+    assert 35 < np.mean(twice) < 65
+
+
+@pytest.mark.parametrize("options", [{"buckets": 2}, {"pack": 12}])
+def test_variable_length_sources(options):
+    lengths = [[1, 5, 9, 2], [12, 3]]
+    mixture = jb.mix([numbered(each) for each in lengths], [1, 2])
+    found = []
+    for batch in jb.Loader(mixture, 4, **options):
+        found += np.asarray(batch["x"])[np.asarray(batch.mask)].tolist()
+    frames = [[1000 * i + t + 1 for i, n in enumerate(each) for t in range(n)] for each in lengths]
+    assert sorted(found) == sorted(frames[0] + 4 * frames[1])
+
+
+def test_a_source_with_only_a_width_sets_one_for_all():
+    mixture = jb.mix([jb.Sequences({"0": [[1, 2, 3]]}), jb.Records([[4]], width=2)])
+    assert jb.Loader(mixture, 2, order="sequential")[0]["0"].tolist() == [[1, 2, 3], [4, 0, 0]]
+
+
+def test_balanced_draws_by_source():
+    loader = jb.Loader(jb.mix(sources(18, 2)), 20, order=jb.Balanced("source", [1, 3]))
+    assert np.bincount(loader[0]["source"]).tolist() == [5, 15]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: jb.mix([]), "at least one"),
+        (lambda: jb.mix({"x": [1]}), "list of sources"),
+        (lambda: jb.mix(sources(1, 1), [1]), "each of the 2 sources"),
+        (lambda: jb.mix(sources(1, 1), [1, -1]), "0 or more"),
+        (lambda: jb.mix(sources(1, 1), [0, 0]), "not all 0"),
+        (lambda: jb.mix([Counting(2**30), Counting(1)], [1, 9]), "the limit is 2,147,483,647"),
+        (lambda: jb.mix([{"x": [1]}, {"y": [1]}]), "but source 1 has {'y'"),
+        (lambda: jb.mix([numbered([1]), numbered([1], fill={"x": 1})]), "has the fill"),
+        (lambda: jb.mix([{"source": [1]}]), "adds the field 'source'"),
+        (lambda: jb.split(jb.mix(sources(9, 9))), "Split each source"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()

@@ -1,0 +1,230 @@
+import io
+
+import numpy as np
+import pytest
+
+import jaxbatch as jb
+from tests.helpers import read_all, rows_of, run_python, slow_pad, write_files
+
+RNG = np.random.default_rng(0)
+NAMES = ["rest", "wave", "café au lait"]
+MAPPING = "1 rest\n2 wave\n4 café au lait\n"
+
+
+def npy(array, **options):
+    buffer = io.BytesIO()
+    np.lib.format.write_array(buffer, np.asanyarray(array), **options)
+    return buffer.getvalue()
+
+
+@pytest.fixture
+def data(tmp_path):
+    """Seven files of 20 to 26 frames, in which frame `t` has the label `NAMES[t % 3]`."""
+    arrays = [RNG.random((3, 20 + i, 2), np.float32) for i in range(7)]
+    files = {f"features/S{i}.npy": npy(array) for i, array in enumerate(arrays)}
+    files |= {f"truth/S{i}.txt": labels(20 + i).encode() for i in range(7)}
+    files |= {"features/notes.txt": b"", "features/._S1.npy": b"x", "map.txt": MAPPING.encode()}
+    write_files(tmp_path, files)
+    return arrays
+
+
+def labels(count):
+    return "\n".join(NAMES[t % 3] for t in range(count))
+
+
+def folder(root, **options):
+    given = {"axis": 1, "labels": root / "truth", "mapping": root / "map.txt"}
+    return jb.NpyFolder(root / "features", **given | options)
+
+
+@pytest.mark.parametrize("cache_bytes", [0, 2000, 10**6])
+@pytest.mark.parametrize("stride", [1, 4])
+def test_batches_match_a_loop(tmp_path, data, stride, cache_bytes):
+    source = folder(tmp_path, stride=stride, cache_bytes=cache_bytes)
+    assert source.classes == (None, "rest", "wave", None, "café au lait")
+    assert source.names == tuple(f"S{i}" for i in range(7))
+    loader = jb.Loader(source, 8, order="sequential", buckets=[30])
+    frames = [[[1, 2, 4][t % 3] for t in range(0, 20 + i, stride)] for i in range(7)]
+    for batch in loader.stream(0, 2):
+        expected = slow_pad([array[:, ::stride] for array in data], 30, axis=1)
+        np.testing.assert_array_equal(batch["features"][:7], expected)
+        np.testing.assert_array_equal(batch["labels"], slow_pad([*frames, []], 30, fill=-100))
+
+
+def test_the_cache_stays_within_its_budget(tmp_path, data):
+    source = folder(tmp_path, cache_bytes=2500)
+    read_all(source)
+    for path in (tmp_path / "features").iterdir():
+        path.unlink()
+    source.read(np.array([0, 1]))
+    with pytest.raises(jb.DataError, match=r"S2\.npy' cannot be read"):
+        source.read(np.array([2]))
+
+
+@pytest.mark.parametrize("cache_bytes", [0, 10**6])
+@pytest.mark.parametrize("dtype", ["?", "u1", ">i2", "i8", "f2", ">f4", "f8", ">c8"])
+def test_whatever_np_save_writes_reads_as_np_load_reads_it(tmp_path, dtype, cache_bytes):
+    whole = (RNG.random((4, 3, 12)) * 99 * (RNG.random((4, 3, 12)) < 0.7)).astype(dtype)
+    files = [npy(whole), npy(np.asfortranarray(whole)), npy(whole[:, :, :0]), npy(whole[..., ::5])]
+    files += [npy(whole, version=(2, 0)), npy(whole, version=(3, 0)), npy(whole) + b"trailing"]
+    write_files(tmp_path, {f"{i}.NPY": content for i, content in enumerate(files)})
+    source = jb.NpyFolder(tmp_path, axis=-1, cache_bytes=cache_bytes)
+    expected = slow_pad([np.load(tmp_path / f"{i}.NPY") for i in range(7)], 12, axis=2)
+    for batch in jb.Loader(source, 7, order="sequential").stream(0, 2):
+        np.testing.assert_array_equal(batch["features"], expected.astype(batch["features"].dtype))
+        assert batch["features"].dtype.kind == expected.dtype.kind
+
+
+def test_files_of_several_types_share_one(tmp_path):
+    arrays = [np.int64([i]) for i in range(9)]
+    arrays[1], arrays[3] = np.float32([0.5]), np.float64([0.25])
+    write_files(tmp_path, {f"{i}.npy": npy(array) for i, array in enumerate(arrays)})
+    batch = jb.Loader(jb.NpyFolder(tmp_path), 9, order="sequential")[0]
+    assert batch["features"].tolist() == [array.tolist() for array in arrays]
+
+
+def test_labels_and_features_are_cut_to_the_shorter_and_then_strided(tmp_path, data):
+    write_files(
+        tmp_path, {"truth/S0.txt": labels(24).encode(), "truth/S1.txt": labels(18).encode()}
+    )
+    source = folder(tmp_path, stride=2)
+    rows = source.read(np.array([0, 1]))
+    assert [len(row) for row in rows["labels"]] == source.lengths[:2].tolist() == [10, 9]
+    np.testing.assert_array_equal(rows["features"][1], data[1][:, :18:2])
+
+
+SAVED = {
+    "windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "old mac": lambda text: text.replace("\n", "\r").encode(),
+    "notepad": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "ansi": lambda text: text.encode("cp1252"),
+    "accents apart": lambda text: text.replace("é", "e\u0301").encode(),
+    "blank lines": lambda text: ("\n" + text.replace("\n", "\n\n") + "\n \n").encode(),
+    "spaces": lambda text: (" " + text.replace(" ", "\t").replace("\n", " \xa0\n")).encode(),
+    "spreadsheet": lambda text: "".join(f'"{line}",,\n' for line in text.splitlines()).encode(),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_text_files_work_as_people_save_them(tmp_path, data, form):
+    files = {"truth/S0.txt": labels(20), "map.txt": MAPPING, "list.txt": "S3.txt\nS0\n"}
+    write_files(tmp_path, {name: SAVED[form](text) for name, text in files.items()})
+    source = folder(tmp_path, names=tmp_path / "list.txt")
+    assert (source.names, source.classes[4]) == (("S3", "S0"), "café au lait")
+    assert read_all(source)["labels"][1].tolist() == [[1, 2, 4][t % 3] for t in range(20)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,name\n1,rest\n2,wave\n4,café au lait",
+        '"1";"rest"\n"2";"wave"\n"4";"café au lait"',
+        "# classes\nrest 1\nwave 2\ncafé au lait 4",
+        "04: café au lait\n01: rest\n02: wave\n02: wave",
+    ],
+)
+def test_other_layouts_of_a_mapping(tmp_path, data, text):
+    write_files(tmp_path, {"map.txt": text.encode()})
+    assert folder(tmp_path).classes == (None, "rest", "wave", None, "café au lait")
+
+
+def test_labels_that_are_numbers_need_no_mapping(tmp_path):
+    write_files(tmp_path, {"a.npy": npy(np.zeros(3))})
+    np.savetxt(tmp_path / "a.txt", [3, -100, 12])
+    assert read_all(jb.NpyFolder(tmp_path, labels=tmp_path))["labels"][0].tolist() == [3, -100, 12]
+
+
+FAULTS = {
+    "empty": ("features/S3.npy", b"", "it is empty"),
+    "cut header": ("features/S3.npy", npy(np.zeros(3))[:40], "truncated or damaged"),
+    "cut data": ("features/S3.npy", npy(np.zeros((3, 23, 2)))[:-1], "needs 1,104 bytes"),
+    "not npy": ("features/S3.npy", b"<html>Not found</html>", "truncated or damaged"),
+    "objects": ("features/S3.npy", npy(np.array([None])), "holds object"),
+    "strings": ("features/S3.npy", npy(np.full((3, 23, 2), "a")), "holds <U1"),
+    "shape": ("features/S3.npy", npy(np.zeros((3, 23, 1))), r"\(3, 23, 1\).*\(3, T, 2\)"),
+    "scalar": ("features/S3.npy", npy(1.0), r"has shape \(\)"),
+    "no labels": ("truth/S3.txt", None, "cannot be read: No such file"),
+    "empty labels": ("truth/S3.txt", b"", "has 0 labels"),
+    "unknown": ("truth/S3.txt", b"rest\n\nWave\n", "line 3, is 'Wave'.*perhaps to 'wave'"),
+    "far": ("truth/S3.txt", labels(32).encode(), "has 32 labels.*23 frames"),
+    "gap": ("truth/S3.txt", labels(23).replace("wave", "", 1).encode(), "line 2, is blank"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_bad_file_is_named_or_masked(tmp_path, data, fault):
+    name, content, message = FAULTS[fault]
+    (tmp_path / name).unlink() if content is None else write_files(tmp_path, {name: content})
+    with pytest.raises(jb.DataError, match=f"{name}'.*{message}"):
+        jb.Loader(folder(tmp_path), 2)
+    loader = jb.Loader(folder(tmp_path), 8, on_error="mask", order="sequential", buckets=[26])
+    with pytest.warns(UserWarning, match="Masked row 3"):
+        (batch,) = loader
+    assert rows_of([batch]) == [0, 1, 2, 4, 5, 6]
+    assert [(error.row, name in error.message) for error in loader.errors] == [(3, True)]
+    data[3] = data[3][:, :0]
+    np.testing.assert_array_equal(batch["features"][:7], slow_pad(data, 26, axis=1))
+
+
+def test_a_bad_file_spoils_only_its_own_part_and_takes_no_width(tmp_path, data):
+    write_files(tmp_path, {"features/S3.npy": b""})
+    assert jb.Loader(folder(tmp_path), 2, on_error="mask").widths == (20, 21, 22, 24, 25, 26)
+    for part in jb.split(folder(tmp_path), 0.5):
+        assert [part.names[row] for row in part.faults] == ["S3"] * ("S3" in part.names)
+
+
+def test_a_file_that_changes_later_is_named(tmp_path, data):
+    source = folder(tmp_path, labels=None, mapping=None)
+    write_files(tmp_path, {"features/S3.npy": npy(data[0])})
+    with pytest.raises(jb.DataError, match=r"S3\.npy' or its labels have changed"):
+        list(jb.Loader(source, 2))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"axis": 0}, r"no usual shape.*Try axis=1"),
+        ({"axis": 5}, "no usual shape"),
+        ({"shape": (3, 20, 2)}, "None at axis 1"),
+        ({"stride": 0}, "stride must be at least 1"),
+        ({"labels": None}, "no use without labels"),
+        ({"mapping": None}, "pass mapping="),
+        ({"mapping": {0: "rest"}}, "dict from name to id"),
+        ({"names": ["S1", "S9"]}, "has 'S9', but.*no such .npy file"),
+        ({"names": ["S1", "S1.npy"]}, "'S1' twice"),
+        ({"names": []}, "names is empty"),
+    ],
+)
+def test_bad_arguments(tmp_path, data, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jb.Loader(folder(tmp_path, **options), 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "has no labels"),
+        ("0 rest\nwave\n", "line 2, is 'wave'"),
+        ("0 rest\n1 rest\n", "line 2.*already has the id 0"),
+        ("999999999 rest\n", "id from 0 to 1,048,575"),
+    ],
+)
+def test_bad_mappings(tmp_path, data, text, message):
+    write_files(tmp_path, {"map.txt": text.encode()})
+    with pytest.raises(jb.DataError, match=f"map.txt'.*{message}"):
+        folder(tmp_path)
+
+
+def test_a_sequence_that_is_too_long_is_named(tmp_path, data):
+    with pytest.raises(jb.DataError, match=r"Row 6 \('S6'\) has length 26"):
+        jb.Loader(folder(tmp_path), 2, buckets=[25])
+
+
+def test_more_files_than_may_be_open(tmp_path):
+    write_files(tmp_path, {f"{i}.npy": npy(np.ones(1 + i % 5)) for i in range(600)})
+    code = f"""
+        import resource, numpy as np, jaxbatch as jb
+        resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32))
+        print(sum(map(len, jb.NpyFolder({str(tmp_path)!r}).read(np.arange(600))["features"])))
+    """
+    assert run_python(code) == "1800\n"
