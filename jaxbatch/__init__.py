@@ -13,6 +13,7 @@ _MODULES = {
     "Batch": "loader.batch",
     "Loader": "loader.loader",
     "Balanced": "loader.orders",
+    "Resident": "loader.resident",
     "decode": "ops.byte_codes",
     "embed": "ops.byte_codes",
     "encode": "ops.byte_codes",

@@ -4,6 +4,7 @@ from jaxbatch.io.shard_writer import ShardWriter as ShardWriter
 from jaxbatch.loader.batch import Batch as Batch
 from jaxbatch.loader.loader import Loader as Loader
 from jaxbatch.loader.orders import Balanced as Balanced
+from jaxbatch.loader.resident import Resident as Resident
 from jaxbatch.ops.byte_codes import decode as decode
 from jaxbatch.ops.byte_codes import embed as embed
 from jaxbatch.ops.byte_codes import encode as encode

@@ -104,3 +104,31 @@ def random_instances(count, longest=30, seed=0, vocabulary=1000):
             }
         )
     return instances
+
+
+def write_samples(folder):
+    """Writes the synthetic files that the docs use."""
+    rng = np.random.default_rng(0)
+    (folder / "corpus").mkdir()
+    for number in range(10):
+        (folder / "corpus" / f"{number}.jpg").write_bytes(rng.bytes(20_000 + number))
+        (folder / "corpus" / f"{number}.txt").write_text(f"Line {number}.\n" * 1_000)
+    blocks = rng.integers(256, size=(600, 512), dtype=np.uint8)
+    np.savez_compressed(folder / "train.npz", x=blocks, y=np.arange(600) % 3)
+    (folder / "features").mkdir()
+    (folder / "groundTruth").mkdir()
+    (folder / "mapping.txt").write_text("0 rest\n1 walk\n2 wave\n")
+    for number, length in enumerate(range(5, 65, 3)):
+        np.save(folder / "features" / f"S{number:02}.npy", rng.random((6, length), np.float32))
+        labels = rng.choice(["rest", "walk", "wave"], length)
+        (folder / "groundTruth" / f"S{number:02}.txt").write_text("\n".join(labels))
+    with jb.ShardWriter(folder / "tokens.h5") as writer:
+        for length in rng.integers(2, 30, 40):
+            ids = [101, 103, *rng.integers(999, 2000, length - 1), 102]
+            writer.add(ids, masked_lm_positions=[1], masked_lm_label_ids=[1500])
+    return folder
+
+
+def run_example(name, *args):
+    command = [sys.executable, ROOT / "examples" / f"{name}.py", *args]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300)

@@ -1,17 +1,10 @@
 import re
-import subprocess
-import sys
 
-from tests.helpers import ROOT, write_files
-
-
-def file_types(*args):
-    command = [sys.executable, ROOT / "examples" / "file_types.py", *args]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300)
+from tests.helpers import run_example, write_files
 
 
 def test_file_types_beats_the_baseline_on_pythons_own_files():
-    done = file_types("--steps", "200")
+    done = run_example("file_types", "--steps", "200")
     assert done.returncode == 0, done.stderr
     accuracy = float(re.search(r"Accuracy on held-out files: +([\d.]+)%", done.stdout)[1])
     baseline = float(re.search(r"Majority-class baseline: +([\d.]+)%", done.stdout)[1])
@@ -20,7 +13,7 @@ def test_file_types_beats_the_baseline_on_pythons_own_files():
 
 
 def test_file_types_explains_a_folder_that_will_not_do(tmp_path):
-    done = file_types(write_files(tmp_path, {f"{i}.txt": b"x" for i in range(9)}))
+    done = run_example("file_types", write_files(tmp_path, {f"{i}.txt": b"x" for i in range(9)}))
     assert done.returncode == 1
     assert "needs 2 extensions" in done.stderr
     assert "Traceback" not in done.stderr

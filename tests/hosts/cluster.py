@@ -1,0 +1,59 @@
+"""Starts real processes that JAX joins on 127.0.0.1.
+
+Run as a script, it keeps JAX's collectives on that address too, and then runs another script.
+"""
+
+import contextlib
+import functools
+import os
+import runpy
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def started(script, *args, processes=1, devices=1):
+    """Yields the processes. The first one's output is a pipe, and each has its `errors` file."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    root = Path(__file__).parents[2]
+    env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
+    env |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": str(root)}
+    with contextlib.ExitStack() as stack:
+        running = []
+        for number in range(processes):
+            join = ["--join", address, processes, number] if processes > 1 else []
+            command = list(map(str, [sys.executable, __file__, root / script, *args, *join]))
+            errors = stack.enter_context(tempfile.TemporaryFile("w+"))
+            output = errors if number else subprocess.PIPE
+            process = subprocess.Popen(command, env=env, stdout=output, stderr=errors, text=True)
+            process.errors = errors
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            running.append(process)
+        yield running
+
+
+def run(script, *args, **sizes):
+    """Returns what the first process printed, once all have ended well."""
+    with started(script, *args, **sizes) as processes:
+        outputs = [process.communicate(timeout=240)[0] for process in processes]
+        for process in processes:
+            process.errors.seek(0)
+        errors = "".join(process.errors.read()[-4000:] for process in processes)
+        assert not any(process.returncode for process in processes), errors
+    return outputs[0]
+
+
+if __name__ == "__main__":
+    # JAX has no setting for this, and would listen on whatever address the host's name has.
+    from jaxlib import _jax
+
+    gloo = _jax.make_gloo_tcp_collectives
+    _jax.make_gloo_tcp_collectives = functools.partial(gloo, hostname="127.0.0.1")
+    del sys.argv[0]
+    runpy.run_path(sys.argv[0], run_name="__main__")

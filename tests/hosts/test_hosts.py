@@ -1,0 +1,120 @@
+"""Clusters of real processes must see what one loader without a sharding sees."""
+
+import json
+
+import numpy as np
+import pytest
+
+import jaxbatch as jb
+from tests.helpers import write_samples
+from tests.hosts import cluster, worker
+
+SIZES = {"1x1": (1, 1), "1x4": (1, 4), "2x2": (2, 2)}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = write_samples(tmp_path_factory.mktemp("data"))
+    loader = worker.loaders(folder)["in turn"]()
+    list(loader.stream(0, 8))
+    (folder / "state.json").write_text(json.dumps(loader.state_dict()))
+    return folder
+
+
+@pytest.fixture(scope="module", params=SIZES)
+def reports(request, folder, tmp_path_factory):
+    """What each process of one cluster saw."""
+    (processes, devices), out = SIZES[request.param], tmp_path_factory.mktemp("reports")
+    cluster.run("tests/hosts/worker.py", folder, out, processes=processes, devices=devices)
+    return [json.loads((out / f"{number}.json").read_text()) for number in range(processes)]
+
+
+def whole(views):
+    """Puts the processes' pieces of each batch together. Copies of a row must be equal."""
+    batches = []
+    for parts in zip(*views, strict=True):
+        batch = {}
+        for name in parts[0]:
+            rows = {}
+            for slots, values in (piece for part in parts for piece in part[name]):
+                for slot, value in zip(slots, values, strict=True):
+                    assert rows.setdefault(slot, value) == value
+            batch[name] = [rows[slot] for slot in range(len(rows))]
+        batches.append(batch)
+    return batches
+
+
+def alone(batches):
+    return whole([worker.seen(batches, None)])
+
+
+def under(reports, prefix):
+    found = {k: [report[k] for report in reports] for k in reports[0] if k.startswith(prefix)}
+    assert found
+    return found.items()
+
+
+def test_global_batches_are_the_same(reports, folder):
+    for name, make in worker.loaders(folder).items():
+        loader = make()
+        expected = alone([*loader, *loader])
+        for key, views in under(reports, f"batches/{name}/"):
+            assert whole(views) == expected, key
+
+
+def test_device_functions_give_the_same(reports, folder):
+    expected = alone([worker.loaders(folder)["packed"](transform=worker.device_functions)[1]])
+    for key, views in under(reports, "functions/"):
+        assert whole(views) == expected, key
+
+
+def test_evaluation_counts_each_example_once_and_one_process_reads_it(reports):
+    assert all(report["counts"] == [1] * 50 for report in reports)
+    assert sorted(row for report in reports for row in report["rows read"]) == list(range(50))
+    assert min(len(report["rows read"]) for report in reports) >= 48 // len(reports)
+
+
+def test_statistics_are_global(reports, folder):
+    frames = np.hstack([np.load(path) for path in (folder / "features").iterdir()], dtype=float)
+    for _, views in under(reports, "statistics/"):
+        np.testing.assert_allclose(views, [[frames.mean(1), frames.std(1)]] * len(views), rtol=1e-5)
+
+
+def test_a_row_that_one_process_cannot_read_is_masked_alike_everywhere(reports):
+    for key, views in under(reports, "masked/"):
+        batches = whole([batches for batches, _ in views])
+        index, x = (np.concatenate([batch[name] for batch in batches]) for name in ("index", "x"))
+        lost = np.flatnonzero(index != np.arange(16)).tolist()
+        # Where both processes hold a row, the first one's copy stands.
+        assert lost == ([] if len(views) > 1 and "across" in key else views[-1][1]), key
+        assert views[-1][1]
+        np.testing.assert_array_equal(x, np.maximum(index, 0))
+
+
+def test_a_state_moves_between_cluster_sizes(reports, folder):
+    loader = worker.loaders(folder)["in turn"]()
+    assert whole([report["resumed"] for report in reports]) == alone(loader.stream(8, 12))
+    assert all(report["state"] == loader.state_dict() for report in reports)
+    assert reports[-1]["sums"] == [int(np.sum(batch["x"].tolist())) for batch in loader]
+
+
+def test_processes_that_differ_are_all_told_at_the_start(reports):
+    for number, report in enumerate(reports):
+        rows, values, seed, unreadable, size, spec = report["refusals"]
+        if len(reports) == 1:
+            assert rows is values is seed is None
+        else:
+            assert "rows is 9 in process 0 and 10 in process 1" in rows
+            assert "a sample of the rows differs in '0'" in values
+            assert "seed is 0 in process 0 and 1 in process 1" in seed
+            assert ("Process 1 could not make its loader" in unreadable) == (number == 0)
+        assert "sector 0 is gone" in unreadable
+        assert "only the batch axis" in spec
+        if "batches/few/interleaved" in report:
+            assert "batch_size is 10, which the 4 devices" in size
+            assert size.endswith("use 8 or 12.")
+
+
+def test_what_is_not_a_sharding_is_refused():
+    with pytest.raises(TypeError, match=r"jax\.NamedSharding"):
+        jb.Loader({"x": [1]}, 1, sharding="data")
