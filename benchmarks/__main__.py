@@ -5,10 +5,16 @@ import dataclasses
 import json
 from pathlib import Path
 
-from benchmarks import bytes_workload, encoders, report, scale
+from benchmarks import bytes_workload, encoders, images_workload, report, scale, statistics
 from benchmarks.timing import Race, Settings
 
-SUITES = {"encoders": encoders.run, "bytes": bytes_workload.run, "scale": scale.run}
+SUITES = {
+    "encoders": encoders.run,
+    "bytes": bytes_workload.run,
+    "scale": scale.run,
+    "statistics": statistics.run,
+    "images": images_workload.run,
+}
 
 
 def main() -> None:

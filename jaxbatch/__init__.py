@@ -8,6 +8,9 @@ __version__ = "0.1.0"
 # Type checkers and editors read the same names from `__init__.pyi`.
 _MODULES = {
     "DataError": "errors",
+    "load_pickle": "host.pickles",
+    "save_pickle": "host.pickles",
+    "mean_std": "host.statistics",
     "Batch": "loader.batch",
     "Loader": "loader.loader",
     "Balanced": "loader.orders",
@@ -15,6 +18,10 @@ _MODULES = {
     "embed": "ops.byte_codes",
     "encode": "ops.byte_codes",
     "masked_mean": "ops.masking",
+    "Moments": "ops.moments",
+    "moments": "ops.moments",
+    "normalize": "ops.normalization",
+    "unnormalize": "ops.normalization",
     "Arrays": "sources.arrays",
     "FileBlocks": "sources.file_blocks",
     "Source": "sources.protocol",
