@@ -1,0 +1,1 @@
+"""Utilities that run on the host and know about JAX arrays."""
