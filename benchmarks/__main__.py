@@ -2,17 +2,26 @@
 
 import argparse
 import dataclasses
+import importlib
 import json
 from pathlib import Path
 
-from benchmarks import bytes_workload, encoders, report, scale, writing
+from benchmarks import report
 from benchmarks.timing import Race, Settings
 
+# Each suite's module, which has a `run(settings)`.
 SUITES = {
-    "encoders": encoders.run,
-    "bytes": bytes_workload.run,
-    "scale": scale.run,
-    "writing": writing.run,
+    "bytes": "bytes_workload",
+    "sequences": "sequences_workload",
+    "images": "images_workload",
+    "tokens": "tokens_workload",
+    "encoders": "encoders",
+    "scale": "scale",
+    "buckets": "buckets",
+    "hosts": "hosts",
+    "statistics": "statistics",
+    "writing": "writing",
+    "graphs": "graphs",
 }
 
 
@@ -29,7 +38,7 @@ def main() -> None:
     machine, results = report.machine(), []
     print(", ".join(f"{name} {value}" for name, value in machine.items()), end="\n\n", flush=True)
     for suite in args.only:
-        for result in SUITES[suite](settings):
+        for result in importlib.import_module(f"benchmarks.{SUITES[suite]}").run(settings):
             results.append(result)
             if isinstance(result, Race):
                 print(report.race_table(result), end="\n\n", flush=True)

@@ -1,5 +1,8 @@
 from jaxbatch.corpus.prepare import prepare as prepare
 from jaxbatch.errors import DataError as DataError
+from jaxbatch.host.pickles import load_pickle as load_pickle
+from jaxbatch.host.pickles import save_pickle as save_pickle
+from jaxbatch.host.statistics import mean_std as mean_std
 from jaxbatch.io.shard_writer import ShardWriter as ShardWriter
 from jaxbatch.loader.batch import Batch as Batch
 from jaxbatch.loader.loader import Loader as Loader
@@ -11,6 +14,10 @@ from jaxbatch.ops.byte_codes import encode as encode
 from jaxbatch.ops.masked_lm import mask_tokens as mask_tokens
 from jaxbatch.ops.masked_lm import mlm_inputs as mlm_inputs
 from jaxbatch.ops.masking import masked_mean as masked_mean
+from jaxbatch.ops.moments import Moments as Moments
+from jaxbatch.ops.moments import moments as moments
+from jaxbatch.ops.normalization import normalize as normalize
+from jaxbatch.ops.normalization import unnormalize as unnormalize
 from jaxbatch.ops.padding import length_mask as length_mask
 from jaxbatch.ops.padding import pad_ragged as pad_ragged
 from jaxbatch.ops.segments import segment_mask as segment_mask
