@@ -1,13 +1,13 @@
 """The mean and deviation of a whole data set, in one pass."""
 
 import contextlib
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float64
+from jaxtyping import Float64
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
@@ -58,7 +58,9 @@ def mean_std(
     with contextlib.ExitStack() as stack:
         steps = None
         if isinstance(batches, Loader):
-            steps, batches = len(batches), stack.enter_context(contextlib.closing(_epoch(batches)))
+            steps = len(batches)
+            epoch = batches._stream((0, steps), advance=False)
+            batches = stack.enter_context(contextlib.closing(epoch))
         progress = stack.enter_context(Progress(batches, desc="mean_std", total=steps))
         for number, batch in enumerate(progress):
             if steps is not None and not isinstance(batch, Batch):
@@ -77,20 +79,6 @@ def mean_std(
         raise ValueError(f"ddof is {ddof}, but each channel has only {total.size} values.")
     shape = () if channel_axis is None else (-1,)
     return total.mean.reshape(shape), np.sqrt(total.squares / (total.size - ddof)).reshape(shape)
-
-
-def _epoch(loader: Loader) -> Generator[Any, None, None]:
-    """Yields the first epoch, and leaves the loader's position as it was."""
-    position = loader._step, loader._restored
-    try:
-        yield from loader.stream(0, len(loader))
-    finally:
-        loader._step, loader._restored = position
-
-
-def _mask_of(batch: Batch, field: str) -> Bool[Array, "..."]:
-    """Returns a mask of the field's rank that is false on filler and padding."""
-    return batch.valid.reshape(-1, *(1,) * (batch[field].ndim - 1))
 
 
 def _include(total: Tally | None, number: int, x: Any, mask: Any, axis: int | None) -> Tally | None:
@@ -114,7 +102,9 @@ def _include(total: Tally | None, number: int, x: Any, mask: Any, axis: int | No
 def _read(batch: Any, field: Any, channel_axis: int | None) -> tuple[Any, Any, int | None]:
     """Returns the values, their mask if they have one, and their channel axis."""
     if isinstance(batch, Batch | Mapping):
-        field = _name(list(batch), field)
+        # A variable-length batch always has its lengths beside the data.
+        padded = isinstance(batch, Batch) and batch._timing is not None and field is None
+        field = _name([name for name in batch if not (padded and name == "length")], field)
     x = from_torch(_part(batch, field))
     if np.ma.is_masked(x):
         raise TypeError("A batch is a masked array. Use jb.moments, and give it the mask.")
@@ -124,7 +114,7 @@ def _read(batch: Any, field: Any, channel_axis: int | None) -> tuple[Any, Any, i
     axis = channel_axis_of(x.shape, channel_axis)
     if not isinstance(batch, Batch):
         return x, None, axis
-    mask = _mask_of(batch, field)
+    mask = batch.mask_for(field)
     if axis is not None and (axis == 0 or mask.shape[axis] != 1):
         raise ValueError(
             f"Field {field!r} has shape {x.shape}, and channel_axis={channel_axis} is its "

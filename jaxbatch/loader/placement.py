@@ -16,12 +16,14 @@ class Placement:
     Attributes:
         slots: The slots that this process's devices hold, rising.
         mesh: The devices, if several processes have some.
+        explicit: Whether the mesh has explicit axes.
     """
 
     def __init__(self, sharding: Sharding | None, batch_size: int, mask: bool) -> None:
         self.sharding = None if sharding is None else _of_any_rank(sharding, batch_size)
         self._batch_size, self._reconcile = batch_size, None
         self.slots = np.arange(batch_size)
+        self.explicit = isinstance(sharding, NamedSharding) and bool(sharding.mesh.explicit_axes)
         self.mesh: Mesh | None = None
         if not isinstance(self.sharding, NamedSharding) or self.sharding.is_fully_addressable:
             return
@@ -45,8 +47,8 @@ class Placement:
 
     def put(self, batch: Batch) -> Batch:
         """Turns this process's slots into global arrays, unless `jit` can take them as they are."""
-        if self.mesh is None:
-            return batch
+        if self.mesh is None:  # with explicit axes, the sharding must be in the arguments' types
+            return jax.device_put(batch, self.sharding) if self.explicit else batch
         batch = jax.tree.map(self._global, batch)
         if self._reconcile is None:
             return batch

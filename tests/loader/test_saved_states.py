@@ -9,14 +9,21 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from tests.helpers import DATA, Counting, plain, write_files
+from tests.helpers import DATA, Counting, numbered, plain, write_files
 
 ARRAYS = {"x": np.arange(50, dtype=np.float32).reshape(25, 2), "label": np.arange(25) // 11}
+LENGTHS = [1 + 7 * row % 11 for row in range(26)]
 
 
 def blocks(folder):
     files = {f"{i}.{'ab'[i % 2]}": bytes(range(i, 4 * i + 1)) for i in range(8)}
     return jb.FileBlocks(write_files(folder, files), block_size=4)
+
+
+def sequences(folder):
+    for row, length in enumerate(LENGTHS):
+        np.save(folder / f"{row}.npy", np.arange(length) + row)
+    return jb.NpyFolder(folder, stride=2)
 
 
 LOADERS = {
@@ -28,6 +35,14 @@ LOADERS = {
     "blocks": lambda folder: jb.Loader(blocks(folder), 4, order=jb.Balanced("file")),
     "split rows": lambda folder: jb.Loader(jb.split(ARRAYS, 0.3, seed=2)[1], 4),
     "split files": lambda folder: jb.Loader(jb.split(blocks(folder), 0.3, stratify="label")[0], 4),
+    "buckets": lambda folder: jb.Loader(numbered(LENGTHS), 4, buckets=3),
+    "dropped": lambda folder: jb.Loader(numbered(LENGTHS), 4, buckets=3, drop_last=True),
+    "balanced buckets": lambda folder: jb.Loader(numbered(LENGTHS), 4, order=jb.Balanced()),
+    "cropped": lambda folder: jb.Loader(numbered(LENGTHS), 4, buckets=[4], too_long="crop"),
+    "packed": lambda folder: jb.Loader(numbered(LENGTHS), 2, pack=13),
+    "mixture": lambda folder: jb.Loader(jb.mix([Counting(7), Counting(10)], [1, 1]), 4),
+    "folder": lambda folder: jb.Loader(sequences(folder), 4, buckets=2),
+    "shard": lambda folder: jb.Loader(jb.TokenShards(DATA / "shard_v1.h5"), 2),
 }
 
 
