@@ -1,0 +1,1 @@
+"""The `jaxbatch` command. It imports what a subcommand needs only when that one runs."""

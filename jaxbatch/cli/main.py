@@ -1,0 +1,45 @@
+"""Picks the subcommand, and turns its errors into one message and an exit status."""
+
+import argparse
+import re
+import sys
+from collections.abc import Sequence
+from concurrent.futures import BrokenExecutor
+
+from jaxbatch import __version__
+from jaxbatch.cli import prepare
+from jaxbatch.errors import DataError
+
+_COMMANDS = [prepare]
+_BAD_DATA, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="jaxbatch", description="Gets data ready for jaxbatch.")
+    parser.add_argument("--version", action="version", version=f"jaxbatch {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in _COMMANDS:
+        command.add_parser(commands)
+    options = vars(parser.parse_args(argv))
+    try:
+        options.pop("run")(**options)
+    except (DataError, OSError, ImportError, BrokenExecutor) as error:
+        return _fail(_with_flags(str(error), list(options)), _BAD_DATA)
+    except ValueError as error:
+        return _fail(_with_flags(str(error), list(options)), _BAD_USAGE)
+    except KeyboardInterrupt:
+        return _fail("Interrupted. Finished files are whole, and a rerun keeps them.", _INTERRUPTED)
+    return 0
+
+
+def _with_flags(message: str, options: list[str]) -> str:
+    """Spells an argument such as `max_length` as the command line does."""
+    for name in options:
+        if "_" in name:
+            message = re.sub(rf"(?<!\S){name}(?!\S)", "--" + name.replace("_", "-"), message)
+    return message
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"jaxbatch: {message}", file=sys.stderr)
+    return status

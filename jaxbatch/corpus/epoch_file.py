@@ -1,0 +1,59 @@
+"""Writes a shard, and beside it a sample of its instances for people to read."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from jaxbatch.io.atomic import replacing
+from jaxbatch.io.shard_writer import ShardWriter
+
+_SAMPLE_EVERY = 20
+
+
+class EpochFile:
+    """An open shard, and how much has gone into it."""
+
+    def __init__(self, writer: ShardWriter, sample: IO[str] | None) -> None:
+        self.writer, self._sample = writer, sample
+        self.instances = self.tokens = 0
+
+    @property
+    def wants_sample(self) -> bool:
+        """Whether the next instance belongs in the sample."""
+        return self._sample is not None and self.instances % _SAMPLE_EVERY == 0
+
+    def add(self, instance: Mapping[str, Any], sample_line: str | None = None) -> None:
+        self.writer.add(
+            instance["token_ids"],
+            segment_a_length=instance["segment_a_length"],
+            masked_lm_positions=instance["masked_lm_positions"],
+            masked_lm_label_ids=instance["masked_lm_label_ids"],
+        )
+        self.instances += 1
+        self.tokens += len(instance["token_ids"])
+        if self._sample and sample_line:
+            self._sample.write(sample_line + "\n")
+
+
+@contextlib.contextmanager
+def open_epoch_file(path: Path, *, sample: bool) -> Iterator[EpochFile]:
+    """The sample is put in place first, so that a finished shard always has its sample."""
+    with ShardWriter(path) as writer, contextlib.ExitStack() as stack:
+        file = None
+        if sample:
+            temporary = stack.enter_context(replacing(path.with_suffix(".sample.json")))
+            file = stack.enter_context(
+                open(temporary, "w", encoding="utf-8", errors="backslashreplace")
+            )
+        yield EpochFile(writer, file)
+
+
+def as_json(value: Any) -> str:
+    """Spells out arrays as lists, and whatever else JSON lacks as text."""
+    return json.dumps(
+        value,
+        ensure_ascii=False,
+        default=lambda item: item.tolist() if hasattr(item, "tolist") else str(item),
+    )

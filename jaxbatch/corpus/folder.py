@@ -1,0 +1,94 @@
+"""The output folder: its names, its `config.json`, and which of its shards are finished."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import h5py
+
+from jaxbatch import arguments
+from jaxbatch.io.atomic import replacing
+
+CONFIG_VERSION = 1
+SPLITS = ("train", "dev")
+_NAME = re.compile(r"epoch_(\d+)\.shard(\d+)\.h5")
+_STAMP = "prepare"  # the attribute in which a shard says how it was made
+
+
+class Shard(NamedTuple):
+    """A finished shard."""
+
+    path: Path
+    instances: int
+    tokens: int
+    bad_records: int
+    reused: bool
+
+
+class Folder:
+    """The place of one run's files.
+
+    Args:
+        settings: All that decides the shards' contents. A shard made with the same is finished.
+    """
+
+    def __init__(self, root: Path, settings: dict[str, Any]) -> None:
+        self._root, self._config = root, root / "config.json"
+        text = json.dumps([CONFIG_VERSION, settings], sort_keys=True)
+        self._fingerprint = hashlib.sha256(text.encode()).hexdigest()[:32]
+
+    def path(self, split: str, epoch: int, rank: int) -> Path:
+        return self._root / split / f"epoch_{epoch}.shard{rank}.h5"
+
+    def claim(self, epochs: int, world_size: int) -> None:
+        """Makes the folders, unless files there would be lost or be mixed up with the new ones."""
+        if self._config.exists() and not _is_ours(self._config):
+            raise ValueError(
+                f"{str(self._config)!r} was written by another program. Choose another folder."
+            )
+        stale = []
+        for path in sorted(path for split in SPLITS for path in (self._root / split).glob("*.h5")):
+            name = _NAME.fullmatch(path.name)
+            most = epochs if path.parent.name == "train" else 1
+            planned = name and int(name[1]) < most and int(name[2]) < world_size
+            if not planned and not self.finished(path):
+                stale.append(str(path))
+        if stale:
+            raise ValueError(
+                "Shards made with other settings would be left among the new ones: "
+                f"{arguments.listed(stale, 3)}. Remove them, or choose another folder."
+            )
+        for split in SPLITS:
+            (self._root / split).mkdir(parents=True, exist_ok=True)
+
+    def stamp(self, shard: Shard) -> dict[str, str]:
+        """The attributes from which `finished` knows the shard again."""
+        counts = {name: getattr(shard, name) for name in ("instances", "tokens", "bad_records")}
+        return {_STAMP: json.dumps({"fingerprint": self._fingerprint, **counts})}
+
+    def finished(self, path: Path) -> Shard | None:
+        try:
+            with h5py.File(path, "r") as file:  # which fails on a truncated one
+                stamp = json.loads(file.attrs[_STAMP])
+            if stamp.pop("fingerprint") == self._fingerprint:
+                return Shard(path, **stamp, reused=True)
+        except (OSError, KeyError, RuntimeError, TypeError, ValueError):
+            pass
+        return None
+
+    def write_config(self, config: dict[str, Any]) -> dict[str, Any]:
+        config = {"format_version": CONFIG_VERSION, "fingerprint": self._fingerprint, **config}
+        with replacing(self._config) as temporary:
+            Path(temporary).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        return config
+
+
+def _is_ours(config: Path) -> bool:
+    try:
+        return {"format_version", "fingerprint", "special_tokens"} <= set(
+            json.loads(config.read_bytes())
+        )
+    except (TypeError, ValueError):
+        return False

@@ -1,0 +1,108 @@
+"""Builds masked-LM instances: `[CLS] context [SEP] name | type | value [SEP] ...`, or text."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jaxbatch.corpus import contexts
+from jaxbatch.corpus.draws import Draws
+from jaxbatch.corpus.parsing import Column, Table
+from jaxbatch.corpus.recipe import Recipe
+from jaxbatch.corpus.tokenizer import Tokenizer
+
+Instance = dict[str, Any]  # the arguments of `ShardWriter.add`
+
+
+class _Cell(NamedTuple):
+    name: list[int]
+    type: list[int]
+    value: list[int]
+
+
+def spelled_out(instance: Instance, tokenizer: Tokenizer) -> Instance:
+    """Adds the tokens and labels as text, for a sample file."""
+    tokens = [tokenizer.tokens[number] for number in instance["token_ids"]]
+    labels = [tokenizer.tokens[number] for number in instance["masked_lm_label_ids"]]
+    return {"tokens": tokens, "masked_lm_labels": labels, **instance}
+
+
+class Builder:
+    """Makes the instances of one record at a time."""
+
+    def __init__(self, tokenizer: Tokenizer, recipe: Recipe) -> None:
+        self._tokenizer, self._recipe = tokenizer, recipe
+        self._cls, self._sep = tokenizer.required("cls"), tokenizer.required("sep")
+        self._mask = tokenizer.required("mask") if recipe.masks else -1
+        self._bar, text, real = tokenizer.encode(["|", "text", "real"])
+        self._types = {"text": text, "real": real}
+
+    def build(self, item: Table | str, draws: Draws) -> list[Instance]:
+        recipe, encode = self._recipe, self._tokenizer.encode
+        if isinstance(item, str):
+            parts = contexts.pieces(encode([item])[0], recipe.max_length - 2)
+            return [self._instance(part, [], draws) for part in parts]
+        assert recipe.max_context is not None
+        found = contexts.choose(
+            recipe.context, item.before, item.after, recipe.max_context, draws, encode
+        )
+        return self.with_contexts(item.columns, found, draws)
+
+    def with_contexts(
+        self, columns: Sequence[Column], found: Sequence[list[int]], draws: Draws
+    ) -> list[Instance]:
+        """Makes an instance for each context, each with values of its own."""
+        columns = columns[: self._recipe.max_length // 4]  # a cell has 4 tokens or more
+        # All values are drawn before any mask, so they are the same with and without masks.
+        values = [draws.one(c.values) if c.values else "" for _ in found for c in columns]
+        texts = list(dict.fromkeys(text for text in [c.name for c in columns] + values if text))
+        ids = dict(zip(texts, self._tokenizer.encode(texts), strict=True))
+        ids[""] = []
+        drawn, most = iter(values), self._recipe.max_cell
+        return [
+            self._instance(
+                context,
+                [_Cell(ids[c.name], self._types[c.type], ids[next(drawn)][:most]) for c in columns],
+                draws,
+            )
+            for context in found
+        ]
+
+    def _instance(self, context: list[int], cells: list[_Cell], draws: Draws) -> Instance:
+        tokens, bar = [self._cls, *context, self._sep], self._bar
+        headings: list[list[int]] = []  # the places of each column's name and type
+        for name, kind, value in cells:
+            start, room = len(tokens), self._recipe.max_length - len(tokens) - 1
+            if not headings:  # the first cell is cut to fit, so that no table is left without one
+                name = name[: max(room - 2 * len(bar) - len(kind) - len(value), 1)]
+            cell = [*name, *bar, *kind, *bar, *value]
+            if headings and len(cell) > room:
+                break
+            tokens += cell[:room]
+            kind_start = start + len(name) + len(bar)
+            kind_stop = min(kind_start + len(kind), len(tokens))
+            headings.append([*range(start, start + len(name)), *range(kind_start, kind_stop)])
+            tokens.append(self._sep)
+        positions = self._targets(len(context), headings, draws) if self._recipe.masks else []
+        labels = [tokens[place] for place in positions]
+        for place in positions:
+            chance = draws.random()
+            if chance < 0.8:
+                tokens[place] = self._mask
+            elif chance < 0.9:
+                tokens[place] = draws.one(self._tokenizer.ordinary)
+        return {
+            "token_ids": tokens,
+            "segment_a_length": len(context) + 2,
+            "masked_lm_positions": positions,
+            "masked_lm_label_ids": labels,
+        }
+
+    def _targets(self, context_length: int, headings: list[list[int]], draws: Draws) -> list[int]:
+        """Under the cap, columns come first, but leave the context one token."""
+        recipe, cap = self._recipe, self._recipe.max_predictions
+        # Rounded first, or 0.2 x 15 would be a little over 3.
+        count = max(1, math.ceil(round(recipe.column_mask_rate * len(headings), 9)))
+        places = [place for heading in draws.some(headings, count) for place in heading]
+        del places[max(cap - (context_length > 0), 1) :]
+        count = min(max(1, round(recipe.mask_rate * context_length)), cap - len(places))
+        return sorted(places + draws.some(range(1, context_length + 1), count))

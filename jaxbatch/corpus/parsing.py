@@ -1,0 +1,132 @@
+"""Reads a record as a table, in the web or the Wikipedia form, or as text."""
+
+import json
+import reprlib
+from typing import Any, NamedTuple
+
+from jaxbatch.corpus.records import MAX_CHARACTERS, Record
+from jaxbatch.errors import DataError
+
+# Numbers stay as they were written, and NaN is how pandas writes a missing cell.
+_DECODER = json.JSONDecoder(
+    parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False
+)
+
+
+class Column(NamedTuple):
+    """A column, less its empty cells."""
+
+    name: str
+    type: str
+    values: list[str]
+
+
+class Table(NamedTuple):
+    """A table, and the sentences on either side of it."""
+
+    uuid: str
+    columns: list[Column]
+    before: list[str]
+    after: list[str]
+
+
+def parse(record: Record) -> Table | str:
+    """Raises a `DataError` with the cause alone, for the caller to add the file and the line."""
+    text = record.text
+    if text is None:
+        raise DataError(f"it has over {MAX_CHARACTERS:,} characters. Split it.")
+    if "\0" in text or not _is_unicode(text):
+        raise DataError("it is not UTF-8 text. Save the file as UTF-8, plain or gzipped.")
+    if not record.is_json:
+        return text
+    try:
+        entry = _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        raise DataError(
+            f"it is not JSON ({error.msg}: column {error.colno:,}). Put one object on each line."
+        ) from None
+    except RecursionError:
+        raise DataError("its JSON is nested too deeply.") from None
+    if isinstance(entry, dict):
+        if "table" in entry or "header" in entry:
+            return _table(entry)
+        if "text" in entry:
+            return _text("text", entry["text"])
+    raise DataError(f"it is not an object with 'table', 'header' or 'text': {reprlib.repr(entry)}.")
+
+
+def _table(entry: dict[str, Any]) -> Table:
+    uuid, body = _text("uuid", entry.get("uuid")), entry.get("table", entry)
+    if not isinstance(body, dict):
+        raise DataError(f"table must be an object, but it is {reprlib.repr(body)}.")
+    header = [_heading(heading) for heading in _list("header", body.get("header"))]
+    if not header:
+        raise DataError("the table's header has no columns.")
+    rows = [
+        [cell.strip() if type(cell) is str else _cell(cell) for cell in _list("a row", row)]
+        for row in _list("data", body.get("data"))
+    ]
+    if body is entry and rows and ("wiki" in uuid or rows[0] == [name for name, _, _ in header]):
+        del rows[0]  # the Wikipedia form repeats its header
+    columns = [Column(name, kind, []) for name, kind, _ in header]
+    for row in rows:
+        if any(row[len(header) :]):
+            raise DataError(f"a row has {len(row):,} cells, but the header has {len(header):,}.")
+        for column, cell in zip(columns, row, strict=False):
+            if cell:
+                column.values.append(cell)
+    for column, (_, _, sample) in zip(columns, header, strict=True):
+        if sample and not column.values:
+            column.values.append(sample)
+    before, caption, after = (
+        _sentences(key, entry.get(key)) for key in ("context_before", "caption", "context_after")
+    )
+    return Table(uuid, columns, before + caption, after)
+
+
+def _heading(heading: Any) -> tuple[str, str, str]:
+    """Returns a column's name, type and sample value."""
+    if not isinstance(heading, dict):
+        return _cell(heading), "text", ""
+    if "name" not in heading:
+        raise DataError(f"a header entry has no 'name': {reprlib.repr(heading)}.")
+    kind = _text("type", heading.get("type")).lower() or "text"
+    if kind not in ("text", "real"):
+        raise DataError(f"a column's type must be 'text' or 'real', but it is {kind[:40]!r}.")
+    sample = heading.get("sample_value")
+    value = sample.get("value") if isinstance(sample, dict) else sample
+    return _text("name", heading["name"]), kind, _text("sample_value", value)
+
+
+def _cell(cell: Any) -> str:
+    tagged = isinstance(cell, list) and len(cell) == 2
+    return _text("a cell", cell[1] if tagged else cell)
+
+
+def _sentences(name: str, value: Any) -> list[str]:
+    """Flattens a sentence, a list of them, or a list of paragraphs."""
+    paragraphs = value if isinstance(value, list) else [value]
+    parts = (part for p in paragraphs for part in (p if isinstance(p, list) else [p]))
+    return [sentence for part in parts if (sentence := _text(f"a sentence of {name}", part))]
+
+
+def _text(name: str, value: Any) -> str:
+    if isinstance(value, str):
+        return value.strip()
+    if isinstance(value, list | dict):
+        raise DataError(f"{name} must be text, a number or null, but it is {reprlib.repr(value)}.")
+    return "" if value is None else json.dumps(value)
+
+
+def _list(name: str, value: Any) -> list[Any]:
+    if not isinstance(value, list | None):
+        raise DataError(f"{name} must be a list, but it is {reprlib.repr(value)}.")
+    return value or []
+
+
+def _is_unicode(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True

@@ -1,0 +1,86 @@
+"""Writes one epoch's shards from its tasks' results, and counts the bad records."""
+
+import contextlib
+import dataclasses
+import functools
+import sys
+from concurrent.futures import Executor
+
+from jaxbatch.corpus.epoch_file import EpochFile, as_json, open_epoch_file
+from jaxbatch.corpus.folder import SPLITS, Folder, Shard
+from jaxbatch.corpus.instances import Instance, spelled_out
+from jaxbatch.corpus.records import Corpus
+from jaxbatch.corpus.tasks import Plan
+from jaxbatch.corpus.tokenizer import unpack
+from jaxbatch.corpus.workers import in_order
+from jaxbatch.errors import DataError
+from jaxbatch.progress import Progress
+
+_SAMPLED_INSTANCES = 20_000  # as JSON, a twentieth of all would be as large as the shard
+
+
+@dataclasses.dataclass
+class Run:
+    """One rank's work."""
+
+    corpus: Corpus
+    plan: Plan
+    folder: Folder
+    executor: Executor | None
+    workers: int
+    max_bad_share: float
+    progress: bool
+    _reported: set[str] = dataclasses.field(default_factory=set)  # splits that have had a pass
+
+    def epoch(self, epoch: int) -> list[Shard]:
+        """Returns the epoch's shards, after writing those that are not finished."""
+        splits = SPLITS if epoch == 0 else ("train",)
+        paths = {split: self.folder.path(split, epoch, self.plan.rank) for split in splits}
+        shards = {s: shard for s in splits if (shard := self.folder.finished(paths[s]))}
+        bad = {split: shards[split].bad_records if split in shards else 0 for split in splits}
+        self._check(bad)
+        with contextlib.ExitStack() as stack:
+            files = {
+                split: stack.enter_context(open_epoch_file(path, sample=self.plan.rank == 0))
+                for split, path in paths.items()
+                if split not in shards
+            }
+            if files:
+                self._fill(epoch, files, bad)
+            for split, file in files.items():
+                shards[split] = Shard(paths[split], file.instances, file.tokens, bad[split], False)
+                file.writer.attrs.update(self.folder.stamp(shards[split]))
+        return [shards[split] for split in splits]
+
+    def _fill(self, epoch: int, files: dict[str, EpochFile], bad: dict[str, int]) -> None:
+        work, tasks = functools.partial(self.plan.run, epoch), self.plan.tasks(self.corpus, files)
+        total, hidden = self.plan.count(files), None if self.progress else True
+        with (
+            contextlib.closing(in_order(work, tasks, self.executor, 2 * self.workers)) as results,
+            Progress(desc=f"Epoch {epoch}", total=total, unit=" records", disable=hidden) as bar,
+        ):
+            for outcomes in results:
+                for split, instances, problem in outcomes:
+                    for instance in instances:
+                        files[split].add(instance, self._sample_line(files[split], instance))
+                    if problem:
+                        if split not in self._reported:
+                            bar.write(problem, file=sys.stderr)
+                        bad[split] += 1
+                        self._check(bad)
+                bar.update(len(outcomes))
+        self.corpus.check_unchanged()
+        self._reported.update(files)
+
+    def _sample_line(self, file: EpochFile, instance: Instance) -> str | None:
+        if not file.wants_sample or file.instances >= _SAMPLED_INSTANCES:
+            return None
+        return as_json(spelled_out(instance, unpack(self.plan.tokenizer)))
+
+    def _check(self, bad: dict[str, int]) -> None:
+        count, records = sum(bad.values()), len(self.plan.own)
+        if count and count / records > self.max_bad_share:
+            raise DataError(
+                f"Stopped at {count:,} bad of {records:,} records, which is over the limit of "
+                f"{self.max_bad_share * 100:g}%. Fix them, or raise max_bad_share to skip them."
+            )
