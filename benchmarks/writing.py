@@ -120,7 +120,7 @@ def _read(path: Path) -> np.ndarray:
 
 
 def _in_a_process(function: Callable[..., Any], *args: Any) -> Any:
-    """So that the peak of memory, and the limit on the tokenizer's threads, are this job's alone."""
+    """So that the peak of memory and the limit on the tokenizer's threads are this job's own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *args).result()
 

@@ -39,11 +39,11 @@ class EpochFile:
 
 @contextlib.contextmanager
 def open_epoch_file(path: Path, *, sample: bool) -> Iterator[EpochFile]:
-    """The sample is put in place first, so that a finished shard always has its sample."""
-    with ShardWriter(path) as writer, contextlib.ExitStack() as stack:
-        file = None
-        if sample:
-            temporary = stack.enter_context(replacing(path.with_suffix(".sample.json")))
+    """The sample closes before the shard and is renamed after it, so a full disk stops both."""
+    with contextlib.ExitStack() as stack:
+        temporary = sample and stack.enter_context(replacing(path.with_suffix(".sample.json")))
+        writer, file = stack.enter_context(ShardWriter(path)), None
+        if temporary:
             file = stack.enter_context(
                 open(temporary, "w", encoding="utf-8", errors="backslashreplace")
             )

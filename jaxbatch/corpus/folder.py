@@ -44,10 +44,7 @@ class Folder:
 
     def claim(self, epochs: int, world_size: int) -> None:
         """Makes the folders, unless files there would be lost or be mixed up with the new ones."""
-        if self._config.exists() and not _is_ours(self._config):
-            raise ValueError(
-                f"{str(self._config)!r} was written by another program. Choose another folder."
-            )
+        self._config_fingerprint()
         stale = []
         for path in sorted(path for split in SPLITS for path in (self._root / split).glob("*.h5")):
             name = _NAME.fullmatch(path.name)
@@ -84,11 +81,17 @@ class Folder:
             Path(temporary).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
         return config
 
+    def drop_old_config(self) -> None:
+        """A folder that holds shards of two runs must not pass for a finished one."""
+        if self._config_fingerprint() != self._fingerprint:
+            self._config.unlink(missing_ok=True)
 
-def _is_ours(config: Path) -> bool:
-    try:
-        return {"format_version", "fingerprint", "special_tokens"} <= set(
-            json.loads(config.read_bytes())
-        )
-    except (TypeError, ValueError):
-        return False
+    def _config_fingerprint(self) -> str | None:
+        try:
+            return json.loads(self._config.read_bytes())["fingerprint"]
+        except FileNotFoundError:
+            return None
+        except (KeyError, TypeError, ValueError):
+            raise ValueError(
+                f"{str(self._config)!r} was written by another program. Choose another folder."
+            ) from None

@@ -35,8 +35,10 @@ def parse(record: Record) -> Table | str:
     text = record.text
     if text is None:
         raise DataError(f"it has over {MAX_CHARACTERS:,} characters. Split it.")
-    if "\0" in text or not _is_unicode(text):
+    if not _is_unicode(text):
         raise DataError("it is not UTF-8 text. Save the file as UTF-8, plain or gzipped.")
+    if "\0" in text:
+        raise DataError("it holds a zero byte, as binary or damaged files do. Remove it.")
     if not record.is_json:
         return text
     try:
@@ -119,9 +121,9 @@ def _text(name: str, value: Any) -> str:
 
 
 def _list(name: str, value: Any) -> list[Any]:
-    if not isinstance(value, list | None):
-        raise DataError(f"{name} must be a list, but it is {reprlib.repr(value)}.")
-    return value or []
+    if isinstance(value, list) or value is None:
+        return value or []
+    raise DataError(f"{name} must be a list, but it is {reprlib.repr(value)}.")
 
 
 def _is_unicode(text: str) -> bool:

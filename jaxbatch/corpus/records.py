@@ -29,7 +29,7 @@ class Record(NamedTuple):
     text: str | None  # None if it is too long
 
     def report(self, cause: object) -> str:
-        return f"{self.path}:{self.line}: skipped: {cause}"
+        return f"{self.path}:{self.line}: bad record: {cause}"
 
 
 class Corpus:

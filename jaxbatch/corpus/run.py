@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 import functools
 import sys
+from collections.abc import Iterator
 from concurrent.futures import Executor
+from pathlib import Path
 
 from jaxbatch.corpus.epoch_file import EpochFile, as_json, open_epoch_file
 from jaxbatch.corpus.folder import SPLITS, Folder, Shard
@@ -40,9 +42,10 @@ class Run:
         bad = {split: shards[split].bad_records if split in shards else 0 for split in splits}
         self._check(bad)
         with contextlib.ExitStack() as stack:
+            # Train is opened last to be finished first, since it is the likelier to fill the disk.
             files = {
-                split: stack.enter_context(open_epoch_file(path, sample=self.plan.rank == 0))
-                for split, path in paths.items()
+                split: stack.enter_context(self._open(paths[split]))
+                for split in reversed(splits)
                 if split not in shards
             }
             if files:
@@ -51,6 +54,12 @@ class Run:
                 shards[split] = Shard(paths[split], file.instances, file.tokens, bad[split], False)
                 file.writer.attrs.update(self.folder.stamp(shards[split]))
         return [shards[split] for split in splits]
+
+    @contextlib.contextmanager
+    def _open(self, path: Path) -> Iterator[EpochFile]:
+        with open_epoch_file(path, sample=self.plan.rank == 0) as file:
+            yield file
+        self.folder.drop_old_config()
 
     def _fill(self, epoch: int, files: dict[str, EpochFile], bad: dict[str, int]) -> None:
         work, tasks = functools.partial(self.plan.run, epoch), self.plan.tasks(self.corpus, files)
@@ -67,7 +76,7 @@ class Run:
                         if split not in self._reported:
                             bar.write(problem, file=sys.stderr)
                         bad[split] += 1
-                        self._check(bad)
+                        self._check(bad, f" The last was {problem}")
                 bar.update(len(outcomes))
         self.corpus.check_unchanged()
         self._reported.update(files)
@@ -77,10 +86,11 @@ class Run:
             return None
         return as_json(spelled_out(instance, unpack(self.plan.tokenizer)))
 
-    def _check(self, bad: dict[str, int]) -> None:
+    def _check(self, bad: dict[str, int], detail: str = "") -> None:
         count, records = sum(bad.values()), len(self.plan.own)
         if count and count / records > self.max_bad_share:
             raise DataError(
                 f"Stopped at {count:,} bad of {records:,} records, which is over the limit of "
                 f"{self.max_bad_share * 100:g}%. Fix them, or raise max_bad_share to skip them."
+                + detail
             )

@@ -18,9 +18,9 @@ from jaxbatch.io.spool import Spool, write_hdf5
 
 Ids = Sequence[int] | np.ndarray
 
-_UINT64 = np.dtype(np.uint64)
+_INT64, _UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
 _ID_BYTES = _UINT64.itemsize
-_PENDING_TOKENS = 2**15
+_PENDING_TOKENS = 2**16
 
 
 class ShardWriter:
@@ -76,21 +76,26 @@ class ShardWriter:
             raise ValueError(f"The writer of {self._path!r} {self._unusable}.")
         self._calls += 1
         try:
-            tokens = _checked("token_ids", token_ids, names.MAX_ID)
+            tokens = _as_bytes("token_ids", token_ids)
             length = len(tokens) // _ID_BYTES
             if not length:
                 raise ValueError("token_ids is empty, but an instance needs at least one token.")
             first = length if segment_a_length is None else segment_a_length
             if type(first) is not int or not 0 <= first <= length:
                 first = arguments.integer("segment_a_length", first, 0, length)
-            positions = _checked("masked_lm_positions", masked_lm_positions, length - 1)
-            labels = _checked("masked_lm_label_ids", masked_lm_label_ids, names.MAX_ID)
+            positions = _as_bytes("masked_lm_positions", masked_lm_positions)
+            labels = _as_bytes("masked_lm_label_ids", masked_lm_label_ids)
             if len(positions) != len(labels):
                 raise ValueError(
                     f"masked_lm_positions has {len(positions) // _ID_BYTES:,} values and "
                     f"masked_lm_label_ids has {len(labels) // _ID_BYTES:,}. Give one label for "
                     "each position."
                 )
+            if _exceeds(tokens + labels, names.MAX_ID):
+                _check_each("token_ids", token_ids, names.MAX_ID)
+                _check_each("masked_lm_label_ids", masked_lm_label_ids, names.MAX_ID)
+            if positions and _exceeds(positions, length - 1):
+                _check_each("masked_lm_positions", masked_lm_positions, length - 1)
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(
@@ -143,27 +148,33 @@ class ShardWriter:
             raise OSError(error.errno, error.strerror, self._path) from None
 
 
-def _checked(name: str, values: Ids, limit: int) -> bytes:
-    """Returns `values`, which must be whole numbers from 0 to `limit`, as the bytes of uint64s."""
+def _as_bytes(name: str, values: Ids) -> bytes:
+    """Copies whole numbers as int64s, in the form that costs least to keep and to join."""
     array = np.asarray(values)
     if array.ndim != 1:
         raise ValueError(f"{name} must be a flat list, but it is {reprlib.repr(values)}.")
-    if not array.size:
-        return b""
-    if array.dtype.kind in "iu":
-        # This is most of the writer's time. Negative numbers are huge when unsigned, so one pass
-        # checks both ends, and on short arrays argmax takes a fraction of the time of max.
-        unsigned = array.astype(_UINT64)
-        if unsigned.item(unsigned.argmax()) <= limit:
-            return unsigned.tobytes()
-    elif array.dtype.kind != "f":
-        raise TypeError(f"{name} must hold integers, but it is {reprlib.repr(values)}.")
-    for value in array.tolist():
+    if array.dtype is _INT64:
+        return array.tobytes()
+    if array.dtype.kind not in "iu" and array.size:
+        if array.dtype.kind != "f":
+            raise TypeError(f"{name} must hold integers, but it is {reprlib.repr(values)}.")
+        _check_each(name, array, names.MAX_ID)
+    return array.astype(_INT64).tobytes()
+
+
+def _exceeds(values: bytes, limit: int) -> bool:
+    # This is most of the writer's time. Negative numbers are huge when unsigned, so one pass
+    # checks both ends, and on short arrays argmax takes a fraction of the time of max.
+    unsigned = np.frombuffer(values, _UINT64)
+    return unsigned.item(unsigned.argmax()) > limit
+
+
+def _check_each(name: str, values: Ids, limit: int) -> None:
+    for value in np.asarray(values).tolist():
         if not 0 <= value <= limit or value % 1:
             raise ValueError(
                 f"{name} holds {value:,}, but must hold whole numbers from 0 to {limit:,}."
             )
-    return array.astype(_UINT64).tobytes()
 
 
 def _narrowed(values: UInt[np.ndarray, " n"]) -> UInt[np.ndarray, " n"]:

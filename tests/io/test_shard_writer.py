@@ -105,6 +105,7 @@ def test_any_array_of_whole_numbers_is_copied(tmp_path):
         ({"token_ids": [1, np.nan]}, ValueError, "token_ids holds nan"),
         ({"token_ids": [1, np.inf]}, ValueError, "token_ids holds inf"),
         ({"token_ids": [1, 2**31]}, ValueError, "token_ids holds 2,147,483,648"),
+        ({"token_ids": np.array([1, 2**63], np.uint64)}, ValueError, "token_ids holds 9,223"),
         ({"token_ids": [1, 2**70]}, TypeError, "token_ids must hold integers"),
         ({"token_ids": ["a", "b"]}, TypeError, "token_ids must hold integers"),
         ({"token_ids": [True, False]}, TypeError, "token_ids must hold integers"),
@@ -205,7 +206,7 @@ def test_a_failed_write_that_is_caught_still_spoils_the_shard(old):
             with jb.ShardWriter({str(old)!r}) as writer:
                 resource.setrlimit(resource.RLIMIT_FSIZE, (1_000, resource.RLIM_INFINITY))
                 with contextlib.suppress(OSError):
-                    writer.add(range(50_000))
+                    writer.add(range(100_000))
                 resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
         except OSError as error:
             print(error)
