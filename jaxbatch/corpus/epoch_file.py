@@ -1,6 +1,7 @@
 """Writes a shard, and beside it a sample of its instances for people to read."""
 
 import contextlib
+import errno
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -40,14 +41,19 @@ class EpochFile:
 @contextlib.contextmanager
 def open_epoch_file(path: Path, *, sample: bool) -> Iterator[EpochFile]:
     """The sample closes before the shard and is renamed after it, so a full disk stops both."""
-    with contextlib.ExitStack() as stack:
-        temporary = sample and stack.enter_context(replacing(path.with_suffix(".sample.json")))
-        writer, file = stack.enter_context(ShardWriter(path)), None
-        if temporary:
-            file = stack.enter_context(
-                open(temporary, "w", encoding="utf-8", errors="backslashreplace")
-            )
-        yield EpochFile(writer, file)
+    try:
+        with contextlib.ExitStack() as stack:
+            temporary = sample and stack.enter_context(replacing(path.with_suffix(".sample.json")))
+            writer, file = stack.enter_context(ShardWriter(path)), None
+            if temporary:
+                file = stack.enter_context(
+                    open(temporary, "w", encoding="utf-8", errors="backslashreplace")
+                )
+            yield EpochFile(writer, file)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) and error.filename is None:
+            error.filename = str(path)
+        raise
 
 
 def as_json(value: Any) -> str:

@@ -103,17 +103,19 @@ def test_a_kill_or_ctrl_c_leaves_the_old_files_and_no_workers(command, sent):
         assert {name: data for name, data in after.items() if "/." not in name} == before
 
 
-def test_a_full_disk_leaves_the_old_files(command):
+# Both samples meet the lower limit, the last to fail being dev's. Only a shard meets the higher.
+@pytest.mark.parametrize(("limit", "split"), [(100, "dev"), (9_000, "train")])
+def test_a_full_disk_leaves_the_old_files(command, limit, split):
     assert main(command) == 0
     before = contents(Path(command[2]))
     code = f"""
         import resource, sys
         from jaxbatch.cli.main import main
 
-        resource.setrlimit(resource.RLIMIT_FSIZE, (9_000, 9_000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))
         sys.exit(main({[*command, "--seed", "1", "--dev-share", "0.05"]!r}))
     """
     done = subprocess.run(python_command(code), capture_output=True, text=True, timeout=120)
     assert (done.returncode, "Traceback" in done.stderr) == (1, False)
-    assert f"File too large: '{command[2]}/train/epoch_0.shard0.h5'" in done.stderr
+    assert f"File too large: '{command[2]}/{split}/epoch_0.shard0.h5'" in done.stderr
     assert contents(Path(command[2])) == before
