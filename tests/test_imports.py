@@ -23,7 +23,8 @@ ALLOWED = {
     "graph": DEVICE | {"arguments"},
     "mini_tf": DEVICE | BASE | {"graph"},
     "compat": DEVICE | BASE | {"io", "sources", "ops", "loader", "host", "corpus"},
-    "cli": BASE | {"__version__", "corpus"},
+    "survey": HOST | BASE | {"io", "sources", "loader", "host", "h5py", "matplotlib"},
+    "cli": BASE | {"__version__", "corpus", "survey"},
     "__main__": {"cli"},
     "__init__": set(),
 }
