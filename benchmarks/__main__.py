@@ -1,4 +1,4 @@
-"""Runs the benchmarks on whichever backend JAX finds, and writes tables and JSON."""
+"""Runs the benchmarks on whichever backend JAX finds, and writes tables, JSON and a chart."""
 
 import argparse
 import dataclasses
@@ -6,15 +6,15 @@ import importlib
 import json
 from pathlib import Path
 
-from benchmarks import report
+from benchmarks import chart, report
 from benchmarks.timing import Race, Settings
 
-# Each suite's module, which has a `run(settings)`.
+# Each suite's module, whose `run` takes the settings and what follows a colon.
 SUITES = {
-    "bytes": "bytes_workload",
-    "sequences": "sequences_workload",
-    "images": "images_workload",
-    "tokens": "tokens_workload",
+    **{name: f"loaders:{name}" for name in ("bytes", "sequences", "images", "tokens")},
+    "growth": "growth",
+    "waiting": "waiting",
+    "soak": "soak",
     "encoders": "encoders",
     "scale": "scale",
     "buckets": "buckets",
@@ -38,7 +38,8 @@ def main() -> None:
     machine, results = report.machine(), []
     print(", ".join(f"{name} {value}" for name, value in machine.items()), end="\n\n", flush=True)
     for suite in args.only:
-        for result in importlib.import_module(f"benchmarks.{SUITES[suite]}").run(settings):
+        module, *arguments = SUITES[suite].split(":")
+        for result in importlib.import_module(f"benchmarks.{module}").run(settings, *arguments):
             results.append(result)
             if isinstance(result, Race):
                 print(report.race_table(result), end="\n\n", flush=True)
@@ -46,6 +47,10 @@ def main() -> None:
     record = {"machine": machine, "settings": dataclasses.asdict(settings)}
     record["results"] = [report.as_json(result) for result in results]
     args.json.write_text(json.dumps(record, indent=1) + "\n")
+    try:
+        chart.draw(results, args.json.with_suffix(".png"))
+    except ImportError as error:
+        print(f'\nNo chart: {error}. Install it with pip install ".[bench]".')
 
 
 if __name__ == "__main__":

@@ -20,7 +20,8 @@ def machine() -> dict[str, Any]:
         "system": f"{platform.system()} {platform.machine()}",
         "python": platform.python_version(),
     }
-    for package in ("jaxbatch", "jax", "numpy", "grain", "torch"):
+    peers = ("grain", "torch", "tensorflow-cpu", "tensorflow", "jax-dataloader", "cyreal")
+    for package in ("jaxbatch", "jax", "numpy", *peers):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             facts[package] = importlib.metadata.version(package)
     return facts
@@ -48,11 +49,11 @@ def target_table(results: list[Result]) -> str:
         if isinstance(result, Missing):
             lines.append(f"| {result.name} | missing | | {result.reason} |")
         elif isinstance(result, Target):
-            bound = f"at most {result.most}" if result.least is None else f"at least {result.least}"
-            lines.append(
-                f"| {result.name} | {result.value:.3g}{result.unit} | {bound}{result.unit} "
-                f"| {'met' if result.met else 'MISSED'} |"
-            )
+            bounds = {"at least": result.least, "at most": result.most}
+            bound = ", ".join(f"{k} {v}{result.unit}" for k, v in bounds.items() if v is not None)
+            verdict = "" if not bound else "met" if result.met else "MISSED"
+            value = f"{result.value:,.0f}" if result.value >= 100 else f"{result.value:.3g}"
+            lines.append(f"| {result.name} | {value}{result.unit} | {bound} | {verdict} |")
     return "\n".join(lines)
 
 

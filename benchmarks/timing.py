@@ -49,7 +49,7 @@ class Race:
 
 @dataclasses.dataclass
 class Target:
-    """A measured figure, and the bounds that it should lie within."""
+    """A measured figure, and the bounds that it should lie within, if it has any."""
 
     name: str
     value: float
@@ -100,6 +100,7 @@ def race(
     outputs: dict[str, Contender] | None = None,
     batches: int = 1,
     tolerance: float = 0.0,
+    same_job: bool = True,
 ) -> Race:
     """Compiles and checks each contender, then times them all in each of several rounds.
 
@@ -107,6 +108,7 @@ def race(
         contenders: Each call does `batches` batches of work, and the timer waits for its result.
         outputs: Calls whose results must agree with the subject's, by default the contenders.
         tolerance: How far results may differ, as a share of the largest value.
+        same_job: False if the contenders work on different data, so that results differ.
     """
     outputs, timings = outputs or contenders, {}
     expected = np.array(outputs[subject]())
@@ -114,7 +116,7 @@ def race(
         jax.clear_caches()  # so that no contender's compile time is another's
         with compilations() as first:
             output = np.asarray(outputs[name]())
-            if output.shape != expected.shape or not _close(output, expected, tolerance):
+            if same_job and not _close(output, expected, tolerance):
                 raise RuntimeError(f"{title}: {name!r} and {subject!r} give different results.")
             del output
             jax.block_until_ready(call())
@@ -132,7 +134,7 @@ def race(
 
 
 def _close(output: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
-    if not tolerance:
+    if not tolerance or output.shape != expected.shape:
         return np.array_equal(output, expected)
     return bool(np.abs(output - expected).max() <= tolerance * np.abs(expected).max())
 

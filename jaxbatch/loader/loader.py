@@ -1,8 +1,10 @@
 """The loader, which joins a schedule, a reader and the device."""
 
 import contextlib
+import copy
 import functools
 import inspect
+import time
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -21,6 +23,7 @@ from jaxbatch.loader.residence import make_resident
 from jaxbatch.loader.resident import Resident
 from jaxbatch.loader.schedule import MAX_STEP
 from jaxbatch.loader.state import make_state, step_of
+from jaxbatch.loader.stats import Stats
 from jaxbatch.permutation import MAX_SEED, MAX_SIZE
 from jaxbatch.sources.coercion import SourceLike
 
@@ -86,6 +89,7 @@ class Loader(Checkpointable):
             source, batch_size, seed, order, bool(drop_last), transform, sharding, mask, **sizes
         )
         self._step, self._restored = 0, False
+        self._stats = Stats()
         self._errors: dict[int, RowError] = {}
         self._iterators: weakref.WeakSet[Batches] = weakref.WeakSet()
 
@@ -96,7 +100,7 @@ class Loader(Checkpointable):
     def __getitem__(self, step: int) -> Any:
         """Returns the batch at any step from 0 up, and leaves the loader's state as it is."""
         step = arguments.integer("step", step, 0, MAX_STEP - 1)
-        (host,) = next(self._pipeline.reader.reads(step, step + 1, ahead=False))
+        (host,) = next(self._pipeline.reader.reads(step, step + 1, ahead=False)).batches
         return self._deliver(host)
 
     def __iter__(self) -> Batches:
@@ -151,6 +155,11 @@ class Loader(Checkpointable):
         """The rows that `on_error="mask"` has made invalid so far, each once."""
         return list(self._errors.values())
 
+    @property
+    def stats(self) -> Stats:
+        """The time that loops and streams have spent so far, and their share of padding."""
+        return copy.copy(self._stats)
+
     def state_dict(self) -> dict[str, Any]:
         """Returns `step` and a fingerprint of the data and settings, as a small dict for JSON."""
         return make_state(self._step, self._pipeline.fingerprint)
@@ -193,13 +202,23 @@ class Loader(Checkpointable):
         reads = self._pipeline.reader.reads(start, stop, ahead=self._prefetch > 0)
         if self._prefetch:
             reads = prefetched(reads, self._prefetch)
+        stats, clock = self._stats if advance else Stats(), time.perf_counter
         with contextlib.closing(reads):
+            asked = clock()
             for read in reads:
-                for host in read:
+                stats.waiting += clock() - asked
+                stats.reading += read.seconds
+                for host, used in zip(read.batches, read.used, strict=True):
+                    began = clock()
                     batch = self._deliver(host)
+                    stats.transferring += clock() - began
+                    stats.batches += 1
+                    stats.cells += len(host.tags) * (host.width or 1)
+                    stats.used += used
                     if advance:
                         self._step, self._restored = host.step + 1, False
                     yield batch
+                asked = clock()
 
     def _deliver(self, host: HostBatch) -> Any:
         """Runs in the caller's thread, where JAX's context managers and warning filters apply."""

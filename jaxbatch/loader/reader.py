@@ -36,29 +36,43 @@ class HostBatch(NamedTuple):
     errors: tuple[RowError, ...] = ()
 
 
+class Read(NamedTuple):
+    """Consecutive steps, the cells that hold data in each, and the seconds that they took."""
+
+    batches: list[HostBatch]
+    used: list[int]
+    seconds: float
+
+
 class Reader:
     """Turns steps into `HostBatch`es. How steps are grouped into reads never shows in them."""
 
     def __init__(self, schedule: Schedule, collator: Collator, slots: Rows, mask: bool) -> None:
         self._schedule, self._collator, self._slots, self._mask = schedule, collator, slots, mask
 
-    def reads(self, step: int, stop: int, *, ahead: bool) -> Generator[list[HostBatch], None, None]:
+    def reads(self, step: int, stop: int, *, ahead: bool) -> Generator[Read, None, None]:
         """Yields the steps up to `stop`: one at a time or, if `ahead`, several to a read."""
         count, planned = 1, max(_PLAN_SLOTS // len(self._slots), 1)
         while step < stop:
+            began = time.perf_counter()
             tags, widths = self._schedule.plan(step, min(planned, stop - step), self._slots)
             while widths:
-                began = time.monotonic()
+                planned_at = time.perf_counter()
                 batches = self._read_together(step, Plan(tags[:count], widths[:count]))
                 if not batches:
                     count, batches = 1, [self.read_alone(step, tags[0], widths[0])]
-                done = len(batches)
+                done, now = len(batches), time.perf_counter()
+                if widths[0]:
+                    used = [int(batch.fields["length"].sum()) for batch in batches]
+                else:
+                    used = (tags[:done, :, 0] >= 0).sum(axis=1).tolist()
                 step, tags, widths = step + done, tags[done:], widths[done:]
                 if ahead and not batches[-1].errors:
                     fit = _MAX_READ_BYTES // _bytes(batches[-1])
-                    in_time = done * _MAX_READ_SECONDS / max(time.monotonic() - began, 1e-6)
+                    in_time = done * _MAX_READ_SECONDS / max(now - planned_at, 1e-6)
                     count = max(min(4 * count, _MAX_READ_STEPS, fit, int(in_time)), 1)
-                yield batches
+                yield Read(batches, used, now - began)
+                began = time.perf_counter()
 
     def filler(self, width: int) -> HostBatch:
         """Returns a batch with no valid row."""

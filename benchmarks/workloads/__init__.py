@@ -1,0 +1,1 @@
+"""The four jobs on which loaders are compared. All data is synthetic, from a fixed seed."""
