@@ -28,7 +28,7 @@ class Tally(NamedTuple):
 
 
 def tallies(x: Any, mask: Any, axis: int | None) -> Iterator[Tally]:
-    """Yields tallies, none empty, that hold each value under the mask once between them.
+    """Yields tallies, none empty, that hold each value that the mask marks once between them.
 
     The mask is `None`, or has the rank of `x` and is the same for all channels.
     """
@@ -81,7 +81,7 @@ def _pieces(x: np.ndarray, axis: int) -> Iterator[np.ndarray]:
 
 
 def _of_numbers(x: np.ndarray, axis: int) -> Tally:
-    values = np.moveaxis(x, axis, 0).astype(np.float64, order="C").reshape(x.shape[axis], -1)
+    values = x.swapaxes(0, axis).astype(np.float64, order="C").reshape(x.shape[axis], -1)
     first = values[:, 0].copy()
     values -= first[:, None]  # so that a constant channel gets a deviation of exactly 0
     offset = values.mean(axis=1)
@@ -94,7 +94,7 @@ def _of_bytes(x: UInt8[np.ndarray, "rows ..."], axis: int) -> Tally:
 
     def total(values: np.ndarray, most: int) -> np.ndarray:
         row = values.sum(axis=0, dtype=np.min_scalar_type(most * len(x)))
-        by_channel = np.moveaxis(row, axis - 1, 0).astype(np.int64, order="C")
+        by_channel = row.swapaxes(0, axis - 1).astype(np.int64, order="C")
         return by_channel.reshape(x.shape[axis], -1).sum(axis=1)
 
     size, values = x.size // x.shape[axis], x.astype(np.uint16)

@@ -68,7 +68,7 @@ def _dtype(code: Any, *flags: Any) -> Unfinished:
         _, order, subarray, names, fields, itemsize, _, _, *extra = expect(state, tuple)
         if subarray is not None:
             base, shape = expect(subarray, tuple)
-            return np.dtype((expect(base, np.dtype), _integers(shape)))
+            return np.dtype((_member(base), _integers(shape)))
         if names is not None:
             return _structure(names, fields, itemsize)
         if isinstance(code, type) and issubclass(code, np.generic):  # bfloat16 and its kin
@@ -85,18 +85,23 @@ def _dtype(code: Any, *flags: Any) -> Unfinished:
 
 
 def _structure(names: Any, fields: Any, itemsize: Any) -> np.dtype:
-    parts = [expect(expect(fields, dict)[name], tuple) for name in expect(names, tuple)]
-    formats = [expect(dtype, np.dtype) for dtype, _ in parts]
-    if any(dtype.hasobject for dtype in formats):
-        raise ValueError("it has a structured array that holds Python objects")
+    texts = [_text(name) for name in expect(names, tuple)]
+    parts = [expect(expect(fields, dict)[name], tuple) for name in names]
     return np.dtype(
         {
-            "names": [_text(name) for name in names],
-            "formats": formats,
+            "names": texts,
+            "formats": [_member(dtype) for dtype, _ in parts],
             "offsets": [expect(offset, int) for _, offset in parts],
             "itemsize": expect(itemsize, int),
         }
     )
+
+
+def _member(dtype: Any) -> np.dtype:
+    """Nesting is refused since a few bytes could describe more fields than memory can list."""
+    if expect(dtype, np.dtype).hasobject or dtype.names is not None:
+        raise ValueError("it has a structured array that holds objects or other structures")
+    return dtype
 
 
 def _empty_array(kind: Any, shape: Any, code: Any) -> Unfinished:

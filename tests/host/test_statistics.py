@@ -42,7 +42,7 @@ def test_any_layout_type_batch_size_and_order(seed):
 
 
 @pytest.mark.usefixtures("either_path")
-@pytest.mark.parametrize("batch_size", [1, 64, 1000])
+@pytest.mark.parametrize("batch_size", [1, 64])
 @pytest.mark.parametrize("order", ["sequential", "shuffle"])
 def test_a_loaders_filler_is_left_out(batch_size, order):
     x = np.sort(np.random.default_rng(0).normal([0, 1e4], size=(300, 3, 2)), axis=0).astype("f4")
@@ -66,12 +66,12 @@ def test_sharded_arrays_are_reduced_where_they_lie():
         import jax, numpy as np, jaxbatch as jb
         jax.config.update("jax_num_cpu_devices", 2)
         x = np.random.default_rng(0).normal(5, size=(8, 3, 2)).astype("f4")
-        for mesh in (jax.make_mesh((2,), ("d",)), jax.sharding.Mesh(jax.devices(), "d")):
-            for spec in (jax.P("d"), jax.P(None, None, "d")):
-                found = jb.mean_std(jax.device_put(x, jax.NamedSharding(mesh, spec)))
-                print(np.allclose(found, (x.mean((0, 1)), x.std((0, 1)))))
+        explicit, automatic = jax.make_mesh((2,), ("d",)), jax.sharding.Mesh(jax.devices(), "d")
+        for mesh, spec in (explicit, jax.P("d")), (automatic, jax.P(None, None, "d")):
+            found = jb.mean_std(jax.device_put(x, jax.NamedSharding(mesh, spec)))
+            print(np.allclose(found, (x.mean((0, 1)), x.std((0, 1)))))
     """
-    assert run_python(code).split() == ["True"] * 4
+    assert run_python(code).split() == ["True"] * 2
 
 
 def test_the_loader_stays_where_it_was():

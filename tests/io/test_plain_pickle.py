@@ -123,6 +123,7 @@ def test_a_small_file_cannot_ask_for_much_memory(load, content):
         (b"\x80\x02cnumpy\nndarray\nK\x01\x85\x81.", "never needs"),
         (b"(I1\ninumpy\nndarray\n.", "never needs"),
         (b"\x80\x02\x82\x01.", "never needs"),
+        (np.dtype([("a", [("b", "u1")])]), "other structures"),
         (Call(codecs.encode, "a", "rot13"), "codec other than Latin-1"),
         (Call(FROM_BUFFER, bytearray(1), BYTE, (1,), "C", items=[(0, 1)]), "in place of dict"),
     ],

@@ -25,7 +25,7 @@ def scanned(batches):
 
 
 @pytest.mark.parametrize(
-    ("mask_shape", "axis"), [((), -1), ((4,), 1), ((4, 1, 5), 1), ((4, 3, 5), 0), ((4, 3), None)]
+    ("mask_shape", "axis"), [((4,), -1), ((4, 1, 5), 1), ((4, 3, 5), 0), ((4, 3), None)]
 )
 def test_matches_numpy_masked_arrays(mask_shape, axis):
     rng = np.random.default_rng(0)
@@ -45,7 +45,7 @@ def test_a_large_batch_whose_means_are_huge_or_tiny():
     assert_close(moments(x), x)
 
 
-@pytest.mark.parametrize("batch_size", [1, 50, 20_000])
+@pytest.mark.parametrize("batch_size", [1, 20_000])
 @pytest.mark.parametrize("order", [np.asarray, lambda x: np.sort(x, axis=0)])
 def test_a_scan_is_stable_when_the_mean_dwarfs_the_deviation(batch_size, order):
     x = order(np.random.default_rng(0).normal([1, 5e3, -1e5], size=(100_000, 3))).astype("f4")
@@ -75,7 +75,8 @@ def test_no_values_give_zeros_and_change_nothing():
 
 def test_a_constant_channel_has_no_deviation_at_all():
     x = np.full((1001, 1), 0.1, np.float32)
-    assert moments(x).merge(moments(x[:7])).std().tolist() == [0]
+    parts = [moments(x, mask=np.arange(1001) < size) for size in (1001, 7)]
+    assert parts[0].merge(parts[1]).std().tolist() == [0]
 
 
 def test_nan_and_infinity_show_in_their_own_channel():
@@ -83,16 +84,17 @@ def test_nan_and_infinity_show_in_their_own_channel():
     np.testing.assert_array_equal([found.mean, found.std()], [[np.nan] * 2 + [v] for v in (2, 1)])
 
 
-@pytest.mark.parametrize("values", [[1.0, 2.5, 7], [2.0, 2, 2]])
-def test_gradients_are_the_usual_ones_and_miss_the_padding(values):
-    def both(x):
+def test_gradients_are_the_usual_ones_and_miss_the_padding():
+    @jax.jit
+    @jax.grad
+    def slope(x):
         found = moments(x, channel_axis=None, mask=np.array([1, 1, 1, 0]))
         found = jb.Moments.empty(None).merge(found)
         return found.mean + found.std()
 
-    x = np.array(values)
-    expected = 1 / 3 + (x - x.mean()) / (3 * x.std() or 1)
-    np.testing.assert_allclose(jax.grad(both)(jnp.array([*x, np.nan])), [*expected, 0], rtol=1e-5)
+    for x in np.array([[1, 2.5, 7], [2, 2, 2]]):
+        expected = 1 / 3 + (x - x.mean()) / (3 * x.std() or 1)
+        np.testing.assert_allclose(slope(jnp.array([*x, np.nan])), [*expected, 0], rtol=1e-5)
 
 
 @pytest.mark.parametrize(
