@@ -28,7 +28,7 @@ ALLOWED = {
     "__main__": {"cli"},
     "__init__": set(),
 }
-PURE_STANDARD_LIBRARY = {"collections", "dataclasses", "functools", "math", "typing"}
+PURE_STANDARD_LIBRARY = {"collections", "dataclasses", "functools", "math", "typing", "warnings"}
 
 
 def imported_modules(path):

@@ -28,26 +28,33 @@ class Column:
         first = np.flatnonzero(np.concatenate([[True], starts[1:] != (starts + counts)[:-1]]))
         counts = np.add.reduceat(counts, first)  # stretches that touch are read as one
         places = np.cumsum(counts) - counts
-        pieces = zip(places.tolist(), starts[first].tolist(), counts.tolist(), strict=True)
+        starts = starts[first]
         if self._offsets is None:
             with hdf5.opened(self._path) as file:
                 dataset = file[self._name]
-                for place, start, count in pieces:
+                for place, start, count in np.column_stack([places, starts, counts]).tolist():
                     out[place : place + count] = dataset[start : start + count]
             return out
-        buffer, size = out.view(np.uint8).data, self.dtype.itemsize
         with spans.opened(self._path) as handle:
-            for place, start, count in pieces:
-                while count:
-                    chunk, within = divmod(start, self._chunk)
-                    part = min(count, self._chunk - within)
-                    offset = self._offsets[chunk] + within * size
-                    spans.fill(handle, offset, buffer[place * size : (place + part) * size])
-                    place, start, count = place + part, start + part, count - part
+            while counts.size:  # each pass reads the stretches up to the ends of their chunks
+                chunks, within = np.divmod(starts, self._chunk)
+                parts, size = np.minimum(counts, self._chunk - within), self.dtype.itemsize
+                columns = (
+                    self._offsets[chunks] + within * size,
+                    places * size,
+                    (places + parts) * size,
+                )
+                spans.fill(
+                    handle, out.view(np.uint8).data, *(column.tolist() for column in columns)
+                )
+                rest = parts < counts
+                places, starts, counts = (
+                    a[rest] for a in (places + parts, starts + parts, counts - parts)
+                )
         return out
 
 
-def _offsets(path: str, dataset: h5py.Dataset) -> list[int] | None:
+def _offsets(path: str, dataset: h5py.Dataset) -> Counts | None:
     """Returns where each chunk's values lie in the file, if they all lie there as NumPy's do."""
     file, ident = dataset.file, dataset.id
     plain = ident.get_type() == h5py.h5t.py_create(dataset.dtype)
@@ -55,10 +62,10 @@ def _offsets(path: str, dataset: h5py.Dataset) -> list[int] | None:
         return None
     if dataset.chunks is None:
         offset = ident.get_offset()  # None if it is compact, virtual, external or never written
-        return None if offset is None else [offset]
+        return None if offset is None else np.array([offset])
     count = -(-len(dataset) // dataset.chunks[0])
     if ident.get_create_plist().get_nfilters() or count > 2**16:
         return None
     found: dict[int, int] = {}
     ident.chunk_iter(lambda chunk: found.update({chunk.chunk_offset[0]: chunk.byte_offset}))
-    return [found[start] for start in sorted(found)] if len(found) == count else None
+    return np.array([found[start] for start in sorted(found)]) if len(found) == count else None

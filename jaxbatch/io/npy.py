@@ -64,7 +64,7 @@ def load(path: str) -> np.ndarray:
         if dtype.hasobject:
             raise DataError(f"{path!r} holds pickled Python objects. Save it as numbers.")
         values = np.empty(math.prod(shape), dtype)
-        spans.fill(file, offset, values.view(np.uint8).data)
+        spans.fill(file, values.view(np.uint8).data, [offset], [0], [values.nbytes])
     return values.reshape(shape, order="F" if fortran else "C")
 
 
@@ -112,9 +112,9 @@ class _Npy(StoredArray):
             out = np.empty((len(rows), *self.shape[1:]), self.dtype)
             buffer = out.reshape(-1).view(np.uint8).data
             size = self.nbytes // self.shape[0]
-            for start, stop in zip(*spans.consecutive(rows), strict=True):
-                offset = self._offset + int(rows[start]) * size
-                spans.fill(file, offset, buffer[start * size : stop * size])
+            starts, stops = (np.array(ends, np.int64) for ends in spans.consecutive(rows))
+            columns = self._offset + rows[starts] * size, starts * size, stops * size
+            spans.fill(file, buffer, *(column.tolist() for column in columns))
             return out
 
 

@@ -7,7 +7,7 @@ every page touched would count towards its memory.
 import contextlib
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from jaxtyping import Integer
@@ -46,14 +46,26 @@ def opened(path: str, size: int = 0) -> Iterator[io.FileIO]:
         ) from error
 
 
-def fill(file: io.FileIO, offset: int, buffer: memoryview) -> None:
-    """Fills `buffer` with the file's bytes from `offset` on."""
-    file.seek(offset)
-    while buffer:
-        count = file.readinto(buffer)
-        if not count:
-            raise DataError(
-                f"{file.name!r} ends at byte {file.tell():,}, short of its listed size. "
-                "Restore it, or make the source again."
-            )
-        buffer = buffer[count:]
+def fill(
+    file: io.FileIO, buffer: memoryview, offsets: list[int], places: list[int], stops: list[int]
+) -> None:
+    """Fills each `buffer[place:stop]` with the file's bytes from its offset on."""
+    descriptor = file.fileno()
+    for offset, place, stop in zip(offsets, places, stops, strict=True):
+        while place < stop:
+            count = _read_at(descriptor, (buffer[place:stop],), offset)
+            if not count:
+                raise DataError(
+                    f"{file.name!r} ends at byte {offset:,}, short of its listed size. "
+                    "Restore it, or make the source again."
+                )
+            offset, place = offset + count, place + count
+
+
+def _seek_and_read(descriptor: int, buffers: tuple[memoryview], offset: int) -> int:
+    with io.FileIO(descriptor, closefd=False) as file:
+        file.seek(offset)
+        return file.readinto(buffers[0])
+
+
+_read_at: Callable[..., int] = getattr(os, "preadv", _seek_and_read)  # Windows lacks it

@@ -20,6 +20,7 @@ class Timing(NamedTuple):
     width: int
     packed: bool
     axes: tuple[tuple[str, int | None], ...]  # a row's time axis, or None, for fields it knows
+    windowed: tuple[str, ...] = ()  # the fields whose padding is yet to be zeroed
 
 
 @jax.tree_util.register_dataclass

@@ -1,11 +1,13 @@
 """Turns the rows that a step plans into the dense host arrays of its batch."""
 
+import math
+
 import numpy as np
 from jaxtyping import Bool, Int64
 
 from jaxbatch.errors import DataError
 from jaxbatch.loader.layout import Layout
-from jaxbatch.loader.padding import Places, pad
+from jaxbatch.loader.padding import Places, pad, windows
 from jaxbatch.loader.schedule import Tags
 from jaxbatch.loader.sizing import Sizing, too_long_error
 from jaxbatch.permutation import crop_starts
@@ -20,11 +22,18 @@ class Collator:
 
     Attributes:
         added: The `int32` fields that it adds to the source's, with a value for each sequence.
+        sizes: About how many bytes a slot takes, and how many more for each unit of width.
     """
 
     def __init__(self, source: Source, layout: Layout, sizing: Sizing) -> None:
         self._source, self._layout, self._sizing = source, layout, sizing
         self.added = ["length"] * bool(sizing.widths) + ["start"] * (sizing.too_long == "crop")
+        fields = [(shape, layout.fills[name].itemsize) for name, shape in layout.shapes.items()]
+        fixed, frame = (
+            sum(size * math.prod(filter(None, s)) for s, size in fields if (None in s) == timed)
+            for timed in (False, True)
+        )
+        self.sizes = fixed + 12, frame  # with the tags
         for name in [*self.added[1:], *["segment_ids", "position_ids"] * sizing.packed]:
             if name in layout.shapes:
                 raise ValueError(
@@ -57,6 +66,11 @@ class Collator:
         out = {name: _spread(array, real) for name, array in dense.items()}
         for name, field in ragged.items():
             fill = self._layout.fills[name]
+            if name in self._layout.windowed and len(field) == len(tags) and real.ndim == 1:
+                copied = windows(field, places.starts, width)
+                if copied is not None:
+                    out[name] = self._layout.cast(name, copied)
+                    continue
             if not np.can_cast(field.dtype, fill.dtype):  # then `cast` must see the real values
                 fill = fill.astype(np.result_type(field.dtype, fill.dtype))
             out[name] = self._layout.cast(name, pad(field, places, len(tags), width, fill))

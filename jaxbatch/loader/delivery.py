@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxbatch.loader.batch import Batch, Timing
 from jaxbatch.loader.layout import Layout
@@ -36,7 +37,8 @@ class Delivery:
     ) -> None:
         self._layout, self._placement = layout, placement
         axes = tuple((name, layout.time_axes.get(name)) for name in {*layout.shapes, *added})
-        self.timings = {w: Timing(w, sizing.packed, tuple(sorted(axes))) for w in sizing.widths}
+        facts = sizing.packed, tuple(sorted(axes)), () if sizing.packed else layout.windowed
+        self.timings = {width: Timing(width, *facts) for width in sizing.widths}
         # A partial, since jit cannot hash every callable. Loaders with no transform share a cache.
         self.finish = expand if transform is None else functools.partial(finish, transform)
         sharding = placement.sharding
@@ -67,8 +69,11 @@ def finish(transform: Transform, batch: Batch) -> Any:
 
 
 def expand(batch: Batch) -> Batch:
-    """Adds a packed batch's `segment_ids` and `position_ids`."""
+    """Zeroes the padding of windows, or adds a packed batch's `segment_ids` and `position_ids`."""
     timing = batch._timing
+    if timing is not None and timing.windowed:
+        zeroed = {name: jnp.where(batch.mask, batch[name], 0) for name in timing.windowed}
+        return Batch({**batch, **zeroed}, batch._tags, timing._replace(windowed=()))
     if timing is None or not timing.packed:
         return batch
     ids, positions = ids_and_positions(batch["length"], timing.width)

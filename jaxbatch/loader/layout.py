@@ -14,7 +14,7 @@ from jaxbatch.sources.access import read_rows
 from jaxbatch.sources.lengths import lengths_of, time_axes_of
 from jaxbatch.sources.probing import first_results, probe_rows
 from jaxbatch.sources.protocol import Fields, Source
-from jaxbatch.sources.ragged import Listed, Shape, spelt
+from jaxbatch.sources.ragged import Flat, Listed, Shape, spelt
 
 _WIDE = ("int64", "uint64", "float64", "complex128")
 
@@ -28,6 +28,7 @@ class Layout:
         shapes: Each field's row, with `None` for a time axis.
         time_axes: That axis, for the fields that have one.
         fills: What each field holds where it has no data, in its type.
+        windowed: The fields that the host leaves unpadded, for the device to zero past each row.
     """
 
     def __init__(self, source: Source) -> None:
@@ -58,6 +59,8 @@ class Layout:
         for name, value in (fills or {}).items():
             arguments.choice("variable-length field in fill", name, axes)
             self.fills[name] = fill_value(f"The fill of {name!r}", value, self._dtypes[name])
+        flat = (name for name in sorted(axes) if isinstance(probes[0][name], Flat))
+        self.windowed = tuple(name for name in flat if not self.fills[name])
         self._wide = [n for n, d in self._dtypes.items() if d.name in _WIDE]
         # If no probe fits, the fault is the field's, and masking would hide the whole source.
         first_results(

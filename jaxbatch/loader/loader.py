@@ -208,13 +208,13 @@ class Loader(Checkpointable):
             for read in reads:
                 stats.waiting += clock() - asked
                 stats.reading += read.seconds
-                for host, used in zip(read.batches, read.used, strict=True):
+                for host in read.batches:
                     began = clock()
                     batch = self._deliver(host)
                     stats.transferring += clock() - began
                     stats.batches += 1
                     stats.cells += len(host.tags) * (host.width or 1)
-                    stats.used += used
+                    stats.used += host.used
                     if advance:
                         self._step, self._restored = host.step + 1, False
                     yield batch

@@ -26,14 +26,10 @@ def pad(
 ) -> Shaped[np.ndarray, "rows ..."]:
     """Returns an array of `fill`'s type, which holds it wherever no sequence goes."""
     alone = places.offsets is None and len(ragged) == rows
-    if alone and isinstance(ragged, Flat) and ragged.dtype == fill.dtype and not fill:
-        starts = ragged.starts + places.starts
-        if starts.max() + width <= len(ragged.values):
-            return _windows(ragged.values, starts, places.counts, width)
     out = aligned_empty((rows, *(width if s is None else s for s in ragged.row_shape)), fill.dtype)
     tails_only = alone and out[0].nbytes > _LARGE_ROW
     if not tails_only:
-        out[...] = fill
+        out.fill(fill)
     axis, timed = ragged.axis, out.swapaxes(1, ragged.axis + 1)
     offsets = 0 * places.slots if places.offsets is None else places.offsets
     columns = (column.tolist() for column in (places.slots, offsets, places.starts, places.counts))
@@ -45,20 +41,18 @@ def pad(
     return out
 
 
-def _windows(
-    values: Shaped[np.ndarray, " total"],
-    starts: Int64[np.ndarray, " rows"],
-    counts: Int64[np.ndarray, " rows"],
-    width: int,
-) -> Shaped[np.ndarray, "rows width"]:
-    """Copies `width` values from each start, and zeroes those past the count."""
-    ones_then_zeros = np.zeros(2 * width, values.dtype)
-    ones_then_zeros[:width] = 1
-    out = aligned_empty((len(starts), width), values.dtype)
-    mask = _every_window(ones_then_zeros, width)[width - counts]
-    return np.multiply(_every_window(values, width)[starts], mask, out=out)
+def windows(
+    ragged: Ragged, starts: Int64[np.ndarray, " rows"], width: int
+) -> Shaped[np.ndarray, "rows width"] | None:
+    """Copies `width` values from each row's start on, if they lie in one array that long.
 
-
-def _every_window(values: np.ndarray, width: int) -> np.ndarray:
-    """Does what `sliding_window_view` does, without its checks."""
-    return np.ndarray((len(values) - width + 1, width), values.dtype, values, 0, values.strides * 2)
+    Past a row's end they are the next row's, so the device must zero them.
+    """
+    if not isinstance(ragged, Flat):
+        return None
+    values, starts = ragged.values, ragged.starts + starts
+    if starts.max() + width > len(values):
+        return None
+    window = np.dtype((np.void, width * values.itemsize))  # as one item, it is one memcpy
+    every = np.ndarray(len(values) - width + 1, window, values, 0, values.strides)
+    return every[starts].view(values.dtype).reshape(-1, width)

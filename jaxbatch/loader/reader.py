@@ -1,10 +1,13 @@
 """Reads the rows that a schedule plans into host arrays. Prefetch threads run only this."""
 
+import itertools
+import operator
 import time
 from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Int32
 
 from jaxbatch.errors import SourceError
 from jaxbatch.loader.collation import Collator
@@ -15,7 +18,7 @@ from jaxbatch.sources.ragged import joined
 # Planning, reading and waking a thread each have a fixed cost, which a read of several steps
 # shares. The limits keep such a read small in memory, and quick to deliver or abandon.
 _MAX_READ_STEPS, _MAX_READ_BYTES, _MAX_READ_SECONDS = 32, 2**22, 0.05
-_PLAN_SLOTS = 2**14
+_FIRST_PLAN_SLOTS, _MAX_PLAN_SLOTS = 2**11, 2**15
 
 
 class RowError(NamedTuple):
@@ -33,14 +36,14 @@ class HostBatch(NamedTuple):
     fields: Fields
     tags: Tags
     width: int
+    used: int = 0  # the rows, or else the frames, that hold data
     errors: tuple[RowError, ...] = ()
 
 
 class Read(NamedTuple):
-    """Consecutive steps, the cells that hold data in each, and the seconds that they took."""
+    """Consecutive steps, and the seconds that they took."""
 
     batches: list[HostBatch]
-    used: list[int]
     seconds: float
 
 
@@ -52,26 +55,22 @@ class Reader:
 
     def reads(self, step: int, stop: int, *, ahead: bool) -> Generator[Read, None, None]:
         """Yields the steps up to `stop`: one at a time or, if `ahead`, several to a read."""
-        count, planned = 1, max(_PLAN_SLOTS // len(self._slots), 1)
+        count, planned = 1, _FIRST_PLAN_SLOTS
         while step < stop:
             began = time.perf_counter()
-            tags, widths = self._schedule.plan(step, min(planned, stop - step), self._slots)
+            most = min(max(planned // len(self._slots), 1), stop - step)
+            tags, widths = self._schedule.plan(step, most, self._slots)
+            planned = min(4 * planned, _MAX_PLAN_SLOTS // self._schedule.segments)
             while widths:
-                planned_at = time.perf_counter()
+                planned_at, count = time.perf_counter(), self._fitting(widths[:count])
                 batches = self._read_together(step, Plan(tags[:count], widths[:count]))
-                if not batches:
-                    count, batches = 1, [self.read_alone(step, tags[0], widths[0])]
+                batches = batches or [self.read_alone(step, tags[0], widths[0])]
                 done, now = len(batches), time.perf_counter()
-                if widths[0]:
-                    used = [int(batch.fields["length"].sum()) for batch in batches]
-                else:
-                    used = (tags[:done, :, 0] >= 0).sum(axis=1).tolist()
                 step, tags, widths = step + done, tags[done:], widths[done:]
-                if ahead and not batches[-1].errors:
-                    fit = _MAX_READ_BYTES // _bytes(batches[-1])
-                    in_time = done * _MAX_READ_SECONDS / max(now - planned_at, 1e-6)
-                    count = max(min(4 * count, _MAX_READ_STEPS, fit, int(in_time)), 1)
-                yield Read(batches, used, now - began)
+                in_time = int(done * _MAX_READ_SECONDS / max(now - planned_at, 1e-6))
+                count = max(min(4 * done, _MAX_READ_STEPS, in_time), 1)
+                count = count if ahead and not batches[-1].errors else 1
+                yield Read(batches, now - began)
                 began = time.perf_counter()
 
     def filler(self, width: int) -> HostBatch:
@@ -79,35 +78,29 @@ class Reader:
         tags = np.full((len(self._slots), self._schedule.segments + 2), -1, np.int32)
         return HostBatch(0, self._collator.read(tags, width), tags, width)
 
+    def _fitting(self, widths: list[int]) -> int:
+        """Returns how many of these steps one read has room for."""
+        row, frame = self._collator.sizes
+        ends = itertools.accumulate((row + frame * width) * len(self._slots) for width in widths)
+        return max(sum(end <= _MAX_READ_BYTES for end in ends), 1)
+
     def _read_together(self, step: int, plan: Plan) -> list[HostBatch]:
-        """Stops short of any error, which belongs to one step and must wait for it."""
+        """Reads the steps of each width at once. An error must wait for its own step."""
         batches: list[HostBatch] = []
-        try:
-            if len(plan.widths) > 1 and not plan.widths[0]:
-                fields = self._collator.read(np.concatenate(plan.tags), 0)
-                steps = {
-                    n: a.reshape(*plan.tags.shape[:2], *a.shape[1:]) for n, a in fields.items()
-                }
-                for i, tags in enumerate(plan.tags):
-                    batches.append(
-                        HostBatch(step + i, {n: a[i] for n, a in steps.items()}, tags, 0)
-                    )
-            elif len(plan.widths) > 1:
-                room = _MAX_READ_BYTES
-                for i, (tags, width) in enumerate(zip(*plan, strict=True)):
-                    batches.append(
-                        HostBatch(step + i, self._collator.read(tags, width), tags, width)
-                    )
-                    if (room := room - _bytes(batches[-1])) <= 0:
-                        break
-        except Exception:
-            pass
-        return batches
+        for width in set(plan.widths) if len(plan.widths) > 1 else ():
+            steps = [at for at, other in enumerate(plan.widths) if other == width]
+            tags = plan.tags[steps]
+            try:
+                fields = self._collator.read(tags.reshape(-1, tags.shape[-1]), width)
+            except Exception:
+                return []
+            batches += _split([step + at for at in steps], fields, tags, width)
+        return sorted(batches, key=operator.attrgetter("step"))
 
     def read_alone(self, step: int, tags: Tags, width: int) -> HostBatch:
         """Reads one step, and raises or masks each row that fails."""
         try:
-            return HostBatch(step, self._collator.read(tags, width), tags, width)
+            return _split([step], self._collator.read(tags, width), tags[None], width)[0]
         except Exception as error:
             failure = error
         parts, errors = [], []
@@ -131,7 +124,7 @@ class Reader:
             raise failure
         tags[(tags[:, :-2] < 0).all(axis=1), -2:] = 0
         fields = self._collator.collate(joined(parts), tags, width)
-        return HostBatch(step, fields, tags, width, tuple(errors))
+        return _split([step], fields, tags[None], width)[0]._replace(errors=tuple(errors))
 
     def _salvage(
         self, tags: Tags, cells: np.ndarray, width: int, failure: Exception
@@ -156,5 +149,13 @@ class Reader:
             yield from self._salvage(tags, half, width, failure)
 
 
-def _bytes(batch: HostBatch) -> int:
-    return batch.tags.nbytes + sum(array.nbytes for array in batch.fields.values())
+def _split(
+    steps: list[int], fields: Fields, tags: Int32[np.ndarray, "steps slots tags"], width: int
+) -> list[HostBatch]:
+    """Cuts the fields of several steps apart."""
+    parts = {name: a.reshape(*tags.shape[:2], *a.shape[1:]) for name, a in fields.items()}
+    used = (parts["length"] if width else tags[..., 0] >= 0).reshape(len(steps), -1).sum(axis=1)
+    return [
+        HostBatch(step, {name: part[at] for name, part in parts.items()}, tags[at], width, count)
+        for at, (step, count) in enumerate(zip(steps, used.tolist(), strict=True))
+    ]

@@ -72,7 +72,23 @@ def unnormalize(
 
 @functools.partial(jax.jit, static_argnums=3)
 def _normalize(x: Array, mean: Array, std: Array, dtype: np.dtype) -> Array:
-    return ((x.astype(mean.dtype) - mean) / std).astype(dtype)
+    def plain(x: Array, mean: Array, std: Array) -> Array:
+        return ((x.astype(mean.dtype) - mean) / std).astype(dtype)
+
+    def by_lines(x: Array, mean: Array, std: Array) -> Array:
+        """XLA's CPU code vectorises only the last axis, and three channels do not fill a vector."""
+        mean, std = (jnp.broadcast_to(a, (1,) * (x.ndim - 2) + x.shape[-2:]) for a in (mean, std))
+        lines = (a.reshape(*a.shape[:-2], x.shape[-2] * x.shape[-1]) for a in (x, mean, std))
+        return plain(*lines).reshape(x.shape)
+
+    few_last = x.ndim > 2 and 1 < x.shape[-1] < 16 and mean.size * std.size > 1
+    if (
+        few_last
+        and max(mean.shape[:-1] + std.shape[:-1]) == 1
+        and not any(jax.typeof(x).sharding.spec)
+    ):
+        return jax.lax.platform_dependent(x, mean, std, cpu=by_lines, default=plain)
+    return plain(x, mean, std)
 
 
 @functools.partial(jax.jit, static_argnums=3)

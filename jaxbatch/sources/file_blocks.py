@@ -1,7 +1,6 @@
 """A source over the aligned blocks of files."""
 
 import collections
-import itertools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -102,7 +101,9 @@ class FileBlocks:
             for file in sorted(set(missing.tolist())):
                 # Two threads may both get here. They write the same bytes, so no lock is needed.
                 first, stop = self._offsets[file : file + 2].tolist()
-                self._fill(file, [(first, self._cache[first:stop].reshape(-1).data)])
+                size = int(self._sizes[file])
+                with spans.opened(self.files[file], size) as handle:
+                    spans.fill(handle, self._cache[first:stop].reshape(-1).data, [0], [0], [size])
                 self._cached[file] = True
             blocks = gather(self._cache, rows)
         lengths = np.minimum(self._sizes[files] - offsets, self.block_size).astype(np.int32)
@@ -138,17 +139,13 @@ class FileBlocks:
         rows, chosen, places = np.unique(rows, return_index=True, return_inverse=True)
         files = files[chosen]
         blocks = np.zeros((len(rows), self.block_size), np.uint8)
-        buffer, size = blocks.reshape(-1).data, self.block_size
-        starts, stops = spans.consecutive(rows + files)  # the sum skips a number between files
-        pieces = zip(files[starts].tolist(), rows[starts].tolist(), starts, stops, strict=True)
-        for file, group in itertools.groupby(pieces, key=lambda piece: piece[0]):
-            self._fill(file, [(row, buffer[a * size : b * size]) for _, row, a, b in group])
+        # The sum skips a number between files.
+        starts, stops = (np.array(ends) for ends in spans.consecutive(rows + files))
+        files, size = files[starts], self.block_size
+        offsets = (rows[starts] - self._offsets[files]) * size
+        counts = np.minimum((stops - starts) * size, self._sizes[files] - offsets)  # as listed
+        columns = [c.tolist() for c in (offsets, starts * size, starts * size + counts)]
+        for first, stop in zip(*spans.consecutive(files + np.arange(len(files))), strict=True):
+            with spans.opened(self.files[files[first]], int(self._sizes[files[first]])) as handle:
+                spans.fill(handle, blocks.reshape(-1).data, *(c[first:stop] for c in columns))
         return gather(blocks, places)
-
-    def _fill(self, file: int, pieces: list[tuple[int, memoryview]]) -> None:
-        """Fills each buffer from its row on, as far as the file's listed size."""
-        size, first = int(self._sizes[file]), int(self._offsets[file])
-        with spans.opened(self.files[file], size) as handle:
-            for row, buffer in pieces:
-                offset = (row - first) * self.block_size
-                spans.fill(handle, offset, buffer[: size - offset])
