@@ -5,10 +5,15 @@ import dataclasses
 import json
 from pathlib import Path
 
-from benchmarks import bytes_workload, encoders, report, scale
+from benchmarks import bytes_workload, encoders, graphs, report, scale
 from benchmarks.timing import Race, Settings
 
-SUITES = {"encoders": encoders.run, "bytes": bytes_workload.run, "scale": scale.run}
+SUITES = {
+    "encoders": encoders.run,
+    "bytes": bytes_workload.run,
+    "scale": scale.run,
+    "graphs": graphs.run,
+}
 
 
 def main() -> None:
