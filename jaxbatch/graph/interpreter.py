@@ -1,0 +1,103 @@
+"""Computes nodes with one loop, which JAX traces like any other function."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, UInt32
+
+from jaxbatch.graph.node import Node, needed
+from jaxbatch.graph.table import FAULTS, OPS, OVERWRITES, UPDATES
+
+
+class Outcome(NamedTuple):
+    """The values of a program's `outputs`, of its `writes`, and whether its `checks` failed."""
+
+    outputs: list[Any]
+    written: list[Array]
+    faults: list[Bool[Array, ""]]
+
+
+class Program:
+    """The pure function from the values of `inputs` to those of `outputs`.
+
+    Updates happen in the order in which they were made. An op sees a variable as it was at the
+    start, unless the op depends on an update of it. A variable that is itself an output comes
+    back as it is at the end.
+
+    Attributes:
+        reads: The variables whose values a call takes.
+        keys: The nodes for which a call takes two random words each.
+        writes: The variables that a call updates.
+        checks: The nodes that may meet one of the table's `FAULTS`.
+    """
+
+    def __init__(self, outputs: Sequence[Node], inputs: Sequence[Node]) -> None:
+        self.outputs, self.inputs = outputs, inputs
+        order = needed(outputs, set(inputs))
+        for node in order:
+            if node.op == "placeholder":
+                raise ValueError(f"The placeholder {node} is needed, but not fed. Give it a value.")
+        self.keys = [node for node in order if node.op == "key"]
+        self.checks = [node for node in order if node.op in FAULTS]
+        self._steps = [node for node in order if node.op not in ("key", "variable")]
+        self.writes = _variables(node.inputs[0] for node in order if node.op in UPDATES)
+        used = (x for node in order for x in node.inputs[node.op in OVERWRITES :])
+        self.reads = [x for x in _variables([*used, *outputs]) if x not in inputs]
+        for variable in set(self.writes).intersection(inputs):
+            raise ValueError(f"{variable} is both fed and updated. Do one or the other.")
+
+    def __call__(
+        self, variables: Sequence[Any], words: UInt32[Any, "keys 2"] | None, arrays: Sequence[Any]
+    ) -> Outcome:
+        """`variables` holds `None` for one that is not initialised."""
+        latest = dict(zip(self.reads, variables, strict=True))
+        values = latest | dict(zip(self.inputs, arrays, strict=True))
+        for node, pair in zip(self.keys, () if words is None else words, strict=True):
+            values[node] = jax.random.wrap_key_data(pair, impl="threefry2x32")
+        updated_before: dict[Node, set[Node]] = {}
+        faults = []
+        for node in self._steps:
+            updated = {v for x in node.inputs + node.after for v in updated_before.get(x, ())}
+            args = [(latest if x in updated else values).get(x) for x in node.inputs]
+            if node.op in UPDATES:
+                args[0] = latest.get(node.inputs[0])
+            for x, arg in list(zip(node.inputs, args, strict=True))[node.op in OVERWRITES :]:
+                _require_value(x, arg)
+            try:
+                values[node] = call(node.op, args, node.params)
+            except (TypeError, ValueError, IndexError) as error:
+                shapes = ", ".join(str(jnp.shape(arg)) for arg in args if arg is not None)
+                raise ValueError(f"Cannot compute {node} from shapes {shapes}: {error}") from error
+            if node.op in FAULTS:
+                faults.append(jnp.any(FAULTS[node.op][1](*args, **node.params)))
+            if node.op in UPDATES:
+                latest[node.inputs[0]] = values[node]
+                updated.add(node.inputs[0])
+            if node.op == "initialize":  # so that one variable can start from another
+                values[node.inputs[0]] = values[node]
+            if updated:
+                updated_before[node] = updated
+        values |= latest
+        outputs = [None if x.dtype is None else _require_value(x, values[x]) for x in self.outputs]
+        return Outcome(outputs, [latest[variable] for variable in self.writes], faults)
+
+
+def call(op: str, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
+    """Computes one op. Graphs broadcast, whatever the caller has told JAX to allow."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        return OPS[op](*args, **params)
+
+
+def _variables(nodes: Iterable[Node]) -> list[Node]:
+    return [node for node in dict.fromkeys(nodes) if node.op == "variable"]
+
+
+def _require_value(node: Node, value: Any) -> Any:
+    if value is None:
+        raise ValueError(
+            f"The variable {node} is not initialised. "
+            "Run global_variables_initializer() in this session, after making every variable."
+        )
+    return value

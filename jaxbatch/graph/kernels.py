@@ -1,0 +1,121 @@
+"""The ops that take more than a line, mostly where TensorFlow is stricter than NumPy."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Integer, Key, Shaped
+
+from jaxbatch.graph.node import Shape, compatible
+
+
+def shaped(x: Array, shape: Shape) -> Array:
+    """Returns `x` if it has this shape, for ops that must not broadcast."""
+    if not compatible(x.shape, shape):
+        raise ValueError(f"It needs shape {shape} where it has {x.shape}")
+    return x
+
+
+def is_integer(x: Array) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.integer)
+
+
+def outside(indices: Integer[Array, "*shape"], size: int) -> Bool[Array, "*shape"]:
+    if not is_integer(indices):
+        raise TypeError(f"Indices and labels must be integers, but they are {indices.dtype}")
+    # A size that the indices' dtype cannot hold would wrap around in the comparison.
+    return (indices < 0) | (indices > min(size - 1, jnp.iinfo(indices.dtype).max))
+
+
+def replacement(new: Array, shape: Shape) -> Array:
+    """A copy, because on a CPU a feed may share its memory with the caller's NumPy array."""
+    return jnp.array(shaped(new, shape), new.dtype, copy=True)
+
+
+def divide(x: Array, y: Array) -> Array:
+    wide = is_integer(x) and x.dtype.itemsize >= 4  # as float64, if JAX has it on
+    return x.astype(float) / y.astype(float) if wide else x / y
+
+
+def matmul(a: Array, b: Array, transpose_a: bool = False, transpose_b: bool = False) -> Array:
+    if min(a.ndim, b.ndim) < 2:
+        raise ValueError("Both must have two or more axes")
+    return (a.mT if transpose_a else a) @ (b.mT if transpose_b else b)
+
+
+def mean(x: Array, **axes: Any) -> Array:
+    """The mean of integers is an integer, rounded towards zero."""
+    if not is_integer(x):
+        return jnp.mean(x, **axes)
+    total = jnp.sum(x, **axes)
+    count = jnp.full_like(total, x.size // max(total.size, 1))
+    return jax.lax.div(total, count).astype(x.dtype)
+
+
+def where(condition: Bool[Array, "..."], x: Array, y: Array) -> Array:
+    """A vector of conditions picks whole rows, where NumPy's would pick columns."""
+    if condition.ndim == 1 and x.ndim > 1:
+        condition = jnp.expand_dims(shaped(condition, x.shape[:1]), range(1, x.ndim))
+    elif condition.ndim:
+        shaped(condition, x.shape)
+    return jnp.where(condition, x, shaped(y, x.shape))
+
+
+def sliced(x: Array, index: tuple[Any, ...]) -> Array:
+    """`index` holds each slice as a tuple, since Python 3.11 cannot hash a slice."""
+    index = tuple(slice(*part) if isinstance(part, tuple) else part for part in index)
+    np.broadcast_to(False, x.shape)[index]  # raises past the end, where JAX would clamp
+    return x[index]
+
+
+def gather(x: Array, indices: Integer[Array, "..."], axis: int) -> Array:
+    size = x.shape[axis]
+    indices = jnp.where(outside(indices, size), size, indices.astype(jnp.int32))
+    return jnp.take(x, indices, axis, mode="fill")
+
+
+def one_hot(indices: Integer[Array, "..."], on: Array, off: Array, depth: int, axis: int) -> Array:
+    indices = jnp.where(outside(indices, depth), -1, indices.astype(jnp.int32))
+    hot = jax.nn.one_hot(indices, depth, dtype=bool, axis=axis)
+    return jnp.where(hot, shaped(on, ()), shaped(off, ()))
+
+
+def uniform(key: Key[Array, ""], low: Array, high: Array, shape: tuple[int, ...]) -> Array:
+    if is_integer(low):
+        return jax.random.randint(key, shape, low, high, low.dtype)
+    return low + (high - low) * jax.random.uniform(key, shape, low.dtype)
+
+
+def dropout(key: Key[Array, ""], x: Float[Array, "*shape"], rate: Array) -> Float[Array, "*shape"]:
+    kept = shaped(rate, ()) <= jax.random.uniform(key, x.shape)
+    return jnp.where(kept, x / jnp.where(rate == 1, 1, 1 - rate), 0)
+
+
+def sparse_cross_entropy(
+    labels: Integer[Array, "*batch"], logits: Float[Array, "*batch classes"]
+) -> Float[Array, "*batch"]:
+    wrong = outside(shaped(labels, logits.shape[:-1]), logits.shape[-1])
+    places = labels.astype(jnp.int32)[..., None]
+    picked = jnp.take_along_axis(jax.nn.log_softmax(logits), places, -1)[..., 0]
+    return jnp.where(wrong, jnp.nan, -picked)
+
+
+def sigmoid_cross_entropy(
+    labels: Float[Array, "*shape"], logits: Float[Array, "*shape"]
+) -> Float[Array, "*shape"]:
+    shaped(labels, logits.shape)
+    return labels * jax.nn.softplus(-logits) + (1 - labels) * jax.nn.softplus(logits)
+
+
+def mean_squared_error(
+    labels: Shaped[Array, "*shape"], predictions: Shaped[Array, "*shape"], weights: Array
+) -> Float[Array, ""]:
+    """The weighted sum, over the number of errors whose weight is not zero."""
+    errors = jnp.square(predictions - shaped(labels, predictions.shape))
+    if weights.ndim not in (0, errors.ndim):
+        raise ValueError("weights must be a scalar, or have as many axes as the labels")
+    weights = jnp.broadcast_to(weights, errors.shape)
+    return jnp.sum(errors * weights) / jnp.maximum(jnp.count_nonzero(weights), 1).astype(
+        errors.dtype
+    )

@@ -1,0 +1,147 @@
+"""Every op, as a function of its inputs' arrays and its static parameters.
+
+To add an op, add a line to `OPS`. Its shapes, dtypes and gradient follow from JAX.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxbatch.graph import kernels
+
+
+def _vjp(cotangent: Array, *args: Array, op: str, params: Mapping[str, Any], place: int) -> Array:
+    """Carries a gradient from an op's result back to its input number `place`."""
+    _, back = jax.vjp(
+        lambda x: OPS[op](*args[:place], x, *args[place + 1 :], **params), args[place]
+    )
+    return back(cotangent)[0]
+
+
+OPS: dict[str, Callable[..., Any]] = {
+    # Structure
+    "constant": lambda value: jnp.asarray(value),
+    "identity": lambda x: x,
+    "stop_gradient": jax.lax.stop_gradient,
+    "no_op": lambda: None,
+    "call": lambda *args, function: function(*args),
+    "vjp": _vjp,
+    # Updates
+    "initialize": lambda old, new, shape: kernels.replacement(new, shape),
+    "assign": lambda old, new, shape: kernels.replacement(new, shape),
+    "assign_add": lambda old, x, shape: old + kernels.shaped(x, shape),
+    "assign_sub": lambda old, x, shape: old - kernels.shaped(x, shape),
+    # Arithmetic
+    "add": jnp.add,
+    "subtract": jnp.subtract,
+    "multiply": jnp.multiply,
+    "divide": kernels.divide,
+    "floordiv": jnp.floor_divide,
+    "mod": jnp.mod,
+    "pow": jnp.power,
+    "squared_difference": lambda x, y: jnp.square(x - y),
+    "add_n": lambda x, *others: sum((kernels.shaped(y, x.shape) for y in others), x),
+    "matmul": kernels.matmul,
+    "negative": jnp.negative,
+    "sign": jnp.sign,
+    "square": jnp.square,
+    "sqrt": jnp.sqrt,
+    "rsqrt": jax.lax.rsqrt,
+    "reciprocal": jnp.reciprocal,
+    "exp": jnp.exp,
+    "log": jnp.log,
+    "log1p": jnp.log1p,
+    "sin": jnp.sin,
+    "cos": jnp.cos,
+    "tanh": jnp.tanh,
+    "floor": jnp.floor,
+    "ceil": jnp.ceil,
+    "round": jnp.round,
+    # Spelt out so that the gradient at the kink, where zero weights start, is TensorFlow's.
+    "abs": lambda x: x * jnp.sign(x),
+    "maximum": lambda x, y: jnp.where((x >= y) | jnp.isnan(x), x, y),
+    "minimum": lambda x, y: jnp.where((x <= y) | jnp.isnan(x), x, y),
+    "leaky_relu": lambda x, alpha: jnp.where(x > 0, x, alpha * x),
+    # Logic
+    "equal": jnp.equal,
+    "not_equal": jnp.not_equal,
+    "less": jnp.less,
+    "less_equal": jnp.less_equal,
+    "greater": jnp.greater,
+    "greater_equal": jnp.greater_equal,
+    "logical_and": jnp.logical_and,
+    "logical_or": jnp.logical_or,
+    "logical_not": jnp.logical_not,
+    "is_nan": jnp.isnan,
+    "where": kernels.where,
+    # Reductions
+    "reduce_sum": lambda x, **axes: jnp.sum(x, dtype=x.dtype, **axes),
+    "reduce_prod": lambda x, **axes: jnp.prod(x, dtype=x.dtype, **axes),
+    "reduce_mean": kernels.mean,
+    "reduce_max": jnp.max,
+    "reduce_min": jnp.min,
+    "reduce_all": jnp.all,
+    "reduce_any": jnp.any,
+    "argmax": lambda x, axis, dtype: jnp.argmax(x, axis).astype(dtype),
+    "argmin": lambda x, axis, dtype: jnp.argmin(x, axis).astype(dtype),
+    # Arrays
+    "cast": lambda x, dtype: x.astype(dtype),
+    "shape": lambda x: jnp.array(x.shape, jnp.int32),
+    "reshape": lambda x, shape: x.reshape(shape),
+    "transpose": jnp.transpose,
+    "expand_dims": jnp.expand_dims,
+    "squeeze": jnp.squeeze,
+    "slice": kernels.sliced,
+    "concat": lambda *xs, axis: jnp.concatenate(xs, axis),
+    "stack": lambda *xs, axis: jnp.stack(xs, axis),
+    "gather": kernels.gather,
+    "one_hot": kernels.one_hot,
+    "fill": lambda x, shape: jnp.full(shape, kernels.shaped(x, ())),
+    "full_like": jnp.full_like,
+    # Random numbers
+    "random_uniform": kernels.uniform,
+    "random_normal": lambda key, shape, dtype: jax.random.normal(key, shape, dtype),
+    "truncated_normal": lambda key, **spec: jax.random.truncated_normal(key, -2, 2, **spec),
+    "dropout": kernels.dropout,
+    # Networks
+    "sigmoid": jax.nn.sigmoid,
+    "relu": jax.nn.relu,
+    "relu6": jax.nn.relu6,
+    "elu": jax.nn.elu,
+    "softplus": jax.nn.softplus,
+    "softmax": jax.nn.softmax,
+    "log_softmax": jax.nn.log_softmax,
+    "bias_add": lambda x, bias: x + kernels.shaped(bias, (x.shape[-1],)),
+    "softmax_cross_entropy": lambda labels, z, axis: (
+        -(labels * jax.nn.log_softmax(z, axis)).sum(axis)
+    ),
+    "sparse_cross_entropy": kernels.sparse_cross_entropy,
+    "sigmoid_cross_entropy": kernels.sigmoid_cross_entropy,
+    "mean_squared_error": kernels.mean_squared_error,
+}
+
+# These give the variable that is their first input a new value.
+OVERWRITES = {"initialize", "assign"}
+UPDATES = OVERWRITES | {"assign_add", "assign_sub"}
+
+NO_GRADIENT = UPDATES | {"stop_gradient", "full_like", "floor", "ceil", "round", "floordiv"}
+
+# Values that an op cannot take, which compiled code cannot refuse: the fault, and its test.
+_ZERO = "an integer divisor is 0", lambda x, y: kernels.is_integer(y) & (y == 0)
+FAULTS: dict[str, tuple[str, Callable[..., Any]]] = {
+    "floordiv": _ZERO,
+    "mod": _ZERO,
+    "pow": ("an integer exponent is negative", lambda x, y: kernels.is_integer(y) & (y < 0)),
+    "gather": (
+        "an index is negative, or past the end of the axis",
+        lambda x, indices, axis: kernels.outside(indices, x.shape[axis]),
+    ),
+    "sparse_cross_entropy": (
+        "a label is negative, or not below the number of classes",
+        lambda labels, logits: kernels.outside(labels, logits.shape[-1]),
+    ),
+    "dropout": ("its rate is not from 0 to 1", lambda key, x, rate: ~((rate >= 0) & (rate <= 1))),
+}

@@ -1,0 +1,162 @@
+"""Element-wise functions, matrix products and reductions."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxbatch.mini_tf.conversion import as_dtype, is_float, static_integer, static_integers
+from jaxbatch.mini_tf.tensors import Tensor, alike, apply, convert_to_tensor
+
+Op = Callable[..., Tensor]
+
+
+def _label(op: str) -> str:
+    """TensorFlow's default name for most ops, such as `LessEqual`."""
+    return op.title().replace("_", "")
+
+
+def unary(op: str, label: str | None = None, dtype: Any = None) -> Op:
+    def function(x: Any, name: str | None = None) -> Tensor:
+        return apply(op, name or label or _label(op), convert_to_tensor(x, dtype))
+
+    return _named(function, op, "of each element")
+
+
+def _binary(op: str, label: str | None = None, dtype: Any = None) -> Op:
+    def function(x: Any, y: Any, name: str | None = None) -> Tensor:
+        return apply(op, name or label or _label(op), *alike([x, y], dtype))
+
+    return _named(function, op, "of each pair of elements, with broadcasting")
+
+
+def _reduction(op: str, dtype: Any = None) -> Op:
+    def function(
+        input_tensor: Any,
+        axis: Any = None,
+        keepdims: bool | None = None,
+        name: str | None = None,
+        reduction_indices: Any = None,
+        keep_dims: bool | None = None,
+    ) -> Tensor:
+        axis = either("axis", axis, "reduction_indices", reduction_indices)
+        return apply(
+            op,
+            name or _label(op.removeprefix("reduce")),
+            convert_to_tensor(input_tensor, dtype),
+            axis=None if axis is None else static_integers("axis", axis),
+            keepdims=bool(either("keepdims", keepdims, "keep_dims", keep_dims)),
+        )
+
+    return _named(function, op, "over `axis`, by default over every axis")
+
+
+def _search(op: str, label: str) -> Op:
+    def function(
+        input: Any,
+        axis: Any = None,
+        name: str | None = None,
+        dimension: Any = None,
+        output_type: Any = "int64",
+    ) -> Tensor:
+        axis = static_integer("axis", either("axis", axis, "dimension", dimension, default=0))
+        x = convert_to_tensor(input)
+        return apply(op, name or label, x, axis=axis, dtype=as_dtype(output_type))
+
+    return _named(function, op, "along `axis`, by default axis 0")
+
+
+def _named(function: Op, op: str, detail: str) -> Op:
+    function.__name__ = function.__qualname__ = op
+    function.__doc__ = f"TensorFlow's `{op}` {detail}."
+    return function
+
+
+def either(name: str, value: Any, old_name: str, old_value: Any, default: Any = None) -> Any:
+    """Returns an argument that TensorFlow takes under two names."""
+    if value is not None and old_value is not None:
+        raise ValueError(f"Pass {name} or {old_name}, but not both.")
+    return next((x for x in (value, old_value) if x is not None), default)
+
+
+add = _binary("add")
+subtract = _binary("subtract", "Sub")
+multiply = _binary("multiply", "Mul")
+divide = _binary("divide", "truediv")
+floordiv = _binary("floordiv", "floordiv")
+mod = _binary("mod", "FloorMod")
+pow = _binary("pow")
+maximum = _binary("maximum")
+minimum = _binary("minimum")
+squared_difference = _binary("squared_difference")
+
+equal = _binary("equal")
+not_equal = _binary("not_equal")
+less = _binary("less")
+less_equal = _binary("less_equal")
+greater = _binary("greater")
+greater_equal = _binary("greater_equal")
+logical_and = _binary("logical_and", dtype=bool)
+logical_or = _binary("logical_or", dtype=bool)
+logical_not = unary("logical_not", dtype=bool)
+is_nan = unary("is_nan")
+
+negative = unary("negative", "Neg")
+abs = unary("abs")
+sign = unary("sign")
+square = unary("square")
+sqrt = unary("sqrt")
+rsqrt = unary("rsqrt")
+reciprocal = unary("reciprocal")
+exp = unary("exp")
+log = unary("log")
+log1p = unary("log1p", "Log1p")
+sin = unary("sin")
+cos = unary("cos")
+tanh = unary("tanh")
+sigmoid = unary("sigmoid")
+floor = unary("floor")
+ceil = unary("ceil")
+round = unary("round")
+
+reduce_sum = _reduction("reduce_sum")
+reduce_prod = _reduction("reduce_prod")
+reduce_mean = _reduction("reduce_mean")
+reduce_max = _reduction("reduce_max")
+reduce_min = _reduction("reduce_min")
+reduce_all = _reduction("reduce_all", bool)
+reduce_any = _reduction("reduce_any", bool)
+argmax = _search("argmax", "ArgMax")
+argmin = _search("argmin", "ArgMin")
+
+
+def div(x: Any, y: Any, name: str | None = None) -> Tensor:
+    """Divides as Python 2 did: integers round down."""
+    x, y = alike([x, y])
+    return apply("divide" if is_float(x.dtype) else "floordiv", name or "div", x, y)
+
+
+def add_n(inputs: Sequence[Any], name: str | None = None) -> Tensor:
+    """Adds tensors of one shape."""
+    return apply("add_n", name or "AddN", *several("inputs", inputs))
+
+
+def clip_by_value(
+    t: Any, clip_value_min: Any, clip_value_max: Any, name: str | None = None
+) -> Tensor:
+    """Moves each element into a range."""
+    t, low, high = alike([t, clip_value_min, clip_value_max])
+    return maximum(minimum(t, high), low, name or "clip_by_value")
+
+
+def matmul(
+    a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False, *, name: str | None = None
+) -> Tensor:
+    """Multiplies matrices, or batches of them."""
+    flips = {"transpose_a": bool(transpose_a), "transpose_b": bool(transpose_b)}
+    return apply("matmul", name or "MatMul", *alike([a, b]), **flips)
+
+
+def several(name: str, values: Any) -> list[Tensor]:
+    """Returns a list of one or more values as tensors of one dtype."""
+    if not isinstance(values, list | tuple) or not values:
+        raise TypeError(f"{name} must be a list of one or more tensors, but it is {values!r}.")
+    return alike(values)

@@ -1,0 +1,132 @@
+"""Dtypes, shapes and arrays as users write them, checked so that no value changes unseen."""
+
+import reprlib
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbatch import arguments
+from jaxbatch.graph.node import Node, compatible
+from jaxbatch.mini_tf.unsupported import SEE_TABLE
+
+
+class TensorShape(tuple[int | None, ...]):
+    """A tuple of sizes, with `None` for one that only a run will tell."""
+
+    def as_list(self) -> list[int | None]:
+        """The sizes as a list."""
+        return list(self)
+
+    @property
+    def ndims(self) -> int:
+        """The number of axes."""
+        return len(self)
+
+
+def as_shape(shape: Any) -> TensorShape:
+    """Takes an integer or a sequence of them, which may hold `None`."""
+    if isinstance(shape, str) or not np.iterable(shape):
+        shape = [shape]
+    return TensorShape(None if n is None else static_integer("A size", n, 0) for n in shape)
+
+
+def known_shape(shape: Any, user: str) -> tuple[int, ...]:
+    """Like `as_shape`, for an op that makes an array and so needs every size."""
+    sizes: Any = tuple(as_shape(shape))
+    if None in sizes:
+        raise ValueError(f"{user} needs every size, but its shape is {sizes}. Replace None.")
+    return sizes
+
+
+def static_integer(name: str, value: Any, low: int = -(2**63)) -> int:
+    """Returns a size, an axis or an index, which JAX must know before it compiles."""
+    if isinstance(value, Node):
+        if value.op != "constant":
+            raise TypeError(
+                f"{name} must be known when the graph is built, but it is {value}. Use an integer, "
+                "-1 in reshape, zeros_like, or tf.lift with a function that reads x.shape."
+            )
+        value = value.params["value"]
+    return arguments.integer(name, value, low)
+
+
+def static_integers(name: str, values: Any, low: int = -(2**63)) -> tuple[int, ...]:
+    """Like `static_integer`, for one or several."""
+    if isinstance(values, Node) and values.op == "constant":
+        values = values.params["value"]
+    several: Iterable[Any] = values if np.iterable(values) else [values]
+    return tuple(static_integer(name, value, low) for value in several)
+
+
+def as_dtype(dtype: Any) -> np.dtype:
+    """Returns the dtype that JAX will compute in, which is at most 32 bits wide with x64 off."""
+    if dtype is float or (isinstance(dtype, str) and dtype == "float"):
+        return np.dtype(np.float32)  # NumPy takes both for float64
+    try:
+        found = None if dtype is None else jnp.dtype(dtype)
+    except (TypeError, ValueError):
+        found = None
+    if found is None or not _is_real(found):
+        raise TypeError(
+            f"dtype must be a float, integer or bool type, but it is {dtype!r}. {SEE_TABLE}"
+        )
+    return np.dtype(jax.dtypes.canonicalize_dtype(found))
+
+
+def is_float(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float | np.number)
+
+
+def as_array(value: Any, dtype: np.dtype | None, what: str) -> np.ndarray:
+    """Returns a copy of `value` as `dtype`. By default Python's numbers are 32 bits wide."""
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{what} must be an array of numbers: {error}") from None
+    if not _is_real(array.dtype):
+        raise TypeError(f"{what} must be real numbers, but it is {reprlib.repr(value)}.")
+    if dtype is None:
+        dtype = as_dtype(array.dtype)
+        if not hasattr(value, "dtype") and array.dtype == np.float64:
+            dtype = np.dtype(np.float32)
+        elif not hasattr(value, "dtype") and array.dtype == np.int64:
+            dtype = np.dtype(np.int32) if (array == array.astype(np.int32)).all() else dtype
+    with np.errstate(over="ignore", invalid="ignore"):
+        result = array.astype(dtype)
+    lost = np.isinf(result) & ~np.isinf(array) if is_float(dtype) else result != array
+    if lost.any():
+        raise ValueError(
+            f"{what} holds {array[lost][0]}, which {dtype} cannot. "
+            "Use another dtype. For 64 bits, also turn on jax_enable_x64."
+        )
+    return result
+
+
+def as_feed(value: Any, node: Node) -> Any:
+    """Returns `value` as an array of the node's dtype. One that is so already is not copied."""
+    if (type(value) is np.ndarray or isinstance(value, jax.Array)) and value.dtype == node.dtype:
+        return value
+    what = f"The value for {node}"
+    if node.dtype is None:
+        raise TypeError(f"{node} has no value, so it cannot be fed.")
+    if not isinstance(value, jax.core.Tracer):
+        return as_array(value, node.dtype, what)
+    if not is_float(node.dtype) and not np.can_cast(value.dtype, node.dtype):
+        raise TypeError(f"{what} is {value.dtype}, which may not fit. Cast it first.")
+    return value.astype(node.dtype)
+
+
+def check_feed_shape(shape: tuple[int, ...], node: Node) -> None:
+    if not compatible(shape, node.shape):
+        raise ValueError(f"The value for {node} has shape {shape}. Give it the tensor's shape.")
+
+
+def _is_real(dtype: np.dtype) -> bool:
+    return dtype.kind in "biuf" or dtype == jnp.bfloat16

@@ -1,0 +1,135 @@
+"""From a graph to a pure JAX function, and from a JAX function to an op."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxbatch import arguments
+from jaxbatch.graph.interpreter import Program
+from jaxbatch.graph.node import Node
+from jaxbatch.mini_tf.conversion import as_feed, check_feed_shape
+from jaxbatch.mini_tf.graphs import Graph, get_default_session
+from jaxbatch.mini_tf.nesting import leaves, map_leaves
+from jaxbatch.mini_tf.session import Session
+from jaxbatch.mini_tf.tensors import apply, graph_of, separately
+
+
+def to_function(
+    fetches: Any, inputs: Any, *, session: Session | None = None
+) -> tuple[Callable[..., tuple[Any, dict[str, Array]]], dict[str, Array]]:
+    """Returns `(fn, variables)`, where `fn(variables, key, *arrays)` is pure.
+
+    `fn` returns `(outputs, new_variables)`. `key` decides every random op, and may be `None` if
+    there is none. `variables` maps the names of those that `fetches` use to arrays.
+
+    Args:
+        fetches: What `Session.run` takes.
+        inputs: The tensors that `arrays` are the values of.
+        session: Has the variables' values. By default it is the default session if that has the
+            same graph, and otherwise the variables are newly initialised.
+
+    >>> import jaxbatch.mini_tf as tf
+    >>> with tf.Graph().as_default():
+    ...     x = tf.placeholder(tf.float32)
+    ...     fn, variables = tf.to_function(tf.Variable(3.0, name="w") * x, [x])
+    >>> jax.grad(lambda variables: fn(variables, None, 2.0)[0])(variables)
+    {'w': Array(2., dtype=float32)}
+    """
+    graph = graph_of(leaves([fetches, inputs])) if session is None else session.graph
+    fetches = map_leaves(graph._find, fetches)
+    inputs = [graph._find(node) for node in leaves(inputs)]
+    if inputs:
+        arguments.distinct("inputs", inputs)
+    program = Program(leaves(fetches), inputs)
+    used = list(dict.fromkeys(program.reads + program.writes))
+
+    def fn(variables: Mapping[str, Any], key: Any, *arrays: Any) -> tuple[Any, dict[str, Array]]:
+        if len(arrays) != len(inputs):
+            raise TypeError(
+                f"After variables and key, this function takes an array for each of {inputs}, "
+                f"but it got {len(arrays)}."
+            )
+        if missing := [node.name for node in used if node.name not in variables]:
+            raise ValueError(f"variables lacks {arguments.listed(missing)}. Pass all of them.")
+        if program.keys and key is None:
+            raise TypeError("key is None, but the graph has random ops. Pass jax.random.key(0).")
+        words = jax.random.bits(key, (len(program.keys), 2), jnp.uint32) if program.keys else None
+        values = [_checked(variables[node.name], node) for node in program.reads]
+        outcome = program(values, words, list(map(_checked, arrays, inputs)))
+        results = iter(outcome.outputs)
+        written = zip((node.name for node in program.writes), outcome.written, strict=True)
+        return map_leaves(lambda _: next(results), fetches), {**variables, **dict(written)}
+
+    values = _current_values(used, graph, session)
+    return fn, {node.name: value for node, value in zip(used, values, strict=True)}
+
+
+def _checked(value: Any, node: Node) -> Array:
+    array = jnp.asarray(as_feed(value, node))
+    check_feed_shape(array.shape, node)
+    return array
+
+
+def _current_values(variables: list[Any], graph: Graph, session: Session | None) -> list[Array]:
+    default = get_default_session()
+    if session is None and default is not None and default.graph is graph:
+        session = default
+    if session is not None:
+        return session._compute(tuple(variables), {})
+    # A variable may start from another, which the function itself does not use.
+    started, waiting = set(), list(variables)
+    while waiting:
+        variable = waiting.pop()
+        if variable not in started:
+            started.add(variable)
+            waiting += Program([variable.initial_value], []).reads
+    with Session(graph=graph) as fresh:
+        fresh.run([variable.initializer for variable in started])
+        return fresh._compute(tuple(variables), {})
+
+
+def lift(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Turns a pure JAX function into one of tensors, with static shapes and gradients.
+
+    Tensors among the arguments, which may nest, reach `function` as arrays, and the others as
+    they are. Each array in its result comes back as a tensor.
+
+    >>> import jaxbatch.mini_tf as tf
+    >>> with tf.Graph().as_default():
+    ...     tf.lift(jb.encode)(tf.placeholder(tf.uint8, [None, 512]), "8bits_11")
+    Tensor("encode", shape=(None, 512, 8), dtype=float32)
+    """
+    if not callable(function):
+        raise TypeError(f"lift takes a function, but it got {function!r}.")
+    name = getattr(function, "__name__", "lifted").strip("<>")
+
+    @functools.wraps(function, updated=())
+    def op(*args: Any, **options: Any) -> Any:
+        parts, layout = jax.tree.flatten((args, options))
+        inputs = separately(*(part for part in parts if isinstance(part, Node)))
+        result_layout: Any = None
+
+        def result(place: int, *arrays: Array) -> Array:
+            nonlocal result_layout
+            values = iter(arrays)
+            args, options = layout.unflatten(
+                next(values) if isinstance(part, Node) else part for part in parts
+            )
+            results, result_layout = jax.tree.flatten(function(*args, **options))
+            if not results:
+                raise ValueError("The function returns no array.")
+            return jnp.asarray(results[place])
+
+        # A node has one value, so each result gets a call of its own. XLA merges them.
+        def tensor(place: int) -> Any:
+            return apply("call", name, *inputs, function=functools.partial(result, place))
+
+        first = tensor(0)  # which also finds the layout
+        rest = map(tensor, range(1, result_layout.num_leaves))
+        return jax.tree.unflatten(result_layout, [first, *rest])
+
+    return op

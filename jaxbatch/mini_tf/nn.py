@@ -1,0 +1,112 @@
+"""`tf.nn`: activations, cross-entropies and dropout."""
+
+from typing import Any
+
+from jaxbatch.mini_tf.arithmetic import either, reduce_sum, sigmoid, square, tanh, unary
+from jaxbatch.mini_tf.arrays import cast, gather
+from jaxbatch.mini_tf.conversion import is_number, static_integer
+from jaxbatch.mini_tf.flow import stop_gradient
+from jaxbatch.mini_tf.randomness import new_key
+from jaxbatch.mini_tf.tensors import Tensor, alike, apply, convert_to_tensor, separately
+from jaxbatch.mini_tf.unsupported import refuse_names
+
+__all__ = [
+    "bias_add", "dropout", "elu", "embedding_lookup", "l2_loss", "leaky_relu", "log_softmax",
+    "relu", "relu6", "sigmoid", "sigmoid_cross_entropy_with_logits", "softmax",
+    "softmax_cross_entropy_with_logits", "softmax_cross_entropy_with_logits_v2", "softplus",
+    "sparse_softmax_cross_entropy_with_logits", "tanh",
+]  # fmt: skip
+__getattr__ = refuse_names("tf.nn")
+
+relu = unary("relu")
+relu6 = unary("relu6")
+elu = unary("elu")
+softplus = unary("softplus")
+
+
+def leaky_relu(features: Any, alpha: Any = 0.2, name: str | None = None) -> Tensor:
+    """Multiplies what is not positive by `alpha`."""
+    return apply("leaky_relu", name or "LeakyRelu", *alike([features, alpha]))
+
+
+def softmax(logits: Any, axis: Any = None, name: str | None = None, dim: Any = None) -> Tensor:
+    """Turns logits into probabilities, by default along the last axis."""
+    return apply("softmax", name or "Softmax", convert_to_tensor(logits), axis=_axis(axis, dim))
+
+
+def log_softmax(logits: Any, axis: Any = None, name: str | None = None, dim: Any = None) -> Tensor:
+    """The logarithm of `softmax`, without overflow."""
+    logits = convert_to_tensor(logits)
+    return apply("log_softmax", name or "LogSoftmax", logits, axis=_axis(axis, dim))
+
+
+def softmax_cross_entropy_with_logits_v2(
+    labels: Any, logits: Any, axis: Any = None, name: str | None = None, dim: Any = None
+) -> Tensor:
+    """One loss for each row of class probabilities in `labels`."""
+    labels, logits = separately(labels, logits)
+    name = name or "softmax_cross_entropy_with_logits"
+    labels = cast(labels, logits.dtype)
+    return apply("softmax_cross_entropy", name, labels, logits, axis=_axis(axis, dim))
+
+
+def softmax_cross_entropy_with_logits(
+    *, labels: Any, logits: Any, axis: Any = None, name: str | None = None, dim: Any = None
+) -> Tensor:
+    """Like the `_v2` function, but no gradient reaches `labels`."""
+    labels, logits = separately(labels, logits)
+    return softmax_cross_entropy_with_logits_v2(stop_gradient(labels), logits, axis, name, dim)
+
+
+def sparse_softmax_cross_entropy_with_logits(
+    *, labels: Any, logits: Any, name: str | None = None
+) -> Tensor:
+    """One loss for each class number in `labels`."""
+    name = name or "SparseSoftmaxCrossEntropyWithLogits"
+    return apply("sparse_cross_entropy", name, *separately(labels, logits))
+
+
+def sigmoid_cross_entropy_with_logits(
+    *, labels: Any, logits: Any, name: str | None = None
+) -> Tensor:
+    """One loss for each element, whose label is a probability."""
+    return apply("sigmoid_cross_entropy", name or "logistic_loss", *alike([labels, logits]))
+
+
+def dropout(
+    x: Any,
+    keep_prob: Any = None,
+    *,
+    seed: int | None = None,
+    name: str | None = None,
+    rate: Any = None,
+) -> Tensor:
+    """Zeroes each element with chance `rate`, which is `1 - keep_prob`, and scales up the rest."""
+    chance = either("keep_prob", keep_prob, "rate", rate)
+    if chance is None or (is_number(chance) and not 0 <= chance <= 1):
+        raise ValueError(f"dropout needs a keep_prob or a rate from 0 to 1, but it is {chance}.")
+    x, chance = alike([x, chance])
+    rate = chance if keep_prob is None else 1 - chance
+    name = name or "dropout"
+    return apply("dropout", name, new_key(x.graph, seed, name), x, rate)
+
+
+def bias_add(value: Any, bias: Any, *, name: str | None = None) -> Tensor:
+    """Adds a vector along the last axis."""
+    return apply("bias_add", name or "BiasAdd", *alike([value, bias]))
+
+
+def l2_loss(t: Any, name: str | None = None) -> Tensor:
+    """Half the sum of squares."""
+    return reduce_sum(square(t) / 2, name=name or "L2Loss")
+
+
+def embedding_lookup(params: Any, ids: Any, *, name: str | None = None) -> Tensor:
+    """Takes rows of one table."""
+    if isinstance(params, list | tuple) and any(isinstance(part, Tensor) for part in params):
+        raise TypeError(f"params must be one table, but it is {params}. Use tf.concat.")
+    return gather(params, ids, name=name or "embedding_lookup")
+
+
+def _axis(axis: Any, dim: Any) -> int:
+    return static_integer("axis", either("axis", axis, "dim", dim, default=-1))

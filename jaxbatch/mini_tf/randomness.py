@@ -1,0 +1,94 @@
+"""Random ops. Each has a key node for its first input, which every run gives a new value."""
+
+import hashlib
+import secrets
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbatch import arguments
+from jaxbatch.graph.node import Node
+from jaxbatch.mini_tf.conversion import as_dtype, is_float, is_number, known_shape
+from jaxbatch.mini_tf.graphs import Graph, get_default_graph
+from jaxbatch.mini_tf.tensors import Tensor, alike, apply
+
+
+def set_random_seed(seed: int | None) -> None:
+    """Makes the random ops built from now on give the same numbers in every session."""
+    get_default_graph().seed = _checked(seed)
+
+
+def new_key(graph: Graph, seed: int | None, name: str) -> Tensor:
+    """Adds the key of the random op `name`."""
+    # With no seed of its own, an op is told from the others by its place in the graph.
+    own = f"op {graph._serial}" if seed is None else _checked(seed)
+    seeds = None if seed is None and graph.seed is None else f"{graph.seed} {own}"
+    dtype = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32")).dtype
+    return Tensor(graph, "key", f"{name}/key", params={"seeds": seeds}, spec=((), dtype))
+
+
+def first_draw(key: Node) -> int:
+    """Returns the 64 bits from which a session counts up the values of `key`."""
+    if key.params["seeds"] is None:
+        return secrets.randbits(64)
+    return int.from_bytes(hashlib.blake2b(key.params["seeds"].encode(), digest_size=8).digest())
+
+
+def random_uniform(
+    shape: Any = (),
+    minval: Any = 0,
+    maxval: Any = None,
+    dtype: Any = "float32",
+    seed: int | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """Draws from `minval` up to but not including `maxval`, which for floats is 1 by default.
+
+    The second argument may be the dtype instead.
+    """
+    if isinstance(minval, np.dtype | type | str):
+        minval, dtype = 0, minval
+    name = name or "random_uniform"
+    empty = maxval is None or (is_number(minval) and is_number(maxval) and minval >= maxval)
+    if empty and not is_float(as_dtype(dtype)):
+        raise ValueError(f"{name} of integers needs a maxval above {minval}, but it is {maxval}.")
+    low, high = alike([minval, 1 if maxval is None else maxval], dtype)
+    key = new_key(low.graph, seed, name)
+    return apply("random_uniform", name, key, low, high, shape=known_shape(shape, name))
+
+
+def random_normal(
+    shape: Any,
+    mean: Any = 0.0,
+    stddev: Any = 1.0,
+    dtype: Any = "float32",
+    seed: int | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """Draws from a normal distribution."""
+    return _normal("random_normal", shape, *alike([mean, stddev], dtype), seed=seed, name=name)
+
+
+def truncated_normal(
+    shape: Any,
+    mean: Any = 0.0,
+    stddev: Any = 1.0,
+    dtype: Any = "float32",
+    seed: int | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """Draws from the part of a normal distribution within two deviations of its mean."""
+    return _normal("truncated_normal", shape, *alike([mean, stddev], dtype), seed=seed, name=name)
+
+
+def _normal(op: str, shape: Any, *moments: Tensor, seed: int | None, name: str | None) -> Tensor:
+    mean, stddev = moments
+    name = name or op
+    key = new_key(mean.graph, seed, name)
+    noise = apply(op, f"{name}/noise", key, shape=known_shape(shape, name), dtype=mean.dtype)
+    return apply("add", name, noise * stddev, mean)
+
+
+def _checked(seed: Any) -> int | None:
+    return None if seed is None else arguments.integer("seed", seed, -(2**63))

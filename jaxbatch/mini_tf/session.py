@@ -1,0 +1,148 @@
+"""Runs parts of a graph as compiled functions, and keeps the variables' values."""
+
+import contextlib
+import functools
+import reprlib
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxbatch.graph.interpreter import Program
+from jaxbatch.graph.node import Node, by_serial
+from jaxbatch.graph.table import FAULTS
+from jaxbatch.mini_tf.conversion import as_feed, check_feed_shape
+from jaxbatch.mini_tf.graphs import Graph, defaults, get_default_graph, pushed
+from jaxbatch.mini_tf.nesting import leaves, map_leaves
+from jaxbatch.mini_tf.randomness import first_draw
+from jaxbatch.mini_tf.unsupported import SEE_TABLE
+
+MOST_COMPILED = 64
+
+
+class Session:
+    """Computes the tensors of `graph`, by default the default graph.
+
+    In a `with` block it is the default session, and it closes at the end. Threads may share it,
+    and their runs then take turns.
+
+    >>> import jaxbatch.mini_tf as tf
+    >>> with tf.Graph().as_default(), tf.Session() as session:
+    ...     x = tf.placeholder(tf.float32, [None])
+    ...     session.run({"twice": 2 * x}, {x: [1, 2]})
+    {'twice': array([2., 4.], dtype=float32)}
+    """
+
+    def __init__(self, target: Any = "", graph: Graph | None = None) -> None:
+        if isinstance(target, Graph):
+            target, graph = "", target
+        if target:
+            raise ValueError(f"Sessions run in this process, but target is {target!r}. {SEE_TABLE}")
+        self.graph = get_default_graph() if graph is None else graph
+        if not isinstance(self.graph, Graph):
+            raise TypeError(f"graph must be a tf.Graph, but it is {graph!r}.")
+        self._values: dict[Node, jax.Array] = {}
+        self._draws: dict[Node, int] = {}
+        self._compiled = functools.lru_cache(MOST_COMPILED)(_compile)
+        self._closed = False
+        self._lock = threading.RLock()
+        self._as_default = contextlib.ExitStack()
+
+    def run(self, fetches: Any, feed_dict: Mapping[Any, Any] | None = None) -> Any:
+        """Returns the values of `fetches` as NumPy values, in the same nesting.
+
+        Args:
+            fetches: Tensors, operations or their names, which may nest in lists, tuples and dicts.
+            feed_dict: Values for placeholders, or for any other tensor in place of its own.
+        """
+        find = self.graph._find
+        if not isinstance(feed_dict, dict | None) and not isinstance(feed_dict, Mapping):
+            raise TypeError(f"feed_dict must be a dict, but it is {reprlib.repr(feed_dict)}.")
+        feeds = {find(key): value for key, value in feed_dict.items()} if feed_dict else {}
+        if isinstance(fetches, Node):
+            return _to_numpy(self._compute((find(fetches),), feeds)[0])
+        outputs = tuple(sorted(set(map(find, leaves(fetches))), key=by_serial))
+        results = dict(zip(outputs, self._compute(outputs, feeds), strict=True))
+        return map_leaves(lambda fetch: _to_numpy(results[find(fetch)]), fetches)
+
+    def _compute(self, outputs: tuple[Node, ...], feeds: dict[Node, Any]) -> list[Any]:
+        inputs = tuple(sorted(feeds, key=by_serial))
+        arrays = [as_feed(feeds[node], node) for node in inputs]
+        with self._lock:
+            if self._closed:
+                raise RuntimeError(f"The session is closed, so it cannot run {list(outputs)}.")
+            program, compiled = self._compiled(outputs, inputs, *[x.shape for x in arrays])
+            words = None
+            if program.keys:
+                draws = {key: self._draws.get(key) or first_draw(key) for key in program.keys}
+                words = np.array([divmod(n % 2**64, 2**32) for n in draws.values()], np.uint32)
+            results, written, faults = compiled(
+                [*map(self._values.get, program.reads)], words, arrays
+            )
+            # Nothing is stored until the run is known to have worked.
+            for node, fault in zip(program.checks, faults, strict=True):
+                if np.asarray(fault):
+                    raise ValueError(f"Cannot compute {node}: {FAULTS[node.op][0]}.")
+            if written:
+                jax.block_until_ready((results, written))
+                self._values.update(zip(program.writes, written, strict=True))
+            if program.keys:
+                self._draws.update((key, n + 1) for key, n in draws.items())
+        return results
+
+    @contextlib.contextmanager
+    def as_default(self) -> Iterator[Self]:
+        """Makes this the session of `eval` and `run` in a `with` block, and leaves it open."""
+        with pushed(defaults.sessions, self):
+            yield self
+
+    def close(self) -> None:
+        """Frees the variables and the compiled functions."""
+        with self._lock:
+            self._closed = True
+            self._values.clear()
+            self._compiled.cache_clear()
+
+    def __enter__(self) -> Self:
+        self._as_default.enter_context(self.graph.as_default())
+        self._as_default.enter_context(self.as_default())
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._as_default.close()
+        self.close()
+
+
+class InteractiveSession(Session):
+    """A session that is the default one from now until it is closed."""
+
+    def __init__(self, target: Any = "", graph: Graph | None = None) -> None:
+        super().__init__(target, graph)
+        self._as_default.enter_context(self.as_default())
+        if self.graph is not get_default_graph():
+            self._as_default.enter_context(self.graph.as_default())
+
+    def close(self) -> None:
+        """Also ends its time as the default session."""
+        self._as_default.close()
+        super().close()
+
+
+def _compile(
+    outputs: tuple[Node, ...], inputs: tuple[Node, ...], *shapes: tuple[int, ...]
+) -> tuple[Program, Any]:
+    """Each set of shapes gets a jitted function of its own, so that the cache can drop it."""
+    for shape, node in zip(shapes, inputs, strict=True):
+        check_feed_shape(shape, node)
+    program = Program(outputs, inputs)
+    return program, jax.jit(lambda *args: tuple(program(*args)))
+
+
+def _to_numpy(value: jax.Array | None) -> Any:
+    """A copy, which the caller may write to, or a NumPy scalar."""
+    if value is None:
+        return None
+    array = np.array(value)
+    return array if array.ndim else array[()]

@@ -1,0 +1,211 @@
+"""Nodes as TensorFlow's tensors and operations, and `apply`, which every op is built with."""
+
+import types
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from jaxbatch.graph.node import Node, Shape
+from jaxbatch.graph.shapes import infer
+from jaxbatch.mini_tf.conversion import TensorShape, as_array, as_dtype, is_float, static_integer
+from jaxbatch.mini_tf.graphs import Graph, get_default_graph, get_default_session
+
+Spec = tuple[Shape, Any]
+
+
+def apply(op: str, name: str, *inputs: "Tensor", **params: Any) -> "Tensor":
+    """Adds an op of the table to its inputs' graph, or says why they do not fit."""
+    graph = graph_of(inputs)
+    try:
+        spec = infer(op, inputs, params)
+    except ValueError as error:
+        operands = " and ".join(map(str, inputs))
+        raise ValueError(f"Cannot build {name!r} from {operands}: {error}") from error.__cause__
+    return Tensor(graph, op, name, inputs, params, spec)
+
+
+class _Member(Node):
+    """A node that joins a graph when it is made."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        op: str,
+        name: str,
+        inputs: Sequence[Node] = (),
+        params: Mapping[str, Any] | None = None,
+        spec: Spec = (None, None),
+        after: Sequence[Node] = (),
+    ) -> None:
+        shape = None if spec[0] is None else TensorShape(spec[0])
+        params = types.MappingProxyType(dict(params or {}))
+        after = (*after, *graph._scope.after)
+        super().__init__(op, tuple(inputs), params, after, shape, spec[1], *graph._claim(name))
+        self.graph = graph
+        graph._nodes[self.name] = self
+
+    def _run(self, feed_dict: Any, session: Any) -> Any:
+        session = session or get_default_session()
+        if session is None:
+            raise ValueError(
+                f"There is no default session to run {self} in. Pass session=, or use "
+                "`with tf.Session():` or tf.InteractiveSession()."
+            )
+        return session.run(self, feed_dict)
+
+
+class Operation(_Member):
+    """A node that is run for its effect, and whose fetch gives `None`."""
+
+    def run(self, feed_dict: Any = None, session: Any = None) -> None:
+        """Runs it in `session`, or else in the default session."""
+        self._run(feed_dict, session)
+
+
+def _operator(op: str, name: str, reflected: bool = False, dtype: Any = None) -> Callable[..., Any]:
+    def method(self: "Tensor", other: Any) -> "Tensor":
+        return apply(op, name, *alike([other, self] if reflected else [self, other], dtype))
+
+    return method
+
+
+class Tensor(_Member):
+    """An array that a session can compute. It has a `name`, a `shape`, a `dtype` and a `graph`.
+
+    `==` tells whether two tensors are the same one, so that they can be the keys of a feed.
+    """
+
+    def eval(self, feed_dict: Any = None, session: Any = None) -> Any:
+        """Returns its value in `session`, or else in the default session."""
+        return self._run(feed_dict, session)
+
+    def get_shape(self) -> Any:
+        """Returns `shape`."""
+        return self.shape
+
+    def __add__(self, other: Any) -> "Tensor":
+        return apply("add", "add", *_summands(self, other))
+
+    def __radd__(self, other: Any) -> "Tensor":
+        return apply("add", "add", *_summands(self, other)[::-1])
+
+    __sub__, __rsub__ = _operator("subtract", "sub"), _operator("subtract", "sub", True)
+    __mul__, __rmul__ = _operator("multiply", "mul"), _operator("multiply", "mul", True)
+    __truediv__ = _operator("divide", "truediv")
+    __rtruediv__ = _operator("divide", "truediv", True)
+    __floordiv__ = _operator("floordiv", "floordiv")
+    __rfloordiv__ = _operator("floordiv", "floordiv", True)
+    __mod__, __rmod__ = _operator("mod", "mod"), _operator("mod", "mod", True)
+    __pow__, __rpow__ = _operator("pow", "pow"), _operator("pow", "pow", True)
+    __matmul__, __rmatmul__ = _operator("matmul", "matmul"), _operator("matmul", "matmul", True)
+    __lt__, __le__ = _operator("less", "Less"), _operator("less_equal", "LessEqual")
+    __gt__, __ge__ = _operator("greater", "Greater"), _operator("greater_equal", "GreaterEqual")
+    __and__ = __rand__ = _operator("logical_and", "and", dtype=bool)
+    __or__ = __ror__ = _operator("logical_or", "or", dtype=bool)
+    __xor__ = __rxor__ = _operator("not_equal", "xor", dtype=bool)
+    __array_ufunc__ = None  # makes `array * tensor` come here, rather than loop over the array
+
+    def __neg__(self) -> "Tensor":
+        return apply("negative", "Neg", self)
+
+    def __abs__(self) -> "Tensor":
+        return apply("abs", "Abs", self)
+
+    def __invert__(self) -> "Tensor":
+        return apply("logical_not", "LogicalNot", *alike([self], bool))
+
+    def __getitem__(self, index: Any) -> "Tensor":
+        if isinstance(index, Tensor) and index.shape == ():
+            return apply("gather", "strided_slice", self, index, axis=0)
+        parts = index if isinstance(index, tuple) else (index,)
+        return apply("slice", "strided_slice", self, index=tuple(map(self._index_part, parts)))
+
+    def _index_part(self, part: Any) -> Any:
+        what = f"An index of {self} (tf.gather takes arrays)"
+        if isinstance(part, slice):
+            ends = part.start, part.stop, part.step
+            return tuple(None if end is None else static_integer(what, end) for end in ends)
+        return part if part is None or part is ... else static_integer(what, part)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            f"{self} has no value yet, so it cannot be used as a bool. Use tf.where to choose "
+            "between values, `is not None` to see if it is set, or run it first."
+        )
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(f"{self} cannot be iterated over. Index it, or run it first.")
+
+    def __array__(self, *args: Any, **options: Any) -> NoReturn:
+        raise TypeError(f"{self} has no value yet, so it is not an array. Run it first.")
+
+
+def convert_to_tensor(value: Any, dtype: Any = None, name: str | None = None) -> Tensor:
+    """Returns a tensor as it is, stacks a list that holds tensors, and makes others constants."""
+    dtype = None if dtype is None else as_dtype(dtype)
+    if isinstance(value, Node):
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{value} has no value. Run it, or pass it to tf.group.")
+        if dtype is not None and value.dtype != dtype:
+            raise TypeError(f"{value} is used where {dtype} is needed. Use tf.cast.")
+        return value
+    if _first_node([value]) is not None:
+        return apply("stack", name or "packed", *alike(value, dtype), axis=0)
+    array = as_array(value, dtype, "A constant")
+    spec = array.shape, array.dtype
+    return Tensor(get_default_graph(), "constant", name or "Const", (), {"value": array}, spec)
+
+
+def alike(values: Sequence[Any], dtype: Any = None) -> list[Tensor]:
+    """Returns tensors of one dtype and one graph: those of the first tensor among `values`."""
+    first = _first_node(values)
+    if first is None and dtype is None:
+        natural = [as_array(value, None, "A constant").dtype for value in values]
+        dtype = next(filter(is_float, natural), natural[0])
+    elif first is not None and dtype is None:
+        dtype = first.dtype
+    with graph_of(values).as_default():
+        return [convert_to_tensor(value, dtype) for value in values]
+
+
+def separately(*values: Any) -> list[Tensor]:
+    """Returns tensors of one graph, each with its own dtype."""
+    with graph_of(values).as_default():
+        return [convert_to_tensor(value) for value in values]
+
+
+def graph_of(values: Sequence[Any]) -> Graph:
+    """Returns the graph that the tensors among `values` share, or else the default graph."""
+    first = _first_node(values)
+    graph = get_default_graph() if first is None else first.graph
+    for value in values:
+        if isinstance(value, Node):
+            graph._find(value)
+    return graph
+
+
+def _first_node(values: Iterable[Any]) -> Any:
+    for value in values:
+        found = _first_node(value) if isinstance(value, list | tuple) else value
+        if isinstance(found, Node):
+            return found
+    return None
+
+
+def _summands(tensor: Tensor, other: Any) -> list[Tensor]:
+    """`+` alone adds integers to floats, as the legacy interface did and TensorFlow does not."""
+    if isinstance(other, Tensor):
+        pair = [tensor, other]
+    elif is_float(tensor.dtype) or _first_node([other]) is not None or not _holds_floats(other):
+        return alike([tensor, other])
+    else:
+        pair = separately(tensor, other)
+    dtype = next((x.dtype for x in pair if is_float(x.dtype)), None)
+    if dtype is not None:
+        pair = [x if is_float(x.dtype) else apply("cast", "Cast", x, dtype=dtype) for x in pair]
+    return alike(pair)
+
+
+def _holds_floats(value: Any) -> bool:
+    return is_float(np.asarray(value).dtype)

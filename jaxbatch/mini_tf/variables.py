@@ -1,0 +1,148 @@
+"""Variables, and the ops that change them. Their values live in sessions."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from jaxbatch.graph.node import compatible
+from jaxbatch.mini_tf.conversion import as_dtype, is_float, known_shape
+from jaxbatch.mini_tf.flow import AUTO_REUSE, group
+from jaxbatch.mini_tf.graphs import get_default_graph
+from jaxbatch.mini_tf.initial_values import random_uniform_initializer, zeros_initializer
+from jaxbatch.mini_tf.tensors import Operation, Tensor, alike, apply, convert_to_tensor, graph_of
+
+
+class Variable(Tensor):
+    """A tensor that keeps its value from one run of a session to the next.
+
+    Attributes:
+        initial_value: The tensor that it starts from.
+        initializer: The operation that sets it to that.
+        trainable: Whether optimizers update it by default.
+    """
+
+    def __init__(
+        self,
+        initial_value: Any,
+        trainable: bool = True,
+        *,
+        name: str | None = None,
+        dtype: Any = None,
+    ) -> None:
+        graph, name = graph_of([initial_value]), name or "Variable"
+        with graph._within(after=()):  # or reading it would run the block's dependencies
+            value = initial_value() if callable(initial_value) else initial_value
+            value = convert_to_tensor(value, dtype)
+            if value.shape is None or None in value.shape:
+                raise ValueError(f"Variable {name!r} needs every size, but it starts as {value}.")
+            super().__init__(graph, "variable", name, spec=(value.shape, value.dtype))
+        with graph._within(after=(), op_prefix=f"{self.name}/"):
+            params = {"shape": self.shape}
+            self.initializer = Operation(graph, "initialize", "Assign", (self, value), params)
+        self.initial_value, self.trainable = value, bool(trainable)
+        graph.variables.append(self)
+
+    def assign(self, value: Any, *, name: str | None = None) -> Tensor:
+        """Returns `tf.assign(self, value)`, which does nothing until it is run."""
+        return assign(self, value, name=name)
+
+    def assign_add(self, delta: Any, *, name: str | None = None) -> Tensor:
+        """Returns `tf.assign_add(self, delta)`."""
+        return assign_add(self, delta, name=name)
+
+    def assign_sub(self, delta: Any, *, name: str | None = None) -> Tensor:
+        """Returns `tf.assign_sub(self, delta)`."""
+        return assign_sub(self, delta, name=name)
+
+    def initialized_value(self) -> Tensor:
+        """Returns the variable itself, from which another may start."""
+        return self
+
+
+def assign(ref: Variable, value: Any, *, name: str | None = None) -> Tensor:
+    """Returns the op that sets a variable, and gives its new value."""
+    return _update("assign", name or "Assign", ref, value)
+
+
+def assign_add(ref: Variable, value: Any, *, name: str | None = None) -> Tensor:
+    """Returns the op that adds to a variable, and gives its new value."""
+    return _update("assign_add", name or "AssignAdd", ref, value)
+
+
+def assign_sub(ref: Variable, value: Any, *, name: str | None = None) -> Tensor:
+    """Returns the op that subtracts from a variable, and gives its new value."""
+    return _update("assign_sub", name or "AssignSub", ref, value)
+
+
+def _update(op: str, name: str, ref: Any, value: Any) -> Tensor:
+    return apply(op, name, *alike([require_variable(ref), value]), shape=ref.shape)
+
+
+def require_variable(value: Any) -> Variable:
+    if not isinstance(value, Variable):
+        raise TypeError(f"Only a variable can be updated, but this is {value!r}. Use tf.Variable.")
+    return value
+
+
+def get_variable(
+    name: str,
+    shape: Any = None,
+    dtype: Any = None,
+    initializer: Any = None,
+    *,
+    trainable: bool = True,
+) -> Variable:
+    """Makes the variable of this name, or finds it under a `variable_scope` that reuses.
+
+    Args:
+        initializer: An initializer, called or not, or else the value itself. By default floats
+            start uniform in [0, 1), and others at 0.
+    """
+    graph = get_default_graph()
+    path, reuse = graph._scope.variable_prefix + name, graph._scope.reuse
+    shape = None if shape is None else known_shape(shape, f"Variable {path!r}")
+    variable = graph._shared.get(path)
+    if variable is not None and not reuse:
+        raise ValueError(
+            f"Variable {path!r} already exists. Choose another name, or share it under "
+            "tf.variable_scope(..., reuse=True)."
+        )
+    if variable is None and reuse and reuse is not AUTO_REUSE:
+        raise ValueError(f"Variable {path!r} does not exist yet. Use reuse=tf.AUTO_REUSE.")
+    with graph._within(after=(), op_prefix=f"{path}/Initializer/"):
+        value = variable if variable is not None else _initial_value(initializer, shape, dtype)
+        value = convert_to_tensor(value, dtype)
+    if not compatible(value.shape, shape):
+        raise ValueError(f"Variable {path!r} should have shape {shape}, but it gets {value}.")
+    if variable is None:
+        with graph._within(op_prefix=""):
+            variable = graph._shared[path] = Variable(value, trainable, name=path)
+    return variable
+
+
+def _initial_value(initializer: Any, shape: Any, dtype: Any) -> Any:
+    dtype = as_dtype("float32" if dtype is None else dtype)
+    if initializer is None:
+        initializer = random_uniform_initializer if is_float(dtype) else zeros_initializer
+    if isinstance(initializer, type):
+        initializer = initializer()
+    return initializer(shape or (), dtype=dtype) if callable(initializer) else initializer
+
+
+def global_variables(scope: str | None = None) -> list[Variable]:
+    """Lists the default graph's variables, or those whose names start with `scope`."""
+    return [v for v in get_default_graph().variables if v.name.startswith(scope or "")]
+
+
+def trainable_variables(scope: str | None = None) -> list[Variable]:
+    """Lists those of `global_variables` that optimizers update by default."""
+    return [variable for variable in global_variables(scope) if variable.trainable]
+
+
+def variables_initializer(var_list: Iterable[Variable], name: str = "init") -> Operation:
+    """Returns the operation that initialises these variables."""
+    return group([require_variable(variable).initializer for variable in var_list], name=name)
+
+
+def global_variables_initializer() -> Operation:
+    """Returns the operation that initialises every variable made so far."""
+    return variables_initializer(global_variables())

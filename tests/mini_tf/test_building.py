@@ -1,0 +1,165 @@
+"""The legacy interface, variables and layers, and mistakes made while building a graph."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import jaxbatch.mini_tf as tf
+from tests.helpers import ROOT
+
+
+def test_tensors_print_and_add_as_in_the_legacy_interface(session):
+    total = tf.constant(1.5) + 2
+    assert str(total) == 'Tensor("add", shape=(), dtype=float32)'
+    assert (total.name, total.shape, total.dtype) == ("add", (), tf.float32)
+    mixed = session.run([tf.constant(1) + 0.5, 0.5 + tf.constant(1), tf.constant(1) + total])
+    assert mixed == [1.5, 1.5, 4.5]
+
+
+def test_both_orders_of_arguments(session):
+    for c in [
+        tf.constant(3, [2], tf.float32),
+        tf.constant(3, tf.float32, (2,), "c"),
+        tf.constant(3, 2, dtype="float"),
+        tf.constant(3, np.float32, shape=2),
+        tf.constant(val=[3, 3], shape=[None], dtype=float),
+    ]:
+        np.testing.assert_array_equal(c.eval(), np.float32([3, 3]), strict=True)
+    assert tf.random_uniform(3, tf.float16).dtype == tf.float16
+    assert tf.random_uniform().shape == ()
+    assert tf.placeholder(tf.float32, 3).shape == (3,)
+
+
+def test_a_session_works_outside_its_graphs_block_until_a_reset():
+    with tf.Graph().as_default() as graph:
+        x, v, session = tf.placeholder(tf.float32), tf.Variable(1.0), tf.Session()
+    y = x + 1
+    assert session.run(y, {x: [[2]]}).tolist() == [[3]]
+    assert graph.variables == [v]
+    graph.reset()
+    assert graph.variables == []
+    with pytest.raises(ValueError, match="before a reset"):
+        session.run(y, {x: [[2]]})
+
+
+def test_default_and_shared_initializers(session):
+    tf.set_random_seed(0)
+    shared = tf.random_uniform_initializer()
+    layer, x = tf.layers.Dense(100), tf.placeholder(tf.float32, [None, 50])
+    outputs = [layer(x), layer(x), layer(x[0])]
+    uniform = [tf.get_variable("a", 100), layer.weights, layer.biases]
+    uniform += [tf.get_variable(name, 100, initializer=shared) for name in "bc"]
+    tf.layers.dense(x, 100, name="glorot")
+    tf.global_variables_initializer().run()
+    values = session.run(uniform)
+    assert all(0 <= v.min() < 0.1 and 0.9 < v.max() < 1 for v in values)
+    assert len({v.flat[0] for v in values}) == 5
+    for output in session.run(outputs, {x: np.ones((1, 50))}):
+        np.testing.assert_allclose(output.ravel(), values[1].sum(0) + values[2], 1e-5)
+    kernel, bias = session.run(tf.trainable_variables("glorot"))
+    np.testing.assert_allclose([kernel.min(), kernel.max(), abs(bias).max()], [-0.2, 0.2, 0], 0.01)
+
+
+def test_other_initializers(session):
+    starts = [tf.ones_initializer, tf.random_normal_initializer(3, 0), [4.0, 4.0]]
+    starts += [tf.truncated_normal_initializer(5, 0), lambda shape, dtype: np.full(shape, 6)]
+    variables = [tf.get_variable(f"v{n}", [2], tf.float32, start) for n, start in enumerate(starts)]
+    tf.variables_initializer(variables).run()
+    assert np.array(session.run(variables)).T.tolist() == [[1, 3, 4, 5, 6]] * 2
+
+
+def test_variable_scopes_share_variables():
+    x = tf.ones([1, 2])
+    for reuse in (tf.AUTO_REUSE, True, tf.AUTO_REUSE):
+        with tf.variable_scope("net", reuse=reuse):
+            tf.layers.dense(tf.layers.dense(x, 3, use_bias=False), 4, use_bias=False)
+    tf.layers.dense(x, 3, use_bias=False, name="net/dense", reuse=True)
+    assert [v.name for v in tf.global_variables()] == ["net/dense/kernel", "net/dense_1/kernel"]
+    with pytest.raises(ValueError, match="'net/dense/kernel' already exists"):
+        tf.get_variable("net/dense/kernel", [2, 3])
+    with pytest.raises(ValueError, match=r"should have shape \(2, 9\)"):
+        tf.layers.dense(x, 9, name="net/dense", reuse=True)
+    with pytest.raises(ValueError, match="'new/kernel' does not exist"):
+        tf.layers.dense(x, 3, name="new", reuse=True)
+
+
+@pytest.mark.parametrize(("x64", "bits"), [(False, 32), (True, 64)])
+def test_wide_dtypes_follow_x64(x64, bits):
+    with jax.enable_x64(x64), tf.Session() as session:
+        x = tf.placeholder(tf.float64, [None])
+        wide = [x * 0.1, tf.argmax(x), tf.constant(1) / 3]
+        narrow = [tf.constant(1.0) * 2, tf.reduce_sum([1, 2]), tf.zeros(1, "float")]
+        dtypes = [value.dtype for value in session.run(wide + narrow, {x: [1]})]
+    assert dtypes == [tensor.dtype for tensor in wide + narrow]
+    assert dtypes == [f"float{bits}", f"int{bits}", f"float{bits}", "float32", "int32", "float32"]
+
+
+def test_narrow_indices_do_not_wrap(session):
+    index = tf.constant(200, tf.uint8)
+    found = session.run([tf.gather(np.arange(300), index), tf.one_hot(index, 500)])
+    assert (found[0], np.flatnonzero(found[1]).tolist()) == (200, [200])
+
+
+def foreign():
+    with tf.Graph().as_default():
+        return tf.constant(1.0, name="far")
+
+
+@pytest.mark.parametrize(
+    ("mistake", "error", "message"),
+    [
+        (lambda x: bool(x > 0), TypeError, '"Greater".* as a bool'),
+        (list, TypeError, '"x".* iterated'),
+        (np.asarray, TypeError, '"x".* not an array'),
+        (lambda x: x + foreign(), ValueError, '"far".* another graph'),
+        (lambda x: tf.group(x, foreign()), ValueError, '"far".* another graph'),
+        (lambda x: tf.gradients(x, foreign()), ValueError, '"far".* another graph'),
+        (lambda x: x * tf.constant(1, name="n"), TypeError, '"n".* tf.cast'),
+        (lambda x: x & x, TypeError, '"x".* bool is needed'),
+        (lambda x: tf.no_op() * x, TypeError, '"NoOp".* no value'),
+        (lambda x: x[[0, 1]], TypeError, '"x".*tf.gather'),
+        (lambda x: tf.reshape(x, [tf.shape(x)[0], -1]), TypeError, "known when the graph is built"),
+        (lambda x: tf.zeros(tf.shape(x)), TypeError, "known when the graph is built"),
+        (lambda x: tf.random_normal(x.shape), ValueError, "needs every size"),
+        (lambda x: tf.random_uniform([], 3, 3, tf.int32), ValueError, "maxval above 3"),
+        (tf.Variable, ValueError, 'needs every size.*"x"'),
+        (lambda x: tf.assign(x, 1), TypeError, 'Only a variable.*"x"'),
+        (lambda x: tf.layers.dense(x[:, 0], 1), ValueError, "last size is known"),
+        (lambda x: tf.nn.dropout(x, 1.5), ValueError, "from 0 to 1, but it is 1.5"),
+        (lambda x: tf.nn.dropout(x, 0.5, rate=0.5), ValueError, "not both"),
+        (lambda x: tf.where(x > 0), TypeError, "docs/mini_tf.md"),
+        (lambda x: tf.cast(x, "string"), TypeError, "'string'.*docs/mini_tf.md"),
+        (lambda x: tf.constant(2**40), ValueError, "1099511627776.*jax_enable_x64"),
+        (lambda x: tf.constant(1e300), ValueError, "float32 cannot"),
+        (lambda x: tf.constant(1) * 0.5, ValueError, "0.5, which int32 cannot"),
+        (lambda x: tf.constant([1, 2, 3], shape=[2]), ValueError, "3 elements"),
+        (lambda x: tf.train.AdamOptimizer().minimize(x), ValueError, "no variable"),
+        (
+            lambda x: tf.train.AdamOptimizer().minimize(x + tf.floor(tf.Variable(1.0, name="v"))),
+            ValueError,
+            "No gradient reaches any of .'v'",
+        ),
+    ],
+)
+def test_mistakes_say_what_is_wrong(mistake, error, message):
+    with pytest.raises(error, match=message):
+        mistake(tf.placeholder(tf.float32, [None, 3], name="x"))
+
+
+MODULES = {"": tf, "nn.": tf.nn, "layers.": tf.layers, "losses.": tf.losses, "train.": tf.train}
+
+
+@pytest.mark.parametrize("prefix", MODULES)
+def test_an_unsupported_name_points_to_the_table(prefix):
+    with pytest.raises(AttributeError, match=f"tf.{prefix}conv2d.*docs/mini_tf.md"):
+        _ = MODULES[prefix].conv2d
+
+
+def test_the_table_in_the_manual_lists_exactly_what_is_supported():
+    page = (ROOT / "docs" / "mini_tf.md").read_text(encoding="utf-8")
+    table = page.split("## What is supported")[1].split("\n#")[0]
+    listed = set(re.findall(r"`([\w.]+)`", "".join(re.findall(r"^\|.*", table, re.MULTILINE))))
+    names = {prefix + name for prefix, module in MODULES.items() for name in module.__all__}
+    assert listed == names - {"nn", "layers", "losses", "train"}
