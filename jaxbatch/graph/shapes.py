@@ -45,8 +45,7 @@ def _infer(
         if len({result.ndim for result in trials.results}) > 1:
             return None, trials.results[0].dtype
     if not trials.results:
-        reason = re.sub(rf"\b{trials.large}\b", "None", str(trials.error))
-        raise ValueError(reason) from trials.error
+        raise ValueError(re.sub(r"\b[1-9]\d*\b", trials.hide, str(trials.error))) from trials.error
     axes = zip(*(result.shape for result in trials.results), strict=True)
     return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in axes), trials.results[
         0
@@ -98,6 +97,10 @@ class _Trials:
             for sizes in [*together, *itertools.islice(changes, 1, most)]:
                 self._works(shapes, sizes)
 
+    def hide(self, number: re.Match[str]) -> str:
+        """Keeps trial sizes, which the user never wrote, out of an error's text."""
+        return number[0] if int(number[0]) % self.large else "None"
+
     def _guesses(self, shapes: Shapes, count: int) -> Iterator[Sizes]:
         """First what other inputs have on the same axis, then any size that the op mentions."""
         axes = [(axis - len(shape), n) for shape in shapes for axis, n in enumerate(shape)]
@@ -106,6 +109,7 @@ class _Trials:
         # What is left for an unknown size, if the parameters are a shape to reshape to.
         rest = [self.product // math.prod(filter(None, shape)) for shape in shapes]
         sizes = [self.large, *(n for _, n in axes if n is not None), *filter(None, rest), 1]
+        sizes.append(self.large * 1024)  # for a lifted function that cuts an axis into blocks
         yield from itertools.product(dict.fromkeys(sizes), repeat=count)
 
     def _works(self, shapes: Shapes, sizes: Sizes) -> bool:
@@ -114,9 +118,15 @@ class _Trials:
             jax.ShapeDtypeStruct([next(unknown) if n is None else n for n in shape], dtype)
             for shape, dtype in zip(shapes, self.dtypes, strict=True)
         ]
+        result = jax.eval_shape(lambda *args: self._attempt(args), *specs)
+        if result is not None:
+            self.results.append(result)
+        return result is not None
+
+    def _attempt(self, args: Sequence[Any]) -> Any:
+        """Catches inside the trace, since JAX takes milliseconds over each error that leaves."""
         try:
-            self.results.append(jax.eval_shape(lambda *xs: call(self.op, xs, self.params), *specs))
+            return call(self.op, args, self.params)
         except Exception as error:  # a lifted function may refuse a size in any way
             self.error = self.error or error
-            return False
-        return True
+            return None

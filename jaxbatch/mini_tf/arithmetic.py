@@ -14,18 +14,18 @@ def _label(op: str) -> str:
     return op.title().replace("_", "")
 
 
-def unary(op: str, label: str | None = None, dtype: Any = None) -> Op:
+def _unary(op: str, label: str | None = None, dtype: Any = None) -> Op:
     def function(x: Any, name: str | None = None) -> Tensor:
         return apply(op, name or label or _label(op), convert_to_tensor(x, dtype))
 
-    return _named(function, op, "of each element")
+    return named(function, op, "of each element")
 
 
 def _binary(op: str, label: str | None = None, dtype: Any = None) -> Op:
     def function(x: Any, y: Any, name: str | None = None) -> Tensor:
         return apply(op, name or label or _label(op), *alike([x, y], dtype))
 
-    return _named(function, op, "of each pair of elements, with broadcasting")
+    return named(function, op, "of each pair of elements, with broadcasting")
 
 
 def _reduction(op: str, dtype: Any = None) -> Op:
@@ -46,7 +46,7 @@ def _reduction(op: str, dtype: Any = None) -> Op:
             keepdims=bool(either("keepdims", keepdims, "keep_dims", keep_dims)),
         )
 
-    return _named(function, op, "over `axis`, by default over every axis")
+    return named(function, op, "over `axis`, by default over every axis")
 
 
 def _search(op: str, label: str) -> Op:
@@ -58,13 +58,15 @@ def _search(op: str, label: str) -> Op:
         output_type: Any = "int64",
     ) -> Tensor:
         axis = static_integer("axis", either("axis", axis, "dimension", dimension, default=0))
-        x = convert_to_tensor(input)
-        return apply(op, name or label, x, axis=axis, dtype=as_dtype(output_type))
+        dtype = as_dtype(output_type)
+        if dtype not in ("int32", "int64"):
+            raise TypeError(f"output_type must be int32 or int64, but it is {dtype}.")
+        return apply(op, name or label, convert_to_tensor(input), axis=axis, dtype=dtype)
 
-    return _named(function, op, "along `axis`, by default axis 0")
+    return named(function, op, "along `axis`, by default axis 0")
 
 
-def _named(function: Op, op: str, detail: str) -> Op:
+def named(function: Op, op: str, detail: str) -> Op:
     function.__name__ = function.__qualname__ = op
     function.__doc__ = f"TensorFlow's `{op}` {detail}."
     return function
@@ -96,26 +98,26 @@ greater = _binary("greater")
 greater_equal = _binary("greater_equal")
 logical_and = _binary("logical_and", dtype=bool)
 logical_or = _binary("logical_or", dtype=bool)
-logical_not = unary("logical_not", dtype=bool)
-is_nan = unary("is_nan")
+logical_not = _unary("logical_not", dtype=bool)
+is_nan = _unary("is_nan")
 
-negative = unary("negative", "Neg")
-abs = unary("abs")
-sign = unary("sign")
-square = unary("square")
-sqrt = unary("sqrt")
-rsqrt = unary("rsqrt")
-reciprocal = unary("reciprocal")
-exp = unary("exp")
-log = unary("log")
-log1p = unary("log1p", "Log1p")
-sin = unary("sin")
-cos = unary("cos")
-tanh = unary("tanh")
-sigmoid = unary("sigmoid")
-floor = unary("floor")
-ceil = unary("ceil")
-round = unary("round")
+negative = _unary("negative", "Neg")
+abs = _unary("abs")
+sign = _unary("sign")
+square = _unary("square")
+sqrt = _unary("sqrt")
+rsqrt = _unary("rsqrt")
+reciprocal = _unary("reciprocal")
+exp = _unary("exp")
+log = _unary("log")
+log1p = _unary("log1p", "Log1p")
+sin = _unary("sin")
+cos = _unary("cos")
+tanh = _unary("tanh")
+sigmoid = _unary("sigmoid")
+floor = _unary("floor")
+ceil = _unary("ceil")
+round = _unary("round")
 
 reduce_sum = _reduction("reduce_sum")
 reduce_prod = _reduction("reduce_prod")

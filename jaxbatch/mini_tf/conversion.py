@@ -16,6 +16,10 @@ from jaxbatch.mini_tf.unsupported import SEE_TABLE
 class TensorShape(tuple[int | None, ...]):
     """A tuple of sizes, with `None` for one that only a run will tell."""
 
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return TensorShape(found) if isinstance(index, slice) else found
+
     def as_list(self) -> list[int | None]:
         """The sizes as a list."""
         return list(self)
@@ -28,6 +32,7 @@ class TensorShape(tuple[int | None, ...]):
 
 def as_shape(shape: Any) -> TensorShape:
     """Takes an integer or a sequence of them, which may hold `None`."""
+    shape = _unwrapped(shape)
     if isinstance(shape, str) or not np.iterable(shape):
         shape = [shape]
     return TensorShape(None if n is None else static_integer("A size", n, 0) for n in shape)
@@ -43,20 +48,18 @@ def known_shape(shape: Any, user: str) -> tuple[int, ...]:
 
 def static_integer(name: str, value: Any, low: int = -(2**63)) -> int:
     """Returns a size, an axis or an index, which JAX must know before it compiles."""
+    value = _unwrapped(value)
     if isinstance(value, Node):
-        if value.op != "constant":
-            raise TypeError(
-                f"{name} must be known when the graph is built, but it is {value}. Use an integer, "
-                "-1 in reshape, zeros_like, or tf.lift with a function that reads x.shape."
-            )
-        value = value.params["value"]
+        raise TypeError(
+            f"{name} must be known when the graph is built, but it is {value}. Use an integer, "
+            "-1 in reshape, zeros_like, or tf.lift with a function that reads x.shape."
+        )
     return arguments.integer(name, value, low)
 
 
 def static_integers(name: str, values: Any, low: int = -(2**63)) -> tuple[int, ...]:
     """Like `static_integer`, for one or several."""
-    if isinstance(values, Node) and values.op == "constant":
-        values = values.params["value"]
+    values = _unwrapped(values)
     several: Iterable[Any] = values if np.iterable(values) else [values]
     return tuple(static_integer(name, value, low) for value in several)
 
@@ -126,6 +129,10 @@ def as_feed(value: Any, node: Node) -> Any:
 def check_feed_shape(shape: tuple[int, ...], node: Node) -> None:
     if not compatible(shape, node.shape):
         raise ValueError(f"The value for {node} has shape {shape}. Give it the tensor's shape.")
+
+
+def _unwrapped(value: Any) -> Any:
+    return value.params["value"] if isinstance(value, Node) and value.op == "constant" else value
 
 
 def _is_real(dtype: np.dtype) -> bool:

@@ -116,9 +116,8 @@ def lift(function: Callable[..., Any]) -> Callable[..., Any]:
         def result(place: int, *arrays: Array) -> Array:
             nonlocal result_layout
             values = iter(arrays)
-            args, options = layout.unflatten(
-                next(values) if isinstance(part, Node) else part for part in parts
-            )
+            filled = [next(values) if isinstance(part, Node) else part for part in parts]
+            args, options = jax.tree.unflatten(layout, filled)
             results, result_layout = jax.tree.flatten(function(*args, **options))
             if not results:
                 raise ValueError("The function returns no array.")

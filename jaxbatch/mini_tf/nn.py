@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxbatch.mini_tf.arithmetic import either, reduce_sum, sigmoid, square, tanh, unary
+from jaxbatch.mini_tf.arithmetic import Op, either, named, reduce_sum, sigmoid, square, tanh
 from jaxbatch.mini_tf.arrays import cast, gather
 from jaxbatch.mini_tf.conversion import is_number, static_integer
 from jaxbatch.mini_tf.flow import stop_gradient
@@ -18,10 +18,18 @@ __all__ = [
 ]  # fmt: skip
 __getattr__ = refuse_names("tf.nn")
 
-relu = unary("relu")
-relu6 = unary("relu6")
-elu = unary("elu")
-softplus = unary("softplus")
+
+def _activation(op: str) -> Op:
+    def function(features: Any, name: str | None = None) -> Tensor:
+        return apply(op, name or op.title(), convert_to_tensor(features))
+
+    return named(function, op, "of each element")
+
+
+relu = _activation("relu")
+relu6 = _activation("relu6")
+elu = _activation("elu")
+softplus = _activation("softplus")
 
 
 def leaky_relu(features: Any, alpha: Any = 0.2, name: str | None = None) -> Tensor:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import reprlib
 import threading
 from collections.abc import Iterator, Mapping
@@ -20,6 +21,8 @@ from jaxbatch.mini_tf.randomness import first_draw
 from jaxbatch.mini_tf.unsupported import SEE_TABLE
 
 MOST_COMPILED = 64
+
+_shape_of = operator.attrgetter("shape")
 
 
 class Session:
@@ -57,10 +60,15 @@ class Session:
             fetches: Tensors, operations or their names, which may nest in lists, tuples and dicts.
             feed_dict: Values for placeholders, or for any other tensor in place of its own.
         """
-        find = self.graph._find
-        if not isinstance(feed_dict, dict | None) and not isinstance(feed_dict, Mapping):
-            raise TypeError(f"feed_dict must be a dict, but it is {reprlib.repr(feed_dict)}.")
-        feeds = {find(key): value for key, value in feed_dict.items()} if feed_dict else {}
+        find, feeds = self.graph._find, {}
+        if feed_dict is not None:
+            if not hasattr(feed_dict, "items"):
+                raise TypeError(f"feed_dict must be a dict, but it is {reprlib.repr(feed_dict)}.")
+            for key, value in feed_dict.items():
+                node = find(key)
+                feeds[node] = as_feed(value, node)
+        if len(feeds) > 1:  # in one order, so that another order does not compile again
+            feeds = {node: feeds[node] for node in sorted(feeds, key=by_serial)}
         if isinstance(fetches, Node):
             return _to_numpy(self._compute((find(fetches),), feeds)[0])
         outputs = tuple(sorted(set(map(find, leaves(fetches))), key=by_serial))
@@ -68,23 +76,21 @@ class Session:
         return map_leaves(lambda fetch: _to_numpy(results[find(fetch)]), fetches)
 
     def _compute(self, outputs: tuple[Node, ...], feeds: dict[Node, Any]) -> list[Any]:
-        inputs = tuple(sorted(feeds, key=by_serial))
-        arrays = [as_feed(feeds[node], node) for node in inputs]
+        """Small graphs take 100 µs, so this skips each step that a program does not need."""
+        arrays = [*feeds.values()]
         with self._lock:
             if self._closed:
                 raise RuntimeError(f"The session is closed, so it cannot run {list(outputs)}.")
-            program, compiled = self._compiled(outputs, inputs, *[x.shape for x in arrays])
+            program, compiled = self._compiled(outputs, tuple(feeds), *map(_shape_of, arrays))
             words = None
             if program.keys:
                 draws = {key: self._draws.get(key) or first_draw(key) for key in program.keys}
                 words = np.array([divmod(n % 2**64, 2**32) for n in draws.values()], np.uint32)
-            results, written, faults = compiled(
-                [*map(self._values.get, program.reads)], words, arrays
-            )
+            variables = [*map(self._values.get, program.reads)]
+            results, written, faults = compiled(variables, words, arrays)
             # Nothing is stored until the run is known to have worked.
-            for node, fault in zip(program.checks, faults, strict=True):
-                if np.asarray(fault):
-                    raise ValueError(f"Cannot compute {node}: {FAULTS[node.op][0]}.")
+            if faults:
+                _raise_faults(program.checks, faults)
             if written:
                 jax.block_until_ready((results, written))
                 self._values.update(zip(program.writes, written, strict=True))
@@ -138,6 +144,12 @@ def _compile(
         check_feed_shape(shape, node)
     program = Program(outputs, inputs)
     return program, jax.jit(lambda *args: tuple(program(*args)))
+
+
+def _raise_faults(nodes: list[Node], faults: list[jax.Array]) -> None:
+    for node, fault in zip(nodes, faults, strict=True):
+        if np.asarray(fault):
+            raise ValueError(f"Cannot compute {node}: {FAULTS[node.op][0]}.")
 
 
 def _to_numpy(value: jax.Array | None) -> Any:

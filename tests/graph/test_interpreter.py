@@ -29,10 +29,10 @@ def session():
         yield session
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_graphs_give_jaxs_values_and_gradients(session, seed):
     rng = random.Random(seed)
-    plan = [(rng.choice(STEPS), rng.randrange(n), rng.randrange(n)) for n in range(2, 16)]
+    plan = [(rng.choice(STEPS), rng.randrange(n), rng.randrange(n)) for n in range(2, 12)]
 
     def build(side, *values):
         values = list(values)

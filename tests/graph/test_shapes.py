@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 import jaxbatch.mini_tf as tf
@@ -35,6 +37,10 @@ def build(function, shapes):
         (lambda *xs: tf.concat(xs, 0), [(N, N, N), (2, 3, 4)], (N, 3, 4)),
         (lambda *xs: tf.stack(xs), [N, N, N], N),
         (lambda *xs: tf.add_n(xs), [(N, N), (N, N), (N, 3)], (N, 3)),
+        (tf.lift(lambda x: x.reshape(-1, 64)), [(N,)], (N, 64)),
+        (lambda x: tf.zeros(tf.constant([2, 3])), [()], (2, 3)),
+        (lambda x: tf.zeros(x.shape[1:].as_list()), [(N, 2, 3)], (2, 3)),
+        (lambda x: tf.nn.relu(features=x), [(N, 2)], (N, 2)),
         (lambda x: tf.argmax(x, 3), [N], N),
     ],
 )
@@ -63,4 +69,4 @@ def test_static_shapes(function, shapes, expected):
 def test_mismatched_shapes_fail_when_the_op_is_built(function, shapes):
     with pytest.raises(ValueError, match=r"Cannot build '\w+' from .*Tensor\(") as error:
         build(function, shapes)
-    assert "840" not in str(error.value)  # the size that stood in for None
+    assert not re.search(r"\d{3}", str(error.value))  # a size that stood in for None

@@ -55,10 +55,10 @@ def softmax_regression(tf):
 def multilayer_perceptron(tf):
     images, labels = classes(200, 20, 5)
     x, y = tf.placeholder(tf.float32, [None, 20]), tf.placeholder(tf.int64, [None])
-    keep_prob, hidden = tf.placeholder(tf.float32), x
+    keep_prob = tf.placeholder(tf.float32)
+    hidden = tf.nn.dropout(x, keep_prob)
     for seed, (units, activation) in enumerate([(32, tf.nn.relu), (16, tf.tanh), (5, None)], 4):
         start = tf.constant_initializer(0.3 * numbers(int(hidden.shape[1]), units, seed=seed))
-        hidden = tf.nn.dropout(hidden, keep_prob)
         hidden = tf.layers.dense(hidden, units, activation, kernel_initializer=start)
     loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels=y, logits=hidden))
     step = tf.train.AdamOptimizer(0.01).minimize(loss)

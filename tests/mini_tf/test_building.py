@@ -124,6 +124,7 @@ def foreign():
         (lambda x: tf.zeros(tf.shape(x)), TypeError, "known when the graph is built"),
         (lambda x: tf.random_normal(x.shape), ValueError, "needs every size"),
         (lambda x: tf.random_uniform([], 3, 3, tf.int32), ValueError, "maxval above 3"),
+        (lambda x: tf.argmax(x, output_type=tf.uint8), TypeError, "int32 or int64"),
         (tf.Variable, ValueError, 'needs every size.*"x"'),
         (lambda x: tf.assign(x, 1), TypeError, 'Only a variable.*"x"'),
         (lambda x: tf.layers.dense(x[:, 0], 1), ValueError, "last size is known"),
