@@ -16,6 +16,7 @@ from benchmarks.workloads.sequences import Sequences
 from benchmarks.workloads.tokens import Tokens
 
 WORKLOADS = {kind.name: kind for kind in (Bytes, Sequences, Images, Tokens)}
+CACHES = {"": {}, ", cache off": {"cache_bytes": 0}}
 
 
 def run(settings: Settings, name: str) -> Iterator[Result]:

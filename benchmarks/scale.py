@@ -1,16 +1,13 @@
 """What must stay flat on a large corpus: memory, compilations and the cost of a far step."""
 
-import multiprocessing
-import resource
-import sys
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import jax
 
 import jaxbatch as jb
+from benchmarks.processes import in_new_process, peak_bytes
 from benchmarks.timing import Result, Settings, Target, compilations, race
 
 FILES, BATCH = 200, 256
@@ -23,10 +20,8 @@ def run(settings: Settings) -> Iterator[Result]:
             with open(Path(folder, f"{number}.sparse"), "wb") as file:
                 file.truncate(size // FILES)
 
-        # A process of its own, so that the peak is this job's alone.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            steps = max(round(2000 * settings.scale), 2)
-            peak, compiled = pool.submit(_stream, folder, steps).result()
+        steps = max(round(2000 * settings.scale), 2)
+        peak, compiled = in_new_process(_stream, folder, steps)
         job = f"{steps:,} steps in each of two orders over {size / 1e9:g} GB"
         yield Target(f"Peak memory, {job}", peak / 1e6, " MB", most=1000)
         yield Target("Compilations after the first batch", compiled, "", most=0)
@@ -50,10 +45,4 @@ def _stream(folder: str, steps: int) -> tuple[int, float]:
             for batch in loader.stream(start, start + steps):
                 step(batch).block_until_ready()
             loader.state_dict()
-    return _peak_bytes(), later["count"]
-
-
-def _peak_bytes() -> int:
-    if sys.platform == "linux":  # where getrusage would include the parent's peak
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak_bytes(), later["count"]

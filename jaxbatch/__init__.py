@@ -45,6 +45,8 @@ __all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> object:
+    if name == "mini_tf":
+        return importlib.import_module("jaxbatch.mini_tf")
     if name not in _MODULES:
         raise AttributeError(f"module 'jaxbatch' has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(f"jaxbatch.{_MODULES[name]}"), name)

@@ -69,5 +69,6 @@ def test_a_callback_would_be_caught():
     def calls_back(x):
         return jax.pure_callback(np.sin, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
 
-    with pytest.raises((NotImplementedError, ValueError), match=r"(?i)callback"):
+    lowered(jnp.sin, jnp.ones(2), platform="tpu")
+    with pytest.raises((NotImplementedError, ValueError), match=r"(?i)callback|platform"):
         lowered(calls_back, jnp.ones(2), platform="tpu")

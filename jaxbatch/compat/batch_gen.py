@@ -15,6 +15,7 @@ from jaxtyping import Array, Float32
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
 from jaxbatch.io.listing import StrPath, portable_name
+from jaxbatch.io.named_files import NamedFiles
 from jaxbatch.loader.layout import cast
 from jaxbatch.loader.padding import Places, pad
 from jaxbatch.loader.sizing import make_sizing
@@ -98,7 +99,10 @@ class BatchGenerator:
     def _folder(self) -> tuple[NpyFolder, dict[str, int], tuple[int, ...]]:
         """The source, each name's row in it, and the widths."""
         shape = (self.num_features, None, self.num_joints, self.num_person)
-        source = NpyFolder(self.features_path, axis=1, stride=self.sample_rate, shape=shape)
+        names = [n for n in NamedFiles(self.features_path, ".npy").choose(None) if "/" not in n]
+        source = NpyFolder(
+            self.features_path, axis=1, stride=self.sample_rate, names=names, shape=shape
+        )
         widths = () if self._buckets is None else make_sizing(source, buckets=self._buckets).widths
         return source, {name: row for row, name in enumerate(source.names)}, widths
 

@@ -54,9 +54,9 @@ def read_labels(
         number = next(n for n, line in enumerate(lines) if found.get(line, 0) is None)
         raise _at(path, number + 1, lines[number], _remedy(names[lines[number]], ids))
     used = np.flatnonzero([line in found for line in lines])
-    if len(used) < frames and used.size and used[-1] - used[0] + 1 == frames:
-        gap = used[np.diff(used).argmax()] + 1
-        raise _at(path, gap + 1, "", "The count of lines shows that it is a frame, so label it")
+    if used.size and abs(used[-1] + 1 - frames) < abs(len(used) - frames):
+        gap = (used != np.arange(len(used))).argmax()
+        raise _at(path, gap + 1, "", "By the count of lines it may be a frame. Label or remove it")
     return np.array([found[line] for line in lines if line in found], np.int32)
 
 

@@ -7,6 +7,7 @@ import math
 import os
 import shutil
 import struct
+import sys
 import tempfile
 import threading
 import tokenize
@@ -54,6 +55,13 @@ def header_of(path: str) -> Header:
     """Reads only the header."""
     with spans.opened(path) as file, _intact(path):
         return _read_header(file, os.fstat(file.fileno()).st_size)
+
+
+def claimed_shape(path: str) -> tuple[int, ...]:
+    """Returns the shape in the header of a file that may be cut short, or `()` if it has none."""
+    with contextlib.suppress(*_DAMAGE), open(path, "rb") as file:
+        return _read_header(file, sys.maxsize).shape
+    return ()
 
 
 def load(path: str) -> np.ndarray:

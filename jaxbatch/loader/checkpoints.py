@@ -19,7 +19,8 @@ class Checkpointable(abc.ABC):
     def state_dict(self) -> dict[str, Any]: ...
 
     @abc.abstractmethod
-    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        """Loads a state with no collective, which could cross those of Orbax."""
 
     async def save(self, directory: Any) -> Awaitable[None]:
         """For Orbax to call. The state is taken at once, and written in the background."""
@@ -38,7 +39,7 @@ class Checkpointable(abc.ABC):
             state = json.loads((directory / _FILE).read_text())
         except (OSError, ValueError) as error:
             raise DataError(f"{directory} holds no loader's state: {error}.") from error
-        self.load_state_dict(state)
+        self._restore(state)
         return _done()
 
 

@@ -47,6 +47,10 @@ class Collator:
         rows = rows[rows >= 0].astype(np.int64)
         return self.collate(self.fetch(rows), tags, width)
 
+    def read_one(self, row: int) -> Fields:
+        """Returns a batch of one variable-length row, at the widest width."""
+        return self.read(np.array([[row, 0, 0]], np.int32), self._sizing.widths[-1])
+
     def fetch(self, rows: Rows) -> Fields:
         """Returns the rows as the source has them, once their shapes are known to be right."""
         return self._layout.check(read_rows(self._source, rows)) if rows.size else {}

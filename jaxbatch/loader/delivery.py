@@ -1,6 +1,6 @@
 """The one jitted call that moves a batch to the device, expands it and transforms it."""
 
-import functools
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -39,8 +39,9 @@ class Delivery:
         axes = tuple((name, layout.time_axes.get(name)) for name in {*layout.shapes, *added})
         facts = sizing.packed, tuple(sorted(axes)), () if sizing.packed else layout.windowed
         self.timings = {width: Timing(width, *facts) for width in sizing.widths}
-        # A partial, since jit cannot hash every callable. Loaders with no transform share a cache.
-        self.finish = expand if transform is None else functools.partial(finish, transform)
+        self.finish: Callable[[Batch], Any] = (
+            expand if transform is None else _Transformed(transform)
+        )
         sharding = placement.sharding
         options: dict[str, Any] = {} if sharding is None else {"in_shardings": (sharding,)}
         if sharding is not None and transform is None:
@@ -63,9 +64,20 @@ class Delivery:
         return jax.tree.map(describe, self(filler))
 
 
-def finish(transform: Transform, batch: Batch) -> Any:
-    """Does all that is left once a batch's compact fields are on the device."""
-    return expand(batch) if transform is None else transform(expand(batch))
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Transformed:
+    """Expands and then transforms. It goes by the transform's identity, since not all can hash."""
+
+    transform: Callable[[Batch], Any]
+
+    def __call__(self, batch: Batch) -> Any:
+        return self.transform(expand(batch))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Transformed) and other.transform is self.transform
+
+    def __hash__(self) -> int:
+        return id(self.transform)
 
 
 def expand(batch: Batch) -> Batch:

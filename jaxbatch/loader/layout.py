@@ -10,9 +10,8 @@ import numpy as np
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
 from jaxbatch.ops.inputs import fill_value
-from jaxbatch.sources.access import read_rows
-from jaxbatch.sources.lengths import lengths_of, time_axes_of
-from jaxbatch.sources.probing import first_results, probe_rows
+from jaxbatch.sources.lengths import time_axes_of
+from jaxbatch.sources.probing import first_results, probe
 from jaxbatch.sources.protocol import Fields, Source
 from jaxbatch.sources.ragged import Flat, Listed, Shape, spelt
 
@@ -33,23 +32,24 @@ class Layout:
 
     def __init__(self, source: Source) -> None:
         axes = time_axes_of(source)
-        probes = _probe(source)
-        shapes = [tuple(sorted((n, a.shape[1:]) for n, a in probe.items())) for probe in probes]
+        probes = probe(source)
+        shapes = [tuple(sorted((n, a.shape[1:]) for n, a in row.items())) for row in probes]
         (usual, votes), *others = collections.Counter(shapes).most_common()
         if 2 * votes <= len(probes):
             raise DataError(
                 f"The rows have no usual shape: one has {dict(usual)} and another has "
                 f"{dict(others[0][0])}. Give all rows the same shape or, to have them padded, use "
-                "jb.Sequences or give jb.Records their lengths and time axis."
+                "jb.Sequences, or jb.Records with lengths. All of a row's padded fields must share "
+                "one length."
             )
-        probes = [probe for probe, shape in zip(probes, shapes, strict=True) if shape == usual]
+        probes = [row for row, shape in zip(probes, shapes, strict=True) if shape == usual]
         self.shapes: dict[str, Shape] = dict(usual)
         self.time_axes = {
             name: self.shapes[arguments.choice("field in time_axes", name, self.shapes)].index(None)
             for name in axes
         }
         self._dtypes = {
-            name: _device_dtype(np.result_type(*(probe[name].dtype for probe in probes)))
+            name: _device_dtype(np.result_type(*(row[name].dtype for row in probes)))
             for name in self.shapes
         }
         self.fills = {name: np.zeros((), dtype) for name, dtype in self._dtypes.items()}
@@ -64,7 +64,7 @@ class Layout:
         self._wide = [n for n, d in self._dtypes.items() if d.name in _WIDE]
         # If no probe fits, the fault is the field's, and masking would hide the whole source.
         first_results(
-            lambda probe: {n: self.cast(n, a[0] if n in axes else a) for n, a in probe.items()},
+            lambda row: {n: self.cast(n, a[0] if n in axes else a) for n, a in row.items()},
             probes,
         )
 
@@ -103,27 +103,6 @@ class Layout:
                     f"Field {name!r} is {self._dtypes[name]}, but jax_enable_x64 has been turned "
                     "off since this loader was made. Turn it on, or make the loader again."
                 )
-
-
-def _probe(source: Source) -> list[Fields]:
-    """Reads a few rows, passing over empty ones, which may not show their type."""
-
-    def read(row: int, empty_will_do: bool = False) -> Fields:
-        fields = read_rows(source, np.array([row]))
-        if not empty_will_do and any(not fields[n].lengths[0] for n in axes if n in fields):
-            raise DataError(f"Row {row} is empty.")
-        return fields
-
-    axes, rows = time_axes_of(source), probe_rows(len(source))
-    lengths = lengths_of(source) if axes else None
-    if lengths is not None:
-        rows.append(int(lengths.argmax()))
-    try:
-        return first_results(read, rows)
-    except DataError:
-        if not axes:
-            raise
-    return first_results(lambda row: read(row, empty_will_do=True), rows)
 
 
 def _device_dtype(dtype: np.dtype) -> np.dtype:

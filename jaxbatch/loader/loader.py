@@ -44,6 +44,8 @@ class Loader(Checkpointable):
         multiple_of: What every width must be a multiple of.
         max_width: What no width may exceed.
         pack: A width. Whole sequences then share rows of that width, in place of buckets.
+        max_segments: The most sequences in a packed row. It fixes the shape of `batch.index`, which
+            otherwise depends on the data.
         too_long: For a sequence longer than the widest width, whether to `"raise"`, `"truncate"`
             it, or `"crop"` it at a place that changes each epoch.
         transform: A pure function of a `Batch`. The loader jits it and yields its result.
@@ -71,6 +73,7 @@ class Loader(Checkpointable):
         multiple_of: int = 1,
         max_width: int | None = None,
         pack: int | None = None,
+        max_segments: int | None = None,
         too_long: str = "raise",
         transform: Callable[[Batch], Any] | None = None,
         sharding: jax.sharding.Sharding | None = None,
@@ -84,7 +87,7 @@ class Loader(Checkpointable):
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be a function of a Batch, but it is {transform!r}.")
         sizes: dict[str, Any] = {"buckets": buckets, "pack": pack, "too_long": too_long}
-        sizes |= {"multiple_of": multiple_of, "max_width": max_width}
+        sizes |= {"multiple_of": multiple_of, "max_width": max_width, "max_segments": max_segments}
         self._pipeline = Pipeline(
             source, batch_size, seed, order, bool(drop_last), transform, sharding, mask, **sizes
         )
@@ -166,7 +169,9 @@ class Loader(Checkpointable):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a saved state, or raises if it came from other data or settings."""
-        self._step, self._restored = step_of(state, self._pipeline.fingerprint), True
+        with self._pipeline.together() as facts:
+            facts["step"] = step_of(state, self._pipeline.fingerprint)
+        self._restore(state)
 
     def resident(self) -> Resident:
         """Reads all the data onto the device, where `resident[step]` is `self[step]`."""
@@ -188,6 +193,9 @@ class Loader(Checkpointable):
         settings = self._pipeline.schedule.settings()
         shown = ", ".join(f"{n}={value!r}" for n, value in settings.items() if n != "lengths")
         return f"Loader({type(self.source).__name__}, {shown})"
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        self._step, self._restored = step_of(state, self._pipeline.fingerprint), True
 
     def _track(self, iterator: Batches) -> Batches:
         self._iterators.add(iterator)

@@ -23,10 +23,16 @@ class Packed:
 
     Attributes:
         size: The packed rows in an epoch.
-        segments: The most sequences in one of them.
+        segments: The most sequences in one of them, which may be given.
     """
 
-    def __init__(self, lengths: Int32[np.ndarray, " rows"], width: int, seed: int | None) -> None:
+    def __init__(
+        self,
+        lengths: Int32[np.ndarray, " rows"],
+        width: int,
+        seed: int | None,
+        segments: int | None = None,
+    ) -> None:
         self._width, self._seed = width, seed
         lengths = np.clip(lengths, 1, width).astype(np.min_scalar_type(width))  # sorts faster
         self._by_length = np.argsort(lengths, kind="stable").astype(np.int32)
@@ -34,7 +40,8 @@ class Packed:
         self._firsts = np.cumsum(self._counts) - self._counts
         free = dict(zip(values.tolist(), self._firsts.tolist(), strict=True))
         places, sizes = [], []  # of each kind's sequences in `_by_length`, and of its rows
-        for rows, items in _best_fit(dict(zip(free, self._counts.tolist(), strict=True)), width):
+        counts = dict(zip(free, self._counts.tolist(), strict=True))
+        for rows, items in _best_fit(counts, width, segments or width):
             columns = []
             for length, count in items:
                 taken = np.arange(free[length], free[length] + rows * count, dtype=np.int32)
@@ -44,7 +51,8 @@ class Packed:
             sizes.append(np.full(rows, len(places[-1]) // rows, np.int32))
         self._places = np.concatenate(places)
         self._offsets = np.concatenate([[0], *sizes]).cumsum(dtype=np.int32)
-        self.size, self.segments = len(self._offsets) - 1, max(int(size[0]) for size in sizes)
+        self.size = len(self._offsets) - 1
+        self.segments = segments or max(int(size[0]) for size in sizes)
 
     def draws(self, epoch: int, positions: Rows) -> Int64[np.ndarray, "n segments"]:
         """Returns the sequences of the packed row at each position, and then -1s."""
@@ -66,7 +74,7 @@ class Packed:
         return [self._width] * len(steps)
 
 
-def _best_fit(counts: dict[int, int], width: int) -> list[_Kind]:
+def _best_fit(counts: dict[int, int], width: int, most: int) -> list[_Kind]:
     """Puts each sequence, longest first, in the fullest row that has room.
 
     It moves all rows of one kind at once, so its time goes by the lengths and not by the rows.
@@ -84,12 +92,13 @@ def _best_fit(counts: dict[int, int], width: int) -> list[_Kind]:
             at = bisect.bisect_left(rooms, length)
             room = rooms[at] if at < len(rooms) else width
             rows, items = kinds[room].pop() if at < len(rooms) else (left, ())
-            each = min(room // length, left)
+            places = most - sum(count for _, count in items)
+            each = min(room // length, left, places)
             filled = min(rows, left // each)
             left -= filled * each
             if items and filled < rows:
                 kinds[room].append((rows - filled, items))
             elif items and not kinds[room]:
                 del kinds[room], rooms[at]
-            put(room - each * length, (filled, (*items, (length, each))))
+            put(0 if each == places else room - each * length, (filled, (*items, (length, each))))
     return [kind for room in rooms for kind in kinds[room]]

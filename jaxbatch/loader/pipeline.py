@@ -17,6 +17,7 @@ from jaxbatch.loader.schedule import Schedule
 from jaxbatch.loader.sizing import make_sizing
 from jaxbatch.sources.coercion import SourceLike, as_source
 from jaxbatch.sources.fingerprints import fingerprint_of, sample_of
+from jaxbatch.sources.probing import first_results, probe_rows
 from jaxbatch.sources.protocol import Source
 
 
@@ -46,6 +47,8 @@ class Pipeline:
             rows = make_order(order, source, seed)
             self.schedule = Schedule(rows, sizing, len(source), batch_size, seed, drop_last)
             self.collator = collator = Collator(source, layout, sizing)
+            if sizing.widths:  # or a fault in every row's length could be masked
+                first_results(collator.read_one, probe_rows(len(source)))
         self.reader = Reader(self.schedule, collator, self.placement.slots, mask)
         self.delivery = Delivery(layout, sizing, collator.added, self.placement, transform)
 
@@ -53,7 +56,8 @@ class Pipeline:
     def fingerprint(self) -> dict[str, Any]:
         """The data and the settings that decide the batches."""
         data = {"data": fingerprint_of(self.source), "sample": sample_of(self.source)}
-        return self.schedule.settings() | data
+        fills = {name: str(fill) for name, fill in self.layout.fills.items() if fill}
+        return self.schedule.settings() | data | ({"fill": fills} if fills else {})
 
     @contextlib.contextmanager
     def together(self) -> Iterator[dict[str, Any]]:

@@ -83,7 +83,7 @@ def _of_any_rank(sharding: Sharding, batch_size: int) -> Sharding:
             f"sharding may split only the batch axis, but its spec is {sharding.spec}. Split "
             "other axes of a field in transform or in your step."
         )
-    parts = int(np.prod([sharding.mesh.shape[axis] for axis in _batch_axes(sharding)]))
+    parts = int(np.prod([sharding.mesh.shape[axis] for axis in batch_axes(sharding)]))
     if batch_size % parts:
         below = batch_size // parts * parts
         nearest = " or ".join(f"{size:,}" for size in (below, below + parts) if size)
@@ -94,7 +94,8 @@ def _of_any_rank(sharding: Sharding, batch_size: int) -> Sharding:
     return sharding.update(spec=PartitionSpec(*sharding.spec[:1]))
 
 
-def _batch_axes(sharding: NamedSharding) -> tuple[str, ...]:
+def batch_axes(sharding: NamedSharding) -> tuple[str, ...]:
+    """Returns the mesh axes that split the batch."""
     axes = sharding.spec[0] if len(sharding.spec) else None
     return (axes,) if isinstance(axes, str) else tuple(axes or ())
 
@@ -105,7 +106,7 @@ def _first_copy(sharding: NamedSharding) -> Any:
     If only one of two processes that hold a row can read it, their copies would otherwise differ,
     and JAX would never notice.
     """
-    copies = tuple(axis for axis in sharding.mesh.axis_names if axis not in _batch_axes(sharding))
+    copies = tuple(axis for axis in sharding.mesh.axis_names if axis not in batch_axes(sharding))
 
     def first(batch: Batch) -> Batch:
         return jax.tree.map(lambda leaf: jax.lax.all_gather(leaf, copies)[0], batch)

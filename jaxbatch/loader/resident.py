@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AxisType, NamedSharding, Sharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxtyping import Array, ArrayLike, Int32, Integer
 
 from jaxbatch import arguments
 from jaxbatch.loader.batch import Batch, Timing
+from jaxbatch.loader.placement import batch_axes
 from jaxbatch.loader.traced_orders import TracedOrder, traced_key
 from jaxbatch.ops.padding import length_mask
 from jaxbatch.permutation import Use, crop_starts, fold
@@ -79,9 +80,16 @@ def _batch(resident: Resident, step: Integer[Array, ""]) -> Any:
     settings = resident._settings
     batch, sharding = _gather(resident, step), settings.sharding
     if isinstance(sharding, NamedSharding):
-        explicit = AxisType.Explicit in sharding.mesh.axis_types
-        batch = (jax.reshard if explicit else jax.lax.with_sharding_constraint)(batch, sharding)
+        batch = _sharded(batch, sharding)
     return settings.finish(batch)
+
+
+def _sharded(batch: Batch, sharding: NamedSharding) -> Batch:
+    """JAX has one call for explicit axes and another for automatic ones."""
+    axes, explicit = batch_axes(sharding), sharding.mesh.explicit_axes
+    if typed := tuple(axis for axis in axes if axis in explicit):
+        return jax.reshard(batch, sharding.update(spec=PartitionSpec(typed)))
+    return jax.lax.with_sharding_constraint(batch, sharding) if axes else batch
 
 
 def _gather(resident: Resident, step: Integer[Array, ""]) -> Batch:

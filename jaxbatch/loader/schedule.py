@@ -64,7 +64,7 @@ class Schedule:
                     "To weight data sets, use jb.mix."
                 )
             self._grouping = packed = Packed(
-                sizing.lengths, sizing.widths[0], None if in_turn else seed
+                sizing.lengths, sizing.widths[0], None if in_turn else seed, sizing.max_segments
             )
             self.order, self.segments = InTurn(), packed.segments
         elif len(sizing.widths) > 1 and not in_turn:

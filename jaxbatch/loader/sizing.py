@@ -19,6 +19,7 @@ _DEFAULTS: dict[str, Any] = {
     "multiple_of": 1,
     "max_width": None,
     "pack": None,
+    "max_segments": None,
     "too_long": "raise",
 }
 
@@ -31,6 +32,7 @@ class Sizing:
     lengths: Lengths | None = None  # None if they show only as rows are read
     packed: bool = False
     too_long: str = "raise"
+    max_segments: int | None = None
 
     def bucket_of(self) -> UInt8[np.ndarray, " rows"]:
         """Returns the narrowest width that each row fits in, or else the widest, by its place."""
@@ -46,11 +48,11 @@ class Sizing:
             "packed": self.packed,
             "too_long": self.too_long,
             "lengths": digest([self.lengths]),
-        }
+        } | ({"max_segments": self.max_segments} if self.max_segments else {})
 
 
 def make_sizing(source: Source, **options: Any) -> Sizing:
-    """Takes the loader's `buckets`, `multiple_of`, `max_width`, `pack` and `too_long`."""
+    """Takes those of the loader's options that `_DEFAULTS` names."""
     options = _DEFAULTS | options
     given = [name for name, value in options.items() if not np.array_equal(value, _DEFAULTS[name])]
     too_long = arguments.choice("too_long", options.pop("too_long"), ("raise", "truncate", "crop"))
@@ -62,6 +64,12 @@ def make_sizing(source: Source, **options: Any) -> Sizing:
                 f"{type(source).__name__} have a fixed size. Leave it out, or use jb.Sequences."
             )
         return Sizing()
+    if (segments := options.pop("max_segments")) is not None:
+        if pack is None:
+            raise ValueError("max_segments has no use without pack=, the width of a packed row.")
+        segments = arguments.integer(
+            "max_segments", segments, 1, arguments.integer("pack", pack, 1)
+        )
     if lengths is None:
         return Sizing(_only_width(source, given, **options), None, False, too_long)
     if pack is None:
@@ -75,7 +83,7 @@ def make_sizing(source: Source, **options: Any) -> Sizing:
     if too_long == "raise" and lengths.max() > widths[-1]:
         row, others = int(lengths.argmax()), int((lengths > widths[-1]).sum()) - 1
         raise too_long_error(source, row, int(lengths[row]), widths[-1], others)
-    return Sizing(widths, lengths, pack is not None, too_long)
+    return Sizing(widths, lengths, pack is not None, too_long, segments)
 
 
 def too_long_error(source: Source, row: int, length: int, width: int, others: int = 0) -> DataError:

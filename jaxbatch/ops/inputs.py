@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Int32, Shaped
+from jaxtyping import Array, ArrayLike, Int, Shaped
 
 
 def as_numbers(x: Shaped[ArrayLike, "*shape"]) -> Shaped[Array, "*shape"]:
@@ -26,20 +26,21 @@ def as_exact(name: str, x: Shaped[ArrayLike, "*shape"]) -> Shaped[Array, "*shape
     return jnp.asarray(x)
 
 
-def as_integers(name: str, x: Shaped[ArrayLike, "*shape"]) -> Int32[Array, "*shape"]:
-    """Returns `x` as `int32`, in which sums of narrower integers do not wrap."""
+def as_integers(name: str, x: Shaped[ArrayLike, "*shape"]) -> Int[Array, "*shape"]:
+    """Returns `x` as `int32`, so that sums of narrow integers don't wrap, or a device's `int64`."""
     array = x if isinstance(x, jax.Array) else np.asarray(x)
     if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} must hold integers, but it is {array.dtype}.")
     if isinstance(array, np.ndarray):
         _check_range(name, array, np.dtype(np.int32))
-    return jnp.asarray(array.astype(np.int32))
+    wide = isinstance(array, jax.Array) and array.dtype.itemsize == 8
+    return jnp.asarray(array.astype(np.int64 if wide else np.int32))
 
 
 def fill_value(name: str, value: Any, dtype: np.dtype) -> Shaped[np.ndarray, ""]:
     """Returns a number as `dtype`. It may round, but not wrap or lose a fraction."""
     number = np.asarray(value)
-    if number.shape or number.dtype.kind not in "biufc":
+    if number.shape or not (jnp.issubdtype(number.dtype, jnp.number) or number.dtype == bool):
         raise TypeError(f"{name} must be a number, but it is {value!r:.80}.")
     with np.errstate(invalid="ignore", over="ignore"):
         cast = number.astype(dtype)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Int32, Integer, Shaped
+from jaxtyping import Array, ArrayLike, Int, Integer, Shaped
 
 from jaxbatch import arguments
 from jaxbatch.ops.inputs import as_integers, as_numbers
@@ -27,7 +27,7 @@ def mlm_inputs(batch: Any, *, ignore_index: int = -100) -> dict[str, Shaped[Arra
     >>> {name: array.shape for name, array in inputs.items()}  # doctest: +NORMALIZE_WHITESPACE
     {'attention_mask': (8, 32), 'input_ids': (8, 32), 'labels': (8, 32), 'token_type_ids': (8, 32)}
     """
-    if not ("input_ids" in batch and "length" in batch and hasattr(type(batch), "mask")):
+    if not ("input_ids" in batch and getattr(batch, "_timing", None)):
         raise TypeError(
             f"mlm_inputs takes a Batch of a variable-length source with the field 'input_ids', "
             f"such as jb.TokenShards, but it got {batch!r:.200}."
@@ -44,7 +44,7 @@ def mask_tokens(
     vocab_size: int,
     rate: float = 0.15,
     ignore_index: int = -100,
-) -> tuple[Int32[Array, "*batch time"], Int32[Array, "*batch time"]]:
+) -> tuple[Int[Array, "*batch time"], Int[Array, "*batch time"]]:
     """Picks targets at random, and returns the ids to show the model and the labels to predict.
 
     Of the targets, 80% become `mask_id`, 10% a random id below `vocab_size`, and 10% stay.
@@ -82,8 +82,12 @@ def mask_tokens(
 
 @functools.partial(jax.jit, static_argnums=1)
 def _mlm_inputs(batch: Any, ignore_index: int) -> dict[str, Array]:
-    mask, ids = batch.mask, batch["input_ids"].astype(jnp.int32)
-    packed = batch["length"].ndim == mask.ndim
+    def by_token(name: str) -> bool:
+        return name in batch and dict(batch._timing.axes).get(name, 0) is not None
+
+    mask, ids, packed = batch.mask, as_integers("ids", batch["input_ids"]), batch._timing.packed
+    if by_token("attention_mask"):  # the records came padded
+        mask &= batch["attention_mask"] != 0
     inputs = {name: batch[name] for name in ("segment_ids", "position_ids") if packed}
     types, labels = jnp.zeros_like(ids), jnp.full_like(ids, ignore_index)
     if "segment_a_length" in batch:
@@ -94,12 +98,14 @@ def _mlm_inputs(batch: Any, ignore_index: int) -> dict[str, Array]:
             types = batch["position_ids"] >= per_position(first, batch["segment_ids"])
         else:
             types = jax.lax.broadcasted_iota(jnp.int32, ids.shape, ids.ndim - 1) >= first[..., None]
-    elif "token_type_ids" in batch:
+    elif by_token("token_type_ids"):
         types = batch["token_type_ids"]
-    if "targets" in batch:
-        labels = jnp.where(batch["targets"] > 0, (batch["targets"] - 1).astype(jnp.int32), labels)
-    elif "labels" in batch and batch["labels"].shape == ids.shape:
-        given = batch["labels"].astype(jnp.int32)
+    if "mlm_targets" in batch:
+        labels = jnp.where(
+            batch["mlm_targets"] > 0, (batch["mlm_targets"] - 1).astype(jnp.int32), labels
+        )
+    elif by_token("labels"):
+        given = as_integers("labels", batch["labels"])
         labels = jnp.where(mask & (given >= 0), given, labels)
     types = jnp.where(mask, types, 0).astype(jnp.int32)
     named = {"input_ids": ids, "attention_mask": mask, "token_type_ids": types, "labels": labels}
@@ -123,6 +129,10 @@ def _mask_tokens(
     for _ in range(key.ndim):
         draw = jax.vmap(draw)
     bits, maskable = draw(key), maskable.astype(bool)
+    sharding = jax.typeof(ids).sharding
+    if any(sharding.spec):  # on explicit mesh axes, `where` wants all its arguments sharded alike
+        bits = jax.reshard(bits, sharding.update(spec=(*sharding.spec, None)))
+        maskable = jax.reshard(maskable, sharding)
     chance = jnp.where(maskable, (bits[..., 0] >> 8).astype(jnp.float32) / 2**24, 2)
     targets = maskable & ((chance < rate) | (chance == chance.min(axis=-1, keepdims=True)))
     tenth, random_ids = bits[..., 0] % 10, (bits[..., 1] % vocab_size).astype(jnp.int32)

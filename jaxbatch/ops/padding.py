@@ -57,6 +57,11 @@ def _length_mask(lengths: Array, width: int) -> Array:
 
 @functools.partial(jax.jit, static_argnums=3)
 def _pad_ragged(values: Array, lengths: Array, fill: Array, width: int) -> Array:
+    if split := [s for s in (jax.typeof(a).sharding for a in (lengths, values)) if any(s.spec)]:
+        sharding = split[0].update(spec=jax.typeof(lengths).sharding.spec)
+        # On explicit mesh axes, any row may need any device's values.
+        values, whole = jax.reshard((values, lengths), sharding.update(spec=()))
+        return jax.reshard(_pad_ragged(values, whole, fill, width), sharding)
     counts = jnp.maximum(lengths, 0).reshape(-1)
     at = (jnp.cumsum(counts) - counts)[:, None] + jnp.arange(width, dtype=jnp.int32)[None]
     used = _length_mask(counts, width) & (at < len(values))

@@ -38,7 +38,10 @@ def ids_and_positions(
     """Returns each position's sequence, from 1, and its place in that. Padding has 0 for both."""
     ends = jnp.cumsum(lengths, axis=-1, dtype=jnp.int32)
     positions = jnp.arange(width, dtype=jnp.int32)[None]
-    before = (ends[:, :, None] <= positions[:, None]).sum(axis=1, dtype=jnp.int32)
+    # A binary search for the sequences that end at or before each position.
+    before = 0 * ends[:, :1] + 0 * positions  # zeros, sharded as the rows are
+    for bit in reversed(range((lengths.shape[-1] - 1).bit_length())):
+        before += (per_position(ends, before + (1 << bit)) <= positions).astype(jnp.int32) << bit
     ids = jnp.where(positions < ends[:, -1:], before + 1, 0)
     return ids, jnp.where(ids > 0, positions - per_position(ends - lengths, ids), 0)
 

@@ -67,6 +67,8 @@ def as_array(name: str, value: Any) -> np.ndarray:
         raise ValueError(
             f"Field {name!r} is not one array: {error} Give all its rows the same shape."
         ) from error
+    except TypeError as error:
+        raise TypeError(f"Field {name!r} cannot become a NumPy array: {error}") from error
 
 
 def check_numeric(name: str, dtype: np.dtype) -> None:
@@ -91,8 +93,9 @@ def common_lengths(fields: Mapping[str, Ragged], rows: Rows) -> Int64[np.ndarray
             at = (other != lengths).argmax()
             raise DataError(
                 f"Row {rows[at]} has length {lengths[at]:,} in {first!r}, but {other[at]:,} in "
-                f"{name!r}. Make them equal, or name only the aligned fields, as in "
-                f"axis={{{first!r}: {fields[first].axis}}}."
+                f"{name!r}. A row's variable-length fields must have one length. If {name!r} has "
+                f"one shape in all rows, name only the others, as in axis={{{first!r}: "
+                f"{fields[first].axis}}}. If not, pad it to one yourself."
             )
     return lengths
 

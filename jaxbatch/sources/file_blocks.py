@@ -140,7 +140,7 @@ class FileBlocks:
         files = files[chosen]
         blocks = np.zeros((len(rows), self.block_size), np.uint8)
         # The sum skips a number between files.
-        starts, stops = (np.array(ends) for ends in spans.consecutive(rows + files))
+        starts, stops = (np.array(ends, int) for ends in spans.consecutive(rows + files))
         files, size = files[starts], self.block_size
         offsets = (rows[starts] - self._offsets[files]) * size
         counts = np.minimum((stops - starts) * size, self._sizes[files] - offsets)  # as listed

@@ -16,7 +16,7 @@ from jaxbatch.sources.access import read_rows
 from jaxbatch.sources.coercion import SourceLike, as_source
 from jaxbatch.sources.fingerprints import digest, fingerprint_of
 from jaxbatch.sources.lengths import Lengths, lengths_of, time_axes_of
-from jaxbatch.sources.probing import first_results, probe_rows
+from jaxbatch.sources.probing import probe
 from jaxbatch.sources.protocol import Fields, Rows, Source
 from jaxbatch.sources.ragged import joined
 from jaxbatch.sources.runs import Runs
@@ -38,6 +38,8 @@ def mix(sources: Iterable[SourceLike], weights: Iterable[float] | None = None) -
     """
     if isinstance(sources, Mapping | Source | set) or not isinstance(sources, Iterable):
         raise TypeError(f"mix takes a list of sources, but it got a {type(sources).__name__}.")
+    if isinstance(weights, Mapping | set | str) or not isinstance(weights, Iterable | None):
+        raise TypeError(f"weights must be a list, in the order of the sources, not {weights!r}.")
     parts = [as_source(source) for source in sources]
     if not parts:
         raise ValueError("mix needs at least one source.")
@@ -48,7 +50,6 @@ def mix(sources: Iterable[SourceLike], weights: Iterable[float] | None = None) -
             f"To hold every row in these shares, the mixture needs {sum(counts):,} rows, and the "
             f"limit is {MAX_SIZE:,}. Raise the weight of the largest source, or use a part of it."
         )
-    _check_alike(parts)
     return Mixture(parts, counts)
 
 
@@ -66,7 +67,7 @@ class Mixture:
         self.sources, self.counts = tuple(sources), tuple(counts)
         self._firsts = np.cumsum([0, *counts])
         self.time_axes, self.fill = time_axes_of(sources[0]), getattr(sources[0], "fill", None)
-        self.classes = getattr(sources[0], "classes", None)
+        self._dtypes, self.classes = _shared(sources)
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
@@ -79,10 +80,14 @@ class Mixture:
             for n in np.unique(which).tolist()
         ]
         places = np.argsort(np.argsort(which, kind="stable"))
-        fields = {
-            name: values[places] if isinstance(values, np.ndarray) else values.take(places)
-            for name, values in joined(parts).items()
-        }
+        fields: Fields = {}
+        for name, values in joined(parts).items():
+            dtype = np.result_type(values.dtype, self._dtypes.get(name, values.dtype))
+            if isinstance(values, np.ndarray):
+                fields[name] = values[places].astype(dtype, copy=False)
+            else:
+                fields[name] = values.take(places)
+                fields[name].dtype = dtype
         return fields | {"source": which.astype(np.int32)}
 
     def locate(self, row: int) -> tuple[int, int]:
@@ -154,29 +159,33 @@ def _counts(sizes: list[int], weights: list[Any]) -> list[int]:
     shares = [share.limit_denominator(10**6) or share for share in exact]
     scale: Fraction = max(size / share for size, share in zip(sizes, shares, strict=True) if share)
     unit = math.lcm(*(share.denominator for share in shares))
-    if unit <= max(scale, _EXACT_ROWS):
+    if unit <= scale or unit <= _EXACT_ROWS:
         scale = Fraction(math.ceil(scale / unit) * unit)
     return [round(share * scale) for share in shares]
 
 
-def _check_alike(sources: list[Source]) -> None:
-    def describe(source: Source) -> dict[str, Any]:
-        probes = first_results(lambda r: read_rows(source, np.array([r])), probe_rows(len(source)))
-        shapes = [{name: array.shape[1:] for name, array in probe.items()} for probe in probes]
-        classes = getattr(source, "classes", None)
-        return {
-            "fields": max(shapes, key=shapes.count),
-            "fill": dict(getattr(source, "fill", None) or {}),
-            "classes": None if classes is None else list(classes),
-        }
-
-    first, *others = map(describe, sources)
-    if "source" in first["fields"]:
-        raise ValueError("mix adds the field 'source', which these have. Mix all in one call.")
-    for number, other in enumerate(others, 1):
-        for what in first:
-            if first[what] != other[what] and None not in (first[what], other[what]):
+def _shared(sources: list[Source]) -> tuple[dict[str, np.dtype], Any]:
+    """Returns a type that holds each field, and the classes, unless the sources disagree."""
+    found: dict[str, tuple[int, Any]] = {}  # the first source to have each fact, and its value
+    dtypes: dict[str, np.dtype] = {}
+    for number, source in enumerate(sources):
+        probes = probe(source)
+        shapes = [{name: array.shape[1:] for name, array in fields.items()} for fields in probes]
+        usual, classes = max(shapes, key=shapes.count), getattr(source, "classes", None)
+        if "source" in usual:
+            raise ValueError("mix adds the field 'source', which these have. Mix all in one call.")
+        fill = {name: str(value) for name, value in (getattr(source, "fill", None) or {}).items()}
+        facts: dict[str, Any] = {"fields": usual, "fill": fill}
+        facts |= {} if classes is None else {"classes": tuple(classes)}
+        for name in usual:
+            dtype = np.result_type(*(fields[name].dtype for fields in probes if name in fields))
+            facts[f"{name!r} in"] = "integers" if dtype.kind in "biu" else "floats"
+            dtypes[name] = np.result_type(dtypes.get(name, dtype), dtype)
+        for what, value in facts.items():
+            first, expected = found.setdefault(what, (number, value))
+            if value != expected:
                 raise SourceError(
-                    f"Source 0 has the {what} {first[what]}, but source {number} has "
-                    f"{other[what]}. Give them the same, as with fields= or classes=."
+                    f"Source {first} has the {what} {expected}, but source {number} has {value}. "
+                    "Mix only sources that agree in this."
                 )
+    return dtypes, found.get("classes", (0, None))[1]

@@ -42,7 +42,7 @@ class NpyFolder:
 
     Attributes:
         names: Each row's path below `root`, without the extension.
-        lengths: Each row's frames, after the stride. A bad file has 0.
+        lengths: Each row's frames, after the stride. A bad file has what its header says, or 0.
         classes: The name of each id, with `None` for an id that has none.
         faults: What is wrong with each bad file, by row.
 
@@ -120,6 +120,13 @@ class NpyFolder:
             else:
                 lengths[row] = -(-frames // self._stride)
                 dtypes.add(header.dtype)
+        # A bad file keeps the place that it would have had, unless that would widen the batches.
+        longest = lengths.max()
+        for row in self.faults:
+            claimed = npy.claimed_shape(self._files.path(self.names[row]))
+            if len(claimed) == len(self._shape):
+                length = -(-claimed[self._axis] // self._stride)
+                lengths[row] = length if 0 <= length <= longest else 0
         self.lengths = as_lengths(lengths, len(self))
         self._dtype = np.result_type(*dtypes or [np.float32]).newbyteorder("=")
 

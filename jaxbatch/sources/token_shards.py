@@ -25,7 +25,8 @@ class TokenShards:
     """The instances of one or more shards, as `ShardWriter` and the legacy code write them.
 
     The fields are `input_ids`, `segment_a_length` and, if any instance has masked positions,
-    `targets`: 1 more than the original id at those, and 0 elsewhere. `jb.mlm_inputs` expands them.
+    `mlm_targets`: 1 more than the original id at those, and 0 elsewhere. `jb.mlm_inputs`
+    expands them.
 
     Args:
         paths: A file, a glob pattern, a folder with `.h5` files directly in it, or a list of
@@ -56,7 +57,7 @@ class TokenShards:
         self._first_segments = np.concatenate([shard.segment_a_lengths for shard in shards])
         self._dtypes = {"input_ids": np.dtype("i4" if any(s.wide_ids for s in shards) else "u2")}
         if (largest := max(shard.largest_target for shard in shards)) >= 0:
-            self._dtypes["targets"] = np.dtype("u2" if largest < 2**16 - 1 else "u4")
+            self._dtypes["mlm_targets"] = np.dtype("u2" if largest < 2**16 - 1 else "u4")
         self.time_axes = dict.fromkeys(self._dtypes, 0)
         self._cache: dict[str, np.ndarray] | None = None
         tokens = int(self.lengths.sum(dtype=np.int64))
@@ -118,8 +119,10 @@ class TokenShards:
             shard = shards[first]
             found = self._shards[shard].read(rows[first:stop] - self._firsts[shard])
             values["input_ids"][at : at + len(found.ids)], bad[first:stop] = found.ids, found.bad
-            if "targets" in values:
-                values["targets"][at + found.target_places] = found.target_ids.astype(np.int64) + 1
+            if "mlm_targets" in values:
+                values["mlm_targets"][at + found.target_places] = (
+                    found.target_ids.astype(np.int64) + 1
+                )
             at += len(found.ids)
         return values, bad
 

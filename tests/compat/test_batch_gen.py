@@ -15,6 +15,8 @@ def arrays(tmp_path):
     for name, array in arrays.items():
         np.save(tmp_path / name, array)
     (tmp_path / "README").touch()
+    (tmp_path / "old").mkdir()
+    np.save(tmp_path / "old" / "01.npy", array)
     return arrays
 
 

@@ -100,10 +100,11 @@ def test_a_state_moves_between_cluster_sizes(reports, folder):
 
 def test_processes_that_differ_are_all_told_at_the_start(reports):
     for number, report in enumerate(reports):
-        rows, values, seed, unreadable, size, spec = report["refusals"]
+        step, rows, values, seed, unreadable, size, spec = report["refusals"]
         if len(reports) == 1:
-            assert rows is values is seed is None
+            assert step is rows is values is seed is None
         else:
+            assert "step is 0 in process 0 and 1 in process 1" in step
             assert "rows is 9 in process 0 and 10 in process 1" in rows
             assert "a sample of the rows differs in '0'" in values
             assert "seed is 0 in process 0 and 1 in process 1" in seed

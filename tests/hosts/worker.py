@@ -47,6 +47,7 @@ def shardings():
             "copies across": jax.NamedSharding(
                 Mesh(square.T, names, (explicit,) * 2), jax.P("data")
             ),
+            "mixed": jax.NamedSharding(Mesh(square, names, (auto, explicit)), jax.P("data")),
             "both axes": jax.NamedSharding(Mesh(square.T, names, (auto,) * 2), jax.P(names)),
         }
     return found
@@ -69,7 +70,8 @@ def seen(batches, sharding):
     found = [members(batch) for batch in batches]
     if sharding is not None:
         wanted = sharding.update(spec=jax.P(sharding.spec[0]))
-        assert all(a.sharding.is_equivalent_to(wanted, a.ndim) for a in jax.tree.leaves(found))
+        for name, array in (item for batch in found for item in batch.items()):
+            assert name == "firsts" or array.sharding.is_equivalent_to(wanted, array.ndim), name
     return [{name: pieces(array) for name, array in batch.items()} for batch in found]
 
 
@@ -84,6 +86,9 @@ def device_functions(batch):
     ids, labels = jb.mask_tokens(
         batch.rngs, inputs["input_ids"], batch.mask, mask_id=1, vocab_size=9
     )
+    one_key = jb.mask_tokens(jax.random.key(0), ids, batch.mask, mask_id=1, vocab_size=9)[1]
+    firsts = jb.pad_ragged(ids[:, 1], batch.valid.astype(int), 2)
+    batch = batch.replace(one_key=one_key, firsts=firsts)
     pairs = jb.segment_mask(inputs["segment_ids"], causal=True).sum(axis=-1)
     return batch.replace(**inputs | {"shown": ids, "new": labels, "pairs": pairs})
 
@@ -104,7 +109,7 @@ def observe(folder):
                 if layout in ("data", "interleaved") or name in ("in turn", "packed"):
                     loader = make(sharding=sharding)
                     out[f"batches/{name}/{layout}"] = seen([*loader, *loader], sharding)
-            if layout in ("data", "copies across"):
+            if layout in ("data", "copies across", "mixed"):
                 loader = loaders(folder)["packed"](sharding=sharding, transform=device_functions)
                 out[f"functions/{layout}"] = seen([loader[1]], sharding)
                 resident = loaders(folder)["few"](sharding=sharding).resident()
@@ -135,6 +140,7 @@ def observe(folder):
     out["sums"] = [int(compiled[batch["x"].shape](batch)) for batch in loader]
 
     out["refusals"] = [
+        refusal(lambda: loader.load_state_dict(loader.state_dict() | {"step": int(last)})),
         refusal(lambda: jb.Loader({"x": np.arange(9 + last)}, 4, sharding=sharding)),
         refusal(lambda: jb.Loader(jb.Records([last] * 9), 4, sharding=sharding)),
         refusal(lambda: jb.Loader({"x": np.arange(9)}, 4, seed=int(last), sharding=sharding)),

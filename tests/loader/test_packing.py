@@ -58,6 +58,15 @@ def test_rows_are_as_full_as_a_plain_best_fit_makes_them():
         assert sorted(rooms) == sorted(slow_best_fit(lengths, width))
 
 
+@pytest.mark.parametrize("most", [1, 3, 32])
+def test_max_segments_fixes_the_shape(most):
+    batches = list(jb.Loader(numbered(LENGTHS), 16, pack=32, max_segments=most))
+    assert sorted(rows_of(batches)) == list(range(len(LENGTHS)))
+    for batch in batches:
+        assert batch.index.shape == (16, most)
+        check_rows(batch, LENGTHS)
+
+
 def test_steps_are_pure_and_companions_change():
     loader = jb.Loader(numbered(LENGTHS), 8, pack=32)
     first, second = list(loader), list(loader)

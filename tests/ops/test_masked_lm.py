@@ -58,6 +58,10 @@ def test_mlm_inputs_take_any_source_of_input_ids():
     inputs = jax.vmap(jb.mlm_inputs)(batch)
     assert inputs["labels"].tolist() == [[-100, 9], [8, -100]]
     assert inputs["token_type_ids"].tolist() == [[0, 1], [1, 0]]
+    padded = jb.Sequences({"input_ids": [[5, 0]], "attention_mask": [[1, 0]], "labels": [1]})
+    inputs = jb.mlm_inputs(jb.Loader(padded, 1, pack=2, max_segments=2)[0])
+    assert inputs["attention_mask"].tolist() == [[True, False]]
+    assert inputs["labels"].tolist() == [[-100, -100]]
     with pytest.raises(TypeError, match="with the field 'input_ids'"):
         jb.mlm_inputs(jb.Loader({"x": [1]}, 1)[0])
 

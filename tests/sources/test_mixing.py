@@ -69,6 +69,19 @@ def test_a_source_with_only_a_width_sets_one_for_all():
     assert jb.Loader(mixture, 2, order="sequential")[0]["0"].tolist() == [[1, 2, 3], [4, 0, 0]]
 
 
+def named(classes):
+    source = Counting(1)
+    source.classes = classes
+    return source
+
+
+@pytest.mark.parametrize("make", [lambda x: {"x": x}, lambda x: jb.Sequences({"x": x[:, None]})])
+def test_a_small_source_keeps_its_wider_type(make):
+    narrow = make(np.ones(100, np.uint16))
+    batch = jb.Loader(jb.mix([narrow, make(np.int32([70_000])), narrow, narrow]), 301)[0]
+    assert np.max(np.asarray(batch["x"])) == 70_000
+
+
 def test_balanced_draws_by_source():
     loader = jb.Loader(jb.mix(sources(18, 2)), 20, order=jb.Balanced("source", [1, 3]))
     assert np.bincount(loader[0]["source"]).tolist() == [5, 15]
@@ -85,6 +98,9 @@ def test_balanced_draws_by_source():
         (lambda: jb.mix([Counting(2**30), Counting(1)], [1, 9]), "the limit is 2,147,483,647"),
         (lambda: jb.mix([{"x": [1]}, {"y": [1]}]), "but source 1 has {'y'"),
         (lambda: jb.mix([numbered([1]), numbered([1], fill={"x": 1})]), "has the fill"),
+        (lambda: jb.mix(sources(1, 1), {0: 3, 1: 1}), "must be a list"),
+        (lambda: jb.mix([{"x": [255]}, {"x": [0.5]}]), "'x' in integers, but source 1 has floats"),
+        (lambda: jb.mix([Counting(1), named("ab"), named("ba")]), "Source 1 has the classes"),
         (lambda: jb.mix([{"source": [1]}]), "adds the field 'source'"),
         (lambda: jb.split(jb.mix(sources(9, 9))), "Split each source"),
     ],

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from tests.helpers import read_all, rows_of, run_python, slow_pad, write_files
+from tests.helpers import plain, read_all, rows_of, run_python, slow_pad, write_files
 
 RNG = np.random.default_rng(0)
 NAMES = ["rest", "wave", "café au lait"]
@@ -147,6 +147,7 @@ FAULTS = {
     "empty labels": ("truth/S3.txt", b"", "has 0 labels"),
     "unknown": ("truth/S3.txt", b"rest\n\nWave\n", "line 3, is 'Wave'.*perhaps to 'wave'"),
     "far": ("truth/S3.txt", labels(32).encode(), "has 32 labels.*23 frames"),
+    "late start": ("truth/S3.txt", b"\n" * 4 + labels(19).encode(), "line 1, is blank"),
     "gap": ("truth/S3.txt", labels(23).replace("wave", "", 1).encode(), "line 2, is blank"),
 }
 
@@ -171,6 +172,16 @@ def test_a_bad_file_spoils_only_its_own_part_and_takes_no_width(tmp_path, data):
     assert jb.Loader(folder(tmp_path), 2, on_error="mask").widths == (20, 21, 22, 24, 25, 26)
     for part in jb.split(folder(tmp_path), 0.5):
         assert [part.names[row] for row in part.faults] == ["S3"] * ("S3" in part.names)
+
+
+@pytest.mark.parametrize("fault", ["cut data", "shape", "no labels", "unknown"])
+def test_a_bad_file_with_a_header_moves_no_other_row(tmp_path, data, fault):
+    clean = [plain(batch)[1] for batch in jb.Loader(folder(tmp_path), 2, buckets=3)]
+    name, content, _ = FAULTS[fault]
+    (tmp_path / name).unlink() if content is None else write_files(tmp_path, {name: content})
+    with pytest.warns(UserWarning, match="Masked row 3"):
+        batches = list(jb.Loader(folder(tmp_path), 2, buckets=3, on_error="mask"))
+    assert [plain(b)[1] for b in batches] == [[-1 if r == 3 else r for r in rows] for rows in clean]
 
 
 def test_a_file_that_changes_later_is_named(tmp_path, data):

@@ -1,3 +1,4 @@
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -106,6 +107,23 @@ def test_a_state_notices_other_sequences():
 def test_bad_input(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jb.Loader(make(), 2)[0]
+
+
+def test_a_fault_in_every_length_is_not_masked():
+    source = jb.Records([[1] * n for n in range(2, 40)], lengths=range(1, 39))
+    with pytest.raises(jb.DataError, match="according to the source's lengths"):
+        jb.Loader(source, 4, on_error="mask")
+
+
+def test_a_state_notices_another_fill():
+    def loader(fill):
+        return jb.Loader(jb.Sequences([np.ones(2, jnp.bfloat16)], fill={"features": fill}), 2)
+
+    lowest = loader(jnp.finfo(jnp.bfloat16).min)
+    assert lowest[0]["features"].min() == jnp.finfo(jnp.bfloat16).min
+    loader(np.nan).load_state_dict(loader(np.nan).state_dict())
+    with pytest.raises(ValueError, match="fill was"):
+        loader(0).load_state_dict(lowest.state_dict())
 
 
 def test_a_width_alone_allows_no_buckets():

@@ -20,7 +20,7 @@ def check(source, instances):
         targets = np.zeros(len(instance["token_ids"]), np.int64)
         targets[instance["masked_lm_positions"]] = np.add(instance["masked_lm_label_ids"], 1)
         assert fields["input_ids"][at].tolist() == instance["token_ids"]
-        assert fields["targets"][at].tolist() == targets.tolist()
+        assert fields["mlm_targets"][at].tolist() == targets.tolist()
         assert fields["segment_a_length"][at] == instance["segment_a_length"]
 
 
@@ -117,7 +117,7 @@ def test_many_files_of_different_types(tmp_path, largest, cache_bytes):
     assert source.locate(50) == (str(tmp_path / "d.h5"), 0)
     batch = jb.Loader(source, 1, order="sequential")[50]
     assert jb.mlm_inputs(batch)["labels"].tolist()[0][:2] == [0, largest]
-    assert batch["targets"].dtype == (np.uint16 if largest == 65_534 else np.uint32)
+    assert batch["mlm_targets"].dtype == (np.uint16 if largest == 65_534 else np.uint32)
 
 
 def test_a_shard_without_masks_sends_no_targets(tmp_path):
@@ -200,7 +200,7 @@ def test_a_bad_instance_is_named_or_masked(tmp_path, cache_bytes):
     with pytest.warns(UserWarning, match="Masked row 1 and 1 more"):
         batch = jb.Loader(source, 9, order="sequential", on_error="mask")[0]
     assert rows_of([batch]) == [0, 2, 3, 4, 6, 7, 8]
-    assert batch["targets"].tolist() == [[0 if i in (1, 5) else i + 1, 0] for i in range(9)]
+    assert batch["mlm_targets"].tolist() == [[0 if i in (1, 5) else i + 1, 0] for i in range(9)]
 
 
 def test_a_shard_that_is_replaced_is_never_masked(tmp_path):
