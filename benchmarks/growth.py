@@ -1,11 +1,13 @@
 """Each workload at its own size and at 10 times that, with the source's cache on and off."""
 
+import functools
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import jax
 
+import jaxbatch as jb
 from benchmarks.loaders import CACHES, WORKLOADS, consume, written
 from benchmarks.processes import in_new_process, peak_bytes
 from benchmarks.timing import Result, Settings, Target, race
@@ -32,14 +34,17 @@ def run(settings: Settings) -> Iterator[Result]:
             # read on during the other contenders' turns.
             steps = len(loaders["1x"])
             turns = {
-                label: lambda loader=loader: consume(loader.stream(stop=loader.step + steps))
-                for label, loader in loaders.items()
+                label: functools.partial(_turn, loader, steps) for label, loader in loaders.items()
             }
             result = race(f"Growth of {name}", "1x", turns, settings, batches=steps, same_job=False)
         yield result
         for label in CACHES:
             growth = result.ratio(f"10x{label}") / result.ratio(f"1x{label}")
             yield Target(f"{name}{label}: a batch at 10x the data", growth, "x", most=1.3)
+
+
+def _turn(loader: jb.Loader, steps: int) -> None:
+    consume(loader.stream(stop=loader.step + steps))
 
 
 def _cold_start(name: str, folder: Path, cache: dict[str, int]) -> tuple[float, int]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxbatch as jb
-from benchmarks.peers import cyreal_loader
+from benchmarks.peers import cyreal_loader, cyreal_valid
 from benchmarks.timing import Contender, Missing, Result, Settings, Target, race
 from jaxbatch.loader.reader import Reader
 
@@ -73,27 +73,39 @@ def _cyreal(data: dict[str, jax.Array]) -> dict[str, Contender]:
     @jax.jit
     def start(data, seed):
         state = cyreal_loader(data, BATCH).init_state(jax.random.key(seed))
-        return state, jnp.zeros((28, 28), jnp.int32)
+        return state, (jnp.zeros((28, 28), jnp.int32), jnp.int32(0))
+
+    def body(carry, batch, _):
+        valid = cyreal_valid(carry[1], BATCH, len(data["label"]))
+        return (_update(carry[0], batch, valid), carry[1] + 1), None
 
     @jax.jit
     def scanned(data, seed):
-        def body(totals, batch, valid):
-            return _update(totals, batch, valid), None
-
-        return cyreal_loader(data, BATCH).scan_epoch(*start(data, seed), body)[1]
+        return cyreal_loader(data, BATCH).scan_epoch(*start(data, seed), body)[1][0]
 
     @jax.jit(donate_argnums=(1, 2))
-    def step(data, state, totals):
+    def step(data, state, carry):
         batch, state, valid = cyreal_loader(data, BATCH).next(state)
-        return state, _update(totals, batch, valid)
+        return state, body(carry, batch, valid)[0]
 
     def stepped():
-        carry = start(data, next(seeds))
+        state, carry = start(data, next(seeds))
         for _ in range(steps):
-            carry = step(data, *carry)
-        return carry[1]
+            state, carry = step(data, state, carry)
+        return carry[0]
+
+    as_documented = jax.jit(cyreal_loader(data, BATCH).next)  # with the data as a constant
+    update = jax.jit(lambda carry, batch: body(carry, batch, None)[0])
+
+    def documented():
+        state, carry = start(data, next(seeds))
+        for _ in range(steps):
+            batch, state, _ = as_documented(state)
+            carry = update(carry, batch)
+        return carry[0]
 
     return {
+        "Cyreal, next as documented": documented,
         "Cyreal, scan_epoch": lambda: scanned(data, next(seeds)),
         "Cyreal, jitted next": stepped,
     }

@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Callable, Iterable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.workloads.base import Fixed, Outputs, Workload
@@ -99,7 +100,12 @@ def cyreal_loader(arrays, batch_size: int):
     from cyreal.sources import ArraySource
     from cyreal.transforms import BatchTransform
 
-    return DataLoader([ArraySource(arrays), BatchTransform(batch_size, pad_last_batch=True)])
+    return DataLoader([ArraySource(arrays), BatchTransform(batch_size)])
+
+
+def cyreal_valid(step, batch_size: int, rows: int) -> jax.Array:
+    """Flags the rows with which Cyreal fills its last batch. Its own padding is far slower."""
+    return step * batch_size + jnp.arange(batch_size) < rows
 
 
 def cyreal(data: Workload) -> dict[str, Epochs]:
@@ -110,9 +116,9 @@ def cyreal(data: Workload) -> dict[str, Epochs]:
 
     # The data is an argument, or it would be compiled into the step as a constant.
     @jax.jit(donate_argnums=1)
-    def step(arrays, state):
-        batch, state, valid = cyreal_loader(arrays, data.batch).next(state)
-        return (*data.finish(*batch), valid), state
+    def step(arrays, state, number):
+        batch, state, _ = cyreal_loader(arrays, data.batch).next(state)
+        return (*data.finish(*batch), cyreal_valid(number, data.batch, len(data))), state
 
     @jax.jit
     def start(arrays, seed):
@@ -120,8 +126,8 @@ def cyreal(data: Workload) -> dict[str, Epochs]:
 
     def epoch():
         state = start(arrays, next(seeds))
-        for _ in range(steps):
-            batch, state = step(arrays, state)
+        for number in range(steps):
+            batch, state = step(arrays, state, number)
             yield batch
 
     return {"Cyreal, jitted next": epoch}

@@ -3,13 +3,11 @@
 import contextlib
 import importlib.metadata
 import itertools
-import multiprocessing
 import statistics
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -18,7 +16,7 @@ import h5py
 import numpy as np
 
 import jaxbatch as jb
-from benchmarks.scale import _peak_bytes
+from benchmarks.processes import in_new_process, peak_bytes
 from benchmarks.synthetic_corpus import write_corpus, write_tokenizer
 from benchmarks.timing import Missing, Race, Result, Settings, Target, Timing, race
 from jaxbatch.corpus import epoch_file, instances, tasks, tokenizer
@@ -50,7 +48,7 @@ def _writing(folder: Path, settings: Settings) -> Iterator[Result]:
     title = f"Writing an instance, of {count:,}"
     yield (result := race(title, "ShardWriter", calls, settings, outputs=outputs, batches=count))
     yield Target("Writing against Python lists", result.ratio("Python lists"), "x", least=2)
-    yield _flat("writing", *_in_a_process(_writing_peaks, path, count))
+    yield _flat("writing", *in_new_process(_writing_peaks, path, count))
 
 
 def _preparing(folder: Path, settings: Settings) -> Iterator[Result]:
@@ -64,7 +62,7 @@ def _preparing(folder: Path, settings: Settings) -> Iterator[Result]:
     for form in ("tables", "text"):
         write_corpus(folder / form, form, count)
     write_corpus(folder / "more text", "text", 10 * count)
-    peaks, parts = _in_a_process(_prepare_figures, folder, settings.rounds)
+    peaks, parts = in_new_process(_prepare_figures, folder, settings.rounds)
     for form, rounds in parts.items():
         timings = {part: Timing(0, [r[part] / count for r in rounds]) for part in rounds[0]}
         title = f"prepare on {form}, with tokenizers {version}"
@@ -119,17 +117,11 @@ def _read(path: Path) -> np.ndarray:
         return np.concatenate([file[name][()].ravel() for name in DATASETS])
 
 
-def _in_a_process(function: Callable[..., Any], *args: Any) -> Any:
-    """So that the peak of memory and the limit on the tokenizer's threads are this job's own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
-
-
 def _writing_peaks(path: Path, count: int) -> list[int]:
     rows, peaks = list(_rows(1_000)), []
     for size in (count, 10 * count):
         _with_writer(path, itertools.islice(itertools.cycle(rows), size))
-        peaks.append(_peak_bytes())
+        peaks.append(peak_bytes())
     return peaks
 
 
@@ -138,7 +130,7 @@ def _prepare_figures(folder: Path, rounds: int) -> tuple[list[int], dict[str, li
     peaks = []
     for name in ("text", "more text"):
         _time_parts(folder, name)
-        peaks.append(_peak_bytes())
+        peaks.append(peak_bytes())
     return peaks, {f: [_time_parts(folder, f) for _ in range(rounds)] for f in ("tables", "text")}
 
 

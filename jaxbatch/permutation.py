@@ -47,6 +47,8 @@ def permute(
     >>> sorted(permute(np.arange(5), 5, make_key(0, Use.ORDER)).tolist())
     [0, 1, 2, 3, 4]
     """
+    if not positions.size:
+        return positions.astype(np.int64)
     sizes = np.atleast_1d(size).astype(np.uint32)
     sides = grid(sizes)
     values = feistel(positions.astype(np.uint32), sides, key)
@@ -68,6 +70,7 @@ def make_key(seed: int, use: Use, epoch: int = 0) -> Key:
     return fold(fold(seed_key(seed, use), np.array([epoch % 2**32])), np.array([epoch >> 32]))
 
 
+@functools.lru_cache(maxsize=64)
 def seed_key(seed: int, use: Use) -> Key:
     """Does the part of `make_key` that all epochs share."""
     key = (np.zeros(1, np.uint32), np.zeros(1, np.uint32))

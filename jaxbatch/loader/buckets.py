@@ -48,13 +48,13 @@ class Bucketed:
         self._sorted = None if order.repeats else _sort(bucket_of)
         self._latest: tuple[int, _Pools] | None = None
 
-    def draws(self, epoch: int, positions: Rows) -> Rows:
-        """Returns the draw at each position."""
+    def deal(self, epoch: int, steps: Rows, positions: Rows) -> tuple[Rows, list[int]]:
+        """Returns the draw at each position, and the width of each of the consecutive steps."""
         pools, key = self._pools(epoch), make_key(self._seed, Use.POOLS, epoch)
-        steps, slots = np.divmod(positions, self._batch_size)
-        steps, step_of = np.unique(steps, return_inverse=True)
-        places = self._first_places(epoch, steps)[step_of] + slots
-        pool = np.searchsorted(pools.starts, places, "right") - 1
+        firsts = self._first_places(epoch, steps)
+        step_pools = np.searchsorted(pools.starts, firsts, "right") - 1
+        at, slots = np.divmod(positions - steps[0] * self._batch_size, self._batch_size)
+        places, pool = firsts[at] + slots, step_pools[at]
         pending = np.arange(len(places))
         while pending.size:
             starts = pools.starts[pool]
@@ -62,16 +62,8 @@ class Bucketed:
             places[pending] = starts + permute(places[pending] - starts, sizes, fold(key, pool))
             left_over = places[pending] < pools.bounds[pool]
             pending, pool = pending[left_over], pool[left_over] - 1
-        return pools.members[places + np.searchsorted(pools.skips, places, "right")].astype(
-            np.int64
-        )
-
-    def widths(self, epoch: int, steps: Rows) -> list[int]:
-        """Returns the width of each step."""
-        places = self._first_places(epoch, steps)
-        return self._widths[
-            np.searchsorted(self._pools(epoch).starts, places, "right") - 1
-        ].tolist()
+        draws = pools.members[places + np.searchsorted(pools.skips, places, "right")]
+        return draws.astype(np.int64), self._widths[step_pools].tolist()
 
     def _first_places(self, epoch: int, steps: Rows) -> Rows:
         """Shuffles the whole batches. One with filler stays last."""

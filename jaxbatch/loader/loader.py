@@ -52,7 +52,7 @@ class Loader(Checkpointable):
         sharding: How the batch axis lies on devices. Each process reads only its own rows, and
             all must make the loader together.
         prefetch: How many reads a background thread works ahead. A read holds one batch, or
-            several up to 4 MiB. With 0 there is no thread and nothing is read early.
+            several up to 16 MiB. With 0 there is no thread and nothing is read early.
         on_error: Whether to `"raise"` on a row that cannot be read, or to `"mask"` it: the row
             becomes invalid, with a warning and an entry in `errors`.
 

@@ -54,8 +54,10 @@ class Packed:
         self.size = len(self._offsets) - 1
         self.segments = segments or max(int(size[0]) for size in sizes)
 
-    def draws(self, epoch: int, positions: Rows) -> Int64[np.ndarray, "n segments"]:
-        """Returns the sequences of the packed row at each position, and then -1s."""
+    def deal(
+        self, epoch: int, steps: Rows, positions: Rows
+    ) -> tuple[Int64[np.ndarray, "n segments"], list[int]]:
+        """Returns each position's sequences and then -1s, and each step's width."""
         if self._seed is not None:
             positions = permute(positions, self.size, make_key(self._seed, Use.ORDER, epoch))
         at = self._offsets[positions, None] + np.arange(self.segments)
@@ -67,11 +69,7 @@ class Packed:
             places = firsts + permute(places - firsts, self._counts[group], keys)
         draws = np.full(at.shape, -1)
         draws[used] = self._by_length[places]
-        return draws
-
-    def widths(self, epoch: int, steps: Rows) -> list[int]:
-        """Returns the width of each step."""
-        return [self._width] * len(steps)
+        return draws, [self._width] * len(steps)
 
 
 def _best_fit(counts: dict[int, int], width: int, most: int) -> list[_Kind]:

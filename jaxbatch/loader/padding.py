@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int64, Shaped
 
-from jaxbatch.sources.gathering import aligned_empty
+from jaxbatch.sources.buffers import aligned_empty
 from jaxbatch.sources.ragged import Flat, Ragged
 
 # Past this many bytes a row, it pays to fill only what its sequence leaves free.

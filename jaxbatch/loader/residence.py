@@ -18,8 +18,8 @@ from jaxbatch.loader.sizing import Sizing
 from jaxbatch.loader.traced_orders import TracedOrder
 from jaxbatch.permutation import MAX_SIZE
 from jaxbatch.progress import Progress
+from jaxbatch.sources.buffers import aligned_empty
 from jaxbatch.sources.fingerprints import digest
-from jaxbatch.sources.gathering import aligned_empty
 from jaxbatch.sources.protocol import Fields, Rows
 
 _READ_BYTES = 2**22

@@ -30,9 +30,10 @@ class _Grouping(Protocol):
 
     size: int
 
-    def draws(self, epoch: int, positions: Rows) -> Int64[np.ndarray, "n ..."]: ...
-
-    def widths(self, epoch: int, steps: Rows) -> list[int]: ...
+    def deal(
+        self, epoch: int, steps: Rows, positions: Rows
+    ) -> tuple[Int64[np.ndarray, "n ..."], list[int]]:
+        """Returns the draws at some positions of these consecutive steps, and the steps' widths."""
 
 
 class Schedule:
@@ -96,13 +97,13 @@ class Schedule:
         tags = np.zeros((len(positions), self.segments + 2), np.int32)
         count = int(np.searchsorted(positions, self.size))
         tags[count:, :-2] = -1
-        draws = self._grouping.draws(epoch, positions[:count])
+        draws, widths = self._grouping.deal(epoch, steps, positions[:count])
         tags[:count, :-2] = self.order.rows(epoch, draws).reshape(count, self.segments)
         # Repeats of a row get keys of their own, or they would all be augmented alike.
         examples = draws if self.order.repeats else tags[:count, 0]
         high, low = fold(make_key(self._seed, Use.ROW_KEYS, epoch), examples)
         tags[:count, -2], tags[:count, -1] = high.view(np.int32), low.view(np.int32)
-        return Plan(tags.reshape(len(steps), len(slots), -1), self._grouping.widths(epoch, steps))
+        return Plan(tags.reshape(len(steps), len(slots), -1), widths)
 
 
 class _AsDrawn:
@@ -114,8 +115,6 @@ class _AsDrawn:
         if len(self._widths) > 1:
             self._buckets = np.maximum.reduceat(sizing.bucket_of(), np.arange(0, rows, batch_size))
 
-    def draws(self, epoch: int, positions: Rows) -> Rows:
-        return positions
-
-    def widths(self, epoch: int, steps: Rows) -> list[int]:
-        return self._widths[0 * steps if self._buckets is None else self._buckets[steps]].tolist()
+    def deal(self, epoch: int, steps: Rows, positions: Rows) -> tuple[Rows, list[int]]:
+        buckets = 0 * steps if self._buckets is None else self._buckets[steps]
+        return positions, self._widths[buckets].tolist()

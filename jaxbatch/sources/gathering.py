@@ -1,13 +1,10 @@
 """Copies rows out of an array in memory."""
 
-import math
-
 import numpy as np
 from jaxtyping import Shaped
 
+from jaxbatch.sources.buffers import aligned_empty
 from jaxbatch.sources.protocol import Rows
-
-_ALIGNMENT = 64  # JAX's CPU backend reads such a buffer in place, and first copies any other
 
 
 def gather(array: Shaped[np.ndarray, "rows ..."], rows: Rows) -> Shaped[np.ndarray, "n ..."]:
@@ -18,9 +15,3 @@ def gather(array: Shaped[np.ndarray, "rows ..."], rows: Rows) -> Shaped[np.ndarr
         return array[rows]
     out = aligned_empty((len(rows), *array.shape[1:]), array.dtype)
     return array.take(rows, axis=0, out=out, mode="clip")  # "raise" writes through a second buffer
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Like `np.empty`."""
-    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)

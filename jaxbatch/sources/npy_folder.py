@@ -92,8 +92,12 @@ class NpyFolder:
     def read(self, rows: Rows) -> Fields:
         """Returns the given rows, unpadded."""
         loaded = [self._cache.get(row) or self._load(row) for row in rows.tolist()]
-        columns = zip(self.time_axes.items(), zip(*loaded, strict=True), strict=True)
-        return {name: Listed(name, list(arrays), axis) for (name, axis), arrays in columns}
+        lengths = self.lengths[rows].astype(np.int64)
+        kinds = (self._shape, self._dtype), ((None,), np.dtype(np.int32))
+        return {
+            name: Listed.checked([arrays[at] for arrays in loaded], lengths, *kinds[at])
+            for at, name in enumerate(self.time_axes)
+        }
 
     def fingerprint(self) -> str:
         """Depends on the names, the shape, the stride and the mapping."""
@@ -132,16 +136,16 @@ class NpyFolder:
 
     def _frames(self, row: int, shape: tuple[int, ...]) -> tuple[int, np.ndarray | None]:
         """Returns how many of a file's frames count, and their labels."""
-        name, path = self.names[row], self._files.path(self.names[row])
+        name = self.names[row]
         if without_time(shape, self._axis) != self._shape:
             raise DataError(
-                f"{path!r} has shape {shape}, but the files should have {spelt(self._shape)}. "
-                "Fix or remove it."
+                f"{self._files.path(name)!r} has shape {shape}, but the files should have "
+                f"{spelt(self._shape)}. Fix or remove it."
             )
         frames = shape[self._axis]
         if self._label_files is None:
             return frames, None
-        label_path = self._label_files.path(name)
+        path, label_path = self._files.path(name), self._label_files.path(name)
         labels = frame_labels.read_labels(label_path, self._ids, frames)
         if abs(len(labels) - frames) > self._tolerance or (frames and not len(labels)):
             raise DataError(

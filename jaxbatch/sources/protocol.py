@@ -9,7 +9,7 @@ from jaxtyping import Int64
 Rows = Int64[np.ndarray, " n"]
 Fields = dict[str, Any]  # an array `[n, ...]`, or a `Ragged` for a variable-length field
 
-DEFAULT_CACHE_BYTES = 512 * 2**20
+DEFAULT_CACHE_BYTES = 2 * 2**30
 
 
 @runtime_checkable

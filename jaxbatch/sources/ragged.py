@@ -1,7 +1,6 @@
 """A field whose rows differ in length, between a source and the loader that pads it."""
 
 import abc
-import copy
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
@@ -90,12 +89,24 @@ class Listed(Ragged):
     def __iter__(self) -> Iterator[np.ndarray]:
         return iter(self._arrays)
 
+    @classmethod
+    def checked(
+        cls,
+        arrays: list[np.ndarray],
+        lengths: Int64[np.ndarray, " n"],
+        row_shape: Shape,
+        dtype: np.dtype,
+    ) -> Self:
+        """Takes arrays that are known to be as described."""
+        ragged = cls.__new__(cls)
+        ragged._arrays, ragged.lengths, ragged.dtype = arrays, lengths, dtype
+        ragged.row_shape, ragged.axis = row_shape, row_shape.index(None)
+        return ragged
+
     def take(self, rows: Integer[np.ndarray, " n"]) -> Self:
-        """Returns some of the arrays, without checking them again."""
-        part = copy.copy(self)
-        part._arrays = [self._arrays[row] for row in rows.tolist()]
-        part.lengths = self.lengths[rows]
-        return part
+        """Returns some of the arrays."""
+        arrays = [self._arrays[row] for row in rows.tolist()]
+        return self.checked(arrays, self.lengths[rows], self.row_shape, self.dtype)
 
 
 class Flat(Ragged):
