@@ -5,17 +5,19 @@ import re
 import sys
 from collections.abc import Sequence
 from concurrent.futures import BrokenExecutor
+from typing import NoReturn
 
 from jaxbatch import __version__
-from jaxbatch.cli import prepare
+from jaxbatch.cli import inspect, prepare
+from jaxbatch.cli.terminal import escaped, show
 from jaxbatch.errors import DataError
 
-_COMMANDS = [prepare]
+_COMMANDS = [inspect, prepare]
 _BAD_DATA, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="jaxbatch", description="Gets data ready for jaxbatch.")
+    parser = _Parser(prog="jaxbatch", description="Gets data ready for jaxbatch.")
     parser.add_argument("--version", action="version", version=f"jaxbatch {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in _COMMANDS:
@@ -28,8 +30,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ValueError as error:
         return _fail(_with_flags(str(error), list(options)), _BAD_USAGE)
     except KeyboardInterrupt:
-        return _fail("Interrupted. Finished files are whole, and a rerun keeps them.", _INTERRUPTED)
+        kept = " Finished files are whole, and a rerun keeps them." if "out" in options else ""
+        return _fail(f"Interrupted.{kept}", _INTERRUPTED)
     return 0
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(escaped(message))  # it repeats stray arguments, which may be file names
 
 
 def _with_flags(message: str, options: list[str]) -> str:
@@ -41,5 +49,5 @@ def _with_flags(message: str, options: list[str]) -> str:
 
 
 def _fail(message: str, status: int) -> int:
-    print(f"jaxbatch: {message}", file=sys.stderr)
+    show([f"jaxbatch: {message}"], sys.stderr)
     return status

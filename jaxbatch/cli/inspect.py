@@ -1,0 +1,50 @@
+"""`jaxbatch inspect`: its flags, and where its report goes."""
+
+import argparse
+import sys
+from typing import Any
+
+from jaxbatch.cli.terminal import show
+from jaxbatch.errors import DataError
+
+
+def add_parser(commands: Any) -> None:
+    parser: argparse.ArgumentParser = commands.add_parser(
+        "inspect",
+        usage="%(prog)s PATH [options]",
+        help="check and describe a data set, and print the lines that load it",
+        description="Reads all of a data set, lists every bad file, describes the rest, and prints "
+        "the lines that load it.",
+        epilog="Exit status: 0 when clean, 1 for bad data, 2 for bad usage.",
+    )
+    parser.set_defaults(run=run)
+    add = parser.add_argument
+    add("path", metavar="PATH", help="a folder, an array file, a shard or a pattern of shards")
+    add("--kind", choices=("sequences", "files", "tokens", "arrays"), help="(default: a guess)")
+    add("--stats", action="store_true", help="add the exact mean and deviation")
+    add("--channel-axis", type=int, metavar="N", help="a batch's axis of channels, for --stats")
+    add("--json", action="store_true", help="print the report as JSON, for scripts")
+    add("--plot", metavar="FILE.png", help="draw the lengths, the classes or sample images")
+    add = parser.add_argument_group("sequences, one in each .npy file").add_argument
+    add("--axis", type=int, metavar="N", help="the files' time axis (default: the one that varies)")
+    add("--labels", metavar="FOLDER", help="frame labels (default: groundTruth/ beside the folder)")
+    add("--no-labels", dest="labels", action="store_const", const="", help="use no frame labels")
+    add("--mapping", metavar="FILE", help="'id name' lines (default: mapping.txt beside labels)")
+    add("--tolerance", type=int, metavar="N", help="frames by which labels may differ (default: 8)")
+    add = parser.add_argument_group("arrays and files").add_argument
+    add("--fields", nargs="+", metavar="NAME", help="the arrays to use (default: all)")
+    add("--label", metavar="NAME", help="the array of classes or, for files, extension or folder")
+
+
+def run(json: bool, plot: str | None, **options: Any) -> None:
+    from jaxbatch.survey import drawing, wording
+    from jaxbatch.survey.report import survey
+
+    if plot is not None:
+        drawing.check_possible(plot)  # before the long read
+    report, found = survey(**options)
+    show(wording.as_json(report) if json else wording.as_text(report), sys.stdout)
+    if plot is not None and report["rows"]:
+        drawing.draw(plot, report, found)
+    if count := len(report["faults"]):
+        raise DataError(f"{wording.counted(count, 'bad file')} in {options['path']!r}.")

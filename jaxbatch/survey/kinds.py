@@ -1,0 +1,189 @@
+"""Recognises the kind of data at a path, and opens each kind without stopping at a bad file."""
+
+import collections
+import contextlib
+import glob
+import json
+import os
+from pathlib import Path
+
+from jaxbatch import arguments
+from jaxbatch.errors import DataError
+from jaxbatch.io import frame_labels, hdf5, npy, shard_format
+from jaxbatch.io.array_files import open_arrays
+from jaxbatch.io.listing import list_files
+from jaxbatch.io.named_files import NamedFiles
+from jaxbatch.io.shard_reader import Shard
+from jaxbatch.progress import Progress
+from jaxbatch.sources.arrays import Arrays
+from jaxbatch.sources.file_blocks import FileBlocks
+from jaxbatch.sources.npy_folder import NpyFolder
+from jaxbatch.sources.protocol import DEFAULT_CACHE_BYTES
+from jaxbatch.sources.ragged import without_time
+from jaxbatch.sources.token_shards import TokenShards, _expand
+from jaxbatch.survey.found import Found, Part, end_to_end
+
+
+def guess_kind(path: str) -> str:
+    """Goes by a file's content, and by the names in a folder."""
+    if os.path.isfile(path):
+        with contextlib.suppress(DataError), hdf5.opened(path) as file:
+            if shard_format.SEQUENCE_OFFSETS in file or shard_format.MASKED_LM_OFFSETS in file:
+                return "tokens"
+        return "arrays"
+    if not os.path.isdir(path) or _is_prepared(path):
+        return "tokens"
+    with contextlib.suppress(DataError):  # which comes again when the folder is opened
+        names = [Path(file.name.lower()) for file in list_files(_features(path)).files]
+        counts = collections.Counter(name.suffix for name in names if name.suffix != ".json")
+        shards = sum(name.suffix in (".h5", ".hdf5") and not name.parent.name for name in names)
+        most = max(counts.values(), default=1)
+        if most in (counts[".npy"], shards):
+            return "sequences" if counts[".npy"] == most else "tokens"
+    return "files"
+
+
+def open_sequences(
+    found: Found,
+    path: str,
+    axis: int | None = None,
+    labels: str | None = None,
+    mapping: str | None = None,
+    tolerance: int | None = None,
+) -> None:
+    root = _features(path)
+    labels = _beside(root, "groundTruth") if labels is None else labels or None
+    if labels is not None and mapping is None:
+        mapping = _beside(labels, "mapping.txt") or _beside(root, "mapping.txt")
+    files = NamedFiles(root, ".npy")
+    names, shapes = files.choose(None), {}
+    found.files = len(names)
+    for name in Progress(names, desc="Reading headers"):
+        with found.blaming(files.path(name)):
+            shapes[name] = npy.header_of(files.path(name)).shape
+    if not shapes:
+        return
+    if labels is not None:
+        if mapping is not None:
+            with found.blaming(mapping):
+                frame_labels.read_mapping(mapping)
+        with found.blaming(labels):
+            NamedFiles(labels, ".txt")
+        if found.faults.keys() & {os.path.abspath(p) for p in (labels, mapping) if p}:
+            labels = mapping = None
+            found.notes.append("No label file could be checked.")
+    rank = max(1, *map(len, shapes.values()))
+    if axis is None:
+        axis = _time_axis(shapes, rank, labels)
+        found.notes.append(f"Time seems to be axis {axis} of a file. If not, pass --axis.")
+    axis = arguments.integer("--axis", axis, -rank, rank - 1)
+    found.make(NpyFolder, root, axis=axis, labels=labels, mapping=mapping, tolerance=tolerance)
+    found.parts = end_to_end([files.path(name) for name in names], [1] * len(names))
+    found.label = None if labels is None else "labels"
+
+
+def open_files(found: Found, path: str, label: str | None = None) -> None:
+    if label is None:
+        names = [Path(file.name) for file in list_files(path).files]
+        folders = collections.Counter(name.parts[0] for name in names if name.parent.name)
+        commonest = max(collections.Counter(n.suffix.lower() for n in names).values(), default=0)
+        alike = len(folders) > 1 and min(commonest, folders.total()) >= 0.9 * len(names)
+        label = "folder" if alike else "extension"
+        found.notes.append(f"A file's class seems to be its {label}. If not, pass --label.")
+    found.make(FileBlocks, path, label=label)
+    found.files, found.label = len(found.source.files), "label"
+    found.parts = end_to_end(found.source.files, found.source.runs("file").counts)
+
+
+def open_tokens(found: Found, path: str) -> None:
+    if _is_prepared(path):
+        files = [os.path.abspath(file) for file in sorted(Path(path).glob("*/epoch_*.h5"))]
+        with found.blaming(os.path.join(path, "config.json")):
+            files = list(dict.fromkeys(files + _planned(os.path.abspath(path))))
+        path = os.path.join(glob.escape(path), "train", "epoch_0.*.h5")
+        found.notes.append("All shards were checked. The figures are for train/epoch_0.")
+        described = set(map(os.path.abspath, glob.glob(path)))
+    else:
+        files = list(_expand(path))
+        described = set(files)
+    found.files, found.call = len(files), f"jb.TokenShards({path!r})"
+    counts = {}
+    for file in Progress(files, desc="Opening"):
+        with found.blaming(file):
+            if not os.path.isfile(file):
+                raise DataError(f"{file!r} is missing. Restore it, or write it again.")
+            counts[file] = len(Shard(file))
+    if not found.faults and not any(counts[file] for file in described):
+        raise DataError(f"There are no instances in {path!r}. Write the shards again.")
+    if any(counts.values()):
+        found.source = TokenShards(list(counts), cache_bytes=0)
+        parts = end_to_end(list(counts), list(counts.values()))
+        found.parts = [part._replace(described=part.path in described) for part in parts]
+
+
+def open_array_file(
+    found: Found, path: str, fields: list[str] | None = None, label: str | None = None
+) -> None:
+    found.files = 1
+    stored = open_arrays(path, fields)
+    stored = {name: stored[arguments.choice("field", name, stored)] for name in fields or stored}
+    usable = [n for n, a in stored.items() if a.dtype.kind in "biu" and set(a.shape[1:]) <= {1}]
+    if label is not None and label not in usable:
+        raise ValueError(
+            f"--label must name an array with a whole number for each row, but it is {label!r}. "
+            f"Those are [{arguments.listed(usable)}]."
+        )
+    words = ("y", "label", "labels", "class", "target", "targets")
+    named = (n for n in usable if set(n.lower().replace("/", "_").split("_")) & set(words))
+    found.label = label or next(named, None)
+    # An archive's checksums are verified only for the arrays that are loaded.
+    found.make(Arrays, path, DEFAULT_CACHE_BYTES, fields=fields)
+    found.parts = [Part(path, range(len(found.source)))]
+
+
+def _features(path: str) -> str:
+    """Steps from a data set's top folder to its sequences."""
+    inner = os.path.join(path, "features")
+    return inner if any(Path(inner).glob("*.npy")) else path
+
+
+def _beside(folder: str, name: str) -> str | None:
+    path = os.path.normpath(os.path.join(folder, os.pardir, name))
+    return path if os.path.exists(path) else None
+
+
+def _time_axis(shapes: dict[str, tuple[int, ...]], rank: int, labels: str | None) -> int:
+    """Returns the axis that varies or, if most files have one shape, that fits their labels."""
+    usual, count = collections.Counter(shapes.values()).most_common(1)[0]
+    if 2 * count > len(shapes) and usual and labels is not None:
+        files = NamedFiles(labels, ".txt")
+        for name in (name for name, shape in shapes.items() if shape == usual):
+            with contextlib.suppress(DataError):
+                frames = len(frame_labels.read_names(files.path(name)))
+                return min(range(len(usual)), key=lambda axis: abs(usual[axis] - frames))
+
+    def agreeing(axis: int) -> int:
+        return max(collections.Counter(without_time(s, axis) for s in shapes.values()).values())
+
+    return max(range(rank), key=agreeing)
+
+
+def _is_prepared(path: str) -> bool:
+    return any(Path(path).glob("train/epoch_*.shard*.h5"))
+
+
+def _planned(root: str) -> list[str]:
+    """Returns the shards that `jaxbatch prepare` says that it wrote."""
+    path = os.path.join(root, "config.json")
+    try:
+        config = json.loads(Path(path).read_bytes())
+        epochs = arguments.integer("epochs", config["epochs"], 1, 10**6)
+        ranks = arguments.integer("world_size", config["world_size"], 1, 10**6 // epochs)
+    except (OSError, KeyError, RecursionError, TypeError, ValueError) as error:
+        raise DataError(
+            f"{path!r} is missing or damaged ({error!r}), so shards may be missing too. "
+            "Run jaxbatch prepare to its end."
+        ) from None
+    splits = [("dev", 0), *(("train", epoch) for epoch in range(epochs))]
+    names = (f"{s}/epoch_{e}.shard{rank}.h5" for s, e in splits for rank in range(ranks))
+    return [str(Path(root, name)) for name in names]
