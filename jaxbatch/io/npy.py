@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import lzma
 import math
 import os
 import shutil
@@ -28,10 +29,12 @@ from jaxbatch.io.stored import StoredArray
 _DAMAGE = (
     ValueError,
     TypeError,
+    OverflowError,
     SyntaxError,
     EOFError,
     RuntimeError,
     OSError,
+    lzma.LZMAError,
     struct.error,
     tokenize.TokenError,
     zipfile.BadZipFile,
@@ -39,6 +42,7 @@ _DAMAGE = (
 )
 _COPY_BYTES = 2**22
 _MAX_HEADER_BYTES = 10_000  # NumPy's own limit
+_MAX_DEFLATE_RATIO = 1_032  # the most that the method can achieve
 
 
 class Header(NamedTuple):
@@ -122,6 +126,10 @@ class _Member(_Npy):
     """An array in a zip archive. To read single rows, a compressed one is inflated to disk."""
 
     def __init__(self, path: str, file: IO[bytes], member: zipfile.ZipInfo) -> None:
+        ratio = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _MAX_DEFLATE_RATIO}
+        most = min(member.compress_size, os.path.getsize(path))
+        if member.file_size > most * ratio.get(member.compress_type, member.file_size):
+            raise ValueError(f"{member.filename!r} claims {member.file_size:,} bytes in {most:,}")
         super().__init__(path, file, member.file_size)
         self._member = member
         self._inflated: io.FileIO | None = None
@@ -192,7 +200,13 @@ def _read_header(file: IO[bytes], size: int) -> Header:
 def _parse_header(text: bytes, old: bool) -> Header:
     # Version 3 differs from 2 only in how it spells the names of structured fields.
     read = npy_format.read_array_header_1_0 if old else npy_format.read_array_header_2_0
-    return Header(*read(io.BytesIO(text)), npy_format.MAGIC_LEN + len(text))
+    shape, fortran, dtype = read(io.BytesIO(text))
+    if dtype.shape or not dtype.itemsize:
+        raise ValueError(f"no array has the type {dtype}")
+    # This takes no memory, and refuses a shape that not even an empty array can have.
+    size = min(dtype.itemsize, 32)
+    np.ndarray(shape, f"V{size}", bytes(size), strides=[0] * len(shape))
+    return Header(shape, fortran, dtype, npy_format.MAGIC_LEN + len(text))
 
 
 @contextlib.contextmanager
