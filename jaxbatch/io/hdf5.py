@@ -1,6 +1,7 @@
 """Datasets in HDF5 files, in any storage layout."""
 
 import contextlib
+import math
 from collections.abc import Collection, Iterator
 
 import h5py
@@ -12,12 +13,16 @@ from jaxbatch.errors import DataError
 from jaxbatch.io import spans
 from jaxbatch.io.stored import StoredArray
 
+_MAX_UNWRITTEN_ROW_BYTES = 2**24
+
 
 def open_hdf5(path: str, wanted: Collection[str] | None) -> dict[str, StoredArray]:
     """Returns the file's datasets, with names such as `"train/x"` for those in groups."""
     with opened(path) as file:
         found = dict(_datasets([file]))
         arrays = {n: _Dataset(path, n, item) for n, item in found.items() if item is not None}
+        for name in (name for name in arrays if wanted is None or name in wanted):
+            _check_claims(found[name])
     for name in found:
         if name not in arrays and (wanted is None or name in wanted):
             raise DataError(
@@ -36,6 +41,39 @@ def take(dataset: h5py.Dataset, rows: Integer[np.ndarray, " n"]) -> Shaped[np.nd
         first = int(rising[start])
         out[start:stop] = dataset[first : first + stop - start]
     return out[places]
+
+
+def written(dataset: h5py.Dataset) -> bool:
+    """HDF5 reads a part that was never written as zeros, however large it claims to be."""
+    if dataset.is_virtual:
+        return sum(s.vspace.get_select_npoints() for s in dataset.virtual_sources()) >= dataset.size
+    if dataset.chunks is None:
+        return bool(dataset.external or dataset.id.get_storage_size() >= dataset.nbytes)
+    needed = np.prod(-(-np.array(dataset.shape, object) // dataset.chunks))
+    return bool(dataset.id.get_num_chunks() >= needed)
+
+
+def check_chunks(dataset: h5py.Dataset) -> None:
+    """HDF5 fills up a chunk that is listed as too short with whatever was in memory."""
+    ident = dataset.id
+    if (
+        dataset.chunks
+        and dataset.dtype.kind in "biufc"
+        and not ident.get_create_plist().get_nfilters()
+    ):
+        size = math.prod(dataset.chunks) * ident.get_type().get_size()
+        if ident.get_storage_size() != size * ident.get_num_chunks():
+            raise ValueError(f"the list of the chunks of {dataset.name} is damaged")
+
+
+def _check_claims(dataset: h5py.Dataset) -> None:
+    """A sparse dataset is fine, unless a batch of its rows could exhaust memory."""
+    check_chunks(dataset)
+    row_bytes = math.prod((dataset.shape or ())[1:]) * dataset.dtype.itemsize
+    if row_bytes > _MAX_UNWRITTEN_ROW_BYTES and dataset.size and not written(dataset):
+        raise ValueError(
+            f"{dataset.name} claims {row_bytes:,} bytes a row, but parts were never written"
+        )
 
 
 class _Dataset(StoredArray):

@@ -55,10 +55,13 @@ def _offsets(path: str, dataset: h5py.Dataset) -> list[int] | None:
         return None
     if dataset.chunks is None:
         offset = ident.get_offset()  # None if it is compact, virtual, external or never written
-        return None if offset is None else [offset]
+        return None if offset is None or offset > file.id.get_filesize() else [offset]
     count = -(-len(dataset) // dataset.chunks[0])
     if ident.get_create_plist().get_nfilters() or count > 2**16:
         return None
     found: dict[int, int] = {}
     ident.chunk_iter(lambda chunk: found.update({chunk.chunk_offset[0]: chunk.byte_offset}))
-    return [found[start] for start in sorted(found)] if len(found) == count else None
+    starts = range(0, len(dataset), dataset.chunks[0])
+    # A damaged list of chunks is left to h5py, which reports it.
+    sound = found.keys() == set(starts) and max(found.values(), default=0) < file.id.get_filesize()
+    return [found[start] for start in starts] if sound else None

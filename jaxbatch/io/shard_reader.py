@@ -115,21 +115,12 @@ def _dataset(file: h5py.File, name: str) -> h5py.Dataset:
         beside = os.path.join(os.path.dirname(dataset.file.filename), source.file_name)
         if not (os.path.exists(beside) or os.path.exists(source.file_name)):
             raise _Malformed(f"{name!r} lies in {source.file_name!r}, which is missing. Restore it")
-    if dataset.size and not _written(dataset):
+    if dataset.size and not hdf5.written(dataset):
         raise _Malformed(f"{name!r} has parts that were never written. Write it again")
+    hdf5.check_chunks(dataset)
     if tail and len(dataset) > MAX_SIZE:
         raise _Malformed(f"it has {len(dataset):,} instances, and the limit is {MAX_SIZE:,}")
     return dataset
-
-
-def _written(dataset: h5py.Dataset) -> bool:
-    """HDF5 reads a part that was never written as zeros, however large it claims to be."""
-    if dataset.is_virtual:
-        return sum(s.vspace.get_select_npoints() for s in dataset.virtual_sources()) >= dataset.size
-    if dataset.chunks is None:
-        return bool(dataset.external or dataset.id.get_storage_size() >= dataset.nbytes)
-    needed = np.prod(-(-np.array(dataset.shape, object) // dataset.chunks))
-    return bool(dataset.id.get_num_chunks() >= needed)
 
 
 def _ranges(
