@@ -19,6 +19,7 @@ _MARKS = {  # UTF-32 first, since its mark begins with UTF-16's
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _SNIFF_BYTES = 64
+_PIECE = 2**16
 
 
 @contextlib.contextmanager
@@ -34,12 +35,24 @@ def open_text(path: StrPath) -> Iterator[IO[str]]:
             if file.peek(2).startswith(b"\x1f\x8b"):
                 file = stack.enter_context(gzip.GzipFile(fileobj=file))
             encoding = _encoding(file.peek(_SNIFF_BYTES)[:_SNIFF_BYTES])
-            yield stack.enter_context(io.TextIOWrapper(file, encoding, "surrogateescape"))
+            yield stack.enter_context(_Text(file, encoding, "surrogateescape"))
     except (OSError, EOFError, UnicodeDecodeError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise DataError(
             f"{os.fspath(path)!r} cannot be read: {cause}. Check the path, or save the file again."
         ) from error
+
+
+class _Text(io.TextIOWrapper):
+    def read(self, size: int | None = -1, /) -> str:
+        """Reads in pieces, since Python sets aside all of `size`, however short the file is."""
+        if size is None or size < 0:
+            return super().read()
+        pieces = []
+        while piece := super().read(min(size, _PIECE)):
+            pieces.append(piece)
+            size -= len(piece)
+        return "".join(pieces)
 
 
 def _encoding(start: bytes) -> str:
