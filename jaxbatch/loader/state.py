@@ -32,7 +32,18 @@ def step_of(state: Any, fingerprint: Mapping[str, Any]) -> int:
             f"This is not a loader's state: its keys are [{arguments.listed(state)}]. Pass all of "
             "what state_dict() returned, with 'version', 'step' and 'fingerprint'."
         )
-    step = arguments.integer("The state's step", state["step"], 0, MAX_STEP)
+    try:
+        step = arguments.integer("The state's step", state["step"], 0, MAX_STEP)
+    except TypeError as error:  # the state is damaged, and the call is not at fault
+        raise ValueError(str(error)) from None
+    sample = {} if saved.get("sample") is None else saved["sample"]
+    if not (
+        isinstance(sample, Mapping) and all(isinstance(h, str | None) for h in sample.values())
+    ):
+        raise ValueError(
+            f"The state is damaged: its sample is {sample!r:.80}, not a dict of hashes. Use an "
+            f"earlier state, or loader.stream({step})."
+        )
     if unlike := differences(saved, fingerprint, "was {} and is now {}"):
         raise ValueError(
             f"The state was saved from other data or settings: {'; '.join(unlike)}. Make the "
