@@ -1,0 +1,380 @@
+"""Damages each kind of file at random. A parser must then refuse it, or agree with another reader.
+
+`MUTATIONS=20000 pytest tests/test_mutations.py` tries more seeds. Pickles have a test of their own.
+"""
+
+import collections
+import contextlib
+import faulthandler
+import functools
+import gzip
+import io
+import json
+import os
+import random
+import re
+import sys
+import tracemalloc
+import warnings
+import zipfile
+
+import h5py
+import numpy as np
+import pytest
+
+import jaxbatch as jb
+from jaxbatch.corpus.parsing import parse
+from jaxbatch.corpus.records import Corpus
+from jaxbatch.io import frame_labels, npy
+from tests import shards
+from tests.corpora import random_tables
+from tests.helpers import DATA
+
+SEEDS = int(os.environ.get("MUTATIONS", 200))
+MOST_BYTES, MOST_SECONDS = 2**26, 60
+NUMBERS = [0, 1, -1, 255, 2**16, 2**24, 2**31 - 1, 2**31, 2**40, 2**63 - 1, 2**63, 10**30]
+WORDS = [b"\n", b"\r", b" ", b",", b'"', b"#", b"\0", b"\xff", b"-", b"null", b"[]", b"{}", b"1e99"]
+ZIP_METHODS = [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
+X, Y = np.arange(60, dtype="<f4").reshape(5, 4, 3), np.arange(5, dtype=">i2")
+
+
+def mutated(content, rng):
+    content = bytearray(content)
+    for _ in range(rng.choice([1, 1, 1, 2, 4])):
+        # HDF5 files are mostly unused zeros.
+        used = [match.start() for match in re.finditer(rb"[^\0]", content)] or [0]
+        at, size = rng.choice(used), rng.choice([1, 2, 4, 8])
+        digits = [match.span() for match in re.finditer(rb"\d+", content)] or [(at, at)]
+        start, stop = rng.choice(digits)
+        number = rng.choice(NUMBERS)
+        start, stop, new = rng.choice(
+            [
+                (at, at + 1, rng.randbytes(1)),
+                (at, at + 1, bytes(byte ^ 1 << rng.randrange(8) for byte in content[at : at + 1])),
+                (at, at + size, (number % 256**size).to_bytes(size, "little")),
+                (start, stop, str(number).encode()),
+                (at, at + size, b""),
+                (at, at, rng.choice(WORDS)),
+                (at, at + 1, rng.choice(WORDS)),
+                (at, len(content), b""),
+            ]
+        )
+        content[start:stop] = new
+    return bytes(content)
+
+
+@contextlib.contextmanager
+def bounded():
+    """Fails on a large allocation, touched or not. A hang ends the run, even one in C."""
+    faulthandler.dump_traceback_later(MOST_SECONDS, exit=True, file=sys.__stderr__)
+    tracemalloc.start()
+    try:
+        yield
+    finally:
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        faulthandler.cancel_dump_traceback_later()
+        assert peak < MOST_BYTES
+
+
+def saved(save, *arrays, **named):
+    save(file := io.BytesIO(), *arrays, **named)
+    return file.getvalue()
+
+
+def npy_file(rng):
+    array = rng.choice([X, np.asfortranarray(X), Y])
+    whole = saved(np.lib.format.write_array, array, version=rng.choice([(1, 0), (2, 0), (3, 0)]))
+    if rng.random() < 0.3:
+        return mutated(whole, rng)
+    # The header keeps its size, or its new text would seldom be parsed.
+    start, stop = whole.index(b"{"), whole.index(b"\n")
+    text = mutated(whole[start:stop].rstrip(), rng).ljust(stop - start)
+    return whole[:start] + text[: stop - start] + whole[stop:]
+
+
+def npz_file(rng):
+    inner, method = rng.random() < 0.5, rng.choice(ZIP_METHODS)
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for name, content in ("x", npy_file(rng) if inner else saved(np.save, X)), ("y", None):
+            archive.writestr(zipfile.ZipInfo(f"{name}.npy"), content or saved(np.save, Y), method)
+    return file.getvalue() if inner else mutated(file.getvalue(), rng)
+
+
+@functools.cache
+def hdf5_content(layout, tokens):
+    datasets = {"x": X, "group/y": Y}
+    if tokens:
+        found = shards.datasets(DATA / "shard_v1.h5")
+        datasets = {name: np.array(values, dtype) for name, (dtype, _, values) in found.items()}
+    with h5py.File(content := io.BytesIO(), "w") as file:
+        for name, values in datasets.items():
+            growing = {"maxshape": (None,) * values.ndim, "chunks": (2, *values.shape[1:])}
+            options = [{}, growing, growing | {"compression": "gzip"}][layout]
+            file.create_dataset(name, data=values, **options)
+    return content.getvalue()
+
+
+def hdf5_file(rng, tokens=False):
+    return mutated(hdf5_content(rng.randrange(3), tokens), rng)
+
+
+def text_file(text, rng):
+    content = text.encode()
+    if rng.random() < 0.2:
+        return mutated(gzip.compress(content, mtime=0), rng)
+    return mutated(content, rng)
+
+
+def lines_of(path):
+    """The stripped lines, or `None` if they are not plain enough to have only one reading."""
+    content = path.read_bytes()
+    content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+    if re.search(rb"[^ -~\r\n]", content):
+        return None
+    return [line.strip() for line in content.decode().splitlines() if line.strip()]
+
+
+def same(ours, theirs):
+    assert (ours.shape, ours.dtype.newbyteorder("=")) == (
+        theirs.shape,
+        theirs.dtype.newbyteorder("="),
+    )
+    assert ours.astype(theirs.dtype).tobytes() == theirs.tobytes()
+
+
+def first_rows(path, rng):
+    with bounded():
+        source = jb.Arrays(path, cache_bytes=rng.choice([0, 2**20]))
+        return source.read(np.arange(min(len(source), 8)))
+
+
+def check_sequence(path, rng):
+    with bounded():
+        ours = npy.load(str(path))
+    same(ours, np.load(path))
+
+
+def check_npy(path, rng):
+    same(first_rows(path, rng)[path.stem], np.load(path)[:8])
+
+
+def check_npz(path, rng):
+    ours = first_rows(path, rng)
+    with np.load(path) as theirs:
+        for name, values in ours.items():
+            with contextlib.suppress(zipfile.BadZipFile):  # a checksum, unread past the cache
+                same(values, theirs[name][:8])
+
+
+def check_hdf5(path, rng):
+    ours = first_rows(path, rng)
+    with h5py.File(path) as theirs:
+        for name, values in ours.items():
+            same(values, theirs[name][:8])
+
+
+def check_shard(path, rng):
+    with bounded():
+        source = jb.TokenShards(path, cache_bytes=rng.choice([0, 2**20]))
+        ours = source.read(np.arange(len(source)))
+    theirs = shards.instances(path)
+    assert [ids.tolist() for ids in ours["input_ids"]] == [row["token_ids"] for row in theirs]
+    for at, row in enumerate(theirs):
+        targets = dict(zip(row["masked_lm_positions"], row["masked_lm_label_ids"], strict=True))
+        found = ours["targets"][at].tolist() if "targets" in ours else []
+        assert {place: value - 1 for place, value in enumerate(found) if value} == targets
+        first = min(max(row["segment_a_length"], 0), len(row["token_ids"]))
+        assert ours["segment_a_length"][at] == first
+
+
+def bare(path, pattern):
+    """The lines, unless they have a spreadsheet's punctuation, which other tests cover."""
+    lines = lines_of(path)
+    return lines if lines is not None and all(re.fullmatch(pattern, n) for n in lines) else None
+
+
+def check_labels(path, rng):
+    ids = rng.choice([None, {"0": 5, "1": 6, "12": 7}])
+    with bounded():
+        ours = frame_labels.read_labels(str(path), ids, 6).tolist()
+    if (lines := bare(path, r"[-\w]+")) is not None:
+        assert ours == [int(line) if ids is None else ids[line] for line in lines]
+
+
+def check_mapping(path, rng):
+    with bounded():
+        ours = frame_labels.read_mapping(path)
+    if (lines := bare(path, r"-?\d+ +[a-z]\w*")) is not None:
+        assert ours == {name: int(number) for number, name in map(str.split, lines)}
+
+
+def check_names(path, rng):
+    with bounded():
+        ours = frame_labels.read_names(path)
+    if (lines := bare(path, r"[-\w. ]+")) is not None:
+        assert ours == lines
+
+
+def check_text(path, rng):
+    with bounded():
+        ours = [parse(record) for record in Corpus(path, "lines")]
+    assert lines_of(path) in (None, ours)
+
+
+def check_json_lines(path, rng):
+    with bounded():
+        ours = [parse(record) for record in Corpus(path, "jsonl")]
+    for parsed, line in zip(ours, lines_of(path) or [], strict=lines_of(path) is not None):
+        entry = json.loads(line, parse_int=str, parse_float=str)
+        if isinstance(parsed, str):
+            assert parsed == (entry["text"] or "").strip()
+            continue
+        table = entry.get("table", entry)
+        rows = (table.get("data") or [])["table" not in entry and "wiki" in parsed.uuid :]
+        for at, (column, heading) in enumerate(zip(parsed.columns, table["header"], strict=True)):
+            cells = [c[1] if isinstance(c, list) else c for r in rows for c in r[at : at + 1]]
+            cells = [cell.strip() for cell in cells if cell and cell.strip()]
+            assert column.name == heading["name"].strip()
+            assert column.values in (cells, cells[1:] if cells[:1] == [column.name] else cells)
+
+
+def text_of(text):
+    return functools.partial(text_file, text)
+
+
+ENTRIES = [*random_tables(2), {"text": "w1 w2"}]
+PARSERS = {
+    "sequence": (npy_file, check_sequence),
+    "npy": (npy_file, check_npy),
+    "npz": (npz_file, check_npz),
+    "hdf5": (hdf5_file, check_hdf5),
+    "shard": (functools.partial(hdf5_file, tokens=True), check_shard),
+    "labels": (text_of("0\n0\n1\n12\n12\n1\n"), check_labels),
+    "mapping": (text_of("0 rest\n1 walk\n12 wave_hand\n"), check_mapping),
+    "names": (text_of("S01.txt\nS02.npy\nS 3\n"), check_names),
+    "text": (text_of("One line.\n\nAnd 2 more,\nof text.\n"), check_text),
+    "json lines": (text_of("\n".join(map(json.dumps, ENTRIES))), check_json_lines),
+}
+
+
+def outcome(name, seed, path):
+    make, check = PARSERS[name]
+    rng = random.Random(f"{name} {seed}")
+    path.write_bytes(make(rng))
+    try:
+        with warnings.catch_warnings():
+            # NumPy's and Python's remarks on an odd header, such as one that Python 2 wrote.
+            for category in (DeprecationWarning, SyntaxWarning, UserWarning):
+                warnings.simplefilter("ignore", category)
+            check(path, rng)
+    except jb.DataError:
+        return "refused"
+    except Exception as error:
+        error.add_note(f"The seed is {seed}.")
+        raise
+    return "read"
+
+
+@pytest.mark.parametrize("name", PARSERS)
+def test_a_damaged_file_is_refused_or_read_right(name, tmp_path):
+    outcomes = collections.Counter(outcome(name, seed, tmp_path / "a") for seed in range(SEEDS))
+    assert min(outcomes["read"], outcomes["refused"]) >= SEEDS // 50
+
+
+def header(shape, descr="<f4"):
+    fields = {"descr": descr, "fortran_order": False, "shape": shape}
+    return saved(np.lib.format.write_array_header_1_0, fields)
+
+
+@pytest.mark.parametrize(
+    "claim",
+    [
+        header((2**38,)),
+        header((4, 2**36)),
+        header((4, 0, 2**63)),
+        header((4, 0, 2**62, 2**62)),
+        header((4,), "(3,)<f4"),
+        header((4, 2**40), "S0"),
+        header((True, 2)),
+        header((1,) * 70),
+    ],
+    ids=lambda claim: claim[10:70].decode(),
+)
+@pytest.mark.parametrize("check", [check_sequence, check_npy])
+def test_an_impossible_npy_header_is_refused(claim, check, tmp_path):
+    (tmp_path / "a").write_bytes(claim + bytes(64))
+    for seed in range(2):
+        with pytest.raises(jb.DataError):
+            check(tmp_path / "a", random.Random(seed))
+
+
+@pytest.mark.parametrize("method", ZIP_METHODS)
+@pytest.mark.parametrize("cache_bytes", [0, 2**29])
+def test_an_archive_that_backs_a_false_header_is_refused(method, cache_bytes, tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.npz", "w", method) as archive:
+        archive.writestr("x.npy", header((4, 2**36)) + np.random.default_rng(0).bytes(10_000))
+        archive.getinfo("x.npy").file_size = 128 + 2**40
+    with pytest.raises(jb.DataError), bounded():
+        jb.Arrays(tmp_path / "a.npz", cache_bytes=cache_bytes).read(np.arange(4))
+
+
+@pytest.mark.parametrize("chunks", [None, (1, 1024)])
+def test_an_hdf5_file_that_claims_a_terabyte_is_refused(chunks, tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", (4, 2**36), "f4", chunks=chunks)
+        file["y"] = np.arange(4)
+    with pytest.raises(jb.DataError, match="never written"), bounded():
+        jb.Arrays(tmp_path / "a.h5").read(np.arange(4))
+    assert len(jb.Arrays(tmp_path / "a.h5", fields=["y"])) == 4
+
+
+@pytest.mark.parametrize("damage", ["size", "address"])
+@pytest.mark.parametrize("source", [jb.TokenShards, lambda p: jb.Arrays(p, fields=["sequences"])])
+def test_a_damaged_list_of_chunks_is_refused(damage, source, tmp_path):
+    content = bytearray(hdf5_content(1, True))
+    with h5py.File(io.BytesIO(content)) as file:
+        address = file["sequences"].id.get_chunk_info(1).byte_offset
+    # An entry is a size and a mask of 4 bytes, two places of 8, and then the address.
+    at = content.index(address.to_bytes(8, "little"))
+    at, value = {"size": (at - 24, 0), "address": (at + 7, 255)}[damage]
+    content[at] = value
+    (tmp_path / "a.h5").write_bytes(content)
+    with pytest.raises(jb.DataError):
+        source(tmp_path / "a.h5")
+
+
+def parts_of(tree):
+    for key, value in tree.items():
+        yield tree, key
+        if isinstance(value, dict):
+            yield from parts_of(value)
+
+
+def test_a_damaged_state_is_refused_or_resumes_at_its_step():
+    loader = jb.Loader({"x": X}, 2)
+    good, outcomes = loader.state_dict() | {"step": 7}, collections.Counter()
+    values = [None, True, 1.5, float("nan"), "", "7", [], [1], {}, {"x": []}, *NUMBERS]
+    for seed in range(5 * SEEDS):
+        rng, state = random.Random(seed), json.loads(json.dumps(good))
+        if seed % 2:
+            tree, key = rng.choice(list(parts_of(state)))
+            tree[key] = rng.choice(values)
+        else:
+            with contextlib.suppress(ValueError):
+                state = json.loads(mutated(json.dumps(good).encode(), rng))
+        if state == good or not isinstance(state, dict):
+            continue
+        before = loader.step
+        try:
+            loader.load_state_dict(state)
+        except ValueError:
+            outcomes["refused"] += 1
+            assert loader.step == before
+        else:
+            outcomes["read"] += 1
+            assert type(state["step"]) is int
+            assert loader.step == state["step"] >= 0
+            kept = {name: state["fingerprint"].get(name) for name in good["fingerprint"]}
+            assert kept | {"sample": None} == good["fingerprint"] | {"sample": None}
+    assert min(outcomes["read"], outcomes["refused"]) >= SEEDS // 50
