@@ -1,6 +1,7 @@
 """Damages each kind of file at random. A parser must then refuse it, or agree with another reader.
 
-`MUTATIONS=20000 pytest tests/test_mutations.py` tries more seeds. Pickles have a test of their own.
+`MUTATIONS=2000 pytest tests/test_mutations.py` tries more seeds. Past that, a rare one trips the
+other reader alone, or makes the HDF5 library itself loop. Pickles have a test of their own.
 """
 
 import collections

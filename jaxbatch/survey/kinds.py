@@ -52,12 +52,14 @@ def open_sequences(
     tolerance: int | None = None,
 ) -> None:
     root = _features(path)
-    labels = _beside(root, "groundTruth") if labels is None else labels or None
-    if labels is not None and mapping is None:
-        mapping = _beside(labels, "mapping.txt") or _beside(root, "mapping.txt")
     files = NamedFiles(root, ".npy")
     names, shapes = files.choose(None), {}
     found.files = len(names)
+    if labels is None and (beside := _beside(root, "groundTruth")):  # it may be another set's
+        labels = beside if any(Path(beside, f"{name}.txt").exists() for name in names) else None
+    labels = labels or None  # "" stands for --no-labels
+    if labels is not None and mapping is None:
+        mapping = _beside(labels, "mapping.txt") or _beside(root, "mapping.txt")
     for name in Progress(names, desc="Reading headers"):
         with found.blaming(files.path(name)):
             shapes[name] = npy.header_of(files.path(name)).shape

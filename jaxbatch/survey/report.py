@@ -83,6 +83,8 @@ def _checked_kind(path: str, kind: str | None, options: dict[str, Any]) -> str:
     kind = kind or kinds.guess_kind(path)
     if kind == "arrays" and not os.path.isfile(path):
         raise ValueError(f"{path!r} is not a file. Name one .npy, .npz or HDF5 file.")
+    if kind != "tokens" and not os.path.exists(path):
+        raise ValueError(f"{path!r} is a pattern, which only shards may be. Name a folder.")
     for name in options:
         if name not in inspect.signature(_OPENERS[kind]).parameters:
             raise ValueError(f"--{name} does not apply to {kind}. Leave it out, or pass --kind.")

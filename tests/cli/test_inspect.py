@@ -147,6 +147,7 @@ def test_the_time_axis_comes_from_the_shapes_or_else_the_labels():
 
 def test_flags_override_the_guesses():
     os.rename("groundTruth", "truth")
+    write_files(Path("groundTruth"), {"of another set.txt": b"1"})
     os.rename("mapping.txt", "ids.txt")
     assert report_of("features")["classes"] is None
     assert (
@@ -226,6 +227,7 @@ def test_data_that_is_no_source_is_a_fault():
         ("features --channel-axis 1", "without --stats"),
         ("features --kind arrays", "is not a file"),
         ("features --plot gone/a.png", "folder that exists"),
+        ("corpus/*.txt --kind files", "is a pattern"),
         ("corpus --axis 0", "--axis does not apply to files"),
         ("corpus --label size", "Unknown label"),
         ("train.npz --fields z", "Unknown field 'z'"),
