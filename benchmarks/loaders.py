@@ -1,6 +1,7 @@
 """Races jaxbatch against the other loaders, over whole epochs of one workload."""
 
 import contextlib
+import ctypes
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -64,12 +65,15 @@ def written(kind: type[Workload], scale: float) -> Iterator[Path]:
 
 
 def settle_allocator() -> None:
-    """Stops glibc from giving each large output back to the system, for all contenders alike.
+    """Stops glibc from giving large arrays back to the system, for all contenders alike.
 
-    It keeps freed memory in proportion to the largest block, up to 32 MiB, that it has yet seen
-    freed. Without this, the figures would depend on what the process happened to do earlier.
+    jaxbatch keeps its own host buffers, but the peers would pay for page faults by chance, in a way
+    that depends on what the process happened to do earlier.
     """
-    np.empty(31 * 2**20, np.uint8)
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # where there is no glibc
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for option, size in {trim_threshold: 2**30, top_pad: 2**26, mmap_threshold: 2**25}.items():
+            ctypes.CDLL(None).mallopt(option, size)
 
 
 def consume(batches: Iterable[Outputs]) -> None:

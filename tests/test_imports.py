@@ -7,7 +7,7 @@ import jaxbatch as jb
 from tests.helpers import ROOT, run_python
 
 PACKAGE = ROOT / "jaxbatch"
-BASE = {"arguments", "cancellation", "errors", "permutation", "progress"}
+BASE = {"arguments", "cancellation", "errors", "permutation", "progress", "terminal"}
 HOST = {"numpy", "jaxtyping"}
 DEVICE = HOST | {"jax", "chex"}
 # What each part of the package may import besides itself and the standard library.

@@ -183,7 +183,7 @@ def check_shard(path, rng):
     assert [ids.tolist() for ids in ours["input_ids"]] == [row["token_ids"] for row in theirs]
     for at, row in enumerate(theirs):
         targets = dict(zip(row["masked_lm_positions"], row["masked_lm_label_ids"], strict=True))
-        found = ours["targets"][at].tolist() if "targets" in ours else []
+        found = ours["mlm_targets"][at].tolist() if "mlm_targets" in ours else []
         assert {place: value - 1 for place, value in enumerate(found) if value} == targets
         first = min(max(row["segment_a_length"], 0), len(row["token_ids"]))
         assert ours["segment_a_length"][at] == first

@@ -4,8 +4,8 @@ import argparse
 import sys
 from typing import Any
 
-from jaxbatch.cli.terminal import show
 from jaxbatch.errors import DataError
+from jaxbatch.terminal import show
 
 
 def add_parser(commands: Any) -> None:

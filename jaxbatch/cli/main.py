@@ -9,8 +9,8 @@ from typing import NoReturn
 
 from jaxbatch import __version__
 from jaxbatch.cli import inspect, prepare
-from jaxbatch.cli.terminal import escaped, show
 from jaxbatch.errors import DataError
+from jaxbatch.terminal import escaped, show
 
 _COMMANDS = [inspect, prepare]
 _BAD_DATA, _BAD_USAGE, _INTERRUPTED = 1, 2, 130

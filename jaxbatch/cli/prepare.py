@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxbatch.corpus import recipe
 from jaxbatch.corpus.recipe import Recipe
+from jaxbatch.terminal import escaped
 
 # A flag's default, whose type is the flag's too, and its help.
 _NUMBERS: dict[str, dict[str, tuple[float, str]]] = {
@@ -92,5 +93,7 @@ def run(**options: Any) -> None:
     summary = prepare(**options)
     for shard in summary.shards:
         verb = "Kept" if shard.reused else "Wrote"
-        print(f"{verb} {shard.path}: {shard.instances:,} instances, {shard.tokens:,} tokens")
+        print(
+            f"{verb} {escaped(str(shard.path))}: {shard.instances:,} instances, {shard.tokens:,} tokens"
+        )
     print(f"Records: {summary.records:,}, of which bad and skipped: {summary.bad_records:,}")

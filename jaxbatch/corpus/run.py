@@ -17,6 +17,7 @@ from jaxbatch.corpus.tokenizer import unpack
 from jaxbatch.corpus.workers import in_order
 from jaxbatch.errors import DataError
 from jaxbatch.progress import Progress
+from jaxbatch.terminal import escaped
 
 _SAMPLED_INSTANCES = 20_000  # as JSON, a twentieth of all would be as large as the shard
 
@@ -74,7 +75,7 @@ class Run:
                         files[split].add(instance, self._sample_line(files[split], instance))
                     if problem:
                         if split not in self._reported:
-                            bar.write(problem, file=sys.stderr)
+                            bar.write(escaped(problem), file=sys.stderr)
                         bad[split] += 1
                         self._check(bad, f" The last was {problem}")
                 bar.update(len(outcomes))

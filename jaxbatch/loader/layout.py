@@ -49,7 +49,7 @@ class Layout:
             for name in axes
         }
         self._dtypes = {
-            name: _device_dtype(np.result_type(*(row[name].dtype for row in probes)))
+            name: device_dtype(np.result_type(*(row[name].dtype for row in probes)))
             for name in self.shapes
         }
         self.fills = {name: np.zeros((), dtype) for name, dtype in self._dtypes.items()}
@@ -98,14 +98,15 @@ class Layout:
     def check_transferable(self) -> None:
         """Raises if JAX would now narrow a field, which it does without checking the values."""
         for name in self._wide:
-            if _device_dtype(self._dtypes[name]) != self._dtypes[name]:
+            if device_dtype(self._dtypes[name]) != self._dtypes[name]:
                 raise ValueError(
                     f"Field {name!r} is {self._dtypes[name]}, but jax_enable_x64 has been turned "
                     "off since this loader was made. Turn it on, or make the loader again."
                 )
 
 
-def _device_dtype(dtype: np.dtype) -> np.dtype:
+def device_dtype(dtype: np.dtype) -> np.dtype:
+    """Returns the type that JAX will hold this one in."""
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype.newbyteorder("=")))
 
 
@@ -125,7 +126,7 @@ def cast(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
             changed = result != array
     if not changed.any():
         return result
-    if _device_dtype(array.dtype) == dtype:
+    if device_dtype(array.dtype) == dtype:
         effect = "wrap" if dtype.kind in "iu" else "overflow"
         problem = f"would {effect} in the device's {dtype}. Rescale it, or turn on jax_enable_x64"
     else:

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jaxtyping import Shaped
 
 from jaxbatch.loader.batch import Batch
@@ -71,7 +71,11 @@ class Placement:
 
 
 def _of_any_rank(sharding: Sharding, batch_size: int) -> Sharding:
-    if isinstance(sharding, SingleDeviceSharding):
+    if (
+        isinstance(sharding, Sharding)
+        and not isinstance(sharding, NamedSharding)
+        and sharding.num_devices == 1
+    ):
         return sharding
     if not (isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)):
         raise TypeError(

@@ -48,7 +48,7 @@ class TokenShards:
         self, paths: StrPath | Iterable[StrPath], *, cache_bytes: int = DEFAULT_CACHE_BYTES
     ) -> None:
         budget = arguments.integer("cache_bytes", cache_bytes, 0)
-        self.files = _expand(paths)
+        self.files = shard_paths(paths)
         self._shards = shards = [Shard(path) for path in Progress(self.files, desc="Opening")]
         self._firsts = np.cumsum([0, *map(len, shards)])
         if not len(self):
@@ -132,7 +132,8 @@ class TokenShards:
         }
 
 
-def _expand(paths: StrPath | Iterable[StrPath]) -> tuple[str, ...]:
+def shard_paths(paths: StrPath | Iterable[StrPath]) -> tuple[str, ...]:
+    """Returns the files that `TokenShards` takes `paths` to mean."""
     files = []
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
         path = os.fspath(given)

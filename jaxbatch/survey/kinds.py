@@ -20,7 +20,7 @@ from jaxbatch.sources.file_blocks import FileBlocks
 from jaxbatch.sources.npy_folder import NpyFolder
 from jaxbatch.sources.protocol import DEFAULT_CACHE_BYTES
 from jaxbatch.sources.ragged import without_time
-from jaxbatch.sources.token_shards import TokenShards, _expand
+from jaxbatch.sources.token_shards import TokenShards, shard_paths
 from jaxbatch.survey.found import Found, Part, end_to_end
 
 
@@ -106,7 +106,7 @@ def open_tokens(found: Found, path: str) -> None:
         found.notes.append("All shards were checked. The figures are for train/epoch_0.")
         described = set(map(os.path.abspath, glob.glob(path)))
     else:
-        files = list(_expand(path))
+        files = list(shard_paths(path))
         described = set(files)
     found.files, found.call = len(files), f"jb.TokenShards({path!r})"
     counts = {}

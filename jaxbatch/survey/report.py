@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxbatch.errors import DataError
 from jaxbatch.host.statistics import mean_std
-from jaxbatch.loader.layout import _device_dtype, cast
+from jaxbatch.loader.layout import cast, device_dtype
 from jaxbatch.loader.packing import Packed
 from jaxbatch.loader.widths import choose_widths
 from jaxbatch.progress import Progress
@@ -129,7 +129,7 @@ def _check(found: Found) -> Report:
 
 def _check_values(name: str, values: np.ndarray, path: str) -> None:
     try:
-        values = cast(name, values, _device_dtype(values.dtype))
+        values = cast(name, values, device_dtype(values.dtype))
     except DataError as error:
         raise DataError(f"In {path!r}: {error}") from None
     if values.dtype.kind not in "biu" and not np.isfinite(values).all():

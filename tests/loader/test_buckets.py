@@ -143,7 +143,7 @@ def test_a_step_compiles_once_a_width_and_nothing_does_in_the_second_epoch():
 )
 def test_compiling_for_the_specs_leaves_nothing_to_compile(options):
     if "sharding" in options:
-        options = options | {"sharding": jax.sharding.SingleDeviceSharding(jax.devices()[0])}
+        options = options | {"sharding": jax.device_put(0).sharding}
     loader = jb.Loader(numbered(LENGTHS), 7, **options)
     step = jax.jit(lambda scale, batch: [scale * leaf.sum() for leaf in jax.tree.leaves(batch)])
     scale = jax.numpy.ones(())
