@@ -57,6 +57,9 @@ class Target:
     least: float | None = None
     most: float | None = None
 
+    def __post_init__(self) -> None:
+        self.value = float(self.value)  # JSON takes no NumPy scalar
+
     @property
     def met(self) -> bool:
         above = self.least is None or self.value >= self.least

@@ -1,5 +1,6 @@
 """Checks that the runner works. Nothing here depends on how long anything takes."""
 
+import importlib
 import json
 import subprocess
 import sys
@@ -8,20 +9,28 @@ import jax
 import numpy as np
 import pytest
 
+from benchmarks.__main__ import SUITES
 from benchmarks.timing import Settings, compilations, race
 from tests.helpers import ROOT
 
 
-def test_the_runner_writes_tables_and_json(tmp_path):
+def test_every_suite_can_be_imported():
+    for suite in SUITES.values():
+        assert callable(importlib.import_module(f"benchmarks.{suite.split(':')[0]}").run)
+
+
+def test_the_runner_writes_tables_json_and_a_chart(tmp_path):
     command = [sys.executable, "-m", "benchmarks", "--smoke", "--json", tmp_path / "out.json"]
+    command += ["--only", "bytes", "tokens"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     results = json.loads((tmp_path / "out.json").read_text())["results"]
     races = [result for result in results if result["kind"] == "race"]
     assert all(f"### {result['title']}" in done.stdout for result in races)
     contenders = {name for result in races for name in result["timings"]}
-    assert {"eager", "embed", "jaxbatch", "Grain, no threads", "loader[10**9]"} <= contenders
-    assert "PyTorch, per row" in contenders or "| PyTorch | missing |" in done.stdout
+    assert {"jaxbatch", "jaxbatch, cache off", "By hand", "Grain, no threads"} <= contenders
+    assert "PyTorch, by rows" in contenders or "| PyTorch on bytes | missing |" in done.stdout
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("tolerance", [0, 0.01])

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -123,6 +124,7 @@ def _gather(resident: Resident, step: Integer[Array, ""]) -> Batch:
                 frames = _take(resident._frames[name], at, used, resident._fills[name])
                 fields[name] = jnp.moveaxis(frames, 1, axis + 1)
         fields["length"] = lengths
+    chex.assert_tree_shape_prefix((fields, tags), (settings.batch_size,))
     return Batch(fields, tags, settings.timing)
 
 

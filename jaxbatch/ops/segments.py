@@ -2,6 +2,7 @@
 
 import functools
 
+import chex
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int32, Integer
@@ -36,6 +37,7 @@ def ids_and_positions(
     lengths: Int32[Array, "batch segments"], width: int
 ) -> tuple[Int32[Array, "batch width"], Int32[Array, "batch width"]]:
     """Returns each position's sequence, from 1, and its place in that. Padding has 0 for both."""
+    chex.assert_rank(lengths, 2)
     ends = jnp.cumsum(lengths, axis=-1, dtype=jnp.int32)
     positions = jnp.arange(width, dtype=jnp.int32)[None]
     # A binary search for the sequences that end at or before each position.

@@ -168,3 +168,12 @@ def test_nan_names_its_batch(bad):
 def test_mistakes_are_refused(batches, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         jb.mean_std(batches, **options)
+
+
+@pytest.mark.parametrize("options", [{"buckets": 2}, {"pack": 16}])
+def test_padding_is_left_out_whatever_the_time_axis(options):
+    rng = np.random.default_rng(0)
+    arrays = [rng.normal(5, 2, (3, length, 2)).astype(np.float32) for length in range(1, 12)]
+    frames = np.concatenate(arrays, axis=1, dtype=np.float64)
+    found = jb.mean_std(jb.Loader(jb.Sequences(arrays, axis=1), 4, **options), channel_axis=1)
+    np.testing.assert_allclose(found, [frames.mean((1, 2)), frames.std((1, 2))], rtol=1e-6)
