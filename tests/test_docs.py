@@ -1,3 +1,4 @@
+import inspect
 import re
 
 import pytest
@@ -22,10 +23,22 @@ def test_a_pages_snippets_run_in_order(page):
 
 def test_links_lead_somewhere():
     for name, text in TEXT.items():
-        for target in re.findall(r"\]\(([^):#]+)(?:#[^)]*)?\)", text):
-            assert (PAGES[name].parent / target).exists(), f"{name} links to {target}"
+        for target, anchor in re.findall(r"\]\(([^):#]*)(?:#([^)]*))?\)", text):
+            path = PAGES[name].parent / target if target else PAGES[name]
+            assert path.exists(), f"{name} links to {target}"
+            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M) if anchor else ()
+            anchors = {re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings}
+            assert not anchor or anchor in anchors, f"{name} links to {target}#{anchor}"
 
 
 def test_every_public_name_is_in_the_manual():
-    manual = "".join(TEXT.values())
-    assert [name for name in jb.__all__ if f"jb.{name}" not in manual] == []
+    assert [name for name in jb.__all__ if f"`jb.{name}" not in TEXT["docs/api.md"]] == []
+
+
+def test_the_api_page_has_the_real_parameters():
+    calls = re.findall(r"`jb\.(\w+)\((.*?)\)`", TEXT["docs/api.md"])
+    assert len(calls) > 20
+    for name, listed in calls:
+        real = list(inspect.signature(getattr(jb, name)).parameters)
+        shown = [parameter for parameter in listed.split(", ") if parameter not in ("*", "...")]
+        assert shown == (real[: len(shown)] if listed.endswith("...") else real), name

@@ -75,6 +75,5 @@ def test_the_five_guarantees(seed):
             parts = [rows[row][start : start + len(x)] for row in np.ravel(slot) if row >= 0]
             expected = np.concatenate([*parts, np.zeros(len(x))])[: len(x)]
             np.testing.assert_array_equal(x, expected)
-            assert "too_long" in options or all(
-                len(rows[r]) <= len(x) for r in np.ravel(slot) if r >= 0
-            )
+            whole = sum(len(rows[row]) for row in np.ravel(slot) if row >= 0)
+            assert "too_long" in options or whole <= len(x)

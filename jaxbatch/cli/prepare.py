@@ -93,7 +93,6 @@ def run(**options: Any) -> None:
     summary = prepare(**options)
     for shard in summary.shards:
         verb = "Kept" if shard.reused else "Wrote"
-        print(
-            f"{verb} {escaped(str(shard.path))}: {shard.instances:,} instances, {shard.tokens:,} tokens"
-        )
+        path = escaped(str(shard.path))
+        print(f"{verb} {path}: {shard.instances:,} instances, {shard.tokens:,} tokens")
     print(f"Records: {summary.records:,}, of which bad and skipped: {summary.bad_records:,}")

@@ -18,6 +18,8 @@ from jaxbatch.loader.loader import Loader
 from jaxbatch.ops.channels import channel_axis_of
 from jaxbatch.progress import Progress
 
+_ADDED_FIELDS = ("length", "start", "segment_ids", "position_ids")  # by the loader
+
 
 def mean_std(
     batches: Iterable[Any],
@@ -102,9 +104,9 @@ def _include(total: Tally | None, number: int, x: Any, mask: Any, axis: int | No
 def _read(batch: Any, field: Any, channel_axis: int | None) -> tuple[Any, Any, int | None]:
     """Returns the values, their mask if they have one, and their channel axis."""
     if isinstance(batch, Batch | Mapping):
-        # A variable-length batch always has its lengths beside the data.
-        padded = isinstance(batch, Batch) and batch._timing is not None and field is None
-        field = _name([name for name in batch if not (padded and name == "length")], field)
+        padded = isinstance(batch, Batch) and batch._timing is not None
+        passed_over = _ADDED_FIELDS if padded and field is None else ()
+        field = _name([name for name in batch if name not in passed_over], field)
     x = from_torch(_part(batch, field))
     if np.ma.is_masked(x):
         raise TypeError("A batch is a masked array. Use jb.moments, and give it the mask.")
