@@ -32,7 +32,7 @@ def opened(path: str, size: int = 0) -> Iterator[io.FileIO]:
     check_cancelled()
     try:
         with io.FileIO(path) as file:
-            found = os.fstat(file.fileno()).st_size
+            found = os.fstat(file.fileno()).st_size if size else 0
             if found < size:
                 raise DataError(
                     f"{path!r} shrank from {size:,} to {found:,} bytes after it was listed. "
