@@ -32,14 +32,21 @@ def masked_mean(
     >>> float(masked_mean(jnp.array([1.0, 3.0, jnp.nan]), jnp.array([True, True, False])))
     2.0
     """
-    x, mask = as_numbers(x), as_numbers(mask)
-    if mask.ndim > x.ndim or any(m not in (1, n) for m, n in zip(mask.shape, x.shape)):  # noqa: B905
-        raise ValueError(
-            f"mask has shape {mask.shape}, but it must match the leading axes of x, "
-            f"which has shape {x.shape}."
-        )
+    x = as_numbers(x)
     axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim, "axis")
-    return _masked_mean(x, mask, axes)
+    return _masked_mean(x, as_mask(mask, x.shape), axes)
+
+
+def as_mask(mask: Shaped[ArrayLike, "..."], shape: tuple[int, ...]) -> Shaped[Array, "..."]:
+    """Returns `mask` on the device, if it fits the leading axes of an `x` of this shape."""
+    mask = as_numbers(mask)
+    sizes = zip(mask.shape, shape, strict=False)
+    if mask.ndim > len(shape) or any(size not in (1, full) for size, full in sizes):
+        raise ValueError(
+            f"mask has shape {mask.shape}, but its axes must be the leading axes of x, which has "
+            f"shape {shape}, each of the same size or of size 1."
+        )
+    return mask
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, Shaped
 from jaxbatch import arguments
 from jaxbatch.ops.channels import channel_axis_of
 from jaxbatch.ops.inputs import as_numbers
+from jaxbatch.ops.masking import as_mask
 
 _MAX_VALUES = 2**31 - 1  # of a channel in one call, which counts them in int32
 
@@ -100,14 +101,7 @@ def moments(
             f"x has shape {x.shape}, and one call takes at most {_MAX_VALUES:,} values a channel. "
             "Take the moments of its parts, and merge them."
         )
-    mask = as_numbers(True if mask is None else mask)
-    sizes = zip(mask.shape, x.shape, strict=False)
-    if mask.ndim > x.ndim or any(size not in (1, full) for size, full in sizes):
-        raise ValueError(
-            f"mask has shape {mask.shape}, but its axes must be the leading axes of x, which has "
-            f"shape {x.shape}, each of the same size or of size 1."
-        )
-    return _moments(x, mask, axes)
+    return _moments(x, as_mask(True if mask is None else mask, x.shape), axes)
 
 
 @functools.partial(jax.jit, static_argnums=2)
