@@ -143,10 +143,14 @@ def _part(batch: Any, field: Any) -> Any:
     if field is None:
         if not any(shapes):
             return batch  # an array, or numbers in lists
-        if len(shapes) > 1 and len(set(shapes)) == 1:
+        # Fields share their number of rows, and seldom a whole shape.
+        kinds = list(dict.fromkeys(map(tuple, shapes)))
+        ragged = len({len(kind) for kind in kinds}) == 1 and len({kind[:1] for kind in kinds}) > 1
+        if len(items) > 1 and (len(kinds) == 1 or ragged):
             raise ValueError(
-                f"A batch is {len(items)} arrays of shape {tuple(shapes[0])}. If they are its "
-                "rows, stack them. If they are its fields, choose one, as in field=0."
+                f"A batch is {len(items)} arrays of shape{'s' * ragged} "
+                f"{arguments.listed(kinds, 3)}. If they are its rows, join them in one array. If "
+                "they are its fields, choose one, as in field=0."
             )
         return items[0]
     if isinstance(field, str) or not items:

@@ -158,6 +158,7 @@ def test_nan_names_its_batch(bad):
         ([np.ones(3)], {"channel_axis": 1}, r"channel_axis is 1.*\(3,\)"),
         (jb.Loader({"x": np.ones(5)}, 2), {}, "is its batch axis"),
         ([list(IMAGES)], {}, "50 arrays of shape"),
+        ([[np.ones((3, 2)), np.ones((9, 2))]], {}, r"2 arrays of shapes \(3, 2\), \(9, 2\)"),
         ([IMAGES], {"field": 0}, "no such part"),
         ([(IMAGES, 0)], {"field": 2}, "field must be from -2 to 1"),
         ([np.array(["a"])], {}, "not real numbers"),
