@@ -14,7 +14,7 @@ from jaxbatch import arguments
 from jaxbatch.io import shard_format as names
 from jaxbatch.io.atomic import replacing
 from jaxbatch.io.listing import StrPath
-from jaxbatch.io.spool import Spool, write_hdf5
+from jaxbatch.io.spool import Attributes, Spool, write_hdf5
 
 Ids = Sequence[int] | np.ndarray
 
@@ -37,7 +37,7 @@ class ShardWriter:
 
     def __init__(self, path: StrPath) -> None:
         self._path = os.fsdecode(path)
-        self.attrs: dict[str, Any] = {}
+        self.attrs = Attributes()
         self._unusable = "is not open. Add instances inside `with ShardWriter(path) as writer:`"
         self._spools: dict[str, Spool] = {}
         self._pending: list[tuple[bytes, int, bytes, bytes]] = []
@@ -115,7 +115,7 @@ class ShardWriter:
                 if self._unusable:
                     raise OSError(f"The writer of {self._path!r} {self._unusable}.")
                 self._flush()
-                attributes = self.attrs | {names.VERSION_ATTRIBUTE: names.VERSION}
+                attributes = {**self.attrs, names.VERSION_ATTRIBUTE: names.VERSION}
                 with self._naming_the_shard():
                     write_hdf5(self._temporary, self._spools, attributes)
         finally:

@@ -6,6 +6,8 @@ cannot close a file on a full disk, and may then crash the process.
 
 import io
 import math
+import reprlib
+from collections import UserDict
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
@@ -44,11 +46,24 @@ class Spool:
                 yield np.frombuffer(stored, dtype).astype(self.dtype, copy=False).tobytes()
 
 
+class Attributes(UserDict[str, Any]):
+    """Refuses what HDF5 cannot store when it is set, rather than once all the values are in."""
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        try:
+            _lay_out(_Outline(), {}, {name: value})
+        except (OSError, RuntimeError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"HDF5 cannot store {reprlib.repr(value)} as the attribute {name!r}. Give a "
+                "number, a string such as json.dumps makes, or an array of under 64 kB."
+            ) from error
+        super().__setitem__(name, value)
+
+
 def write_hdf5(path: str, spools: Mapping[str, Spool], attributes: Mapping[str, Any]) -> None:
     """Writes a dataset for each spool."""
     outline = _Outline()
-    with ThreadPoolExecutor(1) as thread:  # where Ctrl-C cannot land inside HDF5
-        offsets = thread.submit(_lay_out, outline, spools, attributes).result()
+    offsets = _lay_out(outline, spools, attributes)
     with open(path, "wb") as file:
         for name, offset in offsets.items():
             file.seek(offset)
@@ -71,6 +86,17 @@ class _Outline(io.RawIOBase):
         self._place = offset + (0, self._place, self.size)[whence]
         return self._place
 
+    def readinto(self, buffer: Any) -> int:
+        """HDF5 reads back what has left its cache, as large attributes do."""
+        found = bytearray(len(buffer))
+        for offset, piece in self.writes:
+            start = max(offset - self._place, 0)
+            part = piece[max(self._place - offset, 0) :][: max(len(found) - start, 0)]
+            found[start : start + len(part)] = part
+        memoryview(buffer)[:] = found
+        self._place += len(found)
+        return len(found)
+
     def write(self, piece: Any) -> int:
         self.writes.append((self._place, bytes(piece)))
         self.size = max(self.size, self.seek(len(piece), io.SEEK_CUR))
@@ -85,11 +111,16 @@ def _lay_out(
     outline: _Outline, spools: Mapping[str, Spool], attributes: Mapping[str, Any]
 ) -> dict[str, int]:
     """Writes all but the values, and returns where those of each dataset belong."""
-    with h5py.File(outline, "w", alignment_threshold=1, alignment_interval=8) as file:
-        file.attrs.update(attributes)
-        for name, spool in spools.items():
-            plan = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-            plan.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
-            plan.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
-            file.create_dataset(name, spool.shape, spool.dtype, dcpl=plan)
-        return {name: file[name].id.get_offset() for name in spools if file[name].size}
+
+    def work() -> dict[str, int]:
+        with h5py.File(outline, "w", alignment_threshold=1, alignment_interval=8) as file:
+            file.attrs.update(attributes)
+            for name, spool in spools.items():
+                plan = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+                plan.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+                plan.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+                file.create_dataset(name, spool.shape, spool.dtype, dcpl=plan)
+            return {name: file[name].id.get_offset() for name in spools if file[name].size}
+
+    with ThreadPoolExecutor(1) as thread:  # where Ctrl-C cannot land inside HDF5
+        return thread.submit(work).result()

@@ -221,3 +221,22 @@ def test_attributes_are_stored_beside_the_version(tmp_path):
     with h5py.File(tmp_path / "a.h5") as file:
         assert dict(file.attrs) == {"format_version": 1, "note": "é" * 50_000, "count": 3}
     assert instances(tmp_path / "a.h5") == [instance([1, 2])]
+
+
+@pytest.mark.parametrize("value", [None, {"a": 1}, np.arange(20_000)])
+def test_a_bad_attribute_is_refused_at_once_and_costs_no_instance(tmp_path, value):
+    with jb.ShardWriter(tmp_path / "a.h5") as writer:
+        writer.add([1, 2])
+        with pytest.raises(ValueError, match="attribute 'note'"):
+            writer.attrs["note"] = value
+    assert instances(tmp_path / "a.h5") == [instance([1, 2])]
+
+
+def test_attributes_may_outgrow_hdf5s_cache(tmp_path):
+    notes = {f"note{number}": str(number) * 300_000 for number in range(20)}
+    with jb.ShardWriter(tmp_path / "a.h5") as writer:
+        writer.add([1, 2])
+        writer.attrs.update(notes)
+    with h5py.File(tmp_path / "a.h5") as file:
+        assert dict(file.attrs) == {"format_version": 1, **notes}
+    assert instances(tmp_path / "a.h5") == [instance([1, 2])]
