@@ -61,5 +61,6 @@ def as_json(value: Any) -> str:
     return json.dumps(
         value,
         ensure_ascii=False,
+        skipkeys=True,  # such as tuples, which must not cost the instance its place in the shard
         default=lambda item: item.tolist() if hasattr(item, "tolist") else str(item),
     )

@@ -50,10 +50,12 @@ def parse(record: Record) -> Table | str:
     except RecursionError:
         raise DataError("its JSON is nested too deeply.") from None
     if isinstance(entry, dict):
+        # Beside a text, "header" may be a title, and "table" where it came from.
+        tabular = isinstance(entry.get("table"), dict) or isinstance(entry.get("header"), list)
+        if "text" in entry and not tabular:
+            return _text("text", entry["text"])
         if "table" in entry or "header" in entry:
             return _table(entry)
-        if "text" in entry:
-            return _text("text", entry["text"])
     raise DataError(f"it is not an object with 'table', 'header' or 'text': {reprlib.repr(entry)}.")
 
 

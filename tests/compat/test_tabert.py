@@ -125,3 +125,16 @@ def test_the_sampler_serves_a_users_own_tokens():
     example = SimpleNamespace(context=([["a", "b"], ["c"]], []))
     assert list(ContextSampler()(example, 2)) == [["b", "c"]]
     assert list(ContextSampler()(example, 2, "windows")) == [["a", "b"], ["c"]]
+
+
+def test_an_entry_that_json_cannot_spell_costs_no_instance(tmp_path):
+    formatter = SimpleNamespace(
+        get_pretraining_instances_from_example=lambda example, sampler: [
+            instance([example]) | {"spans": {(0, 1): "cell"}}
+        ],
+        remove_unecessary_instance_entries=lambda instance: None,
+    )
+    generate_for_epoch(
+        [5, 6], [0, 1], tmp_path / "a.h5", formatter, SimpleNamespace(is_master=True)
+    )
+    assert instances(tmp_path / "a.h5") == [instance([5]), instance([6])]

@@ -7,7 +7,8 @@ import tracemalloc
 import pytest
 
 import jaxbatch as jb
-from jaxbatch.corpus.records import MAX_CHARACTERS
+from jaxbatch.corpus.parsing import parse
+from jaxbatch.corpus.records import MAX_CHARACTERS, Record
 from tests.corpora import heading, texts, web_table, wiki_table, write_lines
 from tests.shards import instances
 
@@ -118,3 +119,8 @@ def test_a_file_that_cannot_be_used_is_named(tmp_path, train_shard):
         with pytest.raises(jb.DataError, match=cause) as caught:
             train_shard(tmp_path / name)
         assert str(tmp_path / name) in str(caught.value)
+
+
+@pytest.mark.parametrize("other", ['"header": "A title"', '"table": null', '"table": "users"'])
+def test_text_may_have_other_keys_named_as_a_tables_are(other):
+    assert parse(Record("a.jsonl", 1, True, f'{{"text": "w1", {other}}}')) == "w1"
