@@ -92,6 +92,16 @@ def dropout(key: Key[Array, ""], x: Float[Array, "*shape"], rate: Array) -> Floa
     return jnp.where(kept, x / jnp.where(rate == 1, 1, 1 - rate), 0)
 
 
+def softmax_cross_entropy(
+    labels: Float[Array, "..."], logits: Float[Array, "..."], axis: int
+) -> Float[Array, "..."]:
+    """As in TensorFlow, the gradient is `softmax - labels` even if the labels do not sum to 1."""
+    labels, logits = jnp.broadcast_arrays(labels, logits)
+    scale = jax.nn.logsumexp(logits, axis)
+    zero = (1 - labels.sum(axis)) * (scale - jax.lax.stop_gradient(scale))
+    return zero - (labels * jax.nn.log_softmax(logits, axis)).sum(axis)
+
+
 def sparse_cross_entropy(
     labels: Integer[Array, "*batch"], logits: Float[Array, "*batch classes"]
 ) -> Float[Array, "*batch"]:
@@ -116,6 +126,5 @@ def mean_squared_error(
     if weights.ndim not in (0, errors.ndim):
         raise ValueError("weights must be a scalar, or have as many axes as the labels")
     weights = jnp.broadcast_to(weights, errors.shape)
-    return jnp.sum(errors * weights) / jnp.maximum(jnp.count_nonzero(weights), 1).astype(
-        errors.dtype
-    )
+    count = jnp.maximum(jnp.count_nonzero(weights), 1)
+    return jnp.sum(errors * weights) / count.astype(errors.dtype)

@@ -47,9 +47,8 @@ def _infer(
     if not trials.results:
         raise ValueError(re.sub(r"\b[1-9]\d*\b", trials.hide, str(trials.error))) from trials.error
     axes = zip(*(result.shape for result in trials.results), strict=True)
-    return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in axes), trials.results[
-        0
-    ].dtype
+    shape = tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in axes)
+    return shape, trials.results[0].dtype
 
 
 def _with_ranks(shapes: tuple[Shape, ...]) -> Iterator[Shapes]:

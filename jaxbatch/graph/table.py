@@ -115,9 +115,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "softmax": jax.nn.softmax,
     "log_softmax": jax.nn.log_softmax,
     "bias_add": lambda x, bias: x + kernels.shaped(bias, (x.shape[-1],)),
-    "softmax_cross_entropy": lambda labels, z, axis: (
-        -(labels * jax.nn.log_softmax(z, axis)).sum(axis)
-    ),
+    "softmax_cross_entropy": kernels.softmax_cross_entropy,
     "sparse_cross_entropy": kernels.sparse_cross_entropy,
     "sigmoid_cross_entropy": kernels.sigmoid_cross_entropy,
     "mean_squared_error": kernels.mean_squared_error,
@@ -126,6 +124,9 @@ OPS: dict[str, Callable[..., Any]] = {
 # These give the variable that is their first input a new value.
 OVERWRITES = {"initialize", "assign"}
 UPDATES = OVERWRITES | {"assign_add", "assign_sub"}
+
+# On bools these would give "or" where a count was meant. TensorFlow refuses them too.
+SUMS = {"add", "add_n", "assign_add", "matmul", "reduce_sum"}
 
 NO_GRADIENT = UPDATES | {"stop_gradient", "full_like", "floor", "ceil", "round", "floordiv"}
 

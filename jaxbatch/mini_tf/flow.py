@@ -40,9 +40,13 @@ def identity(input: Any, name: str | None = None) -> Tensor:
 
 @contextlib.contextmanager
 def name_scope(name: str) -> Iterator[str]:
-    """Puts `name/` before the names of the ops built in a `with` block."""
+    """Puts `name/` before the names of the ops built in a `with` block.
+
+    What it yields enters the same scope again, and `""` leaves all scopes.
+    """
     graph = get_default_graph()
-    prefix = f"{graph._claim(name)[0]}/"
+    whole = isinstance(name, str) and name[-1:] in ("", "/")
+    prefix = name if whole else f"{graph._claim(name)[0]}/"
     with graph._within(op_prefix=prefix):
         yield prefix
 
@@ -55,8 +59,8 @@ def variable_scope(name_or_scope: str, *, reuse: Any = None) -> Iterator[None]:
         reuse: `True` finds variables rather than making them, and `AUTO_REUSE` does either.
     """
     graph = get_default_graph()
-    with name_scope(name_or_scope):
-        prefix = f"{graph._scope.variable_prefix}{name_or_scope}/"
+    with name_scope(graph._scope.op_prefix if name_or_scope == "" else name_or_scope):
+        prefix = graph._scope.variable_prefix + (name_or_scope and f"{name_or_scope}/")
         reuse = reuse or graph._scope.reuse
         with graph._within(variable_prefix=prefix, reuse=reuse, layers=collections.Counter()):
             yield

@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxbatch.mini_tf.arithmetic import Op, either, named, reduce_sum, sigmoid, square, tanh
 from jaxbatch.mini_tf.arrays import cast, gather
-from jaxbatch.mini_tf.conversion import is_number, static_integer
+from jaxbatch.mini_tf.conversion import is_float, is_number, static_integer
 from jaxbatch.mini_tf.flow import stop_gradient
 from jaxbatch.mini_tf.randomness import new_key
 from jaxbatch.mini_tf.tensors import Tensor, alike, apply, convert_to_tensor, separately
@@ -54,6 +54,8 @@ def softmax_cross_entropy_with_logits_v2(
     """One loss for each row of class probabilities in `labels`."""
     labels, logits = separately(labels, logits)
     name = name or "softmax_cross_entropy_with_logits"
+    if not is_float(logits.dtype):  # the labels take their dtype, and would be rounded
+        raise TypeError(f"logits must be floats, but it is {logits}. Use tf.cast.")
     labels = cast(labels, logits.dtype)
     return apply("softmax_cross_entropy", name, labels, logits, axis=_axis(axis, dim))
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxbatch.graph.node import Node, Shape
 from jaxbatch.graph.shapes import infer
+from jaxbatch.graph.table import SUMS
 from jaxbatch.mini_tf.conversion import TensorShape, as_array, as_dtype, is_float, static_integer
 from jaxbatch.mini_tf.graphs import Graph, get_default_graph, get_default_session
 
@@ -17,6 +18,8 @@ Spec = tuple[Shape, Any]
 def apply(op: str, name: str, *inputs: "Tensor", **params: Any) -> "Tensor":
     """Adds an op of the table to its inputs' graph, or says why they do not fit."""
     graph = graph_of(inputs)
+    if op in SUMS and inputs[0].dtype == bool:
+        raise TypeError(f"{name!r} needs numbers, but it got {inputs[0]}. Use tf.cast.")
     try:
         spec = infer(op, inputs, params)
     except ValueError as error:

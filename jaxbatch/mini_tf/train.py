@@ -8,6 +8,7 @@ from jaxbatch.mini_tf.arithmetic import sqrt, square
 from jaxbatch.mini_tf.arrays import cast, zeros
 from jaxbatch.mini_tf.flow import gradients, group
 from jaxbatch.mini_tf.graphs import get_default_graph
+from jaxbatch.mini_tf.nesting import leaves
 from jaxbatch.mini_tf.tensors import Operation, Tensor, convert_to_tensor, graph_of
 from jaxbatch.mini_tf.unsupported import refuse_names
 from jaxbatch.mini_tf.variables import Variable, require_variable
@@ -42,7 +43,7 @@ class _Optimizer:
         """Returns `(gradient, variable)` pairs, by default for all trainable variables."""
         if var_list is None:
             var_list = [variable for variable in graph_of([loss]).variables if variable.trainable]
-        variables = list(dict.fromkeys(map(require_variable, var_list)))
+        variables = list(dict.fromkeys(map(require_variable, leaves([*var_list]))))
         if not variables:
             raise ValueError(f"There is no variable to train {loss} with. Make one first.")
         return list(zip(gradients(loss, variables), variables, strict=True))

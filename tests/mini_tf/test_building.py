@@ -85,6 +85,42 @@ def test_variable_scopes_share_variables():
         tf.layers.dense(x, 3, name="new", reuse=True)
 
 
+def test_scopes_can_be_empty_or_entered_again():
+    with tf.variable_scope("a"):
+        v = tf.get_variable("v")
+    with tf.variable_scope("", reuse=True):
+        assert tf.get_variable("a/v") is v
+    with tf.name_scope("b") as scope, tf.name_scope(""):
+        assert tf.constant(1, name="c").name == "c"
+    with tf.name_scope("other"), tf.name_scope(scope):
+        assert tf.constant(1, name="c").name == "b/c"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [name for name in tf.__all__ if name.endswith("_initializer") and "variables" not in name],
+)
+def test_initializers_take_a_dtype(name):
+    start = getattr(tf, name)(dtype=tf.float16)
+    assert start([2]).dtype == tf.float16
+    assert tf.get_variable("v", [2], initializer=start).dtype == tf.float32  # as in TensorFlow
+
+
+def test_var_list_may_nest(session):
+    a, b = tf.Variable(1.0), tf.Variable(2.0)
+    step = tf.train.GradientDescentOptimizer(0.25).minimize(a * b, var_list=[[a], [b]])
+    tf.global_variables_initializer().run()
+    assert session.run([step, a, b]) == [None, 0.5, 1.75]
+
+
+def test_cross_entropy_has_tensorflows_gradient_whatever_the_labels_sum_to(session):
+    logits = tf.constant([[1.0, 2.0], [0.0, 1.0]])
+    loss = tf.nn.softmax_cross_entropy_with_logits(labels=[[0, 0], [1, 1]], logits=logits)
+    value, (gradient,) = session.run([loss, tf.gradients(loss, logits)])
+    np.testing.assert_allclose(value, [0, 1.6265], atol=1e-4)
+    np.testing.assert_allclose(gradient, [[0.2689, 0.7311], [-0.7311, -0.2689]], atol=1e-4)
+
+
 @pytest.mark.parametrize(("x64", "bits"), [(False, 32), (True, 64)])
 def test_wide_dtypes_follow_x64(x64, bits):
     with jax.enable_x64(x64), tf.Session() as session:
@@ -117,6 +153,15 @@ def foreign():
         (lambda x: tf.group(x, foreign()), ValueError, '"far".* another graph'),
         (lambda x: tf.gradients(x, foreign()), ValueError, '"far".* another graph'),
         (lambda x: x * tf.constant(1, name="n"), TypeError, '"n".* tf.cast'),
+        (lambda x: tf.reduce_sum(x > 0), TypeError, "'Sum' needs numbers.*Greater.* tf.cast"),
+        (lambda x: (x > 0) + (x > 1), TypeError, "needs numbers"),
+        (lambda x: tf.add_n([x > 0, x > 1]), TypeError, "needs numbers"),
+        (lambda x: tf.matmul(x > 0, x > 1, True), TypeError, "needs numbers"),
+        (
+            lambda x: tf.nn.softmax_cross_entropy_with_logits(labels=x, logits=[[1, 2, 3]]),
+            TypeError,
+            "logits must be floats",
+        ),
         (lambda x: x & x, TypeError, '"x".* bool is needed'),
         (lambda x: tf.no_op() * x, TypeError, '"NoOp".* no value'),
         (lambda x: x[[0, 1]], TypeError, '"x".*tf.gather'),
