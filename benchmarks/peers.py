@@ -4,6 +4,7 @@ All send compact arrays to the workload's jitted `finish`, which is faster for t
 on the host. Each function returns `Epochs` by name, or nothing if the peer cannot do the job.
 """
 
+import importlib
 import itertools
 from collections.abc import Callable, Iterable
 
@@ -89,6 +90,7 @@ def tf_data(data: Workload) -> dict[str, Epochs]:
 def jax_dataloader(data: Workload) -> dict[str, Epochs]:
     if not isinstance(data, Fixed):
         return {}
+    importlib.import_module("torch")  # without which its own import fails, with another error
     import jax_dataloader as jdl
 
     loader = jdl.DataLoader(jdl.ArrayDataset(data.x, data.labels), "jax", data.batch, shuffle=True)

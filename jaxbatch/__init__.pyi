@@ -1,3 +1,4 @@
+from jaxbatch import mini_tf as mini_tf
 from jaxbatch.corpus.prepare import prepare as prepare
 from jaxbatch.errors import DataError as DataError
 from jaxbatch.host.pickles import load_pickle as load_pickle

@@ -78,6 +78,7 @@ def test_importing_starts_no_backend_and_changes_no_global_state():
 
 def test_the_stub_and_the_package_have_the_same_names():
     stub = dict(name.rsplit(".", 1)[::-1] for name in imported_modules(PACKAGE / "__init__.pyi"))
+    assert stub.pop("mini_tf") == "jaxbatch"
     assert stub == {name: getattr(jb, name).__module__ for name in jb.__all__}
     assert set(jb.__all__) <= set(dir(jb))
 

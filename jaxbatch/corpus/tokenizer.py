@@ -137,6 +137,6 @@ def _package() -> Any:
         import tokenizers
     except ImportError as error:
         raise ImportError(
-            "Preparing a corpus needs the tokenizers package: pip install 'jaxbatch[tokenizers]'"
+            'Preparing a corpus needs tokenizers. In the clone, run pip install ".[tokenizers]".'
         ) from error
     return tokenizers

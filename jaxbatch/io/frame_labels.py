@@ -34,7 +34,7 @@ def read_mapping(path: StrPath) -> dict[str, int]:
             continue
         if pair is None or not 0 <= pair[1] < MAX_ID:
             raise _at(
-                path, number, lines[number], f"Write an id from 0 to {MAX_ID - 1:,} and a name"
+                path, number, lines[number], f"Write an id from 0 to {MAX_ID - 1:,} and a name only"
             )
         if ids.setdefault(*pair) != pair[1]:
             raise _at(path, number, lines[number], f"Its name already has the id {ids[pair[0]]}")
@@ -95,9 +95,12 @@ def _pair(line: str, id_first: bool) -> tuple[str, int] | None:
         line = line[1:-1]
     number = rf'"?(?P<id>{_NUMBER.pattern})"?'
     parts = (number, "(?P<name>.+)") if id_first else ("(?P<name>.+?)", number)
-    match = re.fullmatch(f"(?:{_BETWEEN})".join(parts), line) if len(line) < 1000 else None
-    value = None if match is None else _number(match["id"])
-    return None if match is None or value is None else (clean(match["name"]), value)
+    match = re.fullmatch(f"(?P<between>{_BETWEEN})".join(parts), line) if len(line) < 1000 else None
+    if match is None or (value := _number(match["id"])) is None:
+        return None
+    between, name = match["between"].strip(), match["name"]
+    third_column = between in (",", ";") and between in re.sub('"[^"]*"', "", name)
+    return None if third_column else (clean(name), value)
 
 
 def _is_header(line: str) -> bool:

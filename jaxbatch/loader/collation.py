@@ -33,7 +33,10 @@ class Collator:
             sum(size * math.prod(filter(None, s)) for s, size in fields if (None in s) == timed)
             for timed in (False, True)
         )
-        self.sizes = fixed + 12, frame  # with the tags
+        # A row that is cut short is still fetched whole.
+        lengths = sizing.lengths
+        spare = 0 if lengths is None else np.maximum(lengths - sizing.widths[-1], 0).mean()
+        self.sizes = fixed + int(frame * spare) + 12, frame  # with the tags
         for name in [*self.added[1:], *["segment_ids", "position_ids"] * sizing.packed]:
             if name in layout.shapes:
                 raise ValueError(

@@ -55,11 +55,6 @@ class Placement:
         with jax.set_mesh(self.mesh):
             return self._reconcile(batch)
 
-    def abstract(self, local: Shaped[np.ndarray, "slots ..."]) -> jax.ShapeDtypeStruct:
-        """Describes the global array that has these slots."""
-        shape = (self._batch_size, *local.shape[1:])
-        return jax.ShapeDtypeStruct(shape, local.dtype, sharding=self.sharding)
-
     def _global(self, local: Shaped[np.ndarray, "slots ..."]) -> jax.Array:
         def part(index: Any) -> np.ndarray:
             start, stop, _ = index[0].indices(self._batch_size)
@@ -67,7 +62,8 @@ class Placement:
             return local[at : at + stop - start]
 
         assert self.sharding is not None
-        return jax.make_array_from_callback(self.abstract(local).shape, self.sharding, part)
+        shape = (self._batch_size, *local.shape[1:])
+        return jax.make_array_from_callback(shape, self.sharding, part)
 
 
 def _of_any_rank(sharding: Sharding, batch_size: int) -> Sharding:

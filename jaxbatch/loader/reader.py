@@ -119,7 +119,7 @@ class Reader:
                     'With on_error="mask", rows that cannot be read are skipped.'
                 )
                 raise outcome
-        if not errors and not self._mask:
+        if not self._mask:
             failure.add_note(f"This happened at step {step}, though no one row is to blame.")
             raise failure
         tags[(tags[:, :-2] < 0).all(axis=1), -2:] = 0

@@ -21,7 +21,8 @@ def mlm_inputs(batch: Any, *, ignore_index: int = -100) -> dict[str, Shaped[Arra
     Returns:
         `input_ids`, `token_type_ids` and `labels` as `int32`, and `attention_mask` as `bool`. A
         packed batch also gives `segment_ids` and `position_ids`. All are 0 on padding, but for
-        `labels`, which is `ignore_index` wherever there is nothing to predict.
+        `labels`, which is `ignore_index` wherever there is nothing to predict. The ids keep the
+        source's `fill`, if it has one.
 
     >>> inputs = mlm_inputs(jb.Loader(jb.TokenShards("tokens.h5"), 8, buckets=[32])[0])
     >>> {name: array.shape for name, array in inputs.items()}  # doctest: +NORMALIZE_WHITESPACE

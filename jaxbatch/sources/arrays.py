@@ -30,7 +30,7 @@ class Arrays:
     Args:
         data: An `.npy`, `.npz` or HDF5 file, or a dict of arrays, which are not copied. The one
             field of an `.npy` file is named after the file: `images` for `images.npy`.
-        fields: The names to keep, by default all.
+        fields: The names to keep, by default all. A dict such as `{"x": "x_train"}` renames too.
         cache_bytes: A file's arrays are loaded, smallest first, while they fit in this many
             bytes. The rest stay on disk, where a compressed `.npz` member is first inflated into
             a temporary file.
@@ -45,19 +45,21 @@ class Arrays:
         self,
         data: StrPath | Mapping[str, Any],
         *,
-        fields: Sequence[str] | None = None,
+        fields: Sequence[str] | Mapping[str, str] | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
     ) -> None:
         budget = arguments.integer("cache_bytes", cache_bytes, 0)
-        fields = None if fields is None else arguments.distinct("fields", fields)
+        if fields is not None and not isinstance(fields, Mapping):
+            fields = {name: name for name in arguments.distinct("fields", fields)}
+        wanted = None if fields is None else arguments.distinct("fields", fields.values())
         self._columns: dict[str, Any]
         if isinstance(data, Mapping):
-            self._columns = {name: _column(name, data[name]) for name in _names(data, fields)}
+            self._columns = {new: _column(old, data[old]) for new, old in _names(data, fields)}
             _check(self._columns)
         elif isinstance(data, str | os.PathLike):
-            stored = open_arrays(data, fields)
+            stored = open_arrays(data, wanted)
             try:
-                self._columns = {name: stored[name] for name in _names(stored, fields)}
+                self._columns = {new: stored[old] for new, old in _names(stored, fields)}
                 _check(self._columns)
             except (TypeError, ValueError) as error:
                 raise DataError(f"In {os.fspath(data)!r}: {error}") from None
@@ -99,14 +101,15 @@ class Arrays:
             yield _take(column, np.arange(start, start + size))
 
 
-def _names(data: Mapping[str, Any], fields: Sequence[str] | None) -> list[str]:
-    names = list(fields or data)
+def _names(data: Mapping[str, Any], fields: Mapping[str, str] | None) -> list[tuple[str, str]]:
+    """Returns each field's name, and its name in `data`."""
+    names = list((fields or {name: name for name in data}).items())
     if not names:
         raise ValueError("There are no arrays. A source needs at least one.")
-    for name in names:
+    for name, old in names:
         if not isinstance(name, str):
             raise TypeError(f"A field's name must be a str, but one is {name!r}.")
-        arguments.choice("field", name, data.keys())
+        arguments.choice("field", old, data.keys())
     return names
 
 

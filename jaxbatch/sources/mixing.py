@@ -62,6 +62,7 @@ class Mixture:
     """
 
     thread_safe = True
+    split_by = "origin"
 
     def __init__(self, sources: list[Source], counts: list[int]) -> None:
         self.sources, self.counts = tuple(sources), tuple(counts)
@@ -98,6 +99,8 @@ class Mixture:
 
     def runs(self, key: str) -> Runs | None:
         """Returns each source's number and count, for the key `"source"`."""
+        if key == self.split_by:  # a row's repeats, or a file's blocks, could fall on both sides
+            raise ValueError("A mixture cannot be split. Split each source, and mix the parts.")
         return Runs(np.arange(len(self.counts)), np.array(self.counts)) if key == "source" else None
 
     def fingerprint(self) -> str:
@@ -131,11 +134,6 @@ class Mixture:
             for row, reason in getattr(source, "faults", {}).items()
             if self.counts[n]
         }
-
-    @property
-    def split_by(self) -> None:
-        """Refuses, since a row's repeats or a file's blocks could fall on both sides."""
-        raise ValueError("A mixture cannot be split. Split each source, and then mix the parts.")
 
     def _own_rows(self, n: int, places: Rows) -> Int64[np.ndarray, " n"]:
         """Goes through the source in turn. A last round that is cut short takes a fair sample."""
@@ -174,7 +172,7 @@ def _shared(sources: list[Source]) -> tuple[dict[str, np.dtype], Any]:
         usual, classes = max(shapes, key=shapes.count), getattr(source, "classes", None)
         if "source" in usual:
             raise ValueError("mix adds the field 'source', which these have. Mix all in one call.")
-        fill = {name: str(value) for name, value in (getattr(source, "fill", None) or {}).items()}
+        fill = {name: str(v) for name, v in (getattr(source, "fill", None) or {}).items() if v}
         facts: dict[str, Any] = {"fields": usual, "fill": fill}
         facts |= {} if classes is None else {"classes": tuple(classes)}
         for name in usual:

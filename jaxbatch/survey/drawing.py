@@ -20,7 +20,7 @@ _MOST_BARS, _IMAGES = 40, 16
 
 def check_possible(path: str) -> None:
     if importlib.util.find_spec("matplotlib") is None:
-        raise ValueError('--plot needs matplotlib. Install the extra "plot" of jaxbatch.')
+        raise ValueError('--plot needs matplotlib. In the clone, run pip install ".[plot]".')
     if not path.lower().endswith(".png") or not os.path.isdir(os.path.dirname(path) or "."):
         raise ValueError(f"--plot must name a .png file in a folder that exists, not {path!r}.")
 

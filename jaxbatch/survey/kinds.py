@@ -5,6 +5,7 @@ import contextlib
 import glob
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from jaxbatch import arguments
@@ -14,6 +15,7 @@ from jaxbatch.io.array_files import open_arrays
 from jaxbatch.io.listing import list_files
 from jaxbatch.io.named_files import NamedFiles
 from jaxbatch.io.shard_reader import Shard
+from jaxbatch.io.stored import StoredArray
 from jaxbatch.progress import Progress
 from jaxbatch.sources.arrays import Arrays
 from jaxbatch.sources.file_blocks import FileBlocks
@@ -23,14 +25,17 @@ from jaxbatch.sources.ragged import without_time
 from jaxbatch.sources.token_shards import TokenShards, shard_paths
 from jaxbatch.survey.found import Found, Part, end_to_end
 
+PREPARE = "To train on its tokens, run: jaxbatch prepare PATH OUT --tokenizer NAME."
+
+
+def is_text(name: str) -> bool:
+    return name.lower().removesuffix(".gz").endswith((".txt", ".jsonl", ".ndjson"))
+
 
 def guess_kind(path: str) -> str:
     """Goes by a file's content, and by the names in a folder."""
     if os.path.isfile(path):
-        with contextlib.suppress(DataError), hdf5.opened(path) as file:
-            if shard_format.SEQUENCE_OFFSETS in file or shard_format.MASKED_LM_OFFSETS in file:
-                return "tokens"
-        return "arrays"
+        return "tokens" if _is_shard(path) else "arrays"
     if not os.path.isdir(path) or _is_prepared(path):
         return "tokens"
     with contextlib.suppress(DataError):  # which comes again when the folder is opened
@@ -38,6 +43,9 @@ def guess_kind(path: str) -> str:
         counts = collections.Counter(name.suffix for name in names if name.suffix != ".json")
         shards = sum(name.suffix in (".h5", ".hdf5") and not name.parent.name for name in names)
         most = max(counts.values(), default=1)
+        arrays = sorted(Path(path).glob("*.h5")) if most == shards else []
+        if arrays and all(_is_shard(str(file)) is False for file in arrays):
+            raise ValueError(f"{path!r} holds array files. Name one, such as {str(arrays[0])!r}.")
         if most in (counts[".npy"], shards):
             return "sequences" if counts[".npy"] == most else "tokens"
     return "files"
@@ -82,6 +90,12 @@ def open_sequences(
     found.make(NpyFolder, root, axis=axis, labels=labels, mapping=mapping, tolerance=tolerance)
     found.parts = end_to_end([files.path(name) for name in names], [1] * len(names))
     found.label = None if labels is None else "labels"
+    if labels is not None and (
+        spare := sorted({*NamedFiles(labels, ".txt").choose(None)} - {*names})
+    ):
+        found.notes.append(f"These label files have no features: {arguments.listed(spare)}.")
+    if labels is None and len({name.rpartition("/")[0] for name in names}) > 1:
+        found.notes.append("Subfolders give no labels. For that, load the files into jb.Sequences.")
 
 
 def open_files(found: Found, path: str, label: str | None = None) -> None:
@@ -93,6 +107,8 @@ def open_files(found: Found, path: str, label: str | None = None) -> None:
         label = "folder" if alike else "extension"
         found.notes.append(f"A file's class seems to be its {label}. If not, pass --label.")
     found.make(FileBlocks, path, label=label)
+    if all(map(is_text, found.source.files)):
+        found.notes.append(f"This seems to be a corpus. {PREPARE}")
     found.files, found.label = len(found.source.files), "label"
     found.parts = end_to_end(found.source.files, found.source.runs("file").counts)
 
@@ -128,6 +144,9 @@ def open_array_file(
 ) -> None:
     found.files = 1
     stored = open_arrays(path, fields)
+    if fields is None and (fields := _one_set(stored)):
+        others = arguments.listed(name for name in stored if name not in fields)
+        found.notes.append(f"These arrays are left out: {others}. To choose, pass --fields.")
     stored = {name: stored[arguments.choice("field", name, stored)] for name in fields or stored}
     usable = [n for n, a in stored.items() if a.dtype.kind in "biu" and set(a.shape[1:]) <= {1}]
     if label is not None and label not in usable:
@@ -141,6 +160,26 @@ def open_array_file(
     # An archive's checksums are verified only for the arrays that are loaded.
     found.make(Arrays, path, DEFAULT_CACHE_BYTES, fields=fields)
     found.parts = [Part(path, range(len(found.source)))]
+
+
+def _is_shard(path: str) -> bool | None:
+    """Returns `None` for a file that is not HDF5."""
+    with contextlib.suppress(DataError), hdf5.opened(path) as file:
+        return shard_format.SEQUENCE_OFFSETS in file or shard_format.MASKED_LM_OFFSETS in file
+    return None
+
+
+def _one_set(stored: Mapping[str, StoredArray]) -> list[str] | None:
+    """Picks the longest arrays of a file that holds more, such as a test set or class names.
+
+    An array that is alone in its length may have lost rows, so then nothing is picked.
+    """
+    sets = collections.defaultdict(list)
+    for name, array in stored.items():
+        if array.shape and array.dtype.kind not in "OSTU":
+            sets[array.shape[0]].append(name)
+    sound = len(sets) == 1 or min(map(len, sets.values()), default=0) > 1
+    return sets[max(sets)] if sound and len(sets[max(sets)]) < len(stored) else None
 
 
 def _features(path: str) -> str:

@@ -54,7 +54,7 @@ def survey(
     if report["rows"]:
         if hasattr(found.source, "lengths"):
             report |= _padding(found.lengths())
-        report["code"] = _code(report, found.call)
+        report["code"] = _code(report, found)
     if report["rows"] and stats:
         others = [name for name in report["fields"] if name != found.label]
         with found.blaming(path):
@@ -80,6 +80,8 @@ def _checked_kind(path: str, kind: str | None, options: dict[str, Any]) -> str:
             raise ValueError(f"{given!r} does not exist (the working folder is {os.getcwd()!r}).")
     if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
         raise ValueError(f"{path!r} is a pipe or a device. Name a file or a folder.")
+    if kind is None and os.path.isfile(path) and kinds.is_text(path):
+        raise ValueError(f"{path!r} is a corpus. {kinds.PREPARE} Then inspect OUT.")
     kind = kind or kinds.guess_kind(path)
     if kind == "arrays" and not os.path.isfile(path):
         raise ValueError(f"{path!r} is not a file. Name one .npy, .npz or HDF5 file.")
@@ -175,13 +177,26 @@ def advised(buckets: list[Report]) -> Report:
     return next((entry for entry in buckets if entry["padding"] <= _FAIR_PADDING), buckets[-1])
 
 
-def _code(report: Report, call: str) -> list[str]:
-    options = f"batch_size={min(32, report['rows'])}"
+def _code(report: Report, found: Found) -> list[str]:
+    size, remark = min(32, report["rows"]), ""
+    options = f"batch_size={size}"
     if report["buckets"]:
-        options += f", buckets={advised(report['buckets'])['buckets']}"
-    if report["kind"] == "tokens":
+        entry = advised(report["buckets"])
+        options += f", buckets={entry['buckets']}"
+        remark = f"  # {_padding_in_batches(found.lengths(), entry['widths'], size):.0%} padding"
+    if "mlm_targets" in report["fields"]:
         options += ", transform=jb.mlm_inputs"
-    return ["import jaxbatch as jb", f"source = {call}", f"loader = jb.Loader(source, {options})"]
+    elif report["kind"] == "tokens":
+        found.notes.append("No masks are stored. To train on new ones, use jb.mask_tokens.")
+    loader = f"loader = jb.Loader(source, {options}){remark}"
+    return ["import jaxbatch as jb", f"source = {found.call}", loader]
+
+
+def _padding_in_batches(lengths: np.ndarray, widths: list[int], batch_size: int) -> float:
+    """Counts the leftovers that move up a bucket, and the last batch's filler."""
+    ends = np.bincount(np.searchsorted(widths, lengths)).cumsum() // batch_size
+    ends[-1] = -(-len(lengths) // batch_size)
+    return 1 - lengths.sum(dtype=np.int64) / (np.diff(ends, prepend=0) @ widths * batch_size)
 
 
 def _stats(found: Found, name: str, field: Report, axis: int | None) -> Report | None:

@@ -15,6 +15,9 @@ _KINDS = {
 }
 # The sources' remedies name their arguments, which are flags here.
 _FLAGS = {"fields=[...]": "--fields", "mapping=": "--mapping", "tolerance=": "--tolerance from "}
+_FLAGS["another axis, or the right shape="] = (
+    "--axis or, if each is a whole data set, one at a time"
+)
 _MOST_CLASSES, _MOST_CHANNELS = 20, 8
 
 

@@ -213,7 +213,7 @@ def test_data_that_is_no_source_is_a_fault():
     np.save("wide.npy", np.array([1, 2**40]))
     np.save("words.npy", np.array(["a"]))
     causes = {"empty": "no files", "wide.npy": "wrap", "words.npy": "strings"}
-    for path, cause in (causes | {"mapping.txt": "not an .npy"}).items():
+    for path, cause in (causes | {"corpus/0.jpg": "not an .npy"}).items():
         assert cause in faults_of(path, "--stats")[path]
 
 
@@ -267,7 +267,7 @@ def test_plots(path, panels):
 def test_a_plot_without_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     status, _, err = run("features", "--plot", "a.png")
-    assert (status, 'extra "plot"' in err) == (2, True)
+    assert (status, ".[plot]" in err) == (2, True)
 
 
 def test_progress_shows_only_on_a_terminal(monkeypatch, capsys):
@@ -288,3 +288,37 @@ def test_help_imports_nothing_slow():
         assert not {"numpy", "tqdm", "jaxbatch.survey"} & sys.modules.keys()
     """
     assert "--stats" in run_python(code)
+
+
+@pytest.mark.parametrize("path", ["features", "tokens.h5"])
+def test_the_printed_padding_is_the_loaders(path):
+    code, names = report_of(path)["code"], {}
+    exec("\n".join(code), names)
+    list(names["loader"])
+    assert code[-1].endswith(f"# {names['loader'].stats.padding:.0%} padding")
+
+
+def test_notes_say_what_the_lines_leave_out():
+    write_shard("plain.h5", [{"token_ids": [5, 6]}])
+    Path("features/S03.npy").unlink()
+    np.savez("sets.npz", x_train=[1, 2], y_train=[0, 1], x_test=[3], y_test=[0], names=["a", "b"])
+    write_files(Path("texts"), {"a.txt": b"Some text."})
+    notes = {"plain.h5": "jb.mask_tokens", "features": "no features: 'S03'"}
+    notes |= {"sets.npz": "out: 'x_test', 'y_test', 'names'", "texts": "jaxbatch prepare"}
+    for path, note in notes.items():
+        report = report_of(path)
+        assert not report["faults"]
+        assert note in " ".join(report["notes"])
+        assert "mlm_inputs" not in report["code"][-1]
+
+
+def test_a_corpus_and_a_folder_of_array_files_get_directions(capsys):
+    write_files(Path("sets"), {"text.jsonl": b"{}"})
+    with h5py.File("sets/a.h5", "w") as file:
+        file["x"] = [1]
+    for path, advice in {
+        "sets/text.jsonl": "jaxbatch prepare",
+        "sets": "such as 'sets/a.h5'",
+    }.items():
+        assert main(["inspect", path]) == 2
+        assert advice in capsys.readouterr().err

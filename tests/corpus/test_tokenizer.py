@@ -67,5 +67,5 @@ def test_a_wrong_file_is_named(train_shard, tokenizer):
 
 def test_without_the_package_the_extra_is_named(train_shard, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
-    with pytest.raises(ImportError, match=r"jaxbatch\[tokenizers\]"):
+    with pytest.raises(ImportError, match=r"\.\[tokenizers\]"):
         train_shard(["w1"])

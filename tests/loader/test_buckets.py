@@ -102,6 +102,17 @@ def test_truncation_keeps_the_start():
     assert batch["length"].tolist() == [3, 2]
 
 
+def test_a_read_has_room_for_the_frames_that_are_cut_off():
+    class Watched(jb.Sequences):
+        def read(self, rows):
+            counts.append(len(rows))
+            return super().read(rows)
+
+    counts, row = [], np.zeros(2**20, np.uint8)
+    list(jb.Loader(Watched([row] * 200), 2, max_width=4, too_long="crop"))
+    assert 2 < max(counts) <= 16
+
+
 def test_a_crop_is_seeded_and_reaches_every_place():
     options = {"order": "sequential", "buckets": [3], "too_long": "crop"}
     batches = list(jb.Loader(numbered([6, 2]), 2, **options).stream(0, 40))

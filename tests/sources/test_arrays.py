@@ -176,3 +176,10 @@ def test_fingerprint_sees_any_one_value():
         x[row, 5] = 1
         seen.add(jb.Arrays({"x": x}).fingerprint())
     assert len(seen) == 7
+
+
+def test_a_dict_of_fields_renames(tmp_path):
+    arrays = {"x_train": np.arange(3), "x_test": np.arange(2)}
+    np.savez(tmp_path / "a.npz", **arrays)
+    for data in (arrays, tmp_path / "a.npz"):
+        assert jb.Arrays(data, fields={"x": "x_test"}).read(np.array([1]))["x"].tolist() == [1]

@@ -217,6 +217,7 @@ def test_bad_arguments(tmp_path, data, options, message):
         ("", "has no labels"),
         ("0 rest\nwave\n", "line 2, is 'wave'"),
         ("0 rest\n1 rest\n", "line 2.*already has the id 0"),
+        ("id,name,note\n0,rest,ok\n", "line 2.*and a name only"),
         ("999999999 rest\n", "id from 0 to 1,048,575"),
     ],
 )
