@@ -1,7 +1,6 @@
 """Races jaxbatch against the other loaders, over whole epochs of one workload."""
 
 import contextlib
-import ctypes
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -60,20 +59,7 @@ def written(kind: type[Workload], scale: float) -> Iterator[Path]:
     """Yields a folder with the workload's files, which are then in the page cache."""
     with tempfile.TemporaryDirectory() as folder:
         kind.write(Path(folder), scale)
-        settle_allocator()
         yield Path(folder)
-
-
-def settle_allocator() -> None:
-    """Stops glibc from giving large arrays back to the system, for all contenders alike.
-
-    jaxbatch keeps its own host buffers, but the peers would pay for page faults by chance, in a way
-    that depends on what the process happened to do earlier.
-    """
-    with contextlib.suppress(AttributeError, OSError, TypeError):  # where there is no glibc
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
-        for option, size in {trim_threshold: 2**30, top_pad: 2**26, mmap_threshold: 2**25}.items():
-            ctypes.CDLL(None).mallopt(option, size)
 
 
 def consume(batches: Iterable[Outputs]) -> None:

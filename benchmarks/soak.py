@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.loaders import CACHES, WORKLOADS, consume, settle_allocator, written
+from benchmarks.loaders import CACHES, WORKLOADS, consume, written
 from benchmarks.processes import in_new_process, status_bytes
 from benchmarks.timing import Missing, Result, Settings, Target
 
@@ -35,7 +35,6 @@ def run(settings: Settings) -> Iterator[Result]:
 
 def _soak(folders: dict[str, Path], scale: float) -> tuple[int, int, np.ndarray]:
     """Returns the work done, and the memory, threads and open files after each part of it."""
-    settle_allocator()
     loaders = [WORKLOADS[n].loader(f, **c) for n, f in folders.items() for c in CACHES.values()]
     steps, loops = (-int(-total * scale // PARTS // len(loaders)) for total in (BATCHES, ABANDONED))
     samples = []

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 import jaxbatch as jb
-from benchmarks.loaders import settle_allocator
 from benchmarks.timing import Result, Settings, Target, race
 from benchmarks.workloads.images import Images, synthetic_images
 
@@ -15,7 +14,6 @@ BATCH = Images.batch
 
 def run(settings: Settings) -> Iterator[Result]:
     images = synthetic_images(settings.scale)["image"]
-    settle_allocator()
     batches = [images[at : at + BATCH] for at in range(0, len(images), BATCH)]
     loader = jb.Loader({"image": images}, BATCH, order="sequential")
     recipes = {
