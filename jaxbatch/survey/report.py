@@ -196,7 +196,8 @@ def _padding_in_batches(lengths: np.ndarray, widths: list[int], batch_size: int)
     """Counts the leftovers that move up a bucket, and the last batch's filler."""
     ends = np.bincount(np.searchsorted(widths, lengths)).cumsum() // batch_size
     ends[-1] = -(-len(lengths) // batch_size)
-    return 1 - lengths.sum(dtype=np.int64) / (np.diff(ends, prepend=0) @ widths * batch_size)
+    cells = int(np.diff(ends, prepend=0) @ widths) * batch_size
+    return 1 - int(lengths.sum(dtype=np.int64)) / cells
 
 
 def _stats(found: Found, name: str, field: Report, axis: int | None) -> Report | None:
