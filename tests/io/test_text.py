@@ -21,7 +21,9 @@ def test_every_form_gives_the_same_lines(tmp_path, encoding, end, pack):
     assert read(tmp_path / "a") == ["café\n", "tea"]
 
 
-@pytest.mark.parametrize("content", [gzip.compress(b"abc" * 99)[:-9], "ab".encode("utf-16")[:-1]])
+@pytest.mark.parametrize(
+    "content", [gzip.compress(b"abc" * 99, mtime=0)[:-9], "ab".encode("utf-16")[:-1]]
+)
 def test_a_file_that_was_cut_short_is_named(tmp_path, content):
     (tmp_path / "cut").write_bytes(content)
     with pytest.raises(jb.DataError, match="cut' cannot be read"):
