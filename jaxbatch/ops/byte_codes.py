@@ -14,9 +14,6 @@ from jaxbatch.ops.inputs import as_numbers
 _ONE_HOT = np.eye(256, dtype=np.int8)
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).astype(np.int8)
 _SIGNS = 2 * _BITS - 1
-# On a CPU, looking up 8-wide rows is the faster for 2**14 bytes. For 2**17, shifting each bit into
-# the sign is as fast with JAX 0.10, and twice as fast with 0.12.
-_MANY_BYTES = 2**16
 
 SCHEMES: dict[str, Int8[np.ndarray, "256 width"]] = {
     "one_hot": _ONE_HOT,
@@ -103,13 +100,8 @@ def _encode(blocks: Array, scheme: str, dtype: np.dtype) -> Array:
     table = SCHEMES[scheme]
     if dtype.kind in "bu" and table.min() < 0:
         raise ValueError(f"Scheme {scheme!r} holds -1, which {dtype} cannot. Use a signed dtype.")
-    table = table.astype(dtype)
-    if table.shape[1] == 8 and blocks.dtype == np.uint8 and blocks.size >= _MANY_BYTES:
-        shifts = np.arange(24, 32, dtype=np.int32).reshape((1,) * blocks.ndim + (8,))
-        return jnp.where(
-            blocks[..., None].astype(jnp.int32) << shifts < 0, table[255, 0], table[0, 0]
-        )
-    return _look_up(jnp.asarray(table), blocks)
+    # Not shifts: on a CPU, a dense layer on top of those takes several times as long.
+    return _look_up(jnp.asarray(table.astype(dtype)), blocks)
 
 
 @functools.partial(jax.jit, static_argnums=1)

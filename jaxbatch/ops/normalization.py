@@ -16,6 +16,8 @@ from jaxbatch.ops.inputs import as_numbers
 
 PerChannel = ArrayLike | Sequence[ArrayLike]
 
+_MAX_CONSTANT = 2**16  # the most values to add to the compiled code
+
 
 def normalize(
     x: Shaped[ArrayLike, "*shape"],
@@ -46,7 +48,10 @@ def normalize(
     """
     x = as_numbers(x)
     result = _result_type(x, dtype, jnp.floating)
-    return _normalize(x, *_statistics(x, mean, std, channel_axis, scale, result), result)
+    centre, spread = _statistics(x, mean, std, channel_axis, scale, result)
+    if _has_few_last_channels(x, centre, spread):
+        return _normalize_lines(x, _line(centre, x.shape), _line(spread, x.shape), result)
+    return _normalize(x, centre, spread, result)
 
 
 def unnormalize(
@@ -72,23 +77,28 @@ def unnormalize(
 
 @functools.partial(jax.jit, static_argnums=3)
 def _normalize(x: Array, mean: Array, std: Array, dtype: np.dtype) -> Array:
-    def plain(x: Array, mean: Array, std: Array) -> Array:
-        return ((x.astype(mean.dtype) - mean) / std).astype(dtype)
+    return ((x.astype(mean.dtype) - mean) / std).astype(dtype)
 
-    def by_lines(x: Array, mean: Array, std: Array) -> Array:
-        """XLA's CPU code vectorises only the last axis, and three channels do not fill a vector."""
-        mean, std = (jnp.broadcast_to(a, (1,) * (x.ndim - 2) + x.shape[-2:]) for a in (mean, std))
-        lines = (a.reshape(*a.shape[:-2], x.shape[-2] * x.shape[-1]) for a in (x, mean, std))
-        return plain(*lines).reshape(x.shape)
 
-    few_last = x.ndim > 2 and 1 < x.shape[-1] < 16 and mean.size * std.size > 1
-    if (
-        few_last
-        and max(mean.shape[:-1] + std.shape[:-1]) == 1
-        and not any(jax.typeof(x).sharding.spec)
-    ):
-        return jax.lax.platform_dependent(x, mean, std, cpu=by_lines, default=plain)
-    return plain(x, mean, std)
+def _has_few_last_channels(x: Array, mean: Any, std: Any) -> bool:
+    """XLA's CPU code vectorises only the last axis, and three channels do not fill a vector."""
+    few = x.ndim > 2 and x.size > 0 and 1 < max(mean.shape[-1], std.shape[-1]) < 16
+    return few and not any(jax.typeof(x).sharding.spec)
+
+
+def _line(statistic: Any, shape: tuple[int, ...]) -> Shaped[ArrayLike, "... line"]:
+    """Repeats a statistic over the last two axes, as one. A constant is the faster for XLA."""
+    size = shape[-2] * shape[-1]
+    xp: Any = np if isinstance(statistic, np.ndarray) and size <= _MAX_CONSTANT else jnp
+    return xp.tile(statistic[0], size // statistic.size)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _normalize_lines(x: Array, mean: Array, std: Array, dtype: np.dtype) -> Array:
+    return jax.lax.platform_dependent(
+        cpu=lambda: _normalize(x.reshape(*x.shape[:-2], -1), mean, std, dtype).reshape(x.shape),
+        default=lambda: _normalize(x, *(a[None, ..., : x.shape[-1]] for a in (mean, std)), dtype),
+    )
 
 
 @functools.partial(jax.jit, static_argnums=3)

@@ -27,6 +27,15 @@ def test_matches_a_loop_over_channels(shape, axis):
     np.testing.assert_allclose(unnormalize(y, mean, std, channel_axis=axis), x, atol=1e-4)
 
 
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize("shape", [(2, 5, 4, 3), (1, 30_000, 3), (0, 4, 3), (2, 0, 3)], ids=str)
+@pytest.mark.parametrize(("mean", "std"), [([1, 50, 9], [2, 3, 4]), (7, [2, 3, 4]), ([1, 5, 9], 2)])
+def test_few_last_channels(shape, mean, std, traced):
+    x = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+    y = (jax.jit(normalize) if traced else normalize)(x, mean, std)
+    np.testing.assert_allclose(y, (x - np.float64(mean)) / std, rtol=1e-6)
+
+
 def test_scale_gives_the_units_of_the_statistics():
     y = normalize(PIXELS, *IMAGENET, scale=255)
     np.testing.assert_allclose(y, (PIXELS / 255 - IMAGENET[0]) / IMAGENET[1], atol=1e-6)
