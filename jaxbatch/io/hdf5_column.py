@@ -35,22 +35,16 @@ class Column:
                 for place, start, count in np.column_stack([places, starts, counts]).tolist():
                     out[place : place + count] = dataset[start : start + count]
             return out
-        with spans.opened(self._path) as handle:
-            while counts.size:  # each pass reads the stretches up to the ends of their chunks
-                chunks, within = np.divmod(starts, self._chunk)
-                parts, size = np.minimum(counts, self._chunk - within), self.dtype.itemsize
-                columns = (
-                    self._offsets[chunks] + within * size,
-                    places * size,
-                    (places + parts) * size,
-                )
-                spans.fill(
-                    handle, out.view(np.uint8).data, *(column.tolist() for column in columns)
-                )
-                rest = parts < counts
-                places, starts, counts = (
-                    a[rest] for a in (places + parts, starts + parts, counts - parts)
-                )
+        size, room = self.dtype.itemsize, out.view(np.uint8).data
+        while counts.size:  # each pass reads the stretches up to the ends of their chunks
+            chunks, within = np.divmod(starts, self._chunk)
+            parts = np.minimum(counts, self._chunk - within)
+            offsets = self._offsets[chunks] + within * size
+            spans.read_into(self._path, room, spans.spans_of(offsets, places * size, parts * size))
+            rest = parts < counts
+            places, starts, counts = (
+                a[rest] for a in (places + parts, starts + parts, counts - parts)
+            )
         return out
 
 

@@ -76,7 +76,7 @@ def load(path: str) -> np.ndarray:
         if dtype.hasobject:
             raise DataError(f"{path!r} holds pickled Python objects. Save it as numbers.")
         values = np.empty(math.prod(shape), dtype)
-        spans.fill(file, values.view(np.uint8).data, [offset], [0], [values.nbytes])
+        spans.fill(path, file.fileno(), values.view(np.uint8).data, [(offset, 0, values.nbytes)])
     return values.reshape(shape, order="F" if fortran else "C")
 
 
@@ -125,8 +125,9 @@ class _Npy(StoredArray):
             buffer = out.reshape(-1).view(np.uint8).data
             size = self.nbytes // self.shape[0]
             starts, stops = (np.array(ends, np.int64) for ends in spans.consecutive(rows))
-            columns = self._offset + rows[starts] * size, starts * size, stops * size
-            spans.fill(file, buffer, *(column.tolist() for column in columns))
+            offsets = self._offset + rows[starts] * size
+            parts = spans.spans_of(offsets, starts * size, (stops - starts) * size)
+            spans.fill(self.path, file.fileno(), buffer, parts)
             return out
 
 

@@ -7,13 +7,18 @@ every page touched would count towards its memory.
 import contextlib
 import io
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from jaxtyping import Integer
 
 from jaxbatch.cancellation import check_cancelled
 from jaxbatch.errors import DataError
+
+Span = tuple[int, int, int]  # an offset in a file, and a start and a stop in a buffer
+Counts = Integer[np.ndarray, " n"]
+
+_READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
 def consecutive(rows: Integer[np.ndarray, " n"]) -> tuple[list[int], list[int]]:
@@ -27,39 +32,59 @@ def consecutive(rows: Integer[np.ndarray, " n"]) -> tuple[list[int], list[int]]:
 
 
 @contextlib.contextmanager
-def opened(path: str, size: int = 0) -> Iterator[io.FileIO]:
-    """Opens a file that is known to have had `size` bytes. An `OSError` becomes a `DataError`."""
+def opened(path: str) -> Iterator[io.FileIO]:
+    """Opens a file. An `OSError` becomes a `DataError`."""
     check_cancelled()
     try:
         with io.FileIO(path) as file:
-            found = os.fstat(file.fileno()).st_size if size else 0
-            if found < size:
+            yield file
+    except OSError as error:
+        raise _unreadable(path, error) from error
+
+
+def read_into(path: str, buffer: memoryview, spans: Iterable[Span], size: int = 0) -> None:
+    """Like `fill`, for a file that is known to have had `size` bytes.
+
+    It takes half the time of `opened`, which counts when each file gives only a block or two.
+    """
+    check_cancelled()
+    try:
+        descriptor = os.open(path, _READ_FLAGS)
+        try:
+            if size and (found := os.lseek(descriptor, 0, os.SEEK_END)) < size:
                 raise DataError(
                     f"{path!r} shrank from {size:,} to {found:,} bytes after it was listed. "
                     "Restore it, or make the source again."
                 )
-            yield file
+            fill(path, descriptor, buffer, spans)
+        finally:
+            os.close(descriptor)
     except OSError as error:
-        raise DataError(
-            f"{path!r} cannot be read: {error.strerror or error}. "
-            "Check the path and its permissions."
-        ) from error
+        raise _unreadable(path, error) from error
 
 
-def fill(
-    file: io.FileIO, buffer: memoryview, offsets: list[int], places: list[int], stops: list[int]
-) -> None:
-    """Fills each `buffer[place:stop]` with the file's bytes from its offset on."""
-    descriptor = file.fileno()
-    for offset, place, stop in zip(offsets, places, stops, strict=True):
+def fill(path: str, descriptor: int, buffer: memoryview, spans: Iterable[Span]) -> None:
+    """Fills each span of `buffer` with the open file's bytes."""
+    for offset, place, stop in spans:
         while place < stop:
             count = _read_at(descriptor, (buffer[place:stop],), offset)
             if not count:
                 raise DataError(
-                    f"{file.name!r} ends at byte {offset:,}, short of its listed size. "
+                    f"{path!r} ends at byte {offset:,}, short of its listed size. "
                     "Restore it, or make the source again."
                 )
             offset, place = offset + count, place + count
+
+
+def spans_of(offsets: Counts, places: Counts, sizes: Counts) -> Iterator[Span]:
+    """Says that `sizes` bytes go from `offsets` in a file to `places` in a buffer."""
+    return zip(offsets.tolist(), places.tolist(), (places + sizes).tolist(), strict=True)
+
+
+def _unreadable(path: str, error: OSError) -> DataError:
+    return DataError(
+        f"{path!r} cannot be read: {error.strerror or error}. Check the path and its permissions."
+    )
 
 
 def _seek_and_read(descriptor: int, buffers: tuple[memoryview], offset: int) -> int:

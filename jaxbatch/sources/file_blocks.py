@@ -1,6 +1,7 @@
 """A source over the aligned blocks of files."""
 
 import collections
+import itertools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -101,9 +102,8 @@ class FileBlocks:
             for file in sorted(set(missing.tolist())):
                 # Two threads may both get here. They write the same bytes, so no lock is needed.
                 first, stop = self._offsets[file : file + 2].tolist()
-                size = int(self._sizes[file])
-                with spans.opened(self.files[file], size) as handle:
-                    spans.fill(handle, self._cache[first:stop].reshape(-1).data, [0], [0], [size])
+                size, room = int(self._sizes[file]), self._cache[first:stop].reshape(-1).data
+                spans.read_into(self.files[file], room, [(0, 0, size)], size)
                 self._cached[file] = True
             blocks = gather(self._cache, rows)
         lengths = np.minimum(self._sizes[files] - offsets, self.block_size).astype(np.int32)
@@ -144,8 +144,8 @@ class FileBlocks:
         files, size = files[starts], self.block_size
         offsets = (rows[starts] - self._offsets[files]) * size
         counts = np.minimum((stops - starts) * size, self._sizes[files] - offsets)  # as listed
-        columns = [c.tolist() for c in (offsets, starts * size, starts * size + counts)]
-        for first, stop in zip(*spans.consecutive(files + np.arange(len(files))), strict=True):
-            with spans.opened(self.files[files[first]], int(self._sizes[files[first]])) as handle:
-                spans.fill(handle, blocks.reshape(-1).data, *(c[first:stop] for c in columns))
+        parts, room = spans.spans_of(offsets, starts * size, counts), blocks.reshape(-1).data
+        files, shares = np.unique(files, return_counts=True)
+        for file, listed, share in np.column_stack([files, self._sizes[files], shares]).tolist():
+            spans.read_into(self.files[file], room, itertools.islice(parts, share), listed)
         return gather(blocks, places)
