@@ -17,6 +17,7 @@ MAX_SEED = 2**63 - 1
 
 Words = UInt32[Any, " n"]  # NumPy's, or JAX's inside a trace
 Key = tuple[Words, Words]  # 64 bits, either one key (n = 1) or one for each element
+Salts = UInt32[Any, "rounds n"]
 
 _ROUNDS = 10
 _MIN_SIDE = 4  # a smaller grid reaches some orders far more often than others
@@ -40,9 +41,14 @@ class Use(enum.IntEnum):
 
 
 def permute(
-    positions: Integer[np.ndarray, " n"], size: int | Integer[np.ndarray, " n"], key: Key
+    positions: Integer[np.ndarray, " n"],
+    size: int | Integer[np.ndarray, " shuffles"],
+    key: Key,
+    which: Integer[np.ndarray, " n"] | None = None,
 ) -> Integer[np.ndarray, " n"]:
     """Returns what a shuffle of `range(size)` holds at `positions`, each of them below `size`.
+
+    There is one size and key, or one for each position, or some that `which` chooses among.
 
     >>> sorted(permute(np.arange(5), 5, make_key(0, Use.ORDER)).tolist())
     [0, 1, 2, 3, 4]
@@ -50,17 +56,22 @@ def permute(
     if not positions.size:
         return positions.astype(np.int64)
     sizes = np.atleast_1d(size).astype(np.uint32)
-    sides = grid(sizes)
-    values = feistel(positions.astype(np.uint32), sides, key)
+    shuffles = [sizes, *grid(sizes), salts(key)]
+
+    def walk(values: Words, chosen: Any) -> tuple[Words, Any]:
+        limit, height, width, salt = (
+            a if a.shape[-1] == 1 or chosen is None else a.take(chosen, axis=-1) for a in shuffles
+        )
+        values = feistel(values, (height, width), salt)
+        return values, values >= limit
+
+    values, outside = walk(positions.astype(np.uint32), which)
     # The grid is a little larger than `size`. Following a stray value's cycle until it is back
     # in range keeps the whole a permutation.
-    stray = np.flatnonzero(values >= sizes)
+    stray = np.flatnonzero(outside)
     while stray.size:
-        limit, height, width, high, low = (
-            a if a.size == 1 else a[stray] for a in (sizes, *sides, *key)
-        )
-        values[stray] = feistel(values[stray], (height, width), (high, low))
-        stray = stray[values[stray] >= limit]
+        values[stray], outside = walk(values[stray], stray if which is None else which[stray])
+        stray = stray[outside]
     return values.astype(np.int64)
 
 
@@ -100,12 +111,17 @@ def grid(sizes: Integer[np.ndarray, " n"]) -> tuple[Words, Words]:
     return height, width
 
 
-def feistel(values: Words, sides: tuple[Words, Words], key: Key, xp: Any = np) -> Words:
+def salts(key: Key) -> Salts:
+    """Derives a word for each of `feistel`'s rounds."""
+    rounds = np.arange(1, _ROUNDS + 1, dtype=np.uint32)[:, None]
+    return _mix(_mix(key[0][None] + rounds * _GOLDEN) ^ key[1][None])
+
+
+def feistel(values: Words, sides: tuple[Words, Words], rounds: Salts, xp: Any = np) -> Words:
     """Permutes the cells of a grid. `xp` is `numpy` or `jax.numpy`."""
     height, width = sides
-    rounds = np.arange(1, _ROUNDS + 1, dtype=np.uint32)[:, None]
     row, column = xp.divmod(values, width)
-    for salt in _mix(_mix(key[0][None] + rounds * _GOLDEN) ^ key[1][None]):
+    for salt in rounds:
         row += ((_mix(column ^ salt) >> _16) * height) >> _16  # sides are below 2**16
         # `row % height`, without a division: below `height` the difference wraps and loses.
         row, column = column, xp.minimum(row, row - height)

@@ -50,16 +50,15 @@ class Bucketed:
 
     def deal(self, epoch: int, steps: Rows, positions: Rows) -> tuple[Rows, list[int]]:
         """Returns the draw at each position, and the width of each of the consecutive steps."""
-        pools, key = self._pools(epoch), make_key(self._seed, Use.POOLS, epoch)
-        firsts = self._first_places(epoch, steps)
+        pools, firsts = self._pools(epoch), self._first_places(epoch, steps)
         step_pools = np.searchsorted(pools.starts, firsts, "right") - 1
         at, slots = np.divmod(positions - steps[0] * self._batch_size, self._batch_size)
         places, pool = firsts[at] + slots, step_pools[at]
-        pending = np.arange(len(places))
+        pending, sizes = np.arange(len(places)), pools.bounds[1:] - pools.starts
+        keys = fold(make_key(self._seed, Use.POOLS, epoch), np.arange(len(sizes)))
         while pending.size:
             starts = pools.starts[pool]
-            sizes = pools.bounds[pool + 1] - starts
-            places[pending] = starts + permute(places[pending] - starts, sizes, fold(key, pool))
+            places[pending] = starts + permute(places[pending] - starts, sizes, keys, pool)
             left_over = places[pending] < pools.bounds[pool]
             pending, pool = pending[left_over], pool[left_over] - 1
         draws = pools.members[places + np.searchsorted(pools.skips, places, "right")]

@@ -60,7 +60,7 @@ class Reader:
             began = time.perf_counter()
             most = min(max(planned // len(self._slots), 1), stop - step)
             tags, widths = self._schedule.plan(step, most, self._slots)
-            planned = min(4 * planned, _MAX_PLAN_SLOTS // self._schedule.segments)
+            planned = _MAX_PLAN_SLOTS // self._schedule.segments
             while widths:
                 planned_at, count = time.perf_counter(), self._fitting(widths[:count])
                 batches = self._read_together(step, Plan(tags[:count], widths[:count]))
@@ -87,8 +87,10 @@ class Reader:
     def _read_together(self, step: int, plan: Plan) -> list[HostBatch]:
         """Reads the steps of each width at once. An error must wait for its own step."""
         batches: list[HostBatch] = []
-        for width in set(plan.widths) if len(plan.widths) > 1 else ():
-            steps = [at for at, other in enumerate(plan.widths) if other == width]
+        # Filler takes a second copy, which only the step that has it should pay for.
+        kinds = list(zip(plan.widths, (plan.tags[:, -1, 0] < 0).tolist(), strict=True))
+        for width, filler in set(kinds) if len(kinds) > 1 else ():
+            steps = [at for at, kind in enumerate(kinds) if kind == (width, filler)]
             tags = plan.tags[steps]
             try:
                 fields = self._collator.read(tags.reshape(-1, tags.shape[-1]), width)

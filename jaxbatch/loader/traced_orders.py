@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Int32, Integer, UInt32
 
 from jaxbatch.loader.orders import Draws, InTurn, Order
-from jaxbatch.permutation import Key, Use, feistel, fold, grid, seed_key
+from jaxbatch.permutation import Key, Use, feistel, fold, grid, salts, seed_key
 
 
 @jax.tree_util.register_dataclass
@@ -71,7 +71,7 @@ def traced_key(key: Key, epoch: Integer[Array, ""]) -> Key:
 def _permute(positions: Array, sizes: Any, sides: Key, key: Key) -> UInt32[Array, " n"]:
     def walk(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         values, stray = carry
-        values = jnp.where(stray, feistel(values, sides, key, jnp), values)
+        values = jnp.where(stray, feistel(values, sides, salts(key), jnp), values)
         return values, values >= sizes
 
     everywhere = jnp.ones_like(positions, bool)
