@@ -64,7 +64,8 @@ def written(kind: type[Workload], scale: float) -> Iterator[Path]:
 
 def consume(batches: Iterable[Outputs]) -> None:
     for batch in batches:
-        batch[0].block_until_ready()  # all outputs of one call are ready together
+        for array in batch:  # in less time than `jax.block_until_ready(batch)`
+            array.block_until_ready()
 
 
 def _sums(data: Workload, batches: Iterable[Outputs]) -> np.ndarray:

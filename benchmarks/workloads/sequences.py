@@ -9,6 +9,8 @@ import numpy as np
 import jaxbatch as jb
 from benchmarks.workloads.base import Variable, lognormal_lengths
 
+_mask = jax.jit(jb.length_mask, static_argnums=1)
+
 
 def sequence_lengths(count: float) -> np.ndarray:
     return lognormal_lengths(count, 5.3, 0.7, 1500)
@@ -51,9 +53,9 @@ class Sequences(Variable):
         return lengths, batch
 
     @staticmethod
-    @jax.jit
     def finish(lengths, features):
-        return features, jb.length_mask(lengths, features.shape[2])
+        """Keeps the features out of `jit`, which would copy them."""
+        return jax.device_put(features), _mask(lengths, features.shape[2])
 
     def gather(self, rows):
         return self.collate([self.maps[row] for row in rows.tolist()])

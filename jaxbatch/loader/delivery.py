@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxbatch.loader.batch import Batch, Timing
+from jaxbatch.loader.bypass import bypassing
 from jaxbatch.loader.layout import Layout
 from jaxbatch.loader.placement import Placement
 from jaxbatch.loader.reader import HostBatch
@@ -42,11 +43,12 @@ class Delivery:
         self.finish: Callable[[Batch], Any] = (
             expand if transform is None else _Transformed(transform)
         )
-        sharding = placement.sharding
-        options: dict[str, Any] = {} if sharding is None else {"in_shardings": (sharding,)}
-        if sharding is not None and transform is None:
-            options["out_shardings"] = sharding
-        self._call = jax.jit(self.finish, **options)
+        self._call: Callable[[Batch], Any]
+        if (sharding := placement.sharding) is None:
+            self._call = bypassing(self.finish)
+        else:
+            options: dict[str, Any] = {"out_shardings": sharding} if transform is None else {}
+            self._call = jax.jit(self.finish, in_shardings=(sharding,), **options)
 
     def __call__(self, host: HostBatch) -> Any:
         self._layout.check_transferable()

@@ -8,9 +8,6 @@ from jaxtyping import Int64, Shaped
 from jaxbatch.sources.buffers import aligned_empty
 from jaxbatch.sources.ragged import Flat, Ragged
 
-# Past this many bytes a row, it pays to fill only what its sequence leaves free.
-_LARGE_ROW = 2**14
-
 
 class Places(NamedTuple):
     """For each sequence: `counts` frames from `starts` on go to row `slots`, at `offsets`."""
@@ -25,19 +22,15 @@ def pad(
     ragged: Ragged, places: Places, rows: int, width: int, fill: Shaped[np.ndarray, ""]
 ) -> Shaped[np.ndarray, "rows ..."]:
     """Returns an array of `fill`'s type, which holds it wherever no sequence goes."""
-    alone = places.offsets is None and len(ragged) == rows
     out = aligned_empty((rows, *(width if s is None else s for s in ragged.row_shape)), fill.dtype)
-    tails_only = alone and out[0].nbytes > _LARGE_ROW
-    if not tails_only:
-        out.fill(fill)
     axis, timed = ragged.axis, out.swapaxes(1, ragged.axis + 1)
+    one_each = places.offsets is None and len(ragged) == rows
+    timed[:, places.counts.min() if one_each else 0 :] = fill
     offsets = 0 * places.slots if places.offsets is None else places.offsets
     columns = (column.tolist() for column in (places.slots, offsets, places.starts, places.counts))
     for array, slot, offset, start, count in zip(ragged, *columns, strict=True):
         frames = array.swapaxes(0, axis) if axis else array
         timed[slot, offset : offset + count] = frames[start : start + count]
-        if tails_only:
-            timed[slot, count:] = fill
     return out
 
 
