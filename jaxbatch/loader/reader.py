@@ -17,7 +17,7 @@ from jaxbatch.sources.ragged import joined
 
 # Planning, reading and waking a thread each have a fixed cost, which a read of several steps
 # shares. The limits keep such a read small in memory, and quick to deliver or abandon.
-_MAX_READ_STEPS, _MAX_READ_BYTES, _MAX_READ_SECONDS = 128, 2**24, 0.05
+_MAX_READ_STEPS, _MAX_READ_BYTES, _MAX_READ_SECONDS = 128, 2**24, 0.1
 _FIRST_PLAN_SLOTS, _MAX_PLAN_SLOTS = 2**11, 2**15
 
 
