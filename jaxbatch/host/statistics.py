@@ -145,7 +145,7 @@ def _part(batch: Any, field: Any) -> Any:
             return batch  # an array, or numbers in lists
         # Fields share their number of rows, and seldom a whole shape.
         kinds = list(dict.fromkeys(map(tuple, shapes)))
-        ragged = len({len(kind) for kind in kinds}) == 1 and len({kind[:1] for kind in kinds}) > 1
+        ragged = _could_be_rows(items, kinds)
         if len(items) > 1 and (len(kinds) == 1 or ragged):
             raise ValueError(
                 f"A batch is {len(items)} arrays of shape{'s' * ragged} "
@@ -159,3 +159,13 @@ def _part(batch: Any, field: Any) -> Any:
             "Give a name for a dict, a place for a tuple, and no field for an array."
         )
     return items[arguments.integer("field", field, -len(items), len(items) - 1)]
+
+
+def _could_be_rows(items: Iterable[Any], shapes: list[tuple[int, ...]]) -> bool:
+    """Whether the arrays differ in their first axis, or in nothing but the size of one other."""
+    if len(set(map(len, shapes))) > 1:
+        return False
+    varying = [axis for axis, sizes in enumerate(zip(*shapes, strict=True)) if len(set(sizes)) > 1]
+    return 0 in varying or (
+        len(varying) == 1 and len({getattr(i, "dtype", None) for i in items}) == 1
+    )

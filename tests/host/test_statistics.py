@@ -159,6 +159,8 @@ def test_nan_names_its_batch(bad):
         (jb.Loader({"x": np.ones(5)}, 2), {}, "is its batch axis"),
         ([list(IMAGES)], {}, "50 arrays of shape"),
         ([[np.ones((3, 2)), np.ones((9, 2))]], {}, r"2 arrays of shapes \(3, 2\), \(9, 2\)"),
+        ([[np.ones((2, 3)), np.ones((2, 9))]], {}, r"2 arrays of shapes \(2, 3\), \(2, 9\)"),
+        ([[np.ones((2, 4, t)) for t in (5, 6, 5)]], {}, "3 arrays of shapes"),
         ([IMAGES], {"field": 0}, "no such part"),
         ([(IMAGES, 0)], {"field": 2}, "field must be from -2 to 1"),
         ([np.array(["a"])], {}, "not real numbers"),
