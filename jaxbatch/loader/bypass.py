@@ -19,32 +19,39 @@ def bypassing(function: Callable[[Batch], Any]) -> Callable[[Batch], Any]:
     jitted = jax.jit(_Remainder(function))
 
     def call(batch: Batch) -> Any:
-        leaves, gaps = jitted(batch)
-        for place, name in gaps.fields:
-            leaves[place] = jax.device_put(batch[name])
-        return gaps.structure.unflatten(leaves)
+        result = jitted(batch)
+        if not isinstance(result, _Partial):
+            return result
+        for place, name in result.gaps:
+            result.leaves[place] = jax.device_put(batch[name])
+        return result.structure.unflatten(result.leaves)
 
     return call
 
 
-@jax.tree_util.register_static
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Gaps:
-    """A result's structure, and the field that each of its missing leaves is."""
+class _Partial:
+    """A flattened result, with `None` at each gap. A gap is a place, and the field to put there."""
 
-    structure: Any
-    fields: tuple[tuple[int, str], ...]
+    leaves: list[Any]
+    structure: Any = dataclasses.field(metadata={"static": True})
+    gaps: tuple[tuple[int, str], ...] = dataclasses.field(metadata={"static": True})
 
 
 @dataclasses.dataclass(frozen=True)
 class _Remainder:
-    """Gives the leaves of a function's result, with `None` for a large field that is unchanged."""
+    """Gives a function's result, less the large fields that it leaves unchanged."""
 
     function: Callable[[Batch], Any]
 
-    def __call__(self, batch: Batch) -> tuple[list[Any], _Gaps]:
-        shared = [device.platform for device in jax.devices()] == ["cpu"]
-        large = {id(a): name for name, a in batch.items() if shared and a.nbytes >= _MIN_BYTES}
-        leaves, structure = jax.tree.flatten(self.function(batch))
-        fields = tuple((at, large[id(leaf)]) for at, leaf in enumerate(leaves) if id(leaf) in large)
-        return [None if id(leaf) in large else leaf for leaf in leaves], _Gaps(structure, fields)
+    def __call__(self, batch: Batch) -> Any:
+        result = self.function(batch)
+        platforms = [device.platform for device in jax.devices()]
+        if platforms != ["cpu"] or not jax.sharding.get_abstract_mesh().empty:
+            return result
+        large = {id(array): name for name, array in batch.items() if array.nbytes >= _MIN_BYTES}
+        leaves, structure = jax.tree.flatten(result)
+        gaps = tuple((at, large[id(leaf)]) for at, leaf in enumerate(leaves) if id(leaf) in large)
+        rest = [None if id(leaf) in large else leaf for leaf in leaves]
+        return _Partial(rest, structure, gaps) if gaps else result

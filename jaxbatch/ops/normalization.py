@@ -82,8 +82,9 @@ def _normalize(x: Array, mean: Array, std: Array, dtype: np.dtype) -> Array:
 
 def _has_few_last_channels(x: Array, mean: Any, std: Any) -> bool:
     """XLA's CPU code vectorises only the last axis, and three channels do not fill a vector."""
-    few = x.ndim > 2 and x.size > 0 and 1 < max(mean.shape[-1], std.shape[-1]) < 16
-    return few and not any(jax.typeof(x).sharding.spec)
+    few = x.ndim > 2 and 1 < max(mean.shape[-1], std.shape[-1]) < 16
+    fixed = all(isinstance(size, int) and size for size in x.shape[-2:])  # unlike in `jax.export`
+    return few and fixed and not any(jax.typeof(x).sharding.spec)
 
 
 def _line(statistic: Any, shape: tuple[int, ...]) -> Shaped[ArrayLike, "... line"]:
@@ -95,8 +96,9 @@ def _line(statistic: Any, shape: tuple[int, ...]) -> Shaped[ArrayLike, "... line
 
 @functools.partial(jax.jit, static_argnums=3)
 def _normalize_lines(x: Array, mean: Array, std: Array, dtype: np.dtype) -> Array:
+    lines = (*x.shape[:-2], mean.size)
     return jax.lax.platform_dependent(
-        cpu=lambda: _normalize(x.reshape(*x.shape[:-2], -1), mean, std, dtype).reshape(x.shape),
+        cpu=lambda: _normalize(x.reshape(lines), mean, std, dtype).reshape(x.shape),
         default=lambda: _normalize(x, *(a[None, ..., : x.shape[-1]] for a in (mean, std)), dtype),
     )
 

@@ -58,3 +58,14 @@ def test_donating_a_batch_leaves_the_source_as_it_was():
     results = [step(batch["x"]) for batch in jb.Loader(source, 2, order="sequential")]
     np.testing.assert_array_equal(np.concatenate(results), -X[:4])
     np.testing.assert_array_equal(source.x, X[:4])
+
+
+def test_under_a_mesh_large_and_small_fields_lie_alike():
+    with jax.set_mesh(jax.make_mesh((1,), ("data",))):
+        batch = jb.Loader({"x": X, "small": X[:, :1]}, 2)[0]
+    assert batch["x"].sharding == batch["small"].sharding
+
+
+def test_a_result_that_is_no_array_is_named():
+    with pytest.raises(TypeError, match="'name'"):
+        jb.Loader({"x": X}, 2, transform=lambda batch: {"x": -batch["x"], "name": "cat"})[0]

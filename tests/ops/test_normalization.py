@@ -36,6 +36,14 @@ def test_few_last_channels(shape, mean, std, traced):
     np.testing.assert_allclose(y, (x - np.float64(mean)) / std, rtol=1e-6)
 
 
+@pytest.mark.parametrize("shape", ["b, h, w, 3", "b, 16, 16, 3"])
+def test_it_exports_with_symbolic_shapes(shape):
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), np.uint8)
+    exported = jax.export.export(jax.jit(lambda x: jb.normalize(x, *IMAGENET, scale=255)))(spec)
+    expected = (PIXELS / 255 - IMAGENET[0]) / IMAGENET[1]
+    np.testing.assert_allclose(exported.call(PIXELS[None])[0], expected, atol=1e-6)
+
+
 def test_scale_gives_the_units_of_the_statistics():
     y = normalize(PIXELS, *IMAGENET, scale=255)
     np.testing.assert_allclose(y, (PIXELS / 255 - IMAGENET[0]) / IMAGENET[1], atol=1e-6)
