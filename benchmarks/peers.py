@@ -20,7 +20,13 @@ Epochs = Callable[[], Iterable[Outputs]]
 
 def by_hand(data: Workload) -> dict[str, Epochs]:
     rng = np.random.default_rng(0)
-    found = {"By hand": lambda: (data.finish(*data.gather(rows)) for rows in data.batches(rng))}
+
+    def loop(gather: Callable[[np.ndarray], tuple]) -> Epochs:
+        return lambda: (data.finish(*gather(rows)) for rows in data.batches(rng))
+
+    found = {"By hand": loop(data.gather)}
+    if isinstance(data, Fixed):
+        found["By hand, unaligned"] = loop(data.gather_plainly)
     if hasattr(data, "load_and_pad"):
         found["np.load and pad"] = lambda: data.load_and_pad(rng)
     return found

@@ -1,6 +1,7 @@
 """What a workload gives the contenders."""
 
 import abc
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, ClassVar
@@ -99,8 +100,12 @@ class Fixed(Workload):
         """Is faster than either Grain's or PyTorch's own."""
         return tuple(np.array(column) for column in zip(*records, strict=True))
 
-    def gather(self, rows):
+    def gather_plainly(self, rows):
         return self.x.take(rows, axis=0), self.labels[rows]
+
+    def gather(self, rows):
+        out = aligned((len(rows), *self.x.shape[1:]), self.x.dtype)
+        return self.x.take(rows, axis=0, out=out, mode="clip"), self.labels[rows]
 
     def tf_data(self, tf):
         x, labels = tf.constant(self.x), tf.constant(self.labels)
@@ -146,6 +151,12 @@ class Variable(Workload):
             )
         )
         return {"cached and bucketed": batches}
+
+
+def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Returns an empty array that JAX reads in place on a CPU, as it does jaxbatch's."""
+    memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
 
 
 def lognormal_lengths(count: float, mean: float, sigma: float, longest: int) -> np.ndarray:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import jaxbatch as jb
-from benchmarks.workloads.base import Variable, lognormal_lengths
+from benchmarks.workloads.base import Variable, aligned, lognormal_lengths
 
 _mask = jax.jit(jb.length_mask, static_argnums=1)
 
@@ -47,7 +47,8 @@ class Sequences(Variable):
 
     def collate(self, records, width=None):
         lengths = np.array([array.shape[1] for array in records], np.int32)
-        batch = np.zeros((len(records), 3, width or self.width(lengths.max()), 25, 1), np.float32)
+        batch = aligned((len(records), 3, width or self.width(lengths.max()), 25, 1), np.float32)
+        batch[:, :, lengths.min() :] = 0
         for row, array in zip(batch, records, strict=True):
             row[:, : array.shape[1]] = array
         return lengths, batch
