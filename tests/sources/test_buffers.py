@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
+from jaxbatch.sources import buffers
 from jaxbatch.sources.buffers import aligned_empty
 
 BYTES = np.dtype(np.uint8)
@@ -30,6 +31,19 @@ def test_memory_is_used_again():
     first[:] = 7
     del first
     assert (aligned_empty((2**20,), BYTES) == 7).all()
+
+
+def test_all_the_buffers_of_several_reads_are_used_again():
+    first = [aligned_empty((2**20,), BYTES) for _ in range(20)]
+    while first:
+        first.pop()[:] = 9
+    assert all((array == 9).all() for array in [aligned_empty((2**20,), BYTES) for _ in range(20)])
+
+
+def test_at_most_256_mib_is_kept():
+    arrays = [aligned_empty((2**24,), BYTES) for _ in range(20)]
+    del arrays
+    assert 2**27 < sum(block.nbytes for block in buffers._spare) <= 2**28
 
 
 def test_large_batches_that_are_kept_never_change():
