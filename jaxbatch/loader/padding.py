@@ -6,7 +6,10 @@ import numpy as np
 from jaxtyping import Int64, Shaped
 
 from jaxbatch.sources.buffers import aligned_empty
-from jaxbatch.sources.ragged import Flat, Ragged
+from jaxbatch.sources.ragged import Flat, Framed, Ragged
+
+# A gather costs a few ns a frame. It beats copying each row if frames are this large or this few.
+_LARGE_FRAME_BYTES, _FEW_FRAMES = 64, 512
 
 
 class Places(NamedTuple):
@@ -23,8 +26,11 @@ def pad(
 ) -> Shaped[np.ndarray, "rows ..."]:
     """Returns an array of `fill`'s type, which holds it wherever no sequence goes."""
     out = aligned_empty((rows, *(width if s is None else s for s in ragged.row_shape)), fill.dtype)
-    axis, timed = ragged.axis, out.swapaxes(1, ragged.axis + 1)
     one_each = places.offsets is None and len(ragged) == rows
+    if one_each and isinstance(ragged, Framed) and _can_gather(ragged, width, fill):
+        _gather(ragged, places, width, out)
+        return out
+    axis, timed = ragged.axis, out.swapaxes(1, ragged.axis + 1)
     timed[:, places.counts.min() if one_each else 0 :] = fill
     offsets = 0 * places.slots if places.offsets is None else places.offsets
     columns = (column.tolist() for column in (places.slots, offsets, places.starts, places.counts))
@@ -32,6 +38,22 @@ def pad(
         frames = array.swapaxes(0, axis) if axis else array
         timed[slot, offset : offset + count] = frames[start : start + count]
     return out
+
+
+def _can_gather(ragged: Framed, width: int, fill: Shaped[np.ndarray, ""]) -> bool:
+    blank = ragged.frames[-1:]
+    pays = blank.nbytes >= _LARGE_FRAME_BYTES or ragged.lines * width <= _FEW_FRAMES
+    return pays and blank.dtype == fill.dtype and blank.tobytes() == fill.tobytes() * blank.size
+
+
+def _gather(ragged: Framed, places: Places, width: int, out: np.ndarray) -> None:
+    """Copies and pads in one call, during which other threads can run."""
+    frames, times = ragged.frames, np.arange(width)
+    lines = ragged.lengths[:, None] * np.arange(ragged.lines)
+    firsts = (ragged.starts + places.starts)[:, None] + lines
+    steps = np.where(times < places.counts[:, None], times, len(frames))  # clipped to the last
+    chosen = (firsts[:, :, None] + steps[:, None]).reshape(-1)
+    frames.take(chosen, axis=0, out=out.reshape(len(chosen), *frames.shape[1:]), mode="clip")
 
 
 def windows(

@@ -2,7 +2,6 @@
 
 import collections
 import os
-import threading
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -18,8 +17,9 @@ from jaxbatch.sources.fingerprints import digest
 from jaxbatch.sources.lengths import as_lengths
 from jaxbatch.sources.protocol import DEFAULT_CACHE_BYTES, Fields, Rows
 from jaxbatch.sources.ragged import Listed, Shape, spelt, without_time
+from jaxbatch.sources.row_cache import Kind, RowCache
 
-_ENTRY_BYTES = 400  # what Python needs to keep a row, besides its values
+_NO_LABEL = -100
 
 
 class NpyFolder:
@@ -71,7 +71,7 @@ class NpyFolder:
         self._axis = arguments.integer("axis", axis, -64, 63)
         self._stride = arguments.integer("stride", stride, 1)
         self._tolerance = arguments.integer("tolerance", tolerance, 0)
-        self._room = arguments.integer("cache_bytes", cache_bytes, 0)
+        budget = arguments.integer("cache_bytes", cache_bytes, 0)
         if mapping is not None and labels is None:
             raise ValueError("mapping has no use without labels=, the folder of label files.")
         self._ids = None if mapping is None else _ids(mapping)
@@ -80,23 +80,29 @@ class NpyFolder:
         self._label_files = None if labels is None else NamedFiles(labels, ".txt")
         self.names = self._files.choose(names)
         self.time_axes = {"features": self._axis} | ({} if labels is None else {"labels": 0})
-        self.fill = {} if labels is None else {"labels": -100}
+        self.fill = {} if labels is None else {"labels": _NO_LABEL}
         self.faults: dict[int, str] = {}
-        self._cache: dict[int, tuple[np.ndarray, ...]] = {}
-        self._lock = threading.Lock()
         self._scan(shape)
+        self._kinds = [Kind(self._shape, self._dtype, 0)]
+        self._kinds += [] if labels is None else [Kind((None,), np.dtype(np.int32), _NO_LABEL)]
+        self._cache = RowCache(self.lengths, self._kinds, budget)
 
     def __len__(self) -> int:
         return len(self.names)
 
     def read(self, rows: Rows) -> Fields:
         """Returns the given rows, unpadded."""
-        loaded = [self._cache.get(row) or self._load(row) for row in rows.tolist()]
+        kept = self._cache.has(rows)
+        cached = self._cache.get(rows[kept])
+        if kept.all():
+            return dict(zip(self.time_axes, cached, strict=True))
+        found = zip(*cached, strict=True)
+        pairs = zip(rows.tolist(), kept.tolist(), strict=True)
+        loaded = [next(found) if is_kept else self._load(row) for row, is_kept in pairs]
         lengths = self.lengths[rows].astype(np.int64)
-        kinds = (self._shape, self._dtype), ((None,), np.dtype(np.int32))
         return {
-            name: Listed.checked([arrays[at] for arrays in loaded], lengths, *kinds[at])
-            for at, name in enumerate(self.time_axes)
+            name: Listed.checked([arrays[at] for arrays in loaded], lengths, kind.shape, kind.dtype)
+            for at, (name, kind) in enumerate(zip(self.time_axes, self._kinds, strict=True))
         }
 
     def fingerprint(self) -> str:
@@ -154,7 +160,7 @@ class NpyFolder:
             )
         return min(frames, len(labels)), labels[:frames]
 
-    def _load(self, row: int) -> tuple[np.ndarray, ...]:
+    def _load(self, row: int) -> list[np.ndarray]:
         if row in self.faults:
             raise DataError(self.faults[row])
         path = self._files.path(self.names[row])
@@ -169,14 +175,8 @@ class NpyFolder:
         part = whole[kept] if whole[kept].size == whole.size else whole[kept].copy()
         arrays = [np.ascontiguousarray(part, self._dtype)]
         arrays += [] if labels is None else [labels[:: self._stride].copy()]
-        for array in arrays:
-            array.flags.writeable = False
-        size = sum(array.nbytes for array in arrays) + _ENTRY_BYTES
-        with self._lock:
-            if size <= self._room and row not in self._cache:
-                self._room -= size
-                self._cache[row] = tuple(arrays)
-        return tuple(arrays)
+        self._cache.add(row, arrays)
+        return arrays
 
 
 def _header(path: str) -> npy.Header:

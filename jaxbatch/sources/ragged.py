@@ -125,6 +125,33 @@ class Flat(Ragged):
         return self.values[self.starts[row] : self.starts[row] + self.lengths[row]]
 
 
+class Framed(Ragged):
+    """Arrays that lie whole in `frames`, in C order. A frame is all that follows the time axis.
+
+    The last frame is no array's. It holds the value that they are likely to be padded with.
+
+    Attributes:
+        lines: How many runs of frames each array has: the product of its axes before time.
+    """
+
+    def __init__(
+        self,
+        frames: Shaped[np.ndarray, "total ..."],
+        starts: Int64[np.ndarray, " n"],
+        lengths: Int64[np.ndarray, " n"],
+        row_shape: Shape,
+    ) -> None:
+        self.frames, self.starts, self.lengths = frames.view(), starts, lengths
+        self.frames.flags.writeable = False
+        self.axis, self.dtype, self.row_shape = row_shape.index(None), frames.dtype, row_shape
+        self.lines = math.prod(size or 0 for size in row_shape[: self.axis])
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        start, length = int(self.starts[row]), int(self.lengths[row])
+        shape = [length if size is None else size for size in self.row_shape]
+        return self.frames[start : start + self.lines * length].reshape(shape)
+
+
 def joined(parts: list[dict[str, Any]]) -> dict[str, Any]:
     """Concatenates the fields of several reads."""
     return {

@@ -51,14 +51,45 @@ def test_batches_match_a_loop(tmp_path, data, stride, cache_bytes):
         np.testing.assert_array_equal(batch["labels"], slow_pad([*frames, []], 30, fill=-100))
 
 
+@pytest.mark.parametrize("too_long", ["truncate", "crop"])
+@pytest.mark.parametrize("shape", [(-1,), (3, -1, 25, 1), (2, 3, -1), (99, -1), (-1, 0), (0, -1)])
+@pytest.mark.parametrize("dtype", ["f4", "i8"])
+def test_cached_rows_give_the_batches_of_the_arrays_themselves(tmp_path, dtype, shape, too_long):
+    lengths, axis = [5, 0, 17, 1, 12, 30, 8, 8, 3], shape.index(-1)
+    arrays = [
+        RNG.integers(1, 99, [n if s < 0 else s for s in shape]).astype(dtype) for n in lengths
+    ]
+    write_files(tmp_path, {f"{i}.npy": npy(array) for i, array in enumerate(arrays)})
+    options = {"buckets": [8, 16], "too_long": too_long}
+    loader = jb.Loader(jb.NpyFolder(tmp_path, axis=axis), 4, **options)
+    for batch in loader.stream(0, 3 * len(loader)):
+        starts = batch["start"].tolist() if too_long == "crop" else [0] * 4
+        width = batch.mask.shape[1]
+        for found, row, start in zip(batch["features"], batch.index.tolist(), starts, strict=True):
+            kept = range(start, min(start + width, lengths[row]) if row >= 0 else 0)
+            expected = slow_pad([arrays[row].take(kept, axis)], width, axis=axis)[0]
+            np.testing.assert_array_equal(found, expected)
+
+
+def test_cached_rows_take_another_fill_and_cannot_be_written_to(tmp_path, data):
+    source = folder(tmp_path)
+    read_all(source)
+    source.fill = {"features": 7, "labels": -1}
+    batch = jb.Loader(source, 7, order="sequential", buckets=[30])[0]
+    np.testing.assert_array_equal(batch["features"], slow_pad(data, 30, axis=1, fill=7))
+    assert (batch["labels"][:, -1] == -1).all()
+    with pytest.raises(ValueError, match="read-only"):
+        source.read(np.array([0]))["features"][0][:] = 0
+
+
 def test_the_cache_stays_within_its_budget(tmp_path, data):
     source = folder(tmp_path, cache_bytes=2500)
     read_all(source)
     for path in (tmp_path / "features").iterdir():
         path.unlink()
-    source.read(np.array([0, 1]))
-    with pytest.raises(jb.DataError, match=r"S2\.npy' cannot be read"):
-        source.read(np.array([2]))
+    source.read(np.arange(4))  # 86 frames of 28 bytes, with the labels
+    with pytest.raises(jb.DataError, match=r"S4\.npy' cannot be read"):
+        source.read(np.array([4]))
 
 
 @pytest.mark.parametrize("cache_bytes", [0, 10**6])

@@ -1,0 +1,66 @@
+"""Keeps variable-length rows in one array a field, from which a batch is one gather."""
+
+import math
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Integer
+
+from jaxbatch.sources.protocol import Rows
+from jaxbatch.sources.ragged import Framed, Shape
+
+
+class Kind(NamedTuple):
+    """What a field's rows are like, and what it is padded with."""
+
+    shape: Shape
+    dtype: np.dtype
+    fill: int
+
+
+class RowCache:
+    """Takes rows as they come, while they fit in `budget` bytes. Any thread may use it."""
+
+    def __init__(
+        self, lengths: Integer[np.ndarray, " rows"], kinds: Sequence[Kind], budget: int
+    ) -> None:
+        self._lengths, self._kinds, self._lock = lengths, kinds, threading.Lock()
+        step = sum(math.prod(_sizes(kind.shape)) * kind.dtype.itemsize for kind in kinds)
+        self._room = min(int(lengths.sum(dtype=np.int64)), budget // max(step, 1))  # in time steps
+        self._used, self._starts = 0, np.full(len(lengths), -1, np.int64)
+        self._stores = []
+        for shape, dtype, fill in kinds:
+            axis = shape.index(None)
+            lines, frame = math.prod(_sizes(shape[:axis])), _sizes(shape[axis:])
+            frames = np.empty((self._room * lines + 1, *frame), dtype)  # untouched pages are free
+            frames[-1] = fill
+            self._stores.append((frames, lines))
+
+    def has(self, rows: Rows) -> Bool[np.ndarray, " n"]:
+        """Says which of the rows are kept."""
+        return self._starts[rows] >= 0
+
+    def add(self, row: int, arrays: Sequence[np.ndarray]) -> None:
+        """Copies a row's array of each field, if there is room."""
+        length = int(self._lengths[row])
+        with self._lock:
+            start, stop = self._used, self._used + length
+            if self._starts[row] >= 0 or stop > self._room:
+                return
+            for (frames, lines), array in zip(self._stores, arrays, strict=True):
+                frames[start * lines : stop * lines].reshape(array.shape)[...] = array
+            self._used, self._starts[row] = stop, start
+
+    def get(self, rows: Rows) -> list[Framed]:
+        """Returns each field of rows that are kept, as views that cannot be written to."""
+        starts, lengths = self._starts[rows], self._lengths[rows].astype(np.int64)
+        return [
+            Framed(frames, starts * lines, lengths, kind.shape)
+            for (frames, lines), kind in zip(self._stores, self._kinds, strict=True)
+        ]
+
+
+def _sizes(shape: Shape) -> list[int]:
+    return [size for size in shape if size is not None]
