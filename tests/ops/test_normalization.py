@@ -36,6 +36,13 @@ def test_few_last_channels(shape, mean, std, traced):
     np.testing.assert_allclose(y, (x - np.float64(mean)) / std, rtol=1e-6)
 
 
+def test_the_branch_for_accelerators_gives_the_same(monkeypatch):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
+    with jax.disable_jit():  # or an earlier trace would be used
+        y = normalize(PIXELS[None], 0.5, IMAGENET[1], scale=255)
+    np.testing.assert_allclose(y[0], (PIXELS / 255 - 0.5) / IMAGENET[1], atol=1e-6)
+
+
 @pytest.mark.parametrize("shape", ["b, h, w, 3", "b, 16, 16, 3"])
 def test_it_exports_with_symbolic_shapes(shape):
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), np.uint8)
