@@ -45,7 +45,7 @@ class Delivery:
         )
         self._call: Callable[[Batch], Any]
         if (sharding := placement.sharding) is None:
-            self._call = bypassing(self.finish)
+            self._call = _expand_call if transform is None else bypassing(self.finish)
         else:
             options: dict[str, Any] = {"out_shardings": sharding} if transform is None else {}
             self._call = jax.jit(self.finish, in_shardings=(sharding,), **options)
@@ -94,3 +94,6 @@ def expand(batch: Batch) -> Batch:
     fields = {**batch, "segment_ids": ids, "position_ids": positions}
     axes = (*timing.axes, ("position_ids", 0), ("segment_ids", 0))
     return Batch(fields, batch._tags, timing._replace(axes=axes))
+
+
+_expand_call = bypassing(expand)  # JAX keeps compiled code only while its function lives

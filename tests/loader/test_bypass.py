@@ -1,8 +1,11 @@
+import gc
+
 import jax
 import numpy as np
 import pytest
 
 import jaxbatch as jb
+from benchmarks.timing import compilations
 from jaxbatch.sources.buffers import aligned_empty
 
 ROW = 2**17  # two rows of float32 are large enough to go around the jitted call
@@ -69,3 +72,11 @@ def test_under_a_mesh_large_and_small_fields_lie_alike():
 def test_a_result_that_is_no_array_is_named():
     with pytest.raises(TypeError, match="'name'"):
         jb.Loader({"x": X}, 2, transform=lambda batch: {"x": -batch["x"], "name": "cat"})[0]
+
+
+def test_a_later_loader_of_the_same_shapes_compiles_nothing():
+    jb.Loader({"x": X}, 3)[0]
+    gc.collect()
+    with compilations() as later:
+        jb.Loader({"x": X}, 3, seed=1)[0]
+    assert later["count"] == 0
