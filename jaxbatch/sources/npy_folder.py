@@ -171,10 +171,8 @@ class NpyFolder:
         ):
             raise DataError(f"{path!r} or its labels have changed. Make the source again.")
         kept = (slice(None),) * (self._axis % whole.ndim) + (slice(0, frames, self._stride),)
-        # Copied if only a part is kept, which would otherwise hold on to the whole.
-        part = whole[kept] if whole[kept].size == whole.size else whole[kept].copy()
-        arrays = [np.ascontiguousarray(part, self._dtype)]
-        arrays += [] if labels is None else [labels[:: self._stride].copy()]
+        arrays = [np.ascontiguousarray(whole[kept], self._dtype)]
+        arrays += [] if labels is None else [labels[:: self._stride]]
         self._cache.add(row, arrays)
         return arrays
 
