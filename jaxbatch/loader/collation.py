@@ -14,7 +14,7 @@ from jaxbatch.permutation import crop_starts
 from jaxbatch.sources.access import common_lengths, read_rows
 from jaxbatch.sources.lengths import name_of
 from jaxbatch.sources.protocol import Fields, Rows, Source
-from jaxbatch.sources.ragged import Ragged
+from jaxbatch.sources.ragged import Ragged, with_time
 
 
 class Collator:
@@ -88,8 +88,7 @@ class Collator:
         layout, fields = self._layout, {}
         for name, shape in layout.shapes.items():
             leading = slots[:1] if name in layout.time_axes else slots
-            sizes = (width if size is None else size for size in shape)
-            fields[name] = np.broadcast_to(layout.fills[name], (*leading, *sizes))
+            fields[name] = np.broadcast_to(layout.fills[name], (*leading, *with_time(shape, width)))
         return fields | {name: np.zeros(slots, np.int32) for name in self.added}
 
     def _places(

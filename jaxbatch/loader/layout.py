@@ -13,7 +13,7 @@ from jaxbatch.ops.inputs import fill_value
 from jaxbatch.sources.lengths import time_axes_of
 from jaxbatch.sources.probing import first_results, probe
 from jaxbatch.sources.protocol import Fields, Source
-from jaxbatch.sources.ragged import Flat, Listed, Shape, spelt
+from jaxbatch.sources.ragged import Flat, Listed, Shape, spelt, with_time
 
 _WIDE = ("int64", "uint64", "float64", "complex128")
 
@@ -82,7 +82,7 @@ class Layout:
             if array.shape[1:] == self.shapes[name]:
                 continue
             if name in self.time_axes and array.shape[1:] == (None,) and not array.lengths.any():
-                empty = np.zeros([size or 0 for size in self.shapes[name]], self._dtypes[name])
+                empty = np.zeros(with_time(self.shapes[name], 0), self._dtypes[name])
                 fields[name] = Listed(name, [empty] * len(array), self.time_axes[name])
                 continue  # an empty Python list has no other axes to be wrong
             raise DataError(

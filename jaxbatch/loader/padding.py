@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Int64, Shaped
 
 from jaxbatch.sources.buffers import aligned_empty
-from jaxbatch.sources.ragged import Flat, Framed, Ragged
+from jaxbatch.sources.ragged import Flat, Framed, Ragged, with_time
 
 # A gather costs a few ns a frame. It beats copying each row if frames are this large or this few.
 _LARGE_FRAME_BYTES, _FEW_FRAMES = 64, 512
@@ -25,7 +25,7 @@ def pad(
     ragged: Ragged, places: Places, rows: int, width: int, fill: Shaped[np.ndarray, ""]
 ) -> Shaped[np.ndarray, "rows ..."]:
     """Returns an array of `fill`'s type, which holds it wherever no sequence goes."""
-    out = aligned_empty((rows, *(width if s is None else s for s in ragged.row_shape)), fill.dtype)
+    out = aligned_empty((rows, *with_time(ragged.row_shape, width)), fill.dtype)
     one_each = places.offsets is None and len(ragged) == rows
     if one_each and isinstance(ragged, Framed) and _can_gather(ragged, width, fill):
         _gather(ragged, places, width, out)

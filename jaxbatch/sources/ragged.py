@@ -44,8 +44,7 @@ class Ragged(abc.ABC):
     @property
     def nbytes(self) -> int:
         """The bytes in all the arrays."""
-        frame = math.prod(size for size in self.row_shape if size is not None)
-        return int(self.lengths.sum()) * frame * self.dtype.itemsize
+        return math.prod(with_time(self.row_shape, int(self.lengths.sum()))) * self.dtype.itemsize
 
     def copy(self) -> "Ragged":
         """Returns the same values in new arrays."""
@@ -70,7 +69,7 @@ class Listed(Ragged):
         self.row_shape = without_time(told[0].shape, axis)
         self.dtype = np.result_type(*{array.dtype for array in told})
         if len(told) < len(arrays):
-            empty = np.zeros([size or 0 for size in self.row_shape], self.dtype)
+            empty = np.zeros(with_time(self.row_shape, 0), self.dtype)
             arrays = [empty if array.shape == (0,) else array for array in arrays]
         shapes = [array.shape for array in arrays]
         if odd := {shape for shape in set(shapes) if without_time(shape, axis) != self.row_shape}:
@@ -144,11 +143,11 @@ class Framed(Ragged):
         self.frames, self.starts, self.lengths = frames.view(), starts, lengths
         self.frames.flags.writeable = False
         self.axis, self.dtype, self.row_shape = row_shape.index(None), frames.dtype, row_shape
-        self.lines = math.prod(size or 0 for size in row_shape[: self.axis])
+        self.lines = math.prod(with_time(row_shape, 1)[: self.axis])
 
     def __getitem__(self, row: int) -> np.ndarray:
         start, length = int(self.starts[row]), int(self.lengths[row])
-        shape = [length if size is None else size for size in self.row_shape]
+        shape = with_time(self.row_shape, length)
         return self.frames[start : start + self.lines * length].reshape(shape)
 
 
@@ -167,6 +166,11 @@ def without_time(shape: tuple[int, ...], axis: int) -> Shape:
     if not -len(shape) <= axis < len(shape):
         return shape
     return (*shape[:axis], None, *shape[axis % len(shape) + 1 :])
+
+
+def with_time(shape: Shape, length: int) -> tuple[int, ...]:
+    """Puts `length` in place of `None`, if the shape has one."""
+    return tuple(length if size is None else size for size in shape)
 
 
 def spelt(shape: Shape) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Integer
 
 from jaxbatch.sources.protocol import Rows
-from jaxbatch.sources.ragged import Framed, Shape
+from jaxbatch.sources.ragged import Framed, Shape, with_time
 
 
 class Kind(NamedTuple):
@@ -27,13 +27,13 @@ class RowCache:
         self, lengths: Integer[np.ndarray, " rows"], kinds: Sequence[Kind], budget: int
     ) -> None:
         self._lengths, self._kinds, self._lock = lengths, kinds, threading.Lock()
-        step = sum(math.prod(_sizes(kind.shape)) * kind.dtype.itemsize for kind in kinds)
+        step = sum(math.prod(with_time(kind.shape, 1)) * kind.dtype.itemsize for kind in kinds)
         self._room = min(int(lengths.sum(dtype=np.int64)), budget // max(step, 1))  # in time steps
         self._used, self._starts = 0, np.full(len(lengths), -1, np.int64)
         self._stores = []
         for shape, dtype, fill in kinds:
-            axis = shape.index(None)
-            lines, frame = math.prod(_sizes(shape[:axis])), _sizes(shape[axis:])
+            axis, sizes = shape.index(None), with_time(shape, 1)
+            lines, frame = math.prod(sizes[:axis]), sizes[axis + 1 :]
             frames = np.empty((self._room * lines + 1, *frame), dtype)  # untouched pages are free
             frames[-1] = fill
             self._stores.append((frames, lines))
@@ -60,7 +60,3 @@ class RowCache:
             Framed(frames, starts * lines, lengths, kind.shape)
             for (frames, lines), kind in zip(self._stores, self._kinds, strict=True)
         ]
-
-
-def _sizes(shape: Shape) -> list[int]:
-    return [size for size in shape if size is not None]
