@@ -12,7 +12,7 @@ import numpy as np
 import jaxbatch as jb
 from benchmarks.peers import cyreal_loader, cyreal_valid
 from benchmarks.timing import Contender, Missing, Result, Settings, Target, race
-from jaxbatch.loader.reader import Reader
+from jaxbatch.read.reader import Reader
 
 BATCH = 128
 

@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.loaders import CACHES, WORKLOADS, consume, written
 from benchmarks.processes import in_new_process, status_bytes
 from benchmarks.timing import Missing, Result, Settings, Target
-from jaxbatch.sources import buffers
+from jaxbatch.storage import buffers
 
 BATCHES, ABANDONED, PARTS = 100_000, 1000, 10
 

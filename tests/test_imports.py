@@ -7,26 +7,39 @@ import jaxbatch as jb
 from tests.helpers import ROOT, run_python
 
 PACKAGE = ROOT / "jaxbatch"
-BASE = {"arguments", "cancellation", "errors", "permutation", "progress", "terminal"}
-HOST = {"numpy", "jaxtyping"}
+BASE = {path.stem for path in PACKAGE.glob("[!_]*.py")} - {"pickles"}
+HOST = BASE | {"numpy", "jaxtyping", "ml_dtypes"}
 DEVICE = HOST | {"jax", "chex"}
+# The way that a batch goes. Each folder may import those before it.
+WAY = ["storage", "formats", "sources", "plan", "read", "ops", "device", "loader"]
+
+
+def before(folder):
+    return set(WAY[: WAY.index(folder)])
+
+
 # What each part of the package may import besides itself and the standard library.
 ALLOWED = {
     **dict.fromkeys(BASE, HOST),
     "progress": {"tqdm"},
-    "ops": DEVICE | {"arguments"},
-    "io": HOST | BASE | {"h5py"},
-    "sources": HOST | BASE | {"io", "h5py"},
-    "loader": DEVICE | BASE | {"sources", "ops"},
-    "host": DEVICE | BASE | {"io", "ops", "loader", "ml_dtypes"},
-    "corpus": HOST | BASE | {"io", "h5py", "tokenizers"},
-    "graph": DEVICE | {"arguments"},
-    "mini_tf": DEVICE | BASE | {"graph"},
-    "compat": DEVICE | BASE | {"io", "sources", "ops", "loader", "host", "corpus"},
-    "survey": HOST | BASE | {"io", "sources", "loader", "host", "h5py", "matplotlib"},
-    "cli": BASE | {"__version__", "corpus", "survey"},
+    "storage": HOST,
+    "formats": HOST | before("formats") | {"h5py"},
+    "sources": HOST | before("sources") | {"h5py"},
+    "plan": HOST | {"sources"},
+    "read": HOST | before("read") | {"cloudpickle"},
+    "ops": DEVICE - BASE | {"arguments", "casting"},
+    "device": DEVICE | before("device"),
+    "loader": DEVICE | before("loader"),
+    "pickles": DEVICE | {"storage", "formats"},
+    "statistics": DEVICE | set(WAY),
+    "inspection": HOST | set(WAY) | {"statistics", "h5py", "matplotlib"},
+    "corpus": HOST | before("sources") | {"h5py", "tokenizers"},
+    "cli": BASE | {"__version__", "corpus", "inspection"},
+    "graph": DEVICE - BASE | {"arguments"},
+    "mini_tf": DEVICE | {"graph", "storage"},
+    "compat": DEVICE | set(WAY) | {"pickles", "statistics", "corpus", "mini_tf"},
     "__main__": {"cli"},
-    "__init__": set(),
+    "__init__": {"lazy_loader"},
 }
 PURE_STANDARD_LIBRARY = {"collections", "dataclasses", "functools", "math", "typing", "warnings"}
 
@@ -76,10 +89,8 @@ def test_importing_starts_no_backend_and_changes_no_global_state():
     assert run_python(code) == "3\n"
 
 
-def test_the_stub_and_the_package_have_the_same_names():
-    stub = dict(name.rsplit(".", 1)[::-1] for name in imported_modules(PACKAGE / "__init__.pyi"))
-    assert stub.pop("mini_tf") == "jaxbatch"
-    assert stub == {name: getattr(jb, name).__module__ for name in jb.__all__}
+def test_every_public_name_can_be_imported():
+    assert all(getattr(jb, name).__name__.endswith(name) for name in jb.__all__)
     assert set(jb.__all__) <= set(dir(jb))
 
 

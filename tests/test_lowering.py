@@ -56,7 +56,9 @@ def lowered(function, *args, platform):
 
 
 def test_every_device_function_has_a_case():
-    assert {n for n in jb.__all__ if ".ops." in getattr(jb, n).__module__} <= CASES.keys()
+    assert {n for n in jb.__all__ if ".ops." in getattr(getattr(jb, n), "__module__", "")} <= set(
+        CASES
+    )
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

@@ -26,7 +26,7 @@ import pytest
 import jaxbatch as jb
 from jaxbatch.corpus.parsing import parse
 from jaxbatch.corpus.records import Corpus
-from jaxbatch.io import frame_labels, npy
+from jaxbatch.formats import frame_labels, npy
 from tests import shards
 from tests.corpora import random_tables
 from tests.helpers import DATA

@@ -37,8 +37,8 @@ def add_parser(commands: Any) -> None:
 
 
 def run(json: bool, plot: str | None, **options: Any) -> None:
-    from jaxbatch.survey import drawing, wording
-    from jaxbatch.survey.report import survey
+    from jaxbatch.inspection import drawing, wording
+    from jaxbatch.inspection.report import survey
 
     if plot is not None:
         drawing.check_possible(plot)  # before the long read

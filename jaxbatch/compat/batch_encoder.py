@@ -17,13 +17,13 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float32, Int32, Integer, UInt8
 
 from jaxbatch import arguments
-from jaxbatch.io.listing import StrPath, list_files, portable_name
-from jaxbatch.loader.orders import Shuffle
 from jaxbatch.ops.byte_codes import SCHEMES, as_bytes, decode, encode
 from jaxbatch.permutation import MAX_SEED, Use, fold, make_key
+from jaxbatch.plan.orders import Shuffle
 from jaxbatch.sources.file_blocks import FileBlocks
 from jaxbatch.sources.protocol import Rows
 from jaxbatch.sources.runs import runs_of
+from jaxbatch.storage.listing import StrPath, list_files, portable_name
 
 _READ_ROWS = 256
 

@@ -14,12 +14,12 @@ from jaxtyping import Array, Float32
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
-from jaxbatch.io.listing import StrPath, portable_name
-from jaxbatch.io.named_files import NamedFiles
-from jaxbatch.loader.layout import cast
-from jaxbatch.loader.padding import Places, pad
-from jaxbatch.loader.sizing import make_sizing
+from jaxbatch.formats.named_files import NamedFiles
+from jaxbatch.plan.shapes import make_sizing
+from jaxbatch.read.padding import Places, pad
+from jaxbatch.read.schema import cast
 from jaxbatch.sources.npy_folder import NpyFolder
+from jaxbatch.storage.listing import StrPath, portable_name
 
 Padded = Float32[Array, "batch features time joints persons"]
 

@@ -19,8 +19,8 @@ from jaxbatch.corpus.recipe import CONTEXTS, Recipe
 from jaxbatch.corpus.records import Corpus, Record
 from jaxbatch.corpus.tokenizer import Tokenizer, load_tokenizer
 from jaxbatch.errors import DataError
-from jaxbatch.io.listing import StrPath
 from jaxbatch.progress import Progress
+from jaxbatch.storage.listing import StrPath
 
 
 def generate_for_epoch(

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxbatch.host import pickles
-from jaxbatch.host.statistics import mean_std
-from jaxbatch.host.tensors import from_torch
-from jaxbatch.io.listing import StrPath
+from jaxbatch import pickles
+from jaxbatch.formats.tensors import from_torch
 from jaxbatch.ops import normalization
+from jaxbatch.statistics.mean_std import mean_std
+from jaxbatch.storage.listing import StrPath
 
 
 class NormalizeInverse:

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from jaxbatch.io.atomic import replacing
-from jaxbatch.io.shard_writer import ShardWriter
+from jaxbatch.formats.shard_writer import ShardWriter
+from jaxbatch.storage.atomic import replacing
 
 _SAMPLE_EVERY = 20
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import h5py
 
 from jaxbatch import arguments
-from jaxbatch.io.atomic import replacing
+from jaxbatch.storage.atomic import replacing
 
 CONFIG_VERSION = 1
 SPLITS = ("train", "dev")

@@ -19,8 +19,8 @@ from jaxbatch.corpus.tasks import Plan
 from jaxbatch.corpus.tokenizer import load_tokenizer
 from jaxbatch.corpus.workers import pool
 from jaxbatch.errors import DataError
-from jaxbatch.io.listing import StrPath
 from jaxbatch.permutation import MAX_SEED, MAX_SIZE
+from jaxbatch.storage.listing import StrPath
 
 _EXECUTOR_WORKERS = 16
 

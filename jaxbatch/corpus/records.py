@@ -10,9 +10,9 @@ from typing import IO, NamedTuple
 from jaxbatch import arguments
 from jaxbatch.corpus.recipe import FORMATS
 from jaxbatch.errors import DataError
-from jaxbatch.io.listing import StrPath, list_files
-from jaxbatch.io.text import open_text
 from jaxbatch.progress import Progress
+from jaxbatch.storage.listing import StrPath, list_files
+from jaxbatch.storage.text import open_text
 
 MAX_CHARACTERS = 4_000_000
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from jaxbatch.errors import DataError
-from jaxbatch.io.text import open_text
+from jaxbatch.storage.text import open_text
 
 _SPELLINGS = {
     "pad": ("[PAD]", "<pad>"),

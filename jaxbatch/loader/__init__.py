@@ -1,1 +1,1 @@
-"""The loader: a step becomes row numbers, then host arrays, then a `Batch` on the device."""
+"""The position, saved state and statistics, in front of `plan`, `read` and `device`."""

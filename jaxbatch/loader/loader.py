@@ -13,18 +13,18 @@ from typing import Any, Self
 import jax
 
 from jaxbatch import arguments
-from jaxbatch.loader.batch import Batch
+from jaxbatch.device.batch import Batch
+from jaxbatch.device.resident import Resident
 from jaxbatch.loader.checkpoints import Checkpointable
-from jaxbatch.loader.orders import Balanced
 from jaxbatch.loader.pipeline import Pipeline
-from jaxbatch.loader.prefetch import prefetched
-from jaxbatch.loader.reader import HostBatch, RowError
-from jaxbatch.loader.residence import make_resident
-from jaxbatch.loader.resident import Resident
-from jaxbatch.loader.schedule import MAX_STEP
+from jaxbatch.loader.preloading import make_resident
 from jaxbatch.loader.state import make_state, step_of
 from jaxbatch.loader.stats import Stats
 from jaxbatch.permutation import MAX_SEED, MAX_SIZE
+from jaxbatch.plan.orders import Balanced
+from jaxbatch.plan.schedule import MAX_STEP
+from jaxbatch.read.prefetch import prefetched
+from jaxbatch.read.reader import HostBatch, RowError
 from jaxbatch.sources.coercion import SourceLike
 
 Batches = Generator[Any, None, None]

@@ -5,16 +5,16 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+from jaxbatch.device.placement import Placement
+from jaxbatch.device.transfer import Delivery, Transform
 from jaxbatch.errors import DataError
 from jaxbatch.loader.agreement import agree
-from jaxbatch.loader.collation import Collator
-from jaxbatch.loader.delivery import Delivery, Transform
-from jaxbatch.loader.layout import Layout
-from jaxbatch.loader.orders import Balanced, make_order
-from jaxbatch.loader.placement import Placement
-from jaxbatch.loader.reader import Reader
-from jaxbatch.loader.schedule import Schedule
-from jaxbatch.loader.sizing import make_sizing
+from jaxbatch.plan.orders import Balanced, make_order
+from jaxbatch.plan.schedule import Schedule
+from jaxbatch.plan.shapes import make_sizing
+from jaxbatch.read.collation import Collator
+from jaxbatch.read.reader import Reader
+from jaxbatch.read.schema import Layout
 from jaxbatch.sources.coercion import SourceLike, as_source
 from jaxbatch.sources.fingerprints import fingerprint_of, sample_of
 from jaxbatch.sources.probing import first_results, probe_rows

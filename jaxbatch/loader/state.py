@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxbatch import arguments
-from jaxbatch.loader.schedule import MAX_STEP
+from jaxbatch.plan.schedule import MAX_STEP
 from jaxbatch.sources.fingerprints import differing_fields
 
 VERSION = 1

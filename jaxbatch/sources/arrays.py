@@ -10,15 +10,15 @@ import numpy as np
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
-from jaxbatch.io import hdf5
-from jaxbatch.io.array_files import open_arrays
-from jaxbatch.io.listing import StrPath
-from jaxbatch.io.stored import StoredArray
+from jaxbatch.formats import hdf5
+from jaxbatch.formats.array_files import open_arrays
+from jaxbatch.formats.stored import StoredArray
 from jaxbatch.sources.access import as_array, check_numeric, row_count, spread
 from jaxbatch.sources.fingerprints import digest
 from jaxbatch.sources.gathering import gather
 from jaxbatch.sources.protocol import DEFAULT_CACHE_BYTES, Fields, Rows
 from jaxbatch.sources.runs import Runs, check_key_shape, check_plannable, column_runs
+from jaxbatch.storage.listing import StrPath
 
 # A field's fingerprint covers this many windows of rows, which is all of it up to 64 MiB.
 _WINDOWS, _WINDOW_BYTES = 64, 2**20

@@ -9,8 +9,6 @@ from jaxtyping import Int64, UInt8
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
-from jaxbatch.io import spans
-from jaxbatch.io.listing import StrPath, list_files
 from jaxbatch.permutation import MAX_SIZE
 from jaxbatch.sources.access import row_count
 from jaxbatch.sources.file_labels import Class, Label, label_files
@@ -18,6 +16,8 @@ from jaxbatch.sources.fingerprints import digest
 from jaxbatch.sources.gathering import gather
 from jaxbatch.sources.protocol import DEFAULT_CACHE_BYTES, Fields, Rows
 from jaxbatch.sources.runs import Runs
+from jaxbatch.storage import spans
+from jaxbatch.storage.listing import StrPath, list_files
 
 
 class FileBlocks:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
-from jaxbatch.io.listing import File, Listing
+from jaxbatch.storage.listing import File, Listing
 
 Class = str | int
 Label = str | Callable[[Path], Class | None]

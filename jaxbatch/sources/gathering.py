@@ -3,8 +3,8 @@
 import numpy as np
 from jaxtyping import Shaped
 
-from jaxbatch.sources.buffers import aligned_empty
 from jaxbatch.sources.protocol import Rows
+from jaxbatch.storage.buffers import aligned_empty
 
 
 def gather(array: Shaped[np.ndarray, "rows ..."], rows: Rows) -> Shaped[np.ndarray, "n ..."]:

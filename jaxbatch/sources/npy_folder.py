@@ -8,16 +8,16 @@ import numpy as np
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
-from jaxbatch.io import frame_labels, npy
-from jaxbatch.io.listing import StrPath
-from jaxbatch.io.named_files import NamedFiles
+from jaxbatch.formats import frame_labels, npy
+from jaxbatch.formats.named_files import NamedFiles
 from jaxbatch.progress import Progress
 from jaxbatch.sources.access import check_numeric
 from jaxbatch.sources.fingerprints import digest
 from jaxbatch.sources.lengths import as_lengths
 from jaxbatch.sources.protocol import DEFAULT_CACHE_BYTES, Fields, Rows
-from jaxbatch.sources.ragged import Listed, Shape, spelt, without_time
+from jaxbatch.sources.ragged import Listed, Shape, format_shape, without_time
 from jaxbatch.sources.row_cache import Kind, RowCache
+from jaxbatch.storage.listing import StrPath
 
 _NO_LABEL = -100
 
@@ -146,7 +146,7 @@ class NpyFolder:
         if without_time(shape, self._axis) != self._shape:
             raise DataError(
                 f"{self._files.path(name)!r} has shape {shape}, but the files should have "
-                f"{spelt(self._shape)}. Fix or remove it."
+                f"{format_shape(self._shape)}. Fix or remove it."
             )
         frames = shape[self._axis]
         if self._label_files is None:

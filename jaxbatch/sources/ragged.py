@@ -76,8 +76,9 @@ class Listed(Ragged):
             rows = zip(range(len(shapes)) if numbers is None else numbers, shapes, strict=True)
             row, shape = next((row, shape) for row, shape in rows if shape in odd)
             raise DataError(
-                f"Field {name!r} has shape {shape} in row {row}, but {spelt(self.row_shape)} in "
-                f"another. Rows may differ only along axis {axis}: fix the row, or the axis."
+                f"Field {name!r} has shape {shape} in row {row}, but "
+                f"{format_shape(self.row_shape)} in another. Rows may differ only along axis "
+                f"{axis}: fix the row, or the axis."
             )
         self.lengths = np.array([shape[axis] for shape in shapes], np.int64)
         self._arrays = arrays
@@ -173,10 +174,10 @@ def with_time(shape: Shape, length: int) -> tuple[int, ...]:
     return tuple(length if size is None else size for size in shape)
 
 
-def spelt(shape: Shape) -> str:
+def format_shape(shape: Shape) -> str:
     """Writes a shape for a message.
 
-    >>> spelt((3, None))
+    >>> format_shape((3, None))
     '(3, T)'
     """
     return str(shape).replace("None", "T")

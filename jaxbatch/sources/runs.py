@@ -10,7 +10,7 @@ from jaxbatch import arguments
 from jaxbatch.progress import Progress
 from jaxbatch.sources.access import read_rows
 from jaxbatch.sources.protocol import Rows, Source
-from jaxbatch.sources.ragged import Shape, spelt
+from jaxbatch.sources.ragged import Shape, format_shape
 
 MAX_RUNS = 100_000_000  # planning takes up to about 140 bytes a run
 _SCAN_BYTES = 2**22
@@ -93,8 +93,8 @@ def check_key_shape(key: str, row_shape: Shape) -> None:
     """Refuses a field that has more than one value a row."""
     if any(size != 1 for size in row_shape):
         raise ValueError(
-            f"Rows cannot be grouped by {key!r}, since each has shape {spelt(row_shape)} there. "
-            "Use a field with one whole number a row, such as the argmax of one-hot labels."
+            f"Rows cannot be grouped by {key!r}, since each has shape {format_shape(row_shape)} "
+            "there. Use a field with one whole number a row, such as the argmax of one-hot labels."
         )
 
 

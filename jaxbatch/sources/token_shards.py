@@ -9,13 +9,13 @@ from jaxtyping import Bool
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
-from jaxbatch.io import spans
-from jaxbatch.io.listing import StrPath, portable_name
-from jaxbatch.io.shard_reader import Shard
+from jaxbatch.formats.shard_reader import ShardReader
 from jaxbatch.progress import Progress
 from jaxbatch.sources.fingerprints import digest
 from jaxbatch.sources.protocol import DEFAULT_CACHE_BYTES, Fields, Rows
 from jaxbatch.sources.ragged import Flat
+from jaxbatch.storage import spans
+from jaxbatch.storage.listing import StrPath, portable_name
 
 _LOAD_TOKENS = 2**22
 _SPARE_TOKENS = 2**13  # these let the last row be copied as a window of the batch's width
@@ -49,7 +49,7 @@ class TokenShards:
     ) -> None:
         budget = arguments.integer("cache_bytes", cache_bytes, 0)
         self.files = shard_paths(paths)
-        self._shards = shards = [Shard(path) for path in Progress(self.files, desc="Opening")]
+        self._shards = shards = [ShardReader(path) for path in Progress(self.files, desc="Opening")]
         self._firsts = np.cumsum([0, *map(len, shards)])
         if not len(self):
             raise DataError(f"There are no instances in {arguments.listed(self.files)}.")

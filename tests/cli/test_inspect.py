@@ -14,8 +14,8 @@ import pytest
 
 import jaxbatch as jb
 from jaxbatch.cli.main import main
+from jaxbatch.inspection import report as report_module
 from jaxbatch.progress import Progress
-from jaxbatch.survey import report as report_module
 from tests.corpora import random_tables, write_lines, write_tokenizer
 from tests.helpers import DATA, random_instances, run_python, write_files, write_shard
 from tests.shards import instances
@@ -285,7 +285,7 @@ def test_help_imports_nothing_slow():
 
         with contextlib.suppress(SystemExit):
             main(["inspect", "--help"])
-        assert not {"numpy", "tqdm", "jaxbatch.survey"} & sys.modules.keys()
+        assert not {"numpy", "tqdm", "jaxbatch.inspection"} & sys.modules.keys()
     """
     assert "--stats" in run_python(code)
 

@@ -1,0 +1,1 @@
+"""From host arrays to a `Batch` on the devices."""

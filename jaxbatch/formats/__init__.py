@@ -1,0 +1,1 @@
+"""From bytes to arrays, with a module for each file format."""

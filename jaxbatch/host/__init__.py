@@ -1,1 +1,0 @@
-"""Utilities that run on the host and know about JAX arrays."""

@@ -1,0 +1,92 @@
+"""Draws a report's lengths, class counts and sample images, as far as it has them."""
+
+import functools
+import importlib.util
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxbatch.inspection.found import Found
+from jaxbatch.inspection.report import Report, advised, image_channel_axis
+from jaxbatch.inspection.wording import class_name, class_unit
+from jaxbatch.sources.access import spread
+from jaxbatch.storage.atomic import replacing
+
+_MOST_BARS, _IMAGES = 40, 16
+
+
+def check_possible(path: str) -> None:
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ValueError('--plot needs matplotlib. In the clone, run pip install ".[plot]".')
+    if not path.lower().endswith(".png") or not os.path.isdir(os.path.dirname(path) or "."):
+        raise ValueError(f"--plot must name a .png file in a folder that exists, not {path!r}.")
+
+
+def draw(path: str, report: Report, found: Found) -> None:
+    from matplotlib.figure import Figure  # unlike pyplot, it needs no display
+
+    panels: list[Callable[[Any], None]] = []
+    if report["lengths"]:
+        panels.append(functools.partial(_lengths, found.lengths(), advised(report["buckets"])))
+    if report["classes"]:
+        panels.append(functools.partial(_classes, report["classes"], class_unit(report)))
+    images = [name for name, field in report["fields"].items() if _is_image(field["shape"])]
+    if images:
+        panels.append(functools.partial(_images, found, images[0]))
+    if not panels:
+        raise ValueError("There are no lengths, classes or images to draw. Try --label.")
+    figure = Figure(figsize=(9, 3.5 * len(panels)), layout="constrained")
+    for panel, place in zip(panels, figure.subfigures(len(panels), squeeze=False), strict=True):
+        panel(place[0])
+    try:
+        with replacing(path) as temporary, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")
+            figure.savefig(temporary, format="png", dpi=110)
+    except OSError as error:  # not the data's fault, so not its exit status
+        raise ValueError(f"--plot cannot write {path!r}: {error.strerror}.") from None
+
+
+def _lengths(lengths: np.ndarray, entry: Report, place: Any) -> None:
+    axes, step = place.subplots(), int(np.ptp(lengths)) // 100 + 1
+    axes.hist(lengths, np.arange(lengths.min(), lengths.max() + step + 1, step) - 0.5)
+    lines = [axes.axvline(width, color="C1", linewidth=1) for width in entry["widths"]]
+    axes.legend(lines[:1], [f"widths at buckets={entry['buckets']}"], loc="upper right")
+    axes.set(title=f"Lengths: {entry['padding']:.1%} padding", xlabel="length", ylabel="rows")
+
+
+def _classes(classes: list[Report], unit: str, place: Any) -> None:
+    axes, counts = place.subplots(), [entry["count"] for entry in classes]
+    axes.set(title=f"Classes: {len(classes):,}", ylabel=unit)
+    if len(classes) > _MOST_BARS:
+        axes.stairs(sorted(counts, reverse=True), fill=True)
+        axes.set(xlabel="classes, largest first")
+        return
+    names = [class_name(entry)[:24] for entry in classes]
+    axes.bar(range(len(names)), counts)
+    turn = 90 if len(names) * max(map(len, names)) > 80 else 0
+    axes.set_xticks(range(len(names)), names, rotation=turn, parse_math=False)
+
+
+def _is_image(shape: list[Any]) -> bool:
+    colours = image_channel_axis(tuple(shape))
+    sides = [size for axis, size in enumerate(shape) if axis != colours]
+    return None not in shape and len(sides) == 2 and min(sides) > 4
+
+
+def _images(found: Found, name: str, place: Any) -> None:
+    rows = spread(len(found.source), _IMAGES)
+    fields = found.source.read(rows)
+    images = np.real(fields[name]).astype(np.float64)
+    if (colours := image_channel_axis(images.shape[1:])) is not None:
+        images = np.moveaxis(images, colours + 1, -1)[..., :3]
+    images = (images - images.min()) / (np.ptp(images) or 1)
+    place.suptitle(f"Samples of {name!r}", parse_math=False)
+    for at, axes in enumerate(place.subplots(2, _IMAGES // 2).flat):
+        axes.set_axis_off()
+        if at < len(rows):
+            axes.imshow(images[at], cmap="gray", vmin=0, vmax=1)
+            label = f"\nclass {fields[found.label][at].item()}" if found.label else ""
+            axes.set_title(f"row {rows[at]}{label}", fontsize=8)

@@ -1,1 +1,0 @@
-"""Bytes on disk. Nothing here uses JAX."""

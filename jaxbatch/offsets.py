@@ -1,0 +1,51 @@
+"""Finds the part that holds a row, when parts such as files or runs lie end to end."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from jaxtyping import Int64, Integer
+
+Numbers = Int64[np.ndarray, " n"]
+
+
+class Offsets:
+    """Numbers the rows of parts with these `counts` from 0, one part after another.
+
+    Attributes:
+        edges: Each part's first row, and then the total.
+
+    >>> parts, within = Offsets([2, 0, 3]).locate(np.array([1, 2, 4]))
+    >>> parts.tolist(), within.tolist()
+    ([0, 2, 2], [1, 0, 2])
+    """
+
+    def __init__(self, counts: Sequence[int] | Integer[np.ndarray, " parts"]) -> None:
+        self.edges = np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+
+    @property
+    def total(self) -> int:
+        """The rows in all parts."""
+        return int(self.edges[-1])
+
+    def locate(self, rows: Integer[np.ndarray, " n"]) -> tuple[Numbers, Numbers]:
+        """Returns each row's part, and its number within that part."""
+        parts = part_of(self.edges, rows)
+        return parts, rows - self.edges[parts]
+
+    def group(self, rows: Integer[np.ndarray, " n"]) -> Iterator[tuple[int, Numbers, Numbers]]:
+        """Yields each part that holds some of `rows`, with their places and their numbers in it.
+
+        >>> groups = Offsets([2, 3]).group(np.array([4, 0, 2]))
+        >>> [(part, places.tolist(), own.tolist()) for part, places, own in groups]
+        [(0, [1], [0]), (1, [0, 2], [2, 0])]
+        """
+        parts, within = self.locate(rows)
+        by_part = np.argsort(parts, kind="stable")
+        for places in np.split(by_part, np.flatnonzero(np.diff(parts[by_part])) + 1):
+            if places.size:
+                yield int(parts[places[0]]), places, within[places]
+
+
+def part_of(firsts: Integer[np.ndarray, " parts"], rows: Integer[np.ndarray, " n"]) -> Numbers:
+    """Returns the last part that begins at or before each row, or -1. `firsts` must not fall."""
+    return np.searchsorted(firsts, rows, "right") - 1

@@ -1,0 +1,1 @@
+"""From a step to its rows, keys and shape. Nothing here reads any data."""

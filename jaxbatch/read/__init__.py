@@ -1,0 +1,1 @@
+"""From planned steps to padded NumPy arrays, on worker threads or processes."""

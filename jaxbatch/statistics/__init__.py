@@ -1,0 +1,1 @@
+"""Statistics of whole data sets."""

@@ -1,0 +1,171 @@
+"""The mean and deviation of a whole data set, in one pass."""
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float64
+
+from jaxbatch import arguments
+from jaxbatch.device.batch import Batch
+from jaxbatch.errors import DataError
+from jaxbatch.formats.tensors import from_torch
+from jaxbatch.loader.loader import Loader
+from jaxbatch.ops.channels import channel_axis_of
+from jaxbatch.progress import Progress
+from jaxbatch.statistics.tallies import Tally, tallies
+
+_ADDED_FIELDS = ("length", "start", "segment_ids", "position_ids")  # by the loader
+
+
+def mean_std(
+    batches: Iterable[Any],
+    field: str | int | None = None,
+    *,
+    channel_axis: int | None = -1,
+    ddof: int = 0,
+) -> tuple[Float64[np.ndarray, "*channels"], Float64[np.ndarray, "*channels"]]:
+    """Returns each channel's mean and deviation over all batches, in the data's own units.
+
+    The result does not depend on how the data is cut into batches, or on their order.
+
+    Args:
+        batches: A `Loader`, whose first epoch is read without moving its position, or any iterable
+            of batches, such as a PyTorch `DataLoader`. A lone array or dict is one batch.
+            The filler and padding of a `Batch` are left out.
+        field: Which part of a batch to read: a name, or a place in a tuple. By default, the only
+            field or a tuple's first item.
+        channel_axis: The axis of the channels in a batch, or `None` for one figure over all values.
+        ddof: The variance is divided by the number of values less this.
+
+    >>> mean, std = mean_std(jb.Loader({"x": [[0, 5], [0, 5], [0, 5], [8, 5]]}, 3), ddof=1)
+    >>> mean.tolist(), std.tolist()
+    ([2.0, 5.0], [4.0, 0.0])
+    """
+    ddof = arguments.integer("ddof", ddof, 0)
+    if isinstance(batches, Batch | Mapping) or hasattr(batches, "ndim"):
+        batches = [batches]
+    elif isinstance(batches, str | bytes) or not (
+        hasattr(batches, "__iter__") or hasattr(batches, "__getitem__")
+    ):
+        raise TypeError(
+            f"batches must be a loader or another iterable, but it is a {type(batches).__name__}. "
+            "To read a source, pass jb.Loader(source, batch_size)."
+        )
+
+    total = None
+    with contextlib.ExitStack() as stack:
+        steps = None
+        if isinstance(batches, Loader):
+            steps = len(batches)
+            epoch = batches._stream((0, steps), advance=False)
+            batches = stack.enter_context(contextlib.closing(epoch))
+        progress = stack.enter_context(Progress(batches, desc="mean_std", total=steps))
+        for number, batch in enumerate(progress):
+            if steps is not None and not isinstance(batch, Batch):
+                raise TypeError(
+                    f"The loader's transform returns a {type(batch).__name__}, in which filler "
+                    "cannot be told from data. Have it return batch.replace(...), or leave it out."
+                )
+            total = _include(total, number, *_read(batch, field, channel_axis))
+
+    if total is None:
+        raise ValueError(
+            "There is no data: batches was empty, or held only filler and padding. If it is an "
+            "iterator that has been used up, make it again."
+        )
+    if total.size <= ddof:
+        raise ValueError(f"ddof is {ddof}, but each channel has only {total.size} values.")
+    shape = () if channel_axis is None else (-1,)
+    return total.mean.reshape(shape), np.sqrt(total.squares / (total.size - ddof)).reshape(shape)
+
+
+def _include(total: Tally | None, number: int, x: Any, mask: Any, axis: int | None) -> Tally | None:
+    if total is not None and axis is not None and x.shape[axis] != len(total.mean):
+        raise ValueError(
+            f"Batch {number} has shape {x.shape}, with {x.shape[axis]} channels on axis {axis}, "
+            f"but earlier batches have {len(total.mean)}. Check channel_axis, and pass None if the "
+            "data has no channels."
+        )
+    with np.errstate(all="ignore"):
+        for tally in tallies(x, mask, axis):
+            total = tally if total is None else total.merge(tally)
+    if total is not None and not (finite := np.isfinite(total.squares)).all():
+        raise DataError(
+            f"Batch {number} (counted from 0) holds NaN, an infinity or a value too large to "
+            f"square, in channel {finite.argmin()}. Replace such values, or leave out their rows."
+        )
+    return total
+
+
+def _read(batch: Any, field: Any, channel_axis: int | None) -> tuple[Any, Any, int | None]:
+    """Returns the values, their mask if they have one, and their channel axis."""
+    if isinstance(batch, Batch | Mapping):
+        padded = isinstance(batch, Batch) and batch._timing is not None
+        passed_over = _ADDED_FIELDS if padded and field is None else ()
+        field = _name([name for name in batch if name not in passed_over], field)
+    x = from_torch(_part(batch, field))
+    if np.ma.is_masked(x):
+        raise TypeError("A batch is a masked array. Use jb.moments, and give it the mask.")
+    x = x if isinstance(x, jax.Array) else np.asarray(x)
+    if not any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.integer, jnp.floating, np.bool_)):
+        raise TypeError(f"A batch holds {x.dtype}, not real numbers. Choose a part with field=.")
+    axis = channel_axis_of(x.shape, channel_axis)
+    if not isinstance(batch, Batch):
+        return x, None, axis
+    mask = batch.mask_for(field)
+    if axis is not None and (axis == 0 or mask.shape[axis] != 1):
+        raise ValueError(
+            f"Field {field!r} has shape {x.shape}, and channel_axis={channel_axis} is its "
+            f"{'padded' if axis else 'batch'} axis. Name another, or None if it has no channels."
+        )
+    return x, mask, axis
+
+
+def _name(names: list[Any], field: Any) -> Any:
+    if field is None and len(names) == 1:
+        return names[0]
+    if field not in names:
+        raise ValueError(f"field is {field!r}, but it must be one of {arguments.listed(names)}.")
+    return field
+
+
+def _part(batch: Any, field: Any) -> Any:
+    if isinstance(batch, Batch | Mapping):
+        return batch[field]
+    if isinstance(field, str) and hasattr(batch, "_fields"):
+        return getattr(batch, _name(batch._fields, field))
+    items = batch if isinstance(batch, tuple | list) else ()
+    shapes = [getattr(item, "shape", ()) for item in items]
+    if field is None:
+        if not any(shapes):
+            return batch  # an array, or numbers in lists
+        # Fields share their number of rows, and seldom a whole shape.
+        kinds = list(dict.fromkeys(map(tuple, shapes)))
+        ragged = _could_be_rows(items, kinds)
+        if len(items) > 1 and (len(kinds) == 1 or ragged):
+            raise ValueError(
+                f"A batch is {len(items)} arrays of shape{'s' * ragged} "
+                f"{arguments.listed(kinds, 3)}. If they are its rows, join them in one array. If "
+                "they are its fields, choose one, as in field=0."
+            )
+        return items[0]
+    if isinstance(field, str) or not items:
+        raise TypeError(
+            f"field is {field!r}, but a batch is a {type(batch).__name__}, which has no such part. "
+            "Give a name for a dict, a place for a tuple, and no field for an array."
+        )
+    return items[arguments.integer("field", field, -len(items), len(items) - 1)]
+
+
+def _could_be_rows(items: Iterable[Any], shapes: list[tuple[int, ...]]) -> bool:
+    """Whether the arrays differ in their first axis, or in nothing but the size of one other."""
+    if len(set(map(len, shapes))) > 1:
+        return False
+    varying = [axis for axis, sizes in enumerate(zip(*shapes, strict=True)) if len(set(sizes)) > 1]
+    return 0 in varying or (
+        len(varying) == 1 and len({getattr(i, "dtype", None) for i in items}) == 1
+    )

@@ -1,0 +1,1 @@
+"""From names to bytes: listings, ranges of files, and atomic writes."""

@@ -1,0 +1,63 @@
+"""Replaces a file in one step, so that a reader finds the whole old one or the whole new one."""
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Iterator
+
+from jaxbatch.storage.listing import StrPath
+
+_NAME_BYTES = 200  # leaves room for the rest within the usual limit of 255
+
+
+@contextlib.contextmanager
+def replacing(path: StrPath) -> Iterator[str]:
+    """Yields the path of an empty file, which is synced and renamed to `path` if all goes well.
+
+    Close the file before the block ends. A link at `path` is kept and its target replaced, and
+    so are the old file's permissions. A killed process leaves `.NAME.RANDOM.tmp` behind, which no
+    source reads, since it is hidden.
+    """
+    target = os.path.realpath(os.fsdecode(path))
+    folder, name = os.path.split(target)
+    mode = _mode(target)
+    short = os.fsdecode(os.fsencode(name)[:_NAME_BYTES])
+    temporary = os.path.join(folder, f".{short}.{os.urandom(6).hex()}.tmp")
+    try:
+        os.close(
+            os.open(temporary, os.O_CREAT | os.O_EXCL, 0o666 if mode is None else mode | 0o600)
+        )
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    try:
+        yield temporary
+        _sync(temporary, os.O_RDWR)
+        if mode is not None:
+            os.chmod(temporary, mode)
+        os.replace(temporary, target)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+        raise
+    with contextlib.suppress(OSError):  # not every system can sync a folder
+        _sync(folder, os.O_RDONLY)
+
+
+def _mode(target: str) -> int | None:
+    try:
+        mode = os.stat(target).st_mode
+    except FileNotFoundError:
+        return None
+    if not stat.S_ISREG(mode):
+        code = errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL
+        raise OSError(code, "Not a regular file, so it cannot be replaced", target)
+    return stat.S_IMODE(mode)
+
+
+def _sync(path: str, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,55 @@
+import gc
+
+import jax
+import numpy as np
+import pytest
+
+import jaxbatch as jb
+from jaxbatch.storage import buffers
+from jaxbatch.storage.buffers import aligned_empty
+
+BYTES = np.dtype(np.uint8)
+
+
+@pytest.mark.parametrize(
+    "hold", [lambda a: a[5:], lambda a: a.reshape(2, -1).T[::2], lambda a: a.data, jax.device_put]
+)
+def test_memory_is_used_again_only_once_nothing_refers_to_it(hold):
+    first = aligned_empty((2**20,), BYTES)
+    first[:], address = 1, first.ctypes.data
+    held = hold(first)
+    del first
+    gc.collect()
+    for other in [aligned_empty((2**20,), BYTES) for _ in range(8)]:
+        other[:] = 2
+    assert (np.asarray(held) == 1).all()
+    assert address % 64 == 0
+
+
+def test_memory_is_used_again():
+    first = aligned_empty((2**20,), BYTES)
+    first[:] = 7
+    del first
+    assert (aligned_empty((2**20,), BYTES) == 7).all()
+
+
+def test_all_the_buffers_of_several_reads_are_used_again():
+    first = [aligned_empty((2**20,), BYTES) for _ in range(20)]
+    while first:
+        first.pop()[:] = 9
+    assert all((array == 9).all() for array in [aligned_empty((2**20,), BYTES) for _ in range(20)])
+
+
+def test_at_most_256_mib_is_kept():
+    arrays = [aligned_empty((2**24,), BYTES) for _ in range(20)]
+    del arrays
+    assert 2**27 < sum(block.nbytes for block in buffers._spare) <= 2**28
+
+
+def test_large_batches_that_are_kept_never_change():
+    x = np.arange(40, dtype=np.float32)[:, None].repeat(2**16, axis=1)
+    kept = list(jb.Loader({"x": x}, 2).stream(0, 200))[::7]
+    for _ in jb.Loader({"x": -x}, 2).stream(0, 200):
+        pass
+    for batch in kept:
+        np.testing.assert_array_equal(batch["x"], x[np.asarray(batch.index)])

@@ -1,0 +1,30 @@
+import gzip
+
+import pytest
+
+import jaxbatch as jb
+from jaxbatch.storage.text import open_text
+
+
+def read(path):
+    with open_text(path) as file:
+        return list(file)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+)
+def test_every_form_gives_the_same_lines(tmp_path, encoding, end, pack):
+    (tmp_path / "a").write_bytes(pack(f"café{end}tea".encode(encoding)))
+    assert read(tmp_path / "a") == ["café\n", "tea"]
+
+
+@pytest.mark.parametrize(
+    "content", [gzip.compress(b"abc" * 99, mtime=0)[:-9], "ab".encode("utf-16")[:-1]]
+)
+def test_a_file_that_was_cut_short_is_named(tmp_path, content):
+    (tmp_path / "cut").write_bytes(content)
+    with pytest.raises(jb.DataError, match="cut' cannot be read"):
+        read(tmp_path / "cut")
