@@ -9,7 +9,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxbatch.graph.node import Node, needed
+from jaxbatch.graph.node import Node, run_order
 from jaxbatch.graph.table import NO_GRADIENT
 
 # Adds a node from an op, its inputs, its parameters and a node with the same shape and dtype.
@@ -25,7 +25,7 @@ def backprop(
         seeds: Pairs of a node and the gradient that starts there.
         stops: Nodes that no gradient passes.
     """
-    order, varying = needed(y for y, _ in seeds), set(filter(_is_float, xs))
+    order, varying = run_order(y for y, _ in seeds), set(filter(_is_float, xs))
     for node in order:
         if _is_float(node) and not varying.isdisjoint(node.inputs):
             varying.add(node)

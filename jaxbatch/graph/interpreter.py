@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, UInt32
 
-from jaxbatch.graph.node import Node, needed
+from jaxbatch.graph.node import Node, run_order
 from jaxbatch.graph.table import FAULTS, OPS, OVERWRITES, UPDATES
 
 
-class Outcome(NamedTuple):
+class Results(NamedTuple):
     """The values of a program's `outputs`, of its `writes`, and whether its `checks` failed."""
 
     outputs: list[Any]
@@ -28,14 +28,14 @@ class Program:
 
     Attributes:
         reads: The variables whose values a call takes.
-        keys: The nodes for which a call takes two random words each.
+        keys: The nodes for which a call takes a random key each.
         writes: The variables that a call updates.
         checks: The nodes that may meet one of the table's `FAULTS`.
     """
 
     def __init__(self, outputs: Sequence[Node], inputs: Sequence[Node]) -> None:
         self.outputs, self.inputs = outputs, inputs
-        order = needed(outputs, set(inputs))
+        order = run_order(outputs, set(inputs))
         for node in order:
             if node.op == "placeholder":
                 raise ValueError(f"The placeholder {node} is needed, but not fed. Give it a value.")
@@ -49,12 +49,15 @@ class Program:
             raise ValueError(f"{variable} is both fed and updated. Do one or the other.")
 
     def __call__(
-        self, variables: Sequence[Any], words: UInt32[Any, "keys 2"] | None, arrays: Sequence[Any]
-    ) -> Outcome:
+        self,
+        variables: Sequence[Any],
+        key_data: UInt32[Any, "keys 2"] | None,
+        arrays: Sequence[Any],
+    ) -> Results:
         """`variables` holds `None` for one that is not initialised."""
         latest = dict(zip(self.reads, variables, strict=True))
         values = latest | dict(zip(self.inputs, arrays, strict=True))
-        for node, pair in zip(self.keys, () if words is None else words, strict=True):
+        for node, pair in zip(self.keys, () if key_data is None else key_data, strict=True):
             values[node] = jax.random.wrap_key_data(pair, impl="threefry2x32")
         updated_before: dict[Node, set[Node]] = {}
         faults = []
@@ -81,7 +84,7 @@ class Program:
                 updated_before[node] = updated
         values |= latest
         outputs = [None if x.dtype is None else _require_value(x, values[x]) for x in self.outputs]
-        return Outcome(outputs, [latest[variable] for variable in self.writes], faults)
+        return Results(outputs, [latest[variable] for variable in self.writes], faults)
 
 
 def call(op: str, args: Sequence[Any], params: Mapping[str, Any]) -> Any:

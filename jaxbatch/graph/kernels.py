@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Integer, Key, Shaped
 from jaxbatch.graph.node import Shape, compatible
 
 
-def shaped(x: Array, shape: Shape) -> Array:
+def require_shape(x: Array, shape: Shape) -> Array:
     """Returns `x` if it has this shape, for ops that must not broadcast."""
     if not compatible(x.shape, shape):
         raise ValueError(f"It needs shape {shape} where it has {x.shape}")
@@ -21,16 +21,16 @@ def is_integer(x: Array) -> bool:
     return jnp.issubdtype(x.dtype, jnp.integer)
 
 
-def outside(indices: Integer[Array, "*shape"], size: int) -> Bool[Array, "*shape"]:
+def out_of_range(indices: Integer[Array, "*shape"], size: int) -> Bool[Array, "*shape"]:
     if not is_integer(indices):
         raise TypeError(f"Indices and labels must be integers, but they are {indices.dtype}")
     # A size that the indices' dtype cannot hold would wrap around in the comparison.
     return (indices < 0) | (indices > min(size - 1, jnp.iinfo(indices.dtype).max))
 
 
-def replacement(new: Array, shape: Shape) -> Array:
+def checked_copy(new: Array, shape: Shape) -> Array:
     """A copy, because on a CPU a feed may share its memory with the caller's NumPy array."""
-    return jnp.array(shaped(new, shape), new.dtype, copy=True)
+    return jnp.array(require_shape(new, shape), new.dtype, copy=True)
 
 
 def divide(x: Array, y: Array) -> Array:
@@ -56,10 +56,10 @@ def mean(x: Array, **axes: Any) -> Array:
 def where(condition: Bool[Array, "..."], x: Array, y: Array) -> Array:
     """A vector of conditions picks whole rows, where NumPy's would pick columns."""
     if condition.ndim == 1 and x.ndim > 1:
-        condition = jnp.expand_dims(shaped(condition, x.shape[:1]), range(1, x.ndim))
+        condition = jnp.expand_dims(require_shape(condition, x.shape[:1]), range(1, x.ndim))
     elif condition.ndim:
-        shaped(condition, x.shape)
-    return jnp.where(condition, x, shaped(y, x.shape))
+        require_shape(condition, x.shape)
+    return jnp.where(condition, x, require_shape(y, x.shape))
 
 
 def sliced(x: Array, index: tuple[Any, ...]) -> Array:
@@ -71,14 +71,14 @@ def sliced(x: Array, index: tuple[Any, ...]) -> Array:
 
 def gather(x: Array, indices: Integer[Array, "..."], axis: int) -> Array:
     size = x.shape[axis]
-    indices = jnp.where(outside(indices, size), size, indices.astype(jnp.int32))
+    indices = jnp.where(out_of_range(indices, size), size, indices.astype(jnp.int32))
     return jnp.take(x, indices, axis, mode="fill")
 
 
 def one_hot(indices: Integer[Array, "..."], on: Array, off: Array, depth: int, axis: int) -> Array:
-    indices = jnp.where(outside(indices, depth), -1, indices.astype(jnp.int32))
+    indices = jnp.where(out_of_range(indices, depth), -1, indices.astype(jnp.int32))
     hot = jax.nn.one_hot(indices, depth, dtype=bool, axis=axis)
-    return jnp.where(hot, shaped(on, ()), shaped(off, ()))
+    return jnp.where(hot, require_shape(on, ()), require_shape(off, ()))
 
 
 def uniform(key: Key[Array, ""], low: Array, high: Array, shape: tuple[int, ...]) -> Array:
@@ -88,7 +88,7 @@ def uniform(key: Key[Array, ""], low: Array, high: Array, shape: tuple[int, ...]
 
 
 def dropout(key: Key[Array, ""], x: Float[Array, "*shape"], rate: Array) -> Float[Array, "*shape"]:
-    kept = shaped(rate, ()) <= jax.random.uniform(key, x.shape)
+    kept = require_shape(rate, ()) <= jax.random.uniform(key, x.shape)
     return jnp.where(kept, x / jnp.where(rate == 1, 1, 1 - rate), 0)
 
 
@@ -105,7 +105,7 @@ def softmax_cross_entropy(
 def sparse_cross_entropy(
     labels: Integer[Array, "*batch"], logits: Float[Array, "*batch classes"]
 ) -> Float[Array, "*batch"]:
-    wrong = outside(shaped(labels, logits.shape[:-1]), logits.shape[-1])
+    wrong = out_of_range(require_shape(labels, logits.shape[:-1]), logits.shape[-1])
     places = labels.astype(jnp.int32)[..., None]
     picked = jnp.take_along_axis(jax.nn.log_softmax(logits), places, -1)[..., 0]
     return jnp.where(wrong, jnp.nan, -picked)
@@ -114,7 +114,7 @@ def sparse_cross_entropy(
 def sigmoid_cross_entropy(
     labels: Float[Array, "*shape"], logits: Float[Array, "*shape"]
 ) -> Float[Array, "*shape"]:
-    shaped(labels, logits.shape)
+    require_shape(labels, logits.shape)
     return labels * jax.nn.softplus(-logits) + (1 - labels) * jax.nn.softplus(logits)
 
 
@@ -122,7 +122,7 @@ def mean_squared_error(
     labels: Shaped[Array, "*shape"], predictions: Shaped[Array, "*shape"], weights: Array
 ) -> Float[Array, ""]:
     """The weighted sum, over the number of errors whose weight is not zero."""
-    errors = jnp.square(predictions - shaped(labels, predictions.shape))
+    errors = jnp.square(predictions - require_shape(labels, predictions.shape))
     if weights.ndim not in (0, errors.ndim):
         raise ValueError("weights must be a scalar, or have as many axes as the labels")
     weights = jnp.broadcast_to(weights, errors.shape)

@@ -40,7 +40,7 @@ class Node:
         return f'Tensor("{self.name}", shape={shape}, dtype={self.dtype})'
 
 
-def needed(outputs: Iterable[Node], given: Container[Node] = ()) -> list[Node]:
+def run_order(outputs: Iterable[Node], given: Container[Node] = ()) -> list[Node]:
     """Returns the nodes that `outputs` need besides those `given`, each after its inputs."""
     found: set[Node] = set()
     stack = list(outputs)

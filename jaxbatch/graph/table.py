@@ -30,10 +30,10 @@ OPS: dict[str, Callable[..., Any]] = {
     "call": lambda *args, function: function(*args),
     "vjp": _vjp,
     # Updates
-    "initialize": lambda old, new, shape: kernels.replacement(new, shape),
-    "assign": lambda old, new, shape: kernels.replacement(new, shape),
-    "assign_add": lambda old, x, shape: old + kernels.shaped(x, shape),
-    "assign_sub": lambda old, x, shape: old - kernels.shaped(x, shape),
+    "initialize": lambda old, new, shape: kernels.checked_copy(new, shape),
+    "assign": lambda old, new, shape: kernels.checked_copy(new, shape),
+    "assign_add": lambda old, x, shape: old + kernels.require_shape(x, shape),
+    "assign_sub": lambda old, x, shape: old - kernels.require_shape(x, shape),
     # Arithmetic
     "add": jnp.add,
     "subtract": jnp.subtract,
@@ -43,7 +43,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "mod": jnp.mod,
     "pow": jnp.power,
     "squared_difference": lambda x, y: jnp.square(x - y),
-    "add_n": lambda x, *others: sum((kernels.shaped(y, x.shape) for y in others), x),
+    "add_n": lambda x, *others: sum((kernels.require_shape(y, x.shape) for y in others), x),
     "matmul": kernels.matmul,
     "negative": jnp.negative,
     "sign": jnp.sign,
@@ -60,7 +60,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "floor": jnp.floor,
     "ceil": jnp.ceil,
     "round": jnp.round,
-    # Spelt out so that the gradient at the kink, where zero weights start, is TensorFlow's.
+    # JAX's own versions have another gradient than TensorFlow's at 0 and at ties.
     "abs": lambda x: x * jnp.sign(x),
     "maximum": lambda x, y: jnp.where((x >= y) | jnp.isnan(x), x, y),
     "minimum": lambda x, y: jnp.where((x <= y) | jnp.isnan(x), x, y),
@@ -99,7 +99,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "stack": lambda *xs, axis: jnp.stack(xs, axis),
     "gather": kernels.gather,
     "one_hot": kernels.one_hot,
-    "fill": lambda x, shape: jnp.full(shape, kernels.shaped(x, ())),
+    "fill": lambda x, shape: jnp.full(shape, kernels.require_shape(x, ())),
     "full_like": jnp.full_like,
     # Random numbers
     "random_uniform": kernels.uniform,
@@ -114,7 +114,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "softplus": jax.nn.softplus,
     "softmax": jax.nn.softmax,
     "log_softmax": jax.nn.log_softmax,
-    "bias_add": lambda x, bias: x + kernels.shaped(bias, (x.shape[-1],)),
+    "bias_add": lambda x, bias: x + kernels.require_shape(bias, (x.shape[-1],)),
     "softmax_cross_entropy": kernels.softmax_cross_entropy,
     "sparse_cross_entropy": kernels.sparse_cross_entropy,
     "sigmoid_cross_entropy": kernels.sigmoid_cross_entropy,
@@ -130,7 +130,8 @@ SUMS = {"add", "add_n", "assign_add", "matmul", "reduce_sum"}
 
 NO_GRADIENT = UPDATES | {"stop_gradient", "full_like", "floor", "ceil", "round", "floordiv"}
 
-# Values that an op cannot take, which compiled code cannot refuse: the fault, and its test.
+# Compiled code cannot raise. So an op that refuses some values has a message here, and a test for
+# those values, whose result the session looks at after the run.
 _ZERO = "an integer divisor is 0", lambda x, y: kernels.is_integer(y) & (y == 0)
 FAULTS: dict[str, tuple[str, Callable[..., Any]]] = {
     "floordiv": _ZERO,
@@ -138,11 +139,11 @@ FAULTS: dict[str, tuple[str, Callable[..., Any]]] = {
     "pow": ("an integer exponent is negative", lambda x, y: kernels.is_integer(y) & (y < 0)),
     "gather": (
         "an index is negative, or past the end of the axis",
-        lambda x, indices, axis: kernels.outside(indices, x.shape[axis]),
+        lambda x, indices, axis: kernels.out_of_range(indices, x.shape[axis]),
     ),
     "sparse_cross_entropy": (
         "a label is negative, or not below the number of classes",
-        lambda labels, logits: kernels.outside(labels, logits.shape[-1]),
+        lambda labels, logits: kernels.out_of_range(labels, logits.shape[-1]),
     ),
     "dropout": ("its rate is not from 0 to 1", lambda key, x, rate: ~((rate >= 0) & (rate <= 1))),
 }

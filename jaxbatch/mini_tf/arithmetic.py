@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxbatch.mini_tf.conversion import as_dtype, is_float, static_integer, static_integers
-from jaxbatch.mini_tf.tensors import Tensor, alike, apply, convert_to_tensor
+from jaxbatch.mini_tf.tensors import Tensor, apply, convert_to_tensor, to_common_dtype
 
 Op = Callable[..., Tensor]
 
@@ -18,14 +18,14 @@ def _unary(op: str, label: str | None = None, dtype: Any = None) -> Op:
     def function(x: Any, name: str | None = None) -> Tensor:
         return apply(op, name or label or _label(op), convert_to_tensor(x, dtype))
 
-    return named(function, op, "of each element")
+    return documented(function, op, "of each element")
 
 
 def _binary(op: str, label: str | None = None, dtype: Any = None) -> Op:
     def function(x: Any, y: Any, name: str | None = None) -> Tensor:
-        return apply(op, name or label or _label(op), *alike([x, y], dtype))
+        return apply(op, name or label or _label(op), *to_common_dtype([x, y], dtype))
 
-    return named(function, op, "of each pair of elements, with broadcasting")
+    return documented(function, op, "of each pair of elements, with broadcasting")
 
 
 def _reduction(op: str, dtype: Any = None) -> Op:
@@ -37,16 +37,16 @@ def _reduction(op: str, dtype: Any = None) -> Op:
         reduction_indices: Any = None,
         keep_dims: bool | None = None,
     ) -> Tensor:
-        axis = either("axis", axis, "reduction_indices", reduction_indices)
+        axis = aliased("axis", axis, "reduction_indices", reduction_indices)
         return apply(
             op,
             name or _label(op.removeprefix("reduce")),
             convert_to_tensor(input_tensor, dtype),
             axis=None if axis is None else static_integers("axis", axis),
-            keepdims=bool(either("keepdims", keepdims, "keep_dims", keep_dims)),
+            keepdims=bool(aliased("keepdims", keepdims, "keep_dims", keep_dims)),
         )
 
-    return named(function, op, "over `axis`, by default over every axis")
+    return documented(function, op, "over `axis`, by default over every axis")
 
 
 def _search(op: str, label: str) -> Op:
@@ -57,22 +57,22 @@ def _search(op: str, label: str) -> Op:
         dimension: Any = None,
         output_type: Any = "int64",
     ) -> Tensor:
-        axis = static_integer("axis", either("axis", axis, "dimension", dimension, default=0))
+        axis = static_integer("axis", aliased("axis", axis, "dimension", dimension, default=0))
         dtype = as_dtype(output_type)
         if dtype not in ("int32", "int64"):
             raise TypeError(f"output_type must be int32 or int64, but it is {dtype}.")
         return apply(op, name or label, convert_to_tensor(input), axis=axis, dtype=dtype)
 
-    return named(function, op, "along `axis`, by default axis 0")
+    return documented(function, op, "along `axis`, by default axis 0")
 
 
-def named(function: Op, op: str, detail: str) -> Op:
+def documented(function: Op, op: str, detail: str) -> Op:
     function.__name__ = function.__qualname__ = op
     function.__doc__ = f"TensorFlow's `{op}` {detail}."
     return function
 
 
-def either(name: str, value: Any, old_name: str, old_value: Any, default: Any = None) -> Any:
+def aliased(name: str, value: Any, old_name: str, old_value: Any, default: Any = None) -> Any:
     """Returns an argument that TensorFlow takes under two names."""
     if value is not None and old_value is not None:
         raise ValueError(f"Pass {name} or {old_name}, but not both.")
@@ -132,20 +132,20 @@ argmin = _search("argmin", "ArgMin")
 
 def div(x: Any, y: Any, name: str | None = None) -> Tensor:
     """Divides as Python 2 did: integers round down."""
-    x, y = alike([x, y])
+    x, y = to_common_dtype([x, y])
     return apply("divide" if is_float(x.dtype) else "floordiv", name or "div", x, y)
 
 
 def add_n(inputs: Sequence[Any], name: str | None = None) -> Tensor:
     """Adds tensors of one shape."""
-    return apply("add_n", name or "AddN", *several("inputs", inputs))
+    return apply("add_n", name or "AddN", *tensor_list("inputs", inputs))
 
 
 def clip_by_value(
     t: Any, clip_value_min: Any, clip_value_max: Any, name: str | None = None
 ) -> Tensor:
     """Moves each element into a range."""
-    t, low, high = alike([t, clip_value_min, clip_value_max])
+    t, low, high = to_common_dtype([t, clip_value_min, clip_value_max])
     return maximum(minimum(t, high), low, name or "clip_by_value")
 
 
@@ -154,11 +154,11 @@ def matmul(
 ) -> Tensor:
     """Multiplies matrices, or batches of them."""
     flips = {"transpose_a": bool(transpose_a), "transpose_b": bool(transpose_b)}
-    return apply("matmul", name or "MatMul", *alike([a, b]), **flips)
+    return apply("matmul", name or "MatMul", *to_common_dtype([a, b]), **flips)
 
 
-def several(name: str, values: Any) -> list[Tensor]:
+def tensor_list(name: str, values: Any) -> list[Tensor]:
     """Returns a list of one or more values as tensors of one dtype."""
     if not isinstance(values, list | tuple) or not values:
         raise TypeError(f"{name} must be a list of one or more tensors, but it is {values!r}.")
-    return alike(values)
+    return to_common_dtype(values)

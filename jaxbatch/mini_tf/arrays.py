@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxbatch.graph.node import compatible
-from jaxbatch.mini_tf.arithmetic import either, several
+from jaxbatch.mini_tf.arithmetic import aliased, tensor_list
 from jaxbatch.mini_tf.conversion import (
     as_array,
     as_dtype,
@@ -16,7 +16,14 @@ from jaxbatch.mini_tf.conversion import (
     static_integers,
 )
 from jaxbatch.mini_tf.graphs import get_default_graph
-from jaxbatch.mini_tf.tensors import Tensor, alike, apply, convert_to_tensor, graph_of, separately
+from jaxbatch.mini_tf.tensors import (
+    Tensor,
+    apply,
+    convert_to_tensor,
+    graph_of,
+    to_common_dtype,
+    to_tensors,
+)
 from jaxbatch.mini_tf.unsupported import SEE_TABLE
 
 
@@ -42,11 +49,11 @@ def constant(
         raise TypeError(f"constant takes a dtype, a shape and a name, but it got {options}.")
     for option in options[:2]:
         if isinstance(option, int | np.integer | list | tuple | np.ndarray):
-            shape = either("shape", shape, "a positional one", option)
+            shape = aliased("shape", shape, "a positional one", option)
         else:
-            dtype = either("dtype", dtype, "a positional one", option)
+            dtype = aliased("dtype", dtype, "a positional one", option)
     dtype = None if dtype is None else as_dtype(dtype)
-    array = as_array(either("value", value, "val", val), dtype, "A constant")
+    array = as_array(aliased("value", value, "val", val), dtype, "A constant")
     if shape is not None and not compatible(array.shape, as_shape(shape)):
         sizes = known_shape(shape, f"A constant of shape {array.shape}")
         if not 0 < array.size <= math.prod(sizes):
@@ -99,9 +106,9 @@ def one_hot(
     given = [value for value in (on_value, off_value) if value is not None]
     with graph_of([indices, *given]).as_default():
         if dtype is None:
-            dtype = alike(given)[0].dtype if given else "float32"
+            dtype = to_common_dtype(given)[0].dtype if given else "float32"
         values = [1 if on_value is None else on_value, 0 if off_value is None else off_value]
-        inputs = convert_to_tensor(indices), *alike(values, dtype)
+        inputs = convert_to_tensor(indices), *to_common_dtype(values, dtype)
     axis = -1 if axis is None else static_integer("axis", axis)
     depth = static_integer("depth", depth, 0)
     return apply("one_hot", name or "one_hot", *inputs, depth=depth, axis=axis)
@@ -131,7 +138,7 @@ def transpose(a: Any, perm: Any = None, name: str | None = None) -> Tensor:
 
 def expand_dims(input: Any, axis: Any = None, name: str | None = None, dim: Any = None) -> Tensor:
     """Adds an axis of size 1."""
-    axis = static_integer("axis", either("axis", axis, "dim", dim))
+    axis = static_integer("axis", aliased("axis", axis, "dim", dim))
     return apply("expand_dims", name or "ExpandDims", convert_to_tensor(input), axis=axis)
 
 
@@ -143,18 +150,18 @@ def squeeze(input: Any, axis: Any = None, name: str | None = None) -> Tensor:
 
 def concat(values: Any, axis: int, name: str = "concat") -> Tensor:
     """Joins tensors along an axis that they have."""
-    return apply("concat", name, *several("values", values), axis=static_integer("axis", axis))
+    return apply("concat", name, *tensor_list("values", values), axis=static_integer("axis", axis))
 
 
 def stack(values: Any, axis: int = 0, name: str = "stack") -> Tensor:
     """Joins tensors along a new axis."""
-    return apply("stack", name, *several("values", values), axis=static_integer("axis", axis))
+    return apply("stack", name, *tensor_list("values", values), axis=static_integer("axis", axis))
 
 
 def gather(params: Any, indices: Any, *, name: str | None = None, axis: int | None = 0) -> Tensor:
     """Takes slices of `params` along an axis."""
     axis = 0 if axis is None else static_integer("axis", axis)
-    return apply("gather", name or "GatherV2", *separately(params, indices), axis=axis)
+    return apply("gather", name or "GatherV2", *to_tensors(params, indices), axis=axis)
 
 
 def where(condition: Any, x: Any = None, y: Any = None, name: str | None = None) -> Tensor:
@@ -164,4 +171,6 @@ def where(condition: Any, x: Any = None, y: Any = None, name: str | None = None)
             f"where needs both x and y, because no shape can depend on values. {SEE_TABLE}"
         )
     with graph_of([condition, x, y]).as_default():
-        return apply("where", name or "Select", convert_to_tensor(condition, bool), *alike([x, y]))
+        return apply(
+            "where", name or "Select", convert_to_tensor(condition, bool), *to_common_dtype([x, y])
+        )

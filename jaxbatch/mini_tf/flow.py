@@ -20,7 +20,7 @@ def group(*inputs: Any, name: str | None = None) -> Operation:
     """Returns one operation that runs all of `inputs`, which may nest."""
     members = jax.tree.leaves(inputs)
     graph = graph_of(members)
-    return Operation(graph, "no_op", name or "group_deps", after=[*map(graph._find, members)])
+    return Operation(graph, "no_op", name or "group_deps", after=[*map(graph.find, members)])
 
 
 def no_op(name: str | None = None) -> Operation:
@@ -46,8 +46,8 @@ def name_scope(name: str) -> Iterator[str]:
     """
     graph = get_default_graph()
     whole = isinstance(name, str) and name[-1:] in ("", "/")
-    prefix = name if whole else f"{graph._claim(name)[0]}/"
-    with graph._within(op_prefix=prefix):
+    prefix = name if whole else f"{graph.claim_name(name)[0]}/"
+    with graph.scoped(op_prefix=prefix):
         yield prefix
 
 
@@ -59,10 +59,10 @@ def variable_scope(name_or_scope: str, *, reuse: Any = None) -> Iterator[None]:
         reuse: `True` finds variables rather than making them, and `AUTO_REUSE` does either.
     """
     graph = get_default_graph()
-    with name_scope(graph._scope.op_prefix if name_or_scope == "" else name_or_scope):
-        prefix = graph._scope.variable_prefix + (name_or_scope and f"{name_or_scope}/")
-        reuse = reuse or graph._scope.reuse
-        with graph._within(variable_prefix=prefix, reuse=reuse, layers=collections.Counter()):
+    with name_scope(graph.scope.op_prefix if name_or_scope == "" else name_or_scope):
+        prefix = graph.scope.variable_prefix + (name_or_scope and f"{name_or_scope}/")
+        reuse = reuse or graph.scope.reuse
+        with graph.scoped(variable_prefix=prefix, reuse=reuse, layers=collections.Counter()):
             yield
 
 
@@ -94,7 +94,7 @@ def gradients(
         for y, weight in zip(map(convert_to_tensor, ys), weights, strict=True):
             seed = ones_like(y)
             seeds.append((y, seed if weight is None else seed * weight))
-        return backprop(seeds, [*map(graph._find, xs)], stops, make)
+        return backprop(seeds, [*map(graph.find, xs)], stops, make)
 
 
 def _listed(values: Any) -> list[Any]:

@@ -15,7 +15,7 @@ from jaxbatch.mini_tf.conversion import as_feed, check_feed_shape
 from jaxbatch.mini_tf.graphs import Graph, get_default_session
 from jaxbatch.mini_tf.nesting import leaves, map_leaves
 from jaxbatch.mini_tf.session import Session
-from jaxbatch.mini_tf.tensors import apply, graph_of, separately
+from jaxbatch.mini_tf.tensors import apply, graph_of, to_tensors
 
 
 def to_function(
@@ -40,8 +40,8 @@ def to_function(
     {'w': Array(2., dtype=float32)}
     """
     graph = graph_of(leaves([fetches, inputs])) if session is None else session.graph
-    fetches = map_leaves(graph._find, fetches)
-    inputs = [graph._find(node) for node in leaves(inputs)]
+    fetches = map_leaves(graph.find, fetches)
+    inputs = [graph.find(node) for node in leaves(inputs)]
     if inputs:
         arguments.distinct("inputs", inputs)
     program = Program(leaves(fetches), inputs)
@@ -57,9 +57,11 @@ def to_function(
             raise ValueError(f"variables lacks {arguments.listed(missing)}. Pass all of them.")
         if program.keys and key is None:
             raise TypeError("key is None, but the graph has random ops. Pass jax.random.key(0).")
-        words = jax.random.bits(key, (len(program.keys), 2), jnp.uint32) if program.keys else None
+        key_data = (
+            jax.random.bits(key, (len(program.keys), 2), jnp.uint32) if program.keys else None
+        )
         values = [_checked(variables[node.name], node) for node in program.reads]
-        outcome = program(values, words, list(map(_checked, arrays, inputs)))
+        outcome = program(values, key_data, list(map(_checked, arrays, inputs)))
         results = iter(outcome.outputs)
         written = zip((node.name for node in program.writes), outcome.written, strict=True)
         return map_leaves(lambda _: next(results), fetches), {**variables, **dict(written)}
@@ -79,7 +81,7 @@ def _current_values(variables: list[Any], graph: Graph, session: Session | None)
     if session is None and default is not None and default.graph is graph:
         session = default
     if session is not None:
-        return session._compute(tuple(variables), {})
+        return session.compute(tuple(variables), {})
     # A variable may start from another, which the function itself does not use.
     started, waiting = set(), list(variables)
     while waiting:
@@ -89,7 +91,7 @@ def _current_values(variables: list[Any], graph: Graph, session: Session | None)
             waiting += Program([variable.initial_value], []).reads
     with Session(graph=graph) as fresh:
         fresh.run([variable.initializer for variable in started])
-        return fresh._compute(tuple(variables), {})
+        return fresh.compute(tuple(variables), {})
 
 
 def lift(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -110,7 +112,7 @@ def lift(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function, updated=())
     def op(*args: Any, **options: Any) -> Any:
         parts, layout = jax.tree.flatten((args, options))
-        inputs = separately(*(part for part in parts if isinstance(part, Node)))
+        inputs = to_tensors(*(part for part in parts if isinstance(part, Node)))
         result_layout: Any = None
 
         def result(place: int, *arrays: Array) -> Array:

@@ -28,6 +28,8 @@ class Graph:
     Attributes:
         variables: The variables, in the order in which they were made.
         seed: What `set_random_seed` set, or `None`.
+        shared_variables: Those that `get_variable` made, by name.
+        last_serial: The serial of the newest node or name scope.
     """
 
     def __init__(self) -> None:
@@ -39,9 +41,9 @@ class Graph:
         self.variables: list[Any] = []
         self.seed: int | None = None
         self._nodes: dict[str, Node] = {}
-        self._shared: dict[str, Any] = {}  # what `get_variable` has made
+        self.shared_variables: dict[str, Any] = {}
         self._uses: collections.Counter[str] = collections.Counter()
-        self._serial = 0
+        self.last_serial = 0
         self._root = Scope()
         self._thread = threading.local()
 
@@ -61,10 +63,14 @@ class Graph:
     def control_dependencies(self, control_inputs: Iterable[Any] | None) -> Any:
         """Makes the ops built in a `with` block run after these. `None` lifts outer blocks."""
         if control_inputs is None:
-            return self._within(after=())
-        return self._within(after=(*self._scope.after, *map(self._find, control_inputs)))
+            return self.scoped(after=())
+        return self.scoped(after=(*self.scope.after, *map(self.find, control_inputs)))
 
-    def _find(self, node: Any) -> Any:
+    def add(self, node: Node) -> None:
+        """Makes a new node, named by `claim_name`, part of this graph."""
+        self._nodes[node.name] = node
+
+    def find(self, node: Any) -> Any:
         """Returns a node of this graph, given itself or its name."""
         if isinstance(node, Node):
             if self._nodes.get(node.name) is node:
@@ -78,12 +84,14 @@ class Graph:
         raise TypeError(f"Expected a tensor, an operation or a name, but got {node!r}.")
 
     @property
-    def _scope(self) -> Scope:
+    def scope(self) -> Scope:
+        """What this thread's `with` blocks say about new nodes."""
         return getattr(self._thread, "scope", self._root)
 
     @contextlib.contextmanager
-    def _within(self, **changes: Any) -> Iterator[None]:
-        thread, outer = self._thread, self._scope
+    def scoped(self, **changes: Any) -> Iterator[None]:
+        """Changes fields of `scope`, and makes this the default graph, in a `with` block."""
+        thread, outer = self._thread, self.scope
         thread.scope = dataclasses.replace(outer, **changes)
         try:
             with self.as_default():
@@ -91,18 +99,18 @@ class Graph:
         finally:
             thread.scope = outer
 
-    def _claim(self, name: str) -> tuple[str, int]:
+    def claim_name(self, name: str) -> tuple[str, int]:
         """Returns a name and a serial that no other node has. Names ignore case."""
         if not isinstance(name, str):
             raise TypeError(f"name must be a string, but it is {name!r}.")
-        wanted = free = self._scope.op_prefix + name
+        wanted = free = self.scope.op_prefix + name
         with self._lock:
             while self._uses[free.lower()]:
                 free = f"{wanted}_{self._uses[wanted.lower()]}"
                 self._uses[wanted.lower()] += 1
             self._uses[free.lower()] += 1
-            self._serial += 1
-            return free, self._serial
+            self.last_serial += 1
+            return free, self.last_serial
 
 
 class _Defaults(threading.local):

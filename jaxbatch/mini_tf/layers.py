@@ -37,6 +37,7 @@ class Dense:
         *,
         trainable: bool = True,
         name: str | None = None,
+        reuse: Any = None,
     ) -> None:
         self.units = static_integer("units", units, 1)
         self.activation = _activation(activation)
@@ -44,7 +45,7 @@ class Dense:
         self.kernel_initializer, self.bias_initializer = kernel_initializer, bias_initializer
         self.kernel: Variable | None = None
         self.bias: Variable | None = None
-        self._reuse: Any = None
+        self._reuse = reuse
 
     @property
     def weights(self) -> Variable | None:
@@ -62,7 +63,7 @@ class Dense:
                 "Give the placeholder a shape, or use tf.reshape or tf.cast."
             )
         if self.name is None:
-            made = x.graph._scope.layers
+            made = x.graph.scope.layers
             self.name = f"dense_{made['dense']}" if made["dense"] else "dense"
             made["dense"] += 1
         with x.graph.as_default():
@@ -107,8 +108,9 @@ def dense(
     kernel = glorot_uniform_initializer if kernel_initializer is None else kernel_initializer
     bias = zeros_initializer if bias_initializer is None else bias_initializer
     name = name or ("dense" if reuse else None)
-    layer = Dense(units, activation, use_bias, kernel, bias, trainable=trainable, name=name)
-    layer._reuse = reuse
+    layer = Dense(
+        units, activation, use_bias, kernel, bias, trainable=trainable, name=name, reuse=reuse
+    )
     return layer(inputs)
 
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from jaxbatch.mini_tf.arithmetic import Op, either, named, reduce_sum, sigmoid, square, tanh
+from jaxbatch.mini_tf.arithmetic import Op, aliased, documented, reduce_sum, sigmoid, square, tanh
 from jaxbatch.mini_tf.arrays import cast, gather
 from jaxbatch.mini_tf.conversion import is_float, is_number, static_integer
 from jaxbatch.mini_tf.flow import stop_gradient
 from jaxbatch.mini_tf.randomness import new_key
-from jaxbatch.mini_tf.tensors import Tensor, alike, apply, convert_to_tensor, separately
+from jaxbatch.mini_tf.tensors import Tensor, apply, convert_to_tensor, to_common_dtype, to_tensors
 from jaxbatch.mini_tf.unsupported import refuse_names
 
 __all__ = [
@@ -23,7 +23,7 @@ def _activation(op: str) -> Op:
     def function(features: Any, name: str | None = None) -> Tensor:
         return apply(op, name or op.title(), convert_to_tensor(features))
 
-    return named(function, op, "of each element")
+    return documented(function, op, "of each element")
 
 
 relu = _activation("relu")
@@ -34,7 +34,7 @@ softplus = _activation("softplus")
 
 def leaky_relu(features: Any, alpha: Any = 0.2, name: str | None = None) -> Tensor:
     """Multiplies what is not positive by `alpha`."""
-    return apply("leaky_relu", name or "LeakyRelu", *alike([features, alpha]))
+    return apply("leaky_relu", name or "LeakyRelu", *to_common_dtype([features, alpha]))
 
 
 def softmax(logits: Any, axis: Any = None, name: str | None = None, dim: Any = None) -> Tensor:
@@ -52,7 +52,7 @@ def softmax_cross_entropy_with_logits_v2(
     labels: Any, logits: Any, axis: Any = None, name: str | None = None, dim: Any = None
 ) -> Tensor:
     """One loss for each row of class probabilities in `labels`."""
-    labels, logits = separately(labels, logits)
+    labels, logits = to_tensors(labels, logits)
     name = name or "softmax_cross_entropy_with_logits"
     if not is_float(logits.dtype):  # the labels take their dtype, and would be rounded
         raise TypeError(f"logits must be floats, but it is {logits}. Use tf.cast.")
@@ -64,7 +64,7 @@ def softmax_cross_entropy_with_logits(
     *, labels: Any, logits: Any, axis: Any = None, name: str | None = None, dim: Any = None
 ) -> Tensor:
     """Like the `_v2` function, but no gradient reaches `labels`."""
-    labels, logits = separately(labels, logits)
+    labels, logits = to_tensors(labels, logits)
     return softmax_cross_entropy_with_logits_v2(stop_gradient(labels), logits, axis, name, dim)
 
 
@@ -73,14 +73,16 @@ def sparse_softmax_cross_entropy_with_logits(
 ) -> Tensor:
     """One loss for each class number in `labels`."""
     name = name or "SparseSoftmaxCrossEntropyWithLogits"
-    return apply("sparse_cross_entropy", name, *separately(labels, logits))
+    return apply("sparse_cross_entropy", name, *to_tensors(labels, logits))
 
 
 def sigmoid_cross_entropy_with_logits(
     *, labels: Any, logits: Any, name: str | None = None
 ) -> Tensor:
     """One loss for each element, whose label is a probability."""
-    return apply("sigmoid_cross_entropy", name or "logistic_loss", *alike([labels, logits]))
+    return apply(
+        "sigmoid_cross_entropy", name or "logistic_loss", *to_common_dtype([labels, logits])
+    )
 
 
 def dropout(
@@ -92,10 +94,10 @@ def dropout(
     rate: Any = None,
 ) -> Tensor:
     """Zeroes each element with chance `rate`, which is `1 - keep_prob`, and scales up the rest."""
-    chance = either("keep_prob", keep_prob, "rate", rate)
+    chance = aliased("keep_prob", keep_prob, "rate", rate)
     if chance is None or (is_number(chance) and not 0 <= chance <= 1):
         raise ValueError(f"dropout needs a keep_prob or a rate from 0 to 1, but it is {chance}.")
-    x, chance = alike([x, chance])
+    x, chance = to_common_dtype([x, chance])
     rate = chance if keep_prob is None else 1 - chance
     name = name or "dropout"
     return apply("dropout", name, new_key(x.graph, seed, name), x, rate)
@@ -103,7 +105,7 @@ def dropout(
 
 def bias_add(value: Any, bias: Any, *, name: str | None = None) -> Tensor:
     """Adds a vector along the last axis."""
-    return apply("bias_add", name or "BiasAdd", *alike([value, bias]))
+    return apply("bias_add", name or "BiasAdd", *to_common_dtype([value, bias]))
 
 
 def l2_loss(t: Any, name: str | None = None) -> Tensor:
@@ -119,4 +121,4 @@ def embedding_lookup(params: Any, ids: Any, *, name: str | None = None) -> Tenso
 
 
 def _axis(axis: Any, dim: Any) -> int:
-    return static_integer("axis", either("axis", axis, "dim", dim, default=-1))
+    return static_integer("axis", aliased("axis", axis, "dim", dim, default=-1))

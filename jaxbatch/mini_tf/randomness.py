@@ -11,7 +11,7 @@ from jaxbatch import arguments
 from jaxbatch.graph.node import Node
 from jaxbatch.mini_tf.conversion import as_dtype, is_float, is_number, known_shape
 from jaxbatch.mini_tf.graphs import Graph, get_default_graph
-from jaxbatch.mini_tf.tensors import Tensor, alike, apply
+from jaxbatch.mini_tf.tensors import Tensor, apply, to_common_dtype
 
 
 def set_random_seed(seed: int | None) -> None:
@@ -22,14 +22,14 @@ def set_random_seed(seed: int | None) -> None:
 def new_key(graph: Graph, seed: int | None, name: str) -> Tensor:
     """Adds the key of the random op `name`."""
     # With no seed of its own, an op is told from the others by its place in the graph.
-    own = f"op {graph._serial}" if seed is None else _checked(seed)
+    own = f"op {graph.last_serial}" if seed is None else _checked(seed)
     seeds = None if seed is None and graph.seed is None else f"{graph.seed} {own}"
     dtype = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32")).dtype
     return Tensor(graph, "key", f"{name}/key", params={"seeds": seeds}, spec=((), dtype))
 
 
-def first_draw(key: Node) -> int:
-    """Returns the 64 bits from which a session counts up the values of `key`."""
+def first_counter(key: Node) -> int:
+    """Returns the 64-bit value of `key` in a session's first run. Each later run adds 1."""
     if key.params["seeds"] is None:
         return secrets.randbits(64)
     return int.from_bytes(hashlib.blake2b(key.params["seeds"].encode(), digest_size=8).digest())
@@ -53,7 +53,7 @@ def random_uniform(
     empty = maxval is None or (is_number(minval) and is_number(maxval) and minval >= maxval)
     if empty and not is_float(as_dtype(dtype)):
         raise ValueError(f"{name} of integers needs a maxval above {minval}, but it is {maxval}.")
-    low, high = alike([minval, 1 if maxval is None else maxval], dtype)
+    low, high = to_common_dtype([minval, 1 if maxval is None else maxval], dtype)
     key = new_key(low.graph, seed, name)
     return apply("random_uniform", name, key, low, high, shape=known_shape(shape, name))
 
@@ -67,7 +67,9 @@ def random_normal(
     name: str | None = None,
 ) -> Tensor:
     """Draws from a normal distribution."""
-    return _normal("random_normal", shape, *alike([mean, stddev], dtype), seed=seed, name=name)
+    return _normal(
+        "random_normal", shape, *to_common_dtype([mean, stddev], dtype), seed=seed, name=name
+    )
 
 
 def truncated_normal(
@@ -79,7 +81,9 @@ def truncated_normal(
     name: str | None = None,
 ) -> Tensor:
     """Draws from the part of a normal distribution within two deviations of its mean."""
-    return _normal("truncated_normal", shape, *alike([mean, stddev], dtype), seed=seed, name=name)
+    return _normal(
+        "truncated_normal", shape, *to_common_dtype([mean, stddev], dtype), seed=seed, name=name
+    )
 
 
 def _normal(op: str, shape: Any, *moments: Tensor, seed: int | None, name: str | None) -> Tensor:

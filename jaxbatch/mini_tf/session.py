@@ -17,7 +17,7 @@ from jaxbatch.graph.table import FAULTS
 from jaxbatch.mini_tf.conversion import as_feed, check_feed_shape
 from jaxbatch.mini_tf.graphs import Graph, defaults, get_default_graph, pushed
 from jaxbatch.mini_tf.nesting import leaves, map_leaves
-from jaxbatch.mini_tf.randomness import first_draw
+from jaxbatch.mini_tf.randomness import first_counter
 from jaxbatch.mini_tf.unsupported import SEE_TABLE
 
 MOST_COMPILED = 64
@@ -47,7 +47,7 @@ class Session:
         if not isinstance(self.graph, Graph):
             raise TypeError(f"graph must be a tf.Graph, but it is {graph!r}.")
         self._values: dict[Node, jax.Array] = {}
-        self._draws: dict[Node, int] = {}
+        self._counters: dict[Node, int] = {}
         self._compiled = functools.lru_cache(MOST_COMPILED)(_compile)
         self._closed = False
         self._lock = threading.RLock()
@@ -60,7 +60,7 @@ class Session:
             fetches: Tensors, operations or their names, which may nest in lists, tuples and dicts.
             feed_dict: Values for placeholders, or for any other tensor in place of its own.
         """
-        find, feeds = self.graph._find, {}
+        find, feeds = self.graph.find, {}
         if feed_dict is not None:
             if not hasattr(feed_dict, "items"):
                 raise TypeError(f"feed_dict must be a dict, but it is {reprlib.repr(feed_dict)}.")
@@ -70,24 +70,29 @@ class Session:
         if len(feeds) > 1:  # in one order, so that another order does not compile again
             feeds = {node: feeds[node] for node in sorted(feeds, key=by_serial)}
         if isinstance(fetches, Node):
-            return _to_numpy(self._compute((find(fetches),), feeds)[0])
+            return _to_numpy(self.compute((find(fetches),), feeds)[0])
         outputs = tuple(sorted(set(map(find, leaves(fetches))), key=by_serial))
-        results = dict(zip(outputs, self._compute(outputs, feeds), strict=True))
+        results = dict(zip(outputs, self.compute(outputs, feeds), strict=True))
         return map_leaves(lambda fetch: _to_numpy(results[find(fetch)]), fetches)
 
-    def _compute(self, outputs: tuple[Node, ...], feeds: dict[Node, Any]) -> list[Any]:
-        """Small graphs take 100 µs, so this skips each step that a program does not need."""
+    def compute(self, outputs: tuple[Node, ...], feeds: dict[Node, Any]) -> list[Any]:
+        """Like `run`, from nodes and checked feeds to device arrays."""
+        # A small graph runs in 100 µs, so each step is skipped where the program does not need it.
         arrays = [*feeds.values()]
         with self._lock:
             if self._closed:
                 raise RuntimeError(f"The session is closed, so it cannot run {list(outputs)}.")
             program, compiled = self._compiled(outputs, tuple(feeds), *map(_shape_of, arrays))
-            words = None
+            key_data = None
             if program.keys:
-                draws = {key: self._draws.get(key) or first_draw(key) for key in program.keys}
-                words = np.array([divmod(n % 2**64, 2**32) for n in draws.values()], np.uint32)
+                counters = {
+                    key: self._counters.get(key) or first_counter(key) for key in program.keys
+                }
+                key_data = np.array(
+                    [divmod(n % 2**64, 2**32) for n in counters.values()], np.uint32
+                )
             variables = [*map(self._values.get, program.reads)]
-            results, written, faults = compiled(variables, words, arrays)
+            results, written, faults = compiled(variables, key_data, arrays)
             # Nothing is stored until the run is known to have worked.
             if faults:
                 _raise_faults(program.checks, faults)
@@ -95,7 +100,7 @@ class Session:
                 jax.block_until_ready((results, written))
                 self._values.update(zip(program.writes, written, strict=True))
             if program.keys:
-                self._draws.update((key, n + 1) for key, n in draws.items())
+                self._counters.update((key, n + 1) for key, n in counters.items())
         return results
 
     @contextlib.contextmanager

@@ -28,7 +28,7 @@ def apply(op: str, name: str, *inputs: "Tensor", **params: Any) -> "Tensor":
     return Tensor(graph, op, name, inputs, params, spec)
 
 
-class _Member(Node):
+class _GraphNode(Node):
     """A node that joins a graph when it is made."""
 
     def __init__(
@@ -43,10 +43,10 @@ class _Member(Node):
     ) -> None:
         shape = None if spec[0] is None else TensorShape(spec[0])
         params = types.MappingProxyType(dict(params or {}))
-        after = (*after, *graph._scope.after)
-        super().__init__(op, tuple(inputs), params, after, shape, spec[1], *graph._claim(name))
+        after = (*after, *graph.scope.after)
+        super().__init__(op, tuple(inputs), params, after, shape, spec[1], *graph.claim_name(name))
         self.graph = graph
-        graph._nodes[self.name] = self
+        graph.add(self)
 
     def _run(self, feed_dict: Any, session: Any) -> Any:
         session = session or get_default_session()
@@ -58,7 +58,7 @@ class _Member(Node):
         return session.run(self, feed_dict)
 
 
-class Operation(_Member):
+class Operation(_GraphNode):
     """A node that is run for its effect, and whose fetch gives `None`."""
 
     def run(self, feed_dict: Any = None, session: Any = None) -> None:
@@ -68,12 +68,14 @@ class Operation(_Member):
 
 def _operator(op: str, name: str, reflected: bool = False, dtype: Any = None) -> Callable[..., Any]:
     def method(self: "Tensor", other: Any) -> "Tensor":
-        return apply(op, name, *alike([other, self] if reflected else [self, other], dtype))
+        return apply(
+            op, name, *to_common_dtype([other, self] if reflected else [self, other], dtype)
+        )
 
     return method
 
 
-class Tensor(_Member):
+class Tensor(_GraphNode):
     """An array that a session can compute. It has a `name`, a `shape`, a `dtype` and a `graph`.
 
     `==` tells whether two tensors are the same one, so that they can be the keys of a feed.
@@ -116,7 +118,7 @@ class Tensor(_Member):
         return apply("abs", "Abs", self)
 
     def __invert__(self) -> "Tensor":
-        return apply("logical_not", "LogicalNot", *alike([self], bool))
+        return apply("logical_not", "LogicalNot", *to_common_dtype([self], bool))
 
     def __getitem__(self, index: Any) -> "Tensor":
         if isinstance(index, Tensor) and index.shape == ():
@@ -154,13 +156,13 @@ def convert_to_tensor(value: Any, dtype: Any = None, name: str | None = None) ->
             raise TypeError(f"{value} is used where {dtype} is needed. Use tf.cast.")
         return value
     if _first_node([value]) is not None:
-        return apply("stack", name or "packed", *alike(value, dtype), axis=0)
+        return apply("stack", name or "packed", *to_common_dtype(value, dtype), axis=0)
     array = as_array(value, dtype, "A constant")
     spec = array.shape, array.dtype
     return Tensor(get_default_graph(), "constant", name or "Const", (), {"value": array}, spec)
 
 
-def alike(values: Sequence[Any], dtype: Any = None) -> list[Tensor]:
+def to_common_dtype(values: Sequence[Any], dtype: Any = None) -> list[Tensor]:
     """Returns tensors of one dtype and one graph: those of the first tensor among `values`."""
     first = _first_node(values)
     if first is None and dtype is None:
@@ -172,7 +174,7 @@ def alike(values: Sequence[Any], dtype: Any = None) -> list[Tensor]:
         return [convert_to_tensor(value, dtype) for value in values]
 
 
-def separately(*values: Any) -> list[Tensor]:
+def to_tensors(*values: Any) -> list[Tensor]:
     """Returns tensors of one graph, each with its own dtype."""
     with graph_of(values).as_default():
         return [convert_to_tensor(value) for value in values]
@@ -184,7 +186,7 @@ def graph_of(values: Sequence[Any]) -> Graph:
     graph = get_default_graph() if first is None else first.graph
     for value in values:
         if isinstance(value, Node):
-            graph._find(value)
+            graph.find(value)
     return graph
 
 
@@ -201,13 +203,13 @@ def _summands(tensor: Tensor, other: Any) -> list[Tensor]:
     if isinstance(other, Tensor):
         pair = [tensor, other]
     elif is_float(tensor.dtype) or _first_node([other]) is not None or not _holds_floats(other):
-        return alike([tensor, other])
+        return to_common_dtype([tensor, other])
     else:
-        pair = separately(tensor, other)
+        pair = to_tensors(tensor, other)
     dtype = next((x.dtype for x in pair if is_float(x.dtype)), None)
     if dtype is not None:
         pair = [x if is_float(x.dtype) else apply("cast", "Cast", x, dtype=dtype) for x in pair]
-    return alike(pair)
+    return to_common_dtype(pair)
 
 
 def _holds_floats(value: Any) -> bool:

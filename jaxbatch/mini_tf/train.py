@@ -91,11 +91,13 @@ class _Optimizer:
     def _slot(self, variable: Variable, role: str) -> Variable:
         """Returns state of the variable's shape, which starts at zero."""
         name = f"{variable.name}/{self._name}"
-        return self._kept((variable, role), name, lambda: zeros(variable.shape, variable.dtype))
+        return self._state_variable(
+            (variable, role), name, lambda: zeros(variable.shape, variable.dtype)
+        )
 
-    def _kept(self, key: tuple[Any, str], name: str, initial_value: Any) -> Variable:
+    def _state_variable(self, key: tuple[Any, str], name: str, initial_value: Any) -> Variable:
         if key not in self._state:
-            with get_default_graph()._within(op_prefix=""):
+            with get_default_graph().scoped(op_prefix=""):
                 self._state[key] = Variable(initial_value, trainable=False, name=name)
         return self._state[key]
 
@@ -152,7 +154,7 @@ class AdamOptimizer(_Optimizer):
         return [*updates, *(p.assign(p * betas[f"beta{n}"]) for n, p in enumerate(powers, 1))]
 
     def _power(self, beta: str) -> Variable:
-        return self._kept(
+        return self._state_variable(
             (get_default_graph(), beta), f"{beta}_power", lambda: self._settings_as("float32")[beta]
         )
 

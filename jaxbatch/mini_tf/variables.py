@@ -8,7 +8,14 @@ from jaxbatch.mini_tf.conversion import as_dtype, is_float, known_shape
 from jaxbatch.mini_tf.flow import AUTO_REUSE, group
 from jaxbatch.mini_tf.graphs import get_default_graph
 from jaxbatch.mini_tf.initial_values import random_uniform_initializer, zeros_initializer
-from jaxbatch.mini_tf.tensors import Operation, Tensor, alike, apply, convert_to_tensor, graph_of
+from jaxbatch.mini_tf.tensors import (
+    Operation,
+    Tensor,
+    apply,
+    convert_to_tensor,
+    graph_of,
+    to_common_dtype,
+)
 
 
 class Variable(Tensor):
@@ -29,13 +36,13 @@ class Variable(Tensor):
         dtype: Any = None,
     ) -> None:
         graph, name = graph_of([initial_value]), name or "Variable"
-        with graph._within(after=()):  # or reading it would run the block's dependencies
+        with graph.scoped(after=()):  # or reading it would run the block's dependencies
             value = initial_value() if callable(initial_value) else initial_value
             value = convert_to_tensor(value, dtype)
             if value.shape is None or None in value.shape:
                 raise ValueError(f"Variable {name!r} needs every size, but it starts as {value}.")
             super().__init__(graph, "variable", name, spec=(value.shape, value.dtype))
-        with graph._within(after=(), op_prefix=f"{self.name}/"):
+        with graph.scoped(after=(), op_prefix=f"{self.name}/"):
             params = {"shape": self.shape}
             self.initializer = Operation(graph, "initialize", "Assign", (self, value), params)
         self.initial_value, self.trainable = value, bool(trainable)
@@ -74,7 +81,7 @@ def assign_sub(ref: Variable, value: Any, *, name: str | None = None) -> Tensor:
 
 
 def _update(op: str, name: str, ref: Any, value: Any) -> Tensor:
-    return apply(op, name, *alike([require_variable(ref), value]), shape=ref.shape)
+    return apply(op, name, *to_common_dtype([require_variable(ref), value]), shape=ref.shape)
 
 
 def require_variable(value: Any) -> Variable:
@@ -98,9 +105,9 @@ def get_variable(
             start uniform in [0, 1), and others at 0.
     """
     graph = get_default_graph()
-    path, reuse = graph._scope.variable_prefix + name, graph._scope.reuse
+    path, reuse = graph.scope.variable_prefix + name, graph.scope.reuse
     shape = None if shape is None else known_shape(shape, f"Variable {path!r}")
-    variable = graph._shared.get(path)
+    variable = graph.shared_variables.get(path)
     if variable is not None and not reuse:
         raise ValueError(
             f"Variable {path!r} already exists. Choose another name, or share it under "
@@ -108,14 +115,14 @@ def get_variable(
         )
     if variable is None and reuse and reuse is not AUTO_REUSE:
         raise ValueError(f"Variable {path!r} does not exist yet. Use reuse=tf.AUTO_REUSE.")
-    with graph._within(after=(), op_prefix=f"{path}/Initializer/"):
+    with graph.scoped(after=(), op_prefix=f"{path}/Initializer/"):
         value = variable if variable is not None else _initial_value(initializer, shape, dtype)
         value = convert_to_tensor(value, dtype)
     if not compatible(value.shape, shape):
         raise ValueError(f"Variable {path!r} should have shape {shape}, but it gets {value}.")
     if variable is None:
-        with graph._within(op_prefix=""):
-            variable = graph._shared[path] = Variable(value, trainable, name=path)
+        with graph.scoped(op_prefix=""):
+            variable = graph.shared_variables[path] = Variable(value, trainable, name=path)
     return variable
 
 
