@@ -1,15 +1,25 @@
-"""Lists the files under folders, in an order that no file system or locale can change."""
+"""Turns paths, patterns and URLs into files, in an order that no system or locale can change."""
 
+import collections
+import glob
+import itertools
 import os
 import stat
 import unicodedata
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from jaxbatch import arguments
 from jaxbatch.errors import DataError
+from jaxbatch.storage import remote_listing
+from jaxbatch.storage.parallel import at_once
+from jaxbatch.storage.remote import StorageOptions as StorageOptions
+from jaxbatch.storage.stored_file import StoredFile
+from jaxbatch.storage.urls import expand_ranges, is_url, shown
 
 StrPath = str | os.PathLike[str]
+Paths = StrPath | Iterable[StrPath]
 
 # What operating systems leave in folders, besides names that begin with a dot.
 _CLUTTER = {
@@ -27,10 +37,11 @@ class File(NamedTuple):
     """A regular file."""
 
     name: str  # below the root, with "/" between folders, and the same on every system
-    path: str  # absolute, as the operating system spells it
+    path: str  # absolute, as the operating system spells it, or a URL without its secrets
     size: int
     real: str  # the same for all links to one file
     linked: bool  # whether a link leads to it
+    stored: StoredFile
 
 
 class Listing(NamedTuple):
@@ -39,21 +50,59 @@ class Listing(NamedTuple):
     root: str
     files: list[File]
     skipped: dict[str, str]
+    folders: Sequence[str] = ()  # the names of those directly below the root, even if empty
 
 
-def list_files(roots: StrPath | Iterable[StrPath]) -> Listing:
-    """Lists a folder and all below it, or several folders and files.
+def find_files(
+    paths: Paths, storage_options: StorageOptions = None, *, suffixes: tuple[str, ...] | None = None
+) -> list[StoredFile]:
+    """Returns the files that paths, patterns, URLs and folders name.
+
+    A list keeps its order, and what each item names is in order of name. A folder gives the files
+    below it that end in one of `suffixes`, in any case.
+    """
+
+    def files_of(path: str) -> list[StoredFile]:
+        if not is_url(path) and os.path.isfile(path):
+            return [find_file(path)]
+        listing, named = _list([path], storage_options)
+        wanted = [f for f in listing.files if named or f.name.lower().endswith(suffixes or "")]
+        if not wanted:
+            kind = f"{arguments.listed(suffixes)} " if suffixes else ""
+            raise DataError(f"{shown(path)!r} has no {kind}files. Check the path.")
+        return [file.stored for file in wanted]
+
+    given = _spelled_out(paths)
+    if not isinstance(paths, str | bytes | os.PathLike | Sequence):  # a set has no order
+        given.sort(key=portable_name)
+    found = at_once(files_of, given) if any(map(is_url, given)) else map(files_of, given)
+    files = [file for part in found for file in part]
+    counts = collections.Counter((file.path, file.location) for file in files)
+    if repeats := [path for (path, _), count in counts.items() if count > 1]:
+        raise ValueError(f"paths has {arguments.listed(repeats)} twice. Name each file once.")
+    return files
+
+
+def find_file(path: StrPath, storage_options: StorageOptions = None) -> StoredFile:
+    """Returns the one file at a path or URL."""
+    path = _text(path)
+    if is_url(path):
+        found = remote_listing.find(path, storage_options)
+        if found.is_file:
+            return found.files[0]
+    elif os.path.isfile(absolute := _absolute(path)):
+        return StoredFile.local(absolute, os.stat(absolute))
+    raise DataError(f"{shown(path)!r} is not a file. Check the path.")
+
+
+def list_files(roots: Paths, storage_options: StorageOptions = None) -> Listing:
+    """Lists a folder and all below it, or several folders, files and patterns.
 
     Links are followed. A folder that several paths lead to is listed once, under its real path if
-    that is among them. The root of several paths is the deepest folder that holds them all.
+    that is among them. The root of several paths is the deepest folder that holds them all, and
+    that of a pattern is the folder before its first wildcard.
     """
-    if isinstance(roots, str | bytes | os.PathLike) or not isinstance(roots, Iterable):
-        roots = [roots]
-    paths = sorted({_absolute(root) for root in roots}, key=portable_name)
-    if not paths:
-        raise DataError("The list of paths is empty. Name at least one folder or file.")
-    root = os.path.commonpath([p if os.path.isdir(p) else os.path.dirname(p) for p in paths])
-    return _walk(root, paths)
+    return _list(_spelled_out(roots), storage_options)[0]
 
 
 def portable_name(name: str) -> str:
@@ -62,10 +111,73 @@ def portable_name(name: str) -> str:
     return unicodedata.normalize("NFC", text).replace(os.sep, "/")
 
 
-def _absolute(root: StrPath) -> str:
-    if not isinstance(root, str | bytes | os.PathLike):
-        raise TypeError(f"A path must be a str or a PathLike, but this one is {root!r}.")
-    path = os.fsdecode(root)
+def _text(path: StrPath) -> str:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(f"A path must be a str or a PathLike, but this one is {path!r}.")
+    # A `UPath` holds a URL, and gives it only to `str`.
+    text = str(path) if is_url(str(path)) else os.fsdecode(path)
+    if text.startswith("file://"):
+        return text.removeprefix("file://")
+    return text if os.path.lexists(text) else os.path.expanduser(text)
+
+
+def _spelled_out(paths: Paths) -> list[str]:
+    if isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable):
+        paths = [paths]
+    texts = [_text(path) for path in paths]
+    if not texts:
+        raise DataError("The list of paths is empty. Name at least one folder or file.")
+    return [p for text in texts for p in ([text] if os.path.exists(text) else expand_ranges(text))]
+
+
+def _list(paths: list[str], options: StorageOptions) -> tuple[Listing, bool]:
+    """Also says whether the first path names files, rather than a folder."""
+    urls = [path for path in paths if is_url(path)]
+    if urls and len(urls) < len(paths):
+        raise DataError(f"{shown(urls[0])!r} is listed with local paths. Give only one kind.")
+    if urls:
+        found = at_once(lambda url: remote_listing.find(url, options), urls)
+        for url, part in zip(urls, found, strict=True):
+            if not part.files:
+                raise DataError(f"{shown(url)!r} does not exist, or has no files. Check the URL.")
+        return _list_remote(found), found[0].folder != shown(urls[0]).rstrip("/")
+    matches, folders = set(), []
+    for path in paths:
+        matched = [] if os.path.exists(path) else glob.glob(path, recursive=True)
+        matches |= {_absolute(match) for match in matched or [path]}
+        while matched and not os.path.isdir(path or os.curdir):
+            path = os.path.dirname(path)
+        folder = _absolute(path or os.curdir)
+        folders.append(folder if os.path.isdir(folder) else os.path.dirname(folder))
+    try:
+        root = os.path.commonpath([*folders, *matches])
+    except ValueError:  # They lie on two drives, so each name begins with its drive.
+        root = ""
+    return _walk(root, sorted(matches, key=portable_name)), not os.path.isdir(paths[0])
+
+
+def _list_remote(found: list[remote_listing.Found]) -> Listing:
+    levels = zip(*(part.folder.split("/") for part in found), strict=False)
+    root = "/".join(names[0] for names in itertools.takewhile(lambda n: len(set(n)) == 1, levels))
+    files, skipped = {}, {}
+    for part in found:
+        for file in part.files:
+            if not part.is_file and any(map(_is_hidden, file.path[len(part.folder) :].split("/"))):
+                skipped[file.path] = "hidden"
+            else:
+                name = unicodedata.normalize("NFC", file.path[len(root) :].lstrip("/"))
+                real = file.key if part.is_file and file.location != file.path else file.path
+                files[file.location, file.path] = File(
+                    name, file.path, file.size, real, False, file
+                )
+    return Listing(root, sorted(files.values(), key=lambda file: file[:2]), skipped)
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _CLUTTER
+
+
+def _absolute(path: str) -> str:
     if not os.path.exists(path):
         raise DataError(
             f"{path!r} does not exist (the working folder is {os.getcwd()!r}). Check the path."
@@ -106,19 +218,22 @@ def _walk(root: str, roots: list[str]) -> Listing:
                 f"{path!r} cannot be listed: {error.strerror}. Fix it or move it away."
             ) from error
         if stat.S_ISREG(status.st_mode):
-            files[path] = File(portable_name(path[prefix:]), path, status.st_size, real, linked)
+            name, stored = portable_name(path[prefix:]), StoredFile.local(path, status)
+            files[path] = File(name, path, status.st_size, real, linked, stored)
         elif stat.S_ISDIR(status.st_mode):
             first_path[real] = path
         else:
             skipped[path] = "not a regular file"
         for entry in sorted(entries, key=lambda entry: (portable_name(entry.name), entry.name)):
-            if entry.name.startswith(".") or entry.name.lower() in _CLUTTER:
+            if _is_hidden(entry.name):
                 skipped[entry.path] = "hidden"
             elif entry.is_symlink():
                 links.append(entry.path)
             else:
                 pending.append((entry.path, os.path.join(real, entry.name)))
-    return Listing(root, sorted(files.values()), skipped)
+    folders = [p for p in first_path.values() if p != root and os.path.dirname(p) == root]
+    names = sorted(portable_name(path[prefix:]) for path in folders)
+    return Listing(root, sorted(files.values()), skipped, names)
 
 
 def _real_parent(path: str) -> str:

@@ -81,6 +81,19 @@ def spans_of(offsets: Counts, places: Counts, sizes: Counts) -> Iterator[Span]:
     return zip(offsets.tolist(), places.tolist(), (places + sizes).tolist(), strict=True)
 
 
+def merged_spans(offsets: Counts, places: Counts, sizes: Counts) -> Iterator[Span]:
+    """Like `spans_of`, but joins each range to the one before if they touch on both sides.
+
+    >>> list(merged_spans(np.array([8, 12, 0]), np.array([0, 4, 8]), np.array([4, 4, 4])))
+    [(8, 0, 8), (0, 8, 12)]
+    """
+    apart = (np.diff(offsets) != sizes[:-1]) | (np.diff(places) != sizes[:-1])
+    if apart.all():
+        return spans_of(offsets, places, sizes)
+    firsts = np.flatnonzero(np.concatenate([[True], apart]))
+    return spans_of(offsets[firsts], places[firsts], np.add.reduceat(sizes, firsts))
+
+
 def _unreadable(path: str, error: OSError) -> DataError:
     return DataError(
         f"{path!r} cannot be read: {error.strerror or error}. Check the path and its permissions."

@@ -10,7 +10,7 @@ class Stamp(NamedTuple):
     """What writing to a file changes."""
 
     size: int
-    modified: int  # in nanoseconds
+    modified: int | str  # in nanoseconds, or what a remote store calls this version
 
 
 def stamp(file: str | os.PathLike[str] | int) -> Stamp | None:
@@ -25,7 +25,11 @@ def stamp(file: str | os.PathLike[str] | int) -> Stamp | None:
 def check_unchanged(path: str, earlier: Stamp | None, descriptor: int | None = None) -> None:
     """Raises unless the file still has its `earlier` stamp. Call it after a read."""
     if stamp(path if descriptor is None else descriptor) != earlier:
-        raise SourceError(
-            f"{path!r} was changed, cut short or removed after it was opened. "
-            "Make the source again."
-        )
+        raise changed(path)
+
+
+def changed(path: str) -> SourceError:
+    """Returns the error for a file that is not as it was."""
+    return SourceError(
+        f"{path!r} was changed, cut short or removed after it was opened. Make the source again."
+    )

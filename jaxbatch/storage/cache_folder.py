@@ -1,0 +1,218 @@
+"""The cache's folder: a file for each entry, shared by all of a user's processes without locks.
+
+An entry is written under another name and then renamed. Its bytes are cut into pages, each with a
+checksum, so that a few rows can be read and verified alone. An entry that is missing, cut or
+damaged is just a miss, so nothing needs to be synced.
+
+Version 1 of a file: the value's bytes, its description in JSON, and the description's length as 4
+bytes, in pages of 4,092 bytes (the last may be shorter). Each page is followed by its CRC-32,
+started from the first 32 bits of the file's name plus the page's number. Numbers are little-endian.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import threading
+import time
+import warnings
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxbatch.storage.local import READ_FLAGS, read_at
+from jaxbatch.storage.urls import is_url, shown
+
+Key = tuple[str | int, ...]
+Part = tuple[int, memoryview]  # an offset in an entry, and the buffer to fill from there
+
+DEFAULT_BYTES = 100 * 2**30
+_PAGE, _DATA = 4096, 4092
+_SURVEYS = 32  # other processes write too, so the folder is measured this often as it fills
+_ABANDONED_SECONDS = 3600  # a temporary file of this age was left by a killed process
+
+
+class CacheFolder:
+    """Keeps entries in a private folder inside `root`, which is made at the first write."""
+
+    def __init__(self, root: str | os.PathLike[str] | None) -> None:
+        if root is None:
+            caches = os.environ.get("XDG_CACHE_HOME") or os.path.join("~", ".cache")
+            root = os.environ.get("JAXBATCH_CACHE_DIR") or os.path.join(caches, "jaxbatch")
+        if not isinstance(root, str | os.PathLike):
+            raise TypeError(f"cache_dir must be a path, None or False, but it is {root!r:.80}.")
+        if is_url(root):
+            raise ValueError(f"cache_dir must be a local folder, but it is {shown(str(root))!r}.")
+        self.root = os.path.abspath(os.path.expanduser(root))
+        self._user = os.getuid() if hasattr(os, "getuid") else 0
+        self._path = os.path.join(self.root, f"entries-v1-{self._user}", "")
+        self._bound = _bound()
+        self._lock, self._born = threading.Lock(), time.time()
+        self._allowance = 0  # what may be written before the next survey
+        self._full_until = 0.0
+        self._private = self._unusable = False
+
+    def read(self, key: Key) -> Any:
+        """Returns an entry, or `None`."""
+        path, seed = self._locate(key)
+        if not (self._private or self._is_private()):
+            return None
+        try:
+            with open(path, "rb", buffering=0) as file:
+                data = _verified(memoryview(file.readall()), seed)
+            length = int.from_bytes(data[-4:], "little")
+            size, descr, shape = json.loads(data[-4 - length : -4])
+            if size + length + 4 != len(data):
+                return None
+            if descr is None:
+                return data[:size]
+            return np.ndarray(shape, np.lib.format.descr_to_dtype(descr), data)
+        except (OSError, ValueError, TypeError):
+            return None
+
+    def read_parts(self, key: Key, parts: Sequence[Part]) -> bool:
+        """Fills each part's buffer. Returns whether the entry is there and sound."""
+        if not (self._private or self._is_private()):
+            return False
+        path, seed = self._locate(key)
+        try:
+            descriptor = os.open(path, READ_FLAGS)
+            try:
+                for offset, room in parts:
+                    page, within = divmod(offset, _DATA)
+                    pages = memoryview(bytearray(-(-(within + len(room)) // _DATA) * _PAGE))
+                    count = read_at(descriptor, (pages,), page * _PAGE)
+                    data = memoryview(_verified(pages[:count], seed + page))
+                    room[:] = data[within : within + len(room)]
+            finally:
+                os.close(descriptor)
+        except (OSError, ValueError):
+            return False
+        return True
+
+    def write(self, key: Key, value: bytes | np.ndarray, displace: bool) -> None:
+        """Stores an entry if there is room. Only to `displace` does it evict this run's own."""
+        data = bytes_of(value)
+        kind = (None, None) if isinstance(value, bytes) else (_descr(value.dtype), value.shape)
+        description = json.dumps([len(data), *kind]).encode()
+        if not self._reserve((len(data) + len(description)) // _DATA * _PAGE + 2 * _PAGE, displace):
+            return
+        path, seed = self._locate(key)
+        temporary = f"{path}.{os.urandom(6).hex()}.tmp"
+        try:
+            with open(temporary, "xb", opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
+                _write_pages(file, data, description + len(description).to_bytes(4, "little"), seed)
+            os.replace(temporary, path)
+        except OSError:  # The disk is full, or somebody removed the folder.
+            self._allowance = 0
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(temporary)
+
+    def _locate(self, key: Key) -> tuple[str, int]:
+        text = "\0".join(map(str, key)).encode("utf-8", "surrogatepass")
+        name = hashlib.sha256(text).hexdigest()[:40]
+        return self._path + name, int(name[:8], 16)
+
+    def _is_private(self) -> bool:
+        """In a shared place such as /tmp, another user could have made the folder first."""
+        with contextlib.suppress(OSError):
+            status = os.lstat(os.path.dirname(self._path))
+            self._private = os.name == "nt" or (
+                status.st_uid == self._user and not status.st_mode & 0o022
+            )
+        return self._private
+
+    def _reserve(self, size: int, displace: bool) -> bool:
+        with self._lock:
+            if size > self._allowance and not self._unusable and time.time() >= self._full_until:
+                try:
+                    self._survey(size, displace)
+                except OSError as error:
+                    self._unusable = True
+                    warnings.warn(
+                        f"The cache folder {self._path!r} cannot be used: {error.strerror}. Pass "
+                        "another cache_dir, or cache_dir=False to do without one.",
+                        stacklevel=2,
+                    )
+            if size > self._allowance:
+                return False
+            self._allowance -= size
+            return True
+
+    def _survey(self, size: int, displace: bool) -> None:
+        """Measures the folder, and evicts the entries used longest ago to make an allowance."""
+        start = time.time()
+        os.makedirs(self.root, exist_ok=True)
+        os.makedirs(self._path, 0o700, exist_ok=True)
+        if not self._is_private():
+            raise PermissionError(0, "other users can write to it")
+        entries = []
+        for entry in list(os.scandir(self._path)):
+            with contextlib.suppress(OSError):  # another process may evict it meanwhile
+                status = entry.stat()
+                if entry.name.endswith(".tmp") and status.st_mtime < start - _ABANDONED_SECONDS:
+                    os.unlink(entry.path)
+                else:
+                    taken = -(-status.st_size // _PAGE) * _PAGE
+                    entries.append((max(status.st_atime, status.st_mtime), taken, entry.path))
+        total = sum(taken for _, taken, _ in entries)
+        bound = min(self._bound, (total + shutil.disk_usage(self._path).free) // 2)
+        wanted = max(size, bound // _SURVEYS) if size <= bound else 0
+        for used, taken, path in sorted(entries):
+            if total + wanted <= bound or (used >= self._born and not displace):
+                break
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+            total -= taken
+        self._allowance = min(max(wanted, bound // _SURVEYS), bound - total)
+        if size > self._allowance:  # Spend at most a hundredth of the time on looking again.
+            self._full_until = time.time() + 100 * (time.time() - start)
+
+
+def bytes_of(value: bytes | np.ndarray) -> memoryview:
+    """Returns the bytes of a value, in C order."""
+    if isinstance(value, np.ndarray):
+        return value.ravel().view(np.uint8).data
+    return memoryview(value)
+
+
+def _descr(dtype: np.dtype) -> Any:
+    if dtype.names is not None:
+        return np.lib.format.drop_metadata(dtype).descr
+    return dtype.str if np.dtype(dtype.str) == dtype else dtype.name  # as for bfloat16
+
+
+def _bound() -> int:
+    given = os.environ.get("JAXBATCH_CACHE_DIR_BYTES") or str(DEFAULT_BYTES)
+    if not given.isdecimal():
+        raise ValueError(f"JAXBATCH_CACHE_DIR_BYTES must be a whole number, but it is {given!r}.")
+    return int(given)
+
+
+def _write_pages(file: Any, data: memoryview, ending: bytes, seed: int) -> None:
+    whole, step = len(data) // _DATA * _DATA, 256 * _DATA
+    pieces = [data[start : min(start + step, whole)] for start in range(0, whole, step)]
+    for piece in [*pieces, memoryview(bytes(data[whole:]) + ending)]:
+        out: list[bytes | memoryview] = []
+        for start in range(0, len(piece), _DATA):
+            page = piece[start : start + _DATA]
+            out += page, zlib.crc32(page, seed).to_bytes(4, "little")
+            seed += 1
+        file.write(b"".join(out))
+
+
+def _verified(pages: memoryview, seed: int) -> bytes:
+    """Returns the pages without their checksums, or raises `ValueError`."""
+    found = []
+    for start in range(0, len(pages), _PAGE):
+        page = pages[start : start + _PAGE]
+        # Any bytes that are followed by their own CRC-32 have this one.
+        if zlib.crc32(page, seed) != 0x2144DF1C:
+            raise ValueError("A page is damaged.")
+        found.append(page[:-4])
+        seed += 1
+    return b"".join(found)

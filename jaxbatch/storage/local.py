@@ -1,0 +1,119 @@
+"""Reads parts of local files with ordinary read calls.
+
+Mapping the files would save the calls, but a mapped file that shrinks kills the process, and
+every page touched would count towards its memory.
+"""
+
+import contextlib
+import io
+import os
+import time
+from collections.abc import Callable, Sequence
+
+from jaxbatch.cancellation import check_cancelled
+from jaxbatch.errors import DataError, SourceError
+from jaxbatch.storage.spans import Span
+from jaxbatch.storage.stamps import Stamp, changed
+
+READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+_NO_WAIT = getattr(os, "RWF_NOWAIT", 0)  # only Linux has it
+_LARGEST_READ = 2**30  # macOS refuses 2 GiB or more
+_SLOW_SECONDS = 2e-4  # a byte that takes longer did not come from memory
+
+
+def read(
+    path: str, stamp: Stamp, buffer: memoryview, spans: Sequence[Span], *, wait: bool
+) -> Sequence[Span]:
+    """Fills spans of `buffer` from a file, and then checks the file's stamp.
+
+    Unless it is to `wait`, it stops at the first span that is not in the page cache, asks the
+    system to start on all the rest, and returns those. The disk then works on many at once.
+    """
+    check_cancelled()
+    try:
+        descriptor = os.open(path, READ_FLAGS)
+        try:
+            rest = spans if wait or not _NO_WAIT else _read_warm(descriptor, buffer, spans)
+            if rest and not wait and _NO_WAIT and _ask_ahead(descriptor, rest):
+                return rest
+            complete = not rest or fill(descriptor, buffer, rest)
+            check_descriptor(path, stamp, descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise unreadable(path, error) from error
+    if not complete:
+        raise past_the_end(path, stamp.size)
+    return ()
+
+
+def fill(descriptor: int, buffer: memoryview, spans: Sequence[Span]) -> bool:
+    """Fills each span of `buffer` with the open file's bytes. Returns whether it has them all."""
+    for offset, place, stop in spans:
+        while place < stop:
+            count = read_at(descriptor, (buffer[place : min(stop, place + _LARGEST_READ)],), offset)
+            if not count:
+                return False
+            offset, place = offset + count, place + count
+    return True
+
+
+def check_descriptor(path: str, stamp: Stamp, descriptor: int) -> None:
+    """Raises unless an open file has this stamp."""
+    status = os.fstat(descriptor)
+    if (status.st_size, status.st_mtime_ns) != stamp:
+        raise changed(path)
+
+
+def unreadable(path: str, error: OSError) -> DataError:
+    """Returns the error for a failed read. Only a lack of permission is one file's own fault."""
+    if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
+        return changed(path)
+    start = f"{path!r} cannot be read: {error.strerror or error}."
+    if isinstance(error, PermissionError):
+        return DataError(f"{start} Check its permissions.")
+    return SourceError(f"{start} Check the disk or the mount, and resume.")
+
+
+def past_the_end(path: str, size: int) -> DataError:
+    """Returns the error for a range that an unchanged file does not have."""
+    return DataError(
+        f"{path!r} ends at byte {size:,}, short of what its contents describe. Copy it again."
+    )
+
+
+def _read_warm(descriptor: int, buffer: memoryview, spans: Sequence[Span]) -> Sequence[Span]:
+    """Reads until a span would have to wait for the disk, and returns the spans that are left."""
+    done = 0
+    try:
+        for offset, place, stop in spans:
+            count = os.preadv(descriptor, (buffer[place:stop],), offset, _NO_WAIT)
+            if count != stop - place:
+                return [(offset + count, place + count, stop), *spans[done + 1 :]]
+            done += 1
+    except BlockingIOError:
+        pass
+    except OSError:  # This file system cannot tell, so the time that one byte takes has to.
+        start = time.perf_counter()
+        os.pread(descriptor, 1, spans[done][0])
+        if time.perf_counter() - start < _SLOW_SECONDS and fill(descriptor, buffer, spans[done:]):
+            return ()
+    return spans[done:]
+
+
+def _ask_ahead(descriptor: int, spans: Sequence[Span]) -> bool:
+    with contextlib.suppress(OSError):
+        for offset, place, stop in spans:
+            if place < stop:  # a length of 0 would mean all the rest of the file
+                os.posix_fadvise(descriptor, offset, stop - place, os.POSIX_FADV_WILLNEED)
+        return True
+    return False
+
+
+def _seek_and_read(descriptor: int, buffers: tuple[memoryview], offset: int) -> int:
+    with io.FileIO(descriptor, closefd=False) as file:
+        file.seek(offset)
+        return file.readinto(buffers[0])
+
+
+read_at: Callable[..., int] = getattr(os, "preadv", _seek_and_read)  # Windows lacks it

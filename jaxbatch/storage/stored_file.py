@@ -1,0 +1,177 @@
+"""A file, local or remote, as it was when it was listed. A read gives those bytes or an error."""
+
+import dataclasses
+import hashlib
+import io
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import UInt8
+
+from jaxbatch.cancellation import check_cancelled
+from jaxbatch.storage import fetching, local
+from jaxbatch.storage.cache import Cache
+from jaxbatch.storage.remote import Store
+from jaxbatch.storage.spans import Counts, Span, merged_spans
+from jaxbatch.storage.stamps import Stamp, check_unchanged
+
+_OWN_CACHE_BYTES = 2**24  # for the headers that a library reads from a remote file, bit by bit
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class StoredFile:
+    """Holds no handle, so it can be pickled and used by many threads.
+
+    Every read raises `SourceError` if the file has changed or gone, or its store is down. A
+    `cache` is used only for a remote file, since the system already caches local ones.
+    """
+
+    path: str  # absolute, or a URL without its secrets
+    stamp: Stamp
+    # A copy can keep a local file's stamp, but not the time at which its inode last changed.
+    inode_changed: int = dataclasses.field(default=0, repr=False, compare=False)
+    store: Store | None = dataclasses.field(default=None, repr=False, compare=False)
+    location: str = dataclasses.field(default="", repr=False)  # in the store; may hold secrets
+
+    @classmethod
+    def local(cls, path: str, status: os.stat_result) -> "StoredFile":
+        """Returns the file at an absolute path, given what `os.stat` says of it."""
+        return cls(path, Stamp(status.st_size, status.st_mtime_ns), status.st_ctime_ns)
+
+    @property
+    def size(self) -> int:
+        """Its bytes."""
+        return self.stamp.size
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether it was named by a URL."""
+        return self.store is not None
+
+    @property
+    def key(self) -> str:
+        """Stands for this version of this file in the keys of a cache."""
+        parts = ascii((self.path, self.location, *self.stamp, self.inode_changed))
+        return hashlib.sha256(parts.encode()).hexdigest()[:32]
+
+    def check(self) -> None:
+        """Raises unless the file is as it was."""
+        if self.store is None:
+            check_unchanged(self.path, self.stamp)
+        else:
+            self.store.check(self.location, self.path, self.stamp)
+
+    def read(self, start: int = 0, stop: int | None = None, cache: Cache | None = None) -> bytes:
+        """Returns the bytes that slicing the whole file would."""
+        start, stop, _ = slice(start, stop).indices(self.size)
+        data = bytearray(max(stop - start, 0))
+        self.read_into(memoryview(data), [(start, 0, len(data))], cache)
+        return bytes(data)
+
+    def read_ranges(
+        self, offsets: Counts, sizes: Counts, cache: Cache | None = None
+    ) -> UInt8[np.ndarray, " total"]:
+        """Returns the ranges, end to end."""
+        ends = np.cumsum(sizes, dtype=np.int64)
+        out = np.empty(ends[-1] if len(ends) else 0, np.uint8)
+        self.read_into(out.data, merged_spans(offsets, ends - sizes, sizes), cache)
+        return out
+
+    def read_into(
+        self, buffer: memoryview, spans: Iterable[Span], cache: Cache | None = None
+    ) -> None:
+        """Fills each span of `buffer`."""
+        read_all([Read(self, buffer, spans)], cache)
+
+    def open(
+        self, cache: Cache | None = None, buffer_size: int = io.DEFAULT_BUFFER_SIZE
+    ) -> io.BufferedReader:
+        """Returns a seekable file object, for one thread at a time."""
+        return io.BufferedReader(_Reader(self, cache), buffer_size)
+
+
+class Read(NamedTuple):
+    """The spans of a buffer that are to be filled from a file."""
+
+    file: StoredFile
+    buffer: memoryview
+    spans: Iterable[Span]
+
+
+def read_all(reads: Iterable[Read], cache: Cache | None = None) -> None:
+    """Does many reads, and waits for a cold disk or a remote store for all of them at once."""
+    cold, remote = [], []
+    for file, buffer, spans in reads:
+        if file.store is not None:
+            source = fetching.Object(file.store, file.location, file.path, file.stamp, file.key)
+            remote.append((source, buffer, list(spans)))
+        elif rest := local.read(file.path, file.stamp, buffer, list(spans), wait=False):
+            cold.append((file, buffer, rest))
+    if remote:
+        fetching.read(remote, cache)
+    for file, buffer, rest in cold:
+        local.read(file.path, file.stamp, buffer, rest, wait=True)
+
+
+def read_whole(files: Sequence[StoredFile], cache: Cache | None = None) -> list[bytes]:
+    """Returns the bytes of each file."""
+    reads = [Read(file, memoryview(bytearray(file.size)), [(0, 0, file.size)]) for file in files]
+    read_all(reads, cache)
+    return [bytes(read.buffer) for read in reads]
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, file: StoredFile, cache: Cache | None) -> None:
+        self._file, self._cache, self._position, self.name = file, cache, 0, file.path
+        self._descriptor: int | None = None
+        if file.is_remote:
+            self._own_cache = Cache(_OWN_CACHE_BYTES, False)
+            return
+        try:
+            self._descriptor = os.open(file.path, local.READ_FLAGS)
+        except OSError as error:
+            raise local.unreadable(file.path, error) from error
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        position = offset + (0, self._position, self._file.size)[whence]
+        if position < 0:
+            raise OSError("Cannot seek to before the start of a file.")  # as zipfile expects
+        self._position = position
+        return position
+
+    def readall(self) -> bytes:
+        data = bytearray(max(self._file.size - self._position, 0))
+        self.readinto(data)
+        return bytes(data)
+
+    def readinto(self, buffer: Any, /) -> int:
+        file, room = self._file, memoryview(buffer).cast("B")
+        count = max(min(len(room), file.size - self._position), 0)
+        spans = [(self._position, 0, count)]
+        if self._descriptor is None:
+            own = self._own_cache if count < fetching.BLOCK_BYTES else None
+            file.read_into(room, spans, self._cache or own)
+        else:
+            check_cancelled()
+            try:
+                complete = local.fill(self._descriptor, room, spans)
+                local.check_descriptor(file.path, file.stamp, self._descriptor)
+            except OSError as error:
+                raise local.unreadable(file.path, error) from error
+            if not complete:
+                raise local.past_the_end(file.path, file.size)
+        self._position += count
+        return count
+
+    def close(self) -> None:
+        if self._descriptor is not None and not self.closed:
+            os.close(self._descriptor)
+        super().close()

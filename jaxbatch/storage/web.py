@@ -1,0 +1,76 @@
+"""Requests to a web server, on the session of fsspec's HTTP file system.
+
+fsspec's own calls drop the reply's status and headers. Those say which bytes came, and from which
+version of the file, and they tell an outage from a missing file.
+"""
+
+import asyncio
+import re
+from collections.abc import Coroutine
+from concurrent import futures
+from typing import Any, TypeVar
+
+from jaxbatch.storage.parallel import POLL_SECONDS, check_wanted
+
+T = TypeVar("T")
+Info = dict[str, Any]
+
+_SILENT_SECONDS = 30
+_CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)")
+
+
+class BadReply(Exception):
+    """A reply was short, or held other bytes than were asked for."""
+
+
+def info(system: Any, url: str) -> Info:
+    """Returns a file's size and version. It uses GET, since a signed URL allows nothing else."""
+    return _wait(system, _get(system, url, 0, 1, measure=True))[1]
+
+
+def get(system: Any, url: str, start: int, stop: int) -> tuple[bytes, Info]:
+    """Returns a range of a file, and what the same reply says of the file."""
+    return _wait(system, _get(system, url, start, stop, measure=False))
+
+
+def _wait(system: Any, request: Coroutine[Any, Any, T]) -> T:
+    future = asyncio.run_coroutine_threadsafe(request, system.loop)
+    try:
+        while not futures.wait([future], POLL_SECONDS).done:
+            check_wanted()
+        return future.result()
+    finally:
+        future.cancel()
+
+
+async def _get(system: Any, url: str, start: int, stop: int, measure: bool) -> tuple[bytes, Info]:
+    import aiohttp
+
+    options = dict(system.kwargs)
+    wanted = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+    options["headers"] = {**options.get("headers", {}), **wanted}
+    if "timeout" not in system.client_kwargs:
+        limit = aiohttp.ClientTimeout(sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
+        options.setdefault("timeout", limit)
+    session = await system.set_session()
+    async with session.get(system.encode_url(url), auto_decompress=False, **options) as reply:
+        found = {key: reply.headers.get(key) for key in ("ETag", "Last-Modified")}
+        found |= {"type": "file", "page": reply.content_type == "text/html"}
+        if measure and reply.status == 416:  # not even one byte
+            return b"", found | {"size": 0}
+        reply.raise_for_status()
+        if reply.status == 206:
+            given = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))
+            if given is None or given[1] is None or int(given[1]) > start:
+                raise BadReply
+            position, size = int(given[1]), None if given[2] == "*" else int(given[2])
+        else:  # The server ignored the range, and is sending the whole file.
+            position, size = 0, reply.content_length
+        count_all = measure and size is None and reply.status != 206
+        pieces = []
+        async for piece in reply.content.iter_any():
+            pieces.append(piece[max(start - position, 0) : max(stop - position, 0)])
+            position += len(piece)
+            if position >= stop and not count_all:
+                break
+        return b"".join(pieces), found | {"size": position if count_all else size}
