@@ -1,7 +1,6 @@
 """Picks the subcommand, and turns its errors into one message and an exit status."""
 
 import argparse
-import re
 import sys
 from collections.abc import Sequence
 from concurrent.futures import BrokenExecutor
@@ -26,9 +25,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         options.pop("run")(**options)
     except (DataError, OSError, ImportError, BrokenExecutor) as error:
-        return _fail(_with_flags(str(error), list(options)), _BAD_DATA)
+        return _fail(str(error), _BAD_DATA)
     except ValueError as error:
-        return _fail(_with_flags(str(error), list(options)), _BAD_USAGE)
+        return _fail(str(error), _BAD_USAGE)
     except KeyboardInterrupt:
         kept = " Finished files are whole, and a rerun keeps them." if "out" in options else ""
         return _fail(f"Interrupted.{kept}", _INTERRUPTED)
@@ -38,14 +37,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         super().error(escaped(message))  # it repeats stray arguments, which may be file names
-
-
-def _with_flags(message: str, options: list[str]) -> str:
-    """Spells an argument such as `max_length` as the command line does."""
-    for name in options:
-        if "_" in name:
-            message = re.sub(rf"(?<!\S){name}(?!\S)", "--" + name.replace("_", "-"), message)
-    return message
 
 
 def _fail(message: str, status: int) -> int:

@@ -67,6 +67,9 @@ def add_parser(commands: Any) -> None:
         default="auto",
         help="what a record is (default: jsonl or lines, by each file's name and first line)",
     )
+    groups["corpus"].add_argument(
+        "--encoding", metavar="NAME", help="of files without a byte-order mark (default: utf-8)"
+    )
     groups["instances"].add_argument(
         "--max-context",
         type=int,

@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxbatch import arguments
 from jaxbatch.corpus import contexts
-from jaxbatch.corpus.draws import Draws
+from jaxbatch.corpus.choices import RandomChoices
 from jaxbatch.corpus.epoch_file import as_json, open_epoch_file
 from jaxbatch.corpus.instances import Builder, Instance, spelled_out
 from jaxbatch.corpus.parsing import Table, parse
@@ -60,7 +60,7 @@ class ContextSampler:
     """Chooses the contexts of an example whose `.context` is its tokenized `(before, after)`."""
 
     def __init__(self, seed: int | str = 0) -> None:
-        self._draws = Draws(seed)
+        self.choices = RandomChoices(seed)
 
     def __call__(
         self, example: Any, max_context_length: int, context_sample_strategy: str = "nearest"
@@ -68,7 +68,7 @@ class ContextSampler:
         most = arguments.integer("max_context_length", max_context_length, 1)
         strategy = arguments.choice("context strategy", context_sample_strategy, CONTEXTS)
         before, after = example.context
-        return iter(contexts.choose(strategy, before, after, most, self._draws, list))
+        return iter(contexts.choose(strategy, before, after, most, self.choices, list))
 
 
 class Example:
@@ -94,10 +94,12 @@ class TableDatabase(Sequence[Example]):
     A bad line is reported on standard error and left out.
     """
 
-    def __init__(self, inputs: StrPath | Iterable[StrPath], tokenizer: Any) -> None:
+    def __init__(
+        self, inputs: StrPath | Iterable[StrPath], tokenizer: Any, *, encoding: str | None = None
+    ) -> None:
         self._tokenizer = load_tokenizer(tokenizer)
         self._records: list[Record] = []
-        for record in Corpus(inputs, "jsonl"):
+        for record in Corpus(inputs, "jsonl", encoding):
             try:
                 _table(record)
                 self._records.append(record)
@@ -123,7 +125,7 @@ class InputFormatter:
     ) -> list[Instance]:
         assert self._recipe.max_context is not None
         found = list(context_sampler(example, self._recipe.max_context, self._recipe.context))
-        instances = self._builder.with_contexts(example.columns, found, context_sampler._draws)
+        instances = self._builder.with_contexts(example.columns, found, context_sampler.choices)
         return [spelled_out(instance, self._tokenizer) for instance in instances]
 
     def remove_unecessary_instance_entries(self, instance: Instance) -> None:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from jaxbatch.corpus.draws import Draws
+from jaxbatch.corpus.choices import RandomChoices
 
 Sentence = TypeVar("Sentence")
 Token = TypeVar("Token")
@@ -15,14 +15,14 @@ def choose(
     before: Sequence[Sentence],
     after: Sequence[Sentence],
     most: int,
-    draws: Draws,
+    choices: RandomChoices,
     encode: Callable[[Sequence[Sentence]], Sequence[list[Token]]],
 ) -> list[list[Token]]:
     """Returns one or more contexts of at most `most` tokens. Only the side in use is encoded."""
     if strategy == "windows":
         return _windows(encode([*before, *after]), most)
     join = itertools.chain.from_iterable
-    if before and (not after or draws.random() < 0.5):
+    if before and (not after or choices.random() < 0.5):
         return [list(join(encode(before)))[-most:]]
     return [list(join(encode(after)))[:most]]
 

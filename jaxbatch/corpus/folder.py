@@ -14,10 +14,11 @@ from jaxbatch.storage.atomic import replacing
 CONFIG_VERSION = 1
 SPLITS = ("train", "dev")
 _NAME = re.compile(r"epoch_(\d+)\.shard(\d+)\.h5")
+_TEMPORARY = re.compile(r"\.\w+\.shard(\d+)\..+\.tmp")
 _STAMP = "prepare"  # the attribute in which a shard says how it was made
 
 
-class Shard(NamedTuple):
+class ShardSummary(NamedTuple):
     """A finished shard."""
 
     path: Path
@@ -27,7 +28,7 @@ class Shard(NamedTuple):
     reused: bool
 
 
-class Folder:
+class OutputFolder:
     """The place of one run's files.
 
     Args:
@@ -60,17 +61,27 @@ class Folder:
         for split in SPLITS:
             (self._root / split).mkdir(parents=True, exist_ok=True)
 
-    def stamp(self, shard: Shard) -> dict[str, str]:
+    def remove_leftovers(self, rank: int, world_size: int) -> None:
+        """Removes a killed run's temporary files, but none that another rank may be writing."""
+        for path in [path for split in SPLITS for path in (self._root / split).glob(".*.tmp")]:
+            # The remainder gives an owner to the files of a run that had more ranks.
+            if (name := _TEMPORARY.fullmatch(path.name)) and int(name[1]) % world_size == rank:
+                path.unlink(missing_ok=True)
+        if world_size == 1:  # every rank writes this file
+            for path in self._root.glob(".config.json.*.tmp"):
+                path.unlink(missing_ok=True)
+
+    def stamp(self, shard: ShardSummary) -> dict[str, str]:
         """The attributes from which `finished` knows the shard again."""
         counts = {name: getattr(shard, name) for name in ("instances", "tokens", "bad_records")}
         return {_STAMP: json.dumps({"fingerprint": self._fingerprint, **counts})}
 
-    def finished(self, path: Path) -> Shard | None:
+    def finished(self, path: Path) -> ShardSummary | None:
         try:
             with h5py.File(path, "r") as file:  # which fails on a truncated one
                 stamp = json.loads(file.attrs[_STAMP])
             if stamp.pop("fingerprint") == self._fingerprint:
-                return Shard(path, **stamp, reused=True)
+                return ShardSummary(path, **stamp, reused=True)
         except (OSError, KeyError, RuntimeError, TypeError, ValueError):
             pass
         return None

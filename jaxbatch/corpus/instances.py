@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jaxbatch.corpus import contexts
-from jaxbatch.corpus.draws import Draws
+from jaxbatch.corpus.choices import RandomChoices
 from jaxbatch.corpus.parsing import Column, Table
 from jaxbatch.corpus.recipe import Recipe
 from jaxbatch.corpus.tokenizer import Tokenizer
@@ -36,24 +36,24 @@ class Builder:
         self._bar, text, real = tokenizer.encode(["|", "text", "real"])
         self._types = {"text": text, "real": real}
 
-    def build(self, item: Table | str, draws: Draws) -> list[Instance]:
+    def build(self, item: Table | str, choices: RandomChoices) -> list[Instance]:
         recipe, encode = self._recipe, self._tokenizer.encode
         if isinstance(item, str):
             parts = contexts.pieces(encode([item])[0], recipe.max_length - 2)
-            return [self._instance(part, [], draws) for part in parts]
+            return [self._instance(part, [], choices) for part in parts]
         assert recipe.max_context is not None
         found = contexts.choose(
-            recipe.context, item.before, item.after, recipe.max_context, draws, encode
+            recipe.context, item.before, item.after, recipe.max_context, choices, encode
         )
-        return self.with_contexts(item.columns, found, draws)
+        return self.with_contexts(item.columns, found, choices)
 
     def with_contexts(
-        self, columns: Sequence[Column], found: Sequence[list[int]], draws: Draws
+        self, columns: Sequence[Column], found: Sequence[list[int]], choices: RandomChoices
     ) -> list[Instance]:
         """Makes an instance for each context, each with values of its own."""
         columns = columns[: self._recipe.max_length // 4]  # a cell has 4 tokens or more
         # All values are drawn before any mask, so they are the same with and without masks.
-        values = [draws.one(c.values) if c.values else "" for _ in found for c in columns]
+        values = [choices.one(c.values) if c.values else "" for _ in found for c in columns]
         texts = list(dict.fromkeys(text for text in [c.name for c in columns] + values if text))
         ids = dict(zip(texts, self._tokenizer.encode(texts), strict=True))
         ids[""] = []
@@ -62,12 +62,12 @@ class Builder:
             self._instance(
                 context,
                 [_Cell(ids[c.name], self._types[c.type], ids[next(drawn)][:most]) for c in columns],
-                draws,
+                choices,
             )
             for context in found
         ]
 
-    def _instance(self, context: list[int], cells: list[_Cell], draws: Draws) -> Instance:
+    def _instance(self, context: list[int], cells: list[_Cell], choices: RandomChoices) -> Instance:
         tokens, bar = [self._cls, *context, self._sep], self._bar
         headings: list[list[int]] = []  # the places of each column's name and type
         for name, kind, value in cells:
@@ -82,14 +82,14 @@ class Builder:
             kind_stop = min(kind_start + len(kind), len(tokens))
             headings.append([*range(start, start + len(name)), *range(kind_start, kind_stop)])
             tokens.append(self._sep)
-        positions = self._targets(len(context), headings, draws) if self._recipe.masks else []
+        positions = self._targets(len(context), headings, choices) if self._recipe.masks else []
         labels = [tokens[place] for place in positions]
         for place in positions:
-            chance = draws.random()
+            chance = choices.random()
             if chance < 0.8:
                 tokens[place] = self._mask
             elif chance < 0.9:
-                tokens[place] = draws.one(self._tokenizer.ordinary)
+                tokens[place] = choices.one(self._tokenizer.ordinary)
         return {
             "token_ids": tokens,
             "segment_a_length": len(context) + 2,
@@ -97,12 +97,14 @@ class Builder:
             "masked_lm_label_ids": labels,
         }
 
-    def _targets(self, context_length: int, headings: list[list[int]], draws: Draws) -> list[int]:
+    def _targets(
+        self, context_length: int, headings: list[list[int]], choices: RandomChoices
+    ) -> list[int]:
         """Under the cap, columns come first, but leave the context one token."""
         recipe, cap = self._recipe, self._recipe.max_predictions
         # Rounded first, or 0.2 x 15 would be a little over 3.
         count = max(1, math.ceil(round(recipe.column_mask_rate * len(headings), 9)))
-        places = [place for heading in draws.some(headings, count) for place in heading]
+        places = [place for heading in choices.some(headings, count) for place in heading]
         del places[max(cap - (context_length > 0), 1) :]
         count = min(max(1, round(recipe.mask_rate * context_length)), cap - len(places))
-        return sorted(places + draws.some(range(1, context_length + 1), count))
+        return sorted(places + choices.some(range(1, context_length + 1), count))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from jaxbatch.corpus.records import MAX_CHARACTERS, Record
 from jaxbatch.errors import DataError
+from jaxbatch.storage.text import ENCODING_ADVICE
 
 # Numbers stay as they were written, and NaN is how pandas writes a missing cell.
 _DECODER = json.JSONDecoder(
@@ -36,7 +37,9 @@ def parse(record: Record) -> Table | str:
     if text is None:
         raise DataError(f"it has over {MAX_CHARACTERS:,} characters. Split it.")
     if not _is_unicode(text):
-        raise DataError("it is not UTF-8 text. Save the file as UTF-8, plain or gzipped.")
+        raise DataError(
+            f"it has bytes that are not text in the file's encoding. {ENCODING_ADVICE}."
+        )
     if "\0" in text:
         raise DataError("it holds a zero byte, as binary or damaged files do. Remove it.")
     if not record.is_json:

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxbatch import arguments
-from jaxbatch.corpus.folder import Folder, Shard
+from jaxbatch.corpus.folder import OutputFolder, ShardSummary
 from jaxbatch.corpus.instances import Builder
 from jaxbatch.corpus.recipe import DEV_SHARE, MAX_BAD_SHARE, MAX_DEV_RECORDS, Recipe, share
 from jaxbatch.corpus.records import Corpus
 from jaxbatch.corpus.run import Run
-from jaxbatch.corpus.tasks import Plan
+from jaxbatch.corpus.tasks import RankShare
 from jaxbatch.corpus.tokenizer import load_tokenizer
 from jaxbatch.corpus.workers import pool
 from jaxbatch.errors import DataError
@@ -30,7 +30,7 @@ class Summary(NamedTuple):
 
     records: int
     bad_records: int
-    shards: list[Shard]
+    shards: list[ShardSummary]
     config: dict[str, Any]
 
 
@@ -40,6 +40,7 @@ def prepare(
     *,
     tokenizer: Any,
     format: str = "auto",
+    encoding: str | None = None,
     epochs: int = 1,
     seed: int = 0,
     dev_share: float = DEV_SHARE,
@@ -62,6 +63,7 @@ def prepare(
         out: The folder to write to.
         tokenizer: A `tokenizer.json`, a name on the Hugging Face Hub, or a `tokenizers.Tokenizer`.
         format: `"jsonl"`, `"lines"` or `"paragraphs"`. `"auto"` looks at each file.
+        encoding: That of the files without a byte-order mark, by default UTF-8.
         epochs: The training shards to write, each with its own cells and masks.
         seed: Decides the dev split, the cells, the contexts and the masks.
         dev_share: The share of the records that go to dev, up to 100,000.
@@ -93,7 +95,7 @@ def prepare(
     workers = arguments.integer("workers", workers, 1, 1_024)
 
     inputs = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
-    corpus = Corpus(inputs, format)
+    corpus = Corpus(inputs, format, encoding)
     _check_apart(inputs, Path(out))
     encoder = load_tokenizer(tokenizer)
     Builder(encoder, how)  # refuses an unsuitable tokenizer before the corpus is read
@@ -104,19 +106,22 @@ def prepare(
             f"from 1 to {MAX_SIZE:,}."
         )
     dev_records = min(int(round(records * dev_share, 6)), MAX_DEV_RECORDS)
-    plan = Plan(encoder.packed, how, seed, records, dev_records, rank, world_size)
+    own = RankShare(encoder.packed, how, seed, records, dev_records, rank, world_size)
     settings = {
         **dataclasses.asdict(how),
-        **{name: getattr(plan, name) for name in ("seed", "world_size", "records", "dev_records")},
+        **{name: getattr(own, name) for name in ("seed", "world_size", "records", "dev_records")},
         "corpus_sha256": corpus_hash,
         "tokenizer_sha256": hashlib.sha256(zlib.decompress(encoder.packed)).hexdigest(),
     }
-    folder = Folder(Path(out), settings)
+    if encoder.revision > 1:
+        settings["tokenizer_revision"] = encoder.revision
+    folder = OutputFolder(Path(out), settings)
     folder.claim(epochs, world_size)
+    folder.remove_leftovers(rank, world_size)
 
-    shards: list[Shard] = []
+    shards: list[ShardSummary] = []
     with pool(executor, workers) as running:
-        run = Run(corpus, plan, folder, running, workers, max_bad_share, progress)
+        run = Run(corpus, own, folder, running, workers, max_bad_share, progress)
         for epoch in range(epochs):
             shards += run.epoch(epoch)
     config = {
@@ -129,7 +134,7 @@ def prepare(
         **settings,
     }
     bad = sum(shard.bad_records for shard in shards[:2])  # epoch 0 has each record once
-    return Summary(len(plan.own), bad, shards, folder.write_config(config))
+    return Summary(len(own.numbers), bad, shards, folder.write_config(config))
 
 
 def _check_apart(inputs: list[StrPath], out: Path) -> None:

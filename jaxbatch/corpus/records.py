@@ -2,17 +2,17 @@
 
 import hashlib
 import itertools
-import os
 import re
 from collections.abc import Iterable, Iterator
 from typing import IO, NamedTuple
 
 from jaxbatch import arguments
 from jaxbatch.corpus.recipe import FORMATS
-from jaxbatch.errors import DataError
+from jaxbatch.errors import DataError, SourceError
 from jaxbatch.progress import Progress
 from jaxbatch.storage.listing import StrPath, list_files
-from jaxbatch.storage.text import open_text
+from jaxbatch.storage.stamps import stamp
+from jaxbatch.storage.text import checked_encoding, open_text
 
 MAX_CHARACTERS = 4_000_000
 
@@ -35,7 +35,10 @@ class Record(NamedTuple):
 class Corpus:
     """The records of files, and of the files below folders, in order of name."""
 
-    def __init__(self, inputs: StrPath | Iterable[StrPath], format: str = "auto") -> None:
+    def __init__(
+        self, inputs: StrPath | Iterable[StrPath], format: str = "auto", encoding: str | None = None
+    ) -> None:
+        self._encoding = checked_encoding(encoding)
         self._format = arguments.choice("format", format, FORMATS)
         listing = list_files(inputs)
         self.paths = [file.path for file in listing.files]
@@ -45,11 +48,12 @@ class Corpus:
                 f"Found no regular file in {inputs!r}. Name files or folders; a pipe will not "
                 "do, since the corpus is read more than once."
             )
-        self._versions = [_version(path) for path in self.paths]
+        self._stamps = [stamp(path) for path in self.paths]
 
     def __iter__(self) -> Iterator[Record]:
         for path in self.paths:
-            with open_text(path) as file:
+            # A byte that does not decode then spoils only its own record.
+            with open_text(path, self._encoding, "surrogateescape") as file:
                 yield from self._records(path, _lines(file))
 
     def survey(self, progress: bool) -> tuple[int, str]:
@@ -62,9 +66,11 @@ class Corpus:
         return count, digest.hexdigest()
 
     def check_unchanged(self) -> None:
-        for path, version in zip(self.paths, self._versions, strict=True):
-            if _version(path) != version:
-                raise DataError(f"{path!r} changed while it was read. Run again once it is whole.")
+        for path, earlier in zip(self.paths, self._stamps, strict=True):
+            if stamp(path) != earlier:
+                raise SourceError(
+                    f"{path!r} changed while it was read. Run again once it is whole."
+                )
 
     def _records(self, path: str, lines: Iterator[tuple[int, str | None]]) -> Iterator[Record]:
         if self._format == "paragraphs":
@@ -87,8 +93,8 @@ def _lines(file: IO[str]) -> Iterator[tuple[int, str | None]]:
         if not line:
             return
         if len(line) <= MAX_CHARACTERS or line.endswith("\n"):
-            # Files joined end to end keep their byte-order marks, and DOS ended one with Ctrl-Z.
-            yield number, line.strip().strip("\ufeff\x1a").strip()
+            # Files joined end to end keep their byte-order marks.
+            yield number, line.strip().strip("\ufeff").strip()
             continue
         yield number, None
         while line and not line.endswith("\n"):
@@ -103,8 +109,3 @@ def _paragraph(path: str, lines: Iterator[tuple[int, str | None]]) -> Record:
             return Record(path, first[0], False, None)
         parts.append(text)
     return Record(path, first[0], False, " ".join(parts))
-
-
-def _version(path: str) -> tuple[int, int]:
-    status = os.stat(path)
-    return status.st_size, status.st_mtime_ns

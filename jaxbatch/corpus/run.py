@@ -9,10 +9,10 @@ from concurrent.futures import Executor
 from pathlib import Path
 
 from jaxbatch.corpus.epoch_file import EpochFile, as_json, open_epoch_file
-from jaxbatch.corpus.folder import SPLITS, Folder, Shard
+from jaxbatch.corpus.folder import SPLITS, OutputFolder, ShardSummary
 from jaxbatch.corpus.instances import Instance, spelled_out
 from jaxbatch.corpus.records import Corpus
-from jaxbatch.corpus.tasks import Plan
+from jaxbatch.corpus.tasks import RankShare
 from jaxbatch.corpus.tokenizer import unpack
 from jaxbatch.corpus.workers import in_order
 from jaxbatch.errors import DataError
@@ -27,18 +27,18 @@ class Run:
     """One rank's work."""
 
     corpus: Corpus
-    plan: Plan
-    folder: Folder
+    share: RankShare
+    folder: OutputFolder
     executor: Executor | None
     workers: int
     max_bad_share: float
     progress: bool
     _reported: set[str] = dataclasses.field(default_factory=set)  # splits that have had a pass
 
-    def epoch(self, epoch: int) -> list[Shard]:
+    def epoch(self, epoch: int) -> list[ShardSummary]:
         """Returns the epoch's shards, after writing those that are not finished."""
         splits = SPLITS if epoch == 0 else ("train",)
-        paths = {split: self.folder.path(split, epoch, self.plan.rank) for split in splits}
+        paths = {split: self.folder.path(split, epoch, self.share.rank) for split in splits}
         shards = {s: shard for s in splits if (shard := self.folder.finished(paths[s]))}
         bad = {split: shards[split].bad_records if split in shards else 0 for split in splits}
         self._check(bad)
@@ -52,19 +52,21 @@ class Run:
             if files:
                 self._fill(epoch, files, bad)
             for split, file in files.items():
-                shards[split] = Shard(paths[split], file.instances, file.tokens, bad[split], False)
+                shards[split] = ShardSummary(
+                    paths[split], file.instances, file.tokens, bad[split], False
+                )
                 file.writer.attrs.update(self.folder.stamp(shards[split]))
         return [shards[split] for split in splits]
 
     @contextlib.contextmanager
     def _open(self, path: Path) -> Iterator[EpochFile]:
-        with open_epoch_file(path, sample=self.plan.rank == 0) as file:
+        with open_epoch_file(path, sample=self.share.rank == 0) as file:
             yield file
         self.folder.drop_old_config()
 
     def _fill(self, epoch: int, files: dict[str, EpochFile], bad: dict[str, int]) -> None:
-        work, tasks = functools.partial(self.plan.run, epoch), self.plan.tasks(self.corpus, files)
-        total, hidden = self.plan.count(files), None if self.progress else True
+        work, tasks = functools.partial(self.share.run, epoch), self.share.tasks(self.corpus, files)
+        total, hidden = self.share.count(files), None if self.progress else True
         with (
             contextlib.closing(in_order(work, tasks, self.executor, 2 * self.workers)) as results,
             Progress(desc=f"Epoch {epoch}", total=total, unit=" records", disable=hidden) as bar,
@@ -85,10 +87,10 @@ class Run:
     def _sample_line(self, file: EpochFile, instance: Instance) -> str | None:
         if not file.wants_sample or file.instances >= _SAMPLED_INSTANCES:
             return None
-        return as_json(spelled_out(instance, unpack(self.plan.tokenizer)))
+        return as_json(spelled_out(instance, unpack(self.share.tokenizer)))
 
     def _check(self, bad: dict[str, int], detail: str = "") -> None:
-        count, records = sum(bad.values()), len(self.plan.own)
+        count, records = sum(bad.values()), len(self.share.numbers)
         if count and count / records > self.max_bad_share:
             raise DataError(
                 f"Stopped at {count:,} bad of {records:,} records, which is over the limit of "

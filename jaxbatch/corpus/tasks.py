@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxbatch.corpus.draws import Draws
+from jaxbatch.corpus.choices import RandomChoices
 from jaxbatch.corpus.instances import Builder, Instance
 from jaxbatch.corpus.parsing import parse
 from jaxbatch.corpus.recipe import Recipe
@@ -32,7 +32,7 @@ Task = list[tuple[int, str, Record]]  # each record's number in the corpus, and 
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class RankShare:
     """Which records go where, and how they are built. It travels with each task."""
 
     tokenizer: bytes
@@ -44,7 +44,7 @@ class Plan:
     world_size: int
 
     @property
-    def own(self) -> range:
+    def numbers(self) -> range:
         """The numbers of this rank's records."""
         return range(self.rank, self.records, self.world_size)
 
@@ -55,7 +55,7 @@ class Plan:
         task: Task = []
         size = 0
         records = itertools.islice(corpus, self.rank, None, self.world_size)
-        for number, split, record in zip(self.own, self._splits(), records, strict=False):
+        for number, split, record in zip(self.numbers, self._splits(), records, strict=False):
             if split in splits:
                 task.append((number, split, record))
                 size += len(record.text or "")
@@ -69,7 +69,7 @@ class Plan:
         builder, outcomes = Builder(unpack(self.tokenizer), self.recipe), []
         for number, split, record in task:
             try:
-                instances = builder.build(parse(record), Draws(self.seed, epoch, number))
+                instances = builder.build(parse(record), RandomChoices(self.seed, epoch, number))
                 outcomes.append(Outcome(split, instances, None))
             except DataError as error:
                 outcomes.append(Outcome(split, [], record.report(error)))
@@ -78,6 +78,8 @@ class Plan:
     def _splits(self) -> Iterator[str]:
         """Dev is the records that a shuffle of all of them puts first."""
         key = make_key(self.seed, Use.SPLIT)
-        for start in range(0, len(self.own), _SPLIT_BLOCK):
-            places = permute(np.array(self.own[start : start + _SPLIT_BLOCK]), self.records, key)
+        for start in range(0, len(self.numbers), _SPLIT_BLOCK):
+            places = permute(
+                np.array(self.numbers[start : start + _SPLIT_BLOCK]), self.records, key
+            )
             yield from ("dev" if place < self.dev_records else "train" for place in places.tolist())

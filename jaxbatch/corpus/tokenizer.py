@@ -6,19 +6,13 @@ import os
 import re
 import unicodedata
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from jaxbatch.corpus import special_tokens
 from jaxbatch.errors import DataError
 from jaxbatch.storage.text import open_text
 
-_SPELLINGS = {
-    "pad": ("[PAD]", "<pad>"),
-    "cls": ("[CLS]", "<cls>", "<s>"),
-    "sep": ("[SEP]", "<sep>", "</s>"),
-    "mask": ("[MASK]", "<mask>"),
-    "unk": ("[UNK]", "<unk>"),
-}
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.json)(?<!\.txt)")
 _SURROGATE = re.compile("[\ud800-\udfff]")  # which JSON can spell, but no tokenizer takes
 
@@ -31,54 +25,80 @@ class Tokenizer:
         tokens: Each id's spelling.
         special: The ids of "pad", "cls", "sep", "mask" and "unk", or `None` for a missing one.
         ordinary: The ids that may stand in for a masked token.
+        revision: 2 if spelling alone would give other special ids, or if the model can make them
+            from text. Shards of revision 1 are wrong for such a tokenizer.
     """
 
     def __init__(self, packed: bytes) -> None:
         self.packed = packed
-        spec = json.loads(zlib.decompress(packed)) | {"padding": None, "truncation": None}
-        if "dropout" in spec["model"]:
-            spec["model"]["dropout"] = None
-        core = _package().Tokenizer.from_str(json.dumps(spec))
-        if hasattr(core, "compile"):
-            core = core.compile()
-            self._encode = functools.partial(core.encode_batch, encode_special_tokens=True)
-        else:
-            core.encode_special_tokens = True
-            self._encode = core.encode_batch_fast
-        ids: dict[str, int] = core.get_vocab()
+        spec = json.loads(zlib.decompress(packed))
+        self._encode, ids = _build(spec)
         self.tokens = {number: token for token, number in ids.items()}
         self.vocab_size = max(self.tokens) + 1
-        self.special = {
-            role: next((ids[token] for token in spellings if token in ids), None)
-            for role, spellings in _SPELLINGS.items()
-        }
-        self._structural = {number for role, number in self.special.items() if role != "unk"}
-        added = {
-            ids[token["content"]] for token in spec.get("added_tokens", ()) if token["special"]
-        }
-        self.ordinary = sorted(self.tokens.keys() - added - set(self.special.values()))
+        self.special = special_tokens.find_roles(spec, ids, *self._template())
+        special = {ids[token] for token in special_tokens.declared(spec)}
+        special |= {number for number in self.special.values() if number is not None}
+        self.ordinary = sorted(self.tokens.keys() - special)
+        # A single character, such as the "!" that some models pad with, has no other spelling.
+        names = [self.tokens[number] for number in special if len(self.tokens[number]) > 1]
+        self._barred = {ids[name] for name in names} - {self.special["unk"]}
+        probes = [form.format(name) for name in names for form in ("{}", " {}", "a{}a", "0{}0")]
+        reachable = any(not self._barred.isdisjoint(self._probe(text)) for text in probes)
+        if reachable:
+            self._encode, _ = _build(special_tokens.out_of_reach(spec, names))
+        self.revision = 2 if reachable or self.special != special_tokens.by_spelling(ids) else 1
 
     def required(self, role: str) -> int:
         if (number := self.special[role]) is None:
+            spellings = " or ".join(special_tokens.SPELLINGS[role])
             raise DataError(
-                f"The tokenizer has no {' or '.join(_SPELLINGS[role])} token. Use one made for "
-                "masked language models, such as google-bert/bert-base-uncased."
+                f"The tokenizer has no {spellings} token. Use one made for masked language "
+                "models, such as google-bert/bert-base-uncased."
             )
         return number
 
     def encode(self, texts: Iterable[str]) -> list[list[int]]:
         # The texts are joined after encoding, so each needs the space that byte-level
         # vocabularies fold into a word's first token.
-        rows = self.encode_exactly([" " + (t if t.isascii() else _tidy(t)) for t in texts])
-        barred = self._structural
-        return [r if barred.isdisjoint(r) else [n for n in r if n not in barred] for r in rows]
+        return self.encode_exactly([" " + (t if t.isascii() else _tidy(t)) for t in texts])
 
     def encode_exactly(self, texts: list[str]) -> list[list[int]]:
-        """All the time that is spent inside the package."""
+        """Encodes texts with nothing added or tidied."""
         try:
-            return [encoding.ids for encoding in self._encode(texts, add_special_tokens=False)]
+            rows = [encoding.ids for encoding in self._encode(texts, add_special_tokens=False)]
         except Exception as error:  # the package raises plain ones
             raise DataError(f"the tokenizer failed: {error}") from error
+        for row in rows:
+            if not self._barred.isdisjoint(row):
+                token = self.tokens[min(self._barred.intersection(row))]
+                raise DataError(f"the tokenizer turns its text into the special token {token!r}.")
+        return rows
+
+    def _template(self) -> tuple[list[int], list[int]]:
+        """Returns the ids that the tokenizer itself puts before and after a text."""
+        bare, whole = self._probe("a"), self._probe("a", template=True)
+        starts = (at for at in range(len(whole)) if whole[at : at + len(bare)] == bare)
+        start = next(starts, 0) if bare else len(whole) // 2
+        return whole[:start], whole[start + len(bare) :]
+
+    def _probe(self, text: str, template: bool = False) -> list[int]:
+        try:
+            return self._encode([text], add_special_tokens=template)[0].ids
+        except Exception:  # a vocabulary without an unknown token refuses what it lacks
+            return []
+
+
+def _build(spec: special_tokens.Spec) -> tuple[Callable[..., Any], dict[str, int]]:
+    """Returns a function that encodes a list of texts, and each token's id."""
+    spec = spec | {"padding": None, "truncation": None}
+    if "dropout" in spec["model"]:
+        spec["model"] = spec["model"] | {"dropout": None}
+    core = _package().Tokenizer.from_str(json.dumps(spec))
+    if hasattr(core, "compile"):
+        core = core.compile()
+        return functools.partial(core.encode_batch, encode_special_tokens=True), core.get_vocab()
+    core.encode_special_tokens = True
+    return core.encode_batch_fast, core.get_vocab()
 
 
 @functools.lru_cache(maxsize=1)

@@ -4,15 +4,19 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, wait
 from typing import Any, TypeVar
 
 from jaxbatch.corpus.tokenizer import use_one_thread
 
 Result = TypeVar("Result")
+
+_MOST_ON_WINDOWS = 61  # a process there can wait for no more
+_WAKE_SECONDS = 0.1
 
 
 @contextlib.contextmanager
@@ -21,6 +25,8 @@ def pool(executor: Executor | None, workers: int) -> Iterator[Executor | None]:
     if executor is not None or workers == 1:
         yield executor
         return
+    if sys.platform == "win32":
+        workers = min(workers, _MOST_ON_WINDOWS)
     # Spawned, since a fork would copy the threads' locks of JAX or the tokenizer.
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start) as processes:
         yield processes
@@ -38,12 +44,19 @@ def in_order(
         for task in tasks:
             pending.append(executor.submit(function, task))
             if len(pending) >= ahead:
-                yield pending.popleft().result()
+                yield _result(pending.popleft())
         while pending:
-            yield pending.popleft().result()
+            yield _result(pending.popleft())
     finally:
         for future in pending:
             future.cancel()
+
+
+def _result(future: Future[Result]) -> Result:
+    """On Windows, Ctrl-C does not end a wait, so this one is made of short ones."""
+    while not future.done():
+        wait([future], _WAKE_SECONDS)
+    return future.result()
 
 
 def _start() -> None:

@@ -47,9 +47,9 @@ def test_the_flags_are_the_options_of_the_function_with_its_defaults(command, mo
 @pytest.mark.parametrize(
     ("flags", "status", "message"),
     [
-        (["--max-bad-share", "0"], 1, "raise --max-bad-share"),
+        (["--max-bad-share", "0"], 1, "raise max_bad_share"),
         (["--tokenizer", "gone.json"], 1, "'gone.json' cannot be read"),
-        (["--max-length", "3"], 2, "--max-length must be at least 16"),
+        (["--max-length", "3"], 2, "max_length must be at least 16"),
         (["--rank", "1"], 2, "rank must be from 0 to 0"),
     ],
 )
@@ -101,6 +101,10 @@ def test_a_kill_or_ctrl_c_leaves_the_old_files_and_no_workers(command, sent):
     else:
         assert child.returncode == -sent
         assert {name: data for name, data in after.items() if "/." not in name} == before
+        assert after != before
+        write_lines(Path(command[1]), ["{", *random_tables(40)])
+        assert main(command) == 0
+        assert contents(Path(command[2])) == before
 
 
 # Both samples meet the lower limit, the last to fail being dev's. Only a shard meets the higher.

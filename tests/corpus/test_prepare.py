@@ -1,13 +1,16 @@
+import contextlib
 import importlib
 import json
 import os
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import jaxbatch as jb
-from jaxbatch.corpus import tasks
+from jaxbatch.corpus import tasks, workers
 from jaxbatch.corpus.workers import in_order
+from jaxbatch.storage.atomic import replacing
 from tests.corpora import (
     VOCABULARY,
     WORDS,
@@ -119,6 +122,24 @@ def test_a_rerun_writes_only_what_is_missing_or_damaged(tmp_path, prepare):
     assert contents(tmp_path / "out") == contents(tmp_path / "fresh")
 
 
+def test_a_rank_leaves_the_temporary_files_of_the_others(tmp_path, prepare):
+    prepare(world_size=2)
+    train = tmp_path / "out" / "train"
+    killed = [train / f".epoch_7.shard{rank}.h5.0123456789ab.tmp" for rank in (0, 2)]
+    for path in killed:
+        path.touch()
+    with replacing(train / "epoch_0.shard1.h5") as running:
+        prepare(world_size=2)
+        assert [str(path) for path in train.glob(".*")] == [running]
+
+
+def test_windows_gets_no_more_processes_than_it_can_wait_for(monkeypatch):
+    monkeypatch.setattr(workers, "sys", types.SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(workers, "ProcessPoolExecutor", lambda n, *_: contextlib.nullcontext(n))
+    with workers.pool(None, 128) as count:
+        assert count == 61
+
+
 def test_any_change_makes_the_shards_again(tmp_path, prepare, tokenizer):
     options = {}
     prepare()
@@ -198,6 +219,7 @@ def test_a_corpus_that_changes_meanwhile_is_refused(tmp_path, prepare):
         ({"mask_rate": 15}, ValueError, "mask_rate must be from 0 to 1"),
         ({"dev_share": float("nan")}, ValueError, "dev_share must be from 0 to 1"),
         ({"context": "all"}, ValueError, "Unknown context 'all'"),
+        ({"encoding": "ansi-ish"}, ValueError, "Unknown encoding 'ansi-ish'"),
         ({"format": "csv"}, ValueError, "Unknown format 'csv'"),
         ({"masks": "no"}, TypeError, "masks must be True or False"),
         ({"max_len": 9}, TypeError, "Unknown option 'max_len'"),

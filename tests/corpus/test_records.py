@@ -91,7 +91,7 @@ def test_bad_lines_are_reported_once_with_their_place_and_skipped(tmp_path, toke
     summary = jb.prepare(path, tmp_path / "out", tokenizer=tokenizer, **options)
     assert (summary.records, summary.bad_records) == (len(BAD) + 3, len(BAD) + 1)
     assert texts(summary.shards[-1].path) == ["[CLS] w1 [SEP]"] * 2
-    causes = [*enumerate((cause for _, cause in BAD), 3), (len(BAD) + 4, "not UTF-8")]
+    causes = [*enumerate((cause for _, cause in BAD), 3), (len(BAD) + 4, "encoding=")]
     for report, (line, cause) in zip(capsys.readouterr().err.splitlines(), causes, strict=True):
         assert report.startswith(f"{path}:{line}: bad record: ")
         assert cause in report
@@ -124,3 +124,13 @@ def test_a_file_that_cannot_be_used_is_named(tmp_path, train_shard):
 @pytest.mark.parametrize("other", ['"header": "A title"', '"table": null', '"table": "users"'])
 def test_text_may_have_other_keys_named_as_a_tables_are(other):
     assert parse(Record("a.jsonl", 1, True, f'{{"text": "w1", {other}}}')) == "w1"
+
+
+def test_another_encoding_must_be_named(tmp_path, train_shard):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in" / "a.txt").write_bytes("café w1".encode("cp1252"))
+    (tmp_path / "in" / "b.txt").write_bytes("café w2".encode("utf-8-sig"))
+    with pytest.raises(jb.DataError, match=r'a\.txt:1: .*encoding="cp1252"'):
+        train_shard(tmp_path / "in")
+    found = texts(train_shard(tmp_path / "in", encoding="cp1252"))
+    assert found == ["[CLS] café w1 [SEP]", "[CLS] café w2 [SEP]"]

@@ -6,8 +6,8 @@ import jaxbatch as jb
 from jaxbatch.storage.text import open_text
 
 
-def read(path):
-    with open_text(path) as file:
+def read(path, encoding=None):
+    with open_text(path, encoding) as file:
         return list(file)
 
 
@@ -28,3 +28,12 @@ def test_a_file_that_was_cut_short_is_named(tmp_path, content):
     (tmp_path / "cut").write_bytes(content)
     with pytest.raises(jb.DataError, match="cut' cannot be read"):
         read(tmp_path / "cut")
+
+
+def test_another_encoding_must_be_named_and_yields_to_a_byte_order_mark(tmp_path):
+    (tmp_path / "a").write_bytes("шаги".encode("cp1251"))
+    with pytest.raises(jb.DataError, match=r"a' cannot be read as utf-8.*encoding="):
+        read(tmp_path / "a")
+    for saved in ("cp1251", "utf-8-sig", "utf-16"):
+        (tmp_path / "a").write_bytes("шаги".encode(saved))
+        assert read(tmp_path / "a", "cp1251") == ["шаги"]

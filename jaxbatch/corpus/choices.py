@@ -7,8 +7,8 @@ from typing import TypeVar
 Item = TypeVar("Item")
 
 
-class Draws:
-    """Draws that depend only on `key`.
+class RandomChoices:
+    """Choices that depend only on `key`.
 
     They are all made from `random()`, whose values Python promises to keep from release to
     release. It makes no such promise for `choice` or `sample`, nor does NumPy for its generators.
