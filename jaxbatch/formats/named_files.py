@@ -34,13 +34,15 @@ class NamedFiles:
         """Returns where the file is, or where it should be."""
         return self._spellings.get(name) or os.path.join(self._root, name + self._extension)
 
-    def choose(self, names: StrPath | Iterable[str] | None) -> tuple[str, ...]:
+    def choose(
+        self, names: StrPath | Iterable[str] | None, encoding: str | None = None
+    ) -> tuple[str, ...]:
         """Returns all names in order, or else the given ones, which may have an extension."""
         if names is None:
             return tuple(sorted(self._spellings))
         where = "names"
         if isinstance(names, str | os.PathLike):
-            where, names = repr(os.fspath(names)), read_names(names)
+            where, names = repr(os.fspath(names)), read_names(names, encoding)
         elif isinstance(names, set | frozenset):
             names = sorted(names)
         chosen = tuple(self._find(name, where) for name in names)

@@ -1,6 +1,5 @@
 """A variable-length source over a folder of `.npy` files, with a label for each frame."""
 
-import collections
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -8,7 +7,8 @@ import numpy as np
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
-from jaxbatch.formats import frame_labels, npy
+from jaxbatch.formats import frame_labels, label_mapping, npy
+from jaxbatch.formats.label_lines import clean
 from jaxbatch.formats.named_files import NamedFiles
 from jaxbatch.progress import Progress
 from jaxbatch.sources.access import check_numeric
@@ -18,6 +18,9 @@ from jaxbatch.sources.protocol import DEFAULT_CACHE_BYTES, Fields, Rows
 from jaxbatch.sources.ragged import Listed, Shape, format_shape, without_time
 from jaxbatch.sources.row_cache import Kind, RowCache
 from jaxbatch.storage.listing import StrPath
+from jaxbatch.storage.stamps import check_unchanged, stamp
+from jaxbatch.storage.text import checked_encoding
+from jaxbatch.voting import Vote, vote
 
 _NO_LABEL = -100
 
@@ -38,6 +41,7 @@ class NpyFolder:
         names: The files to use, in this order: a list, or a text file with a name on each line.
         shape: What every file must have, with `None` for time. It defaults to what most have.
         tolerance: By how many frames labels and features may differ. Both are cut to the shorter.
+        encoding: That of the text files without a byte-order mark, by default UTF-8.
         cache_bytes: Rows are kept from their first read on, until they fill this many bytes.
 
     Attributes:
@@ -66,19 +70,22 @@ class NpyFolder:
         names: StrPath | Iterable[str] | None = None,
         shape: Sequence[int | None] | None = None,
         tolerance: int = 8,
+        encoding: str | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
     ) -> None:
         self._axis = arguments.integer("axis", axis, -64, 63)
         self._stride = arguments.integer("stride", stride, 1)
         self._tolerance = arguments.integer("tolerance", tolerance, 0)
+        self._encoding = checked_encoding(encoding)
         budget = arguments.integer("cache_bytes", cache_bytes, 0)
         if mapping is not None and labels is None:
             raise ValueError("mapping has no use without labels=, the folder of label files.")
-        self._ids = None if mapping is None else _ids(mapping)
+        self._ids = None if mapping is None else _ids(mapping, encoding)
         self.classes = None if self._ids is None else _classes(self._ids)
         self._files = NamedFiles(root, ".npy")
         self._label_files = None if labels is None else NamedFiles(labels, ".txt")
-        self.names = self._files.choose(names)
+        self.names = self._files.choose(names, encoding)
+        self._stamps = [[stamp(path) for path in self._paths(row)] for row in range(len(self))]
         self.time_axes = {"features": self._axis} | ({} if labels is None else {"labels": 0})
         self.fill = {} if labels is None else {"labels": _NO_LABEL}
         self.faults: dict[int, str] = {}
@@ -152,7 +159,9 @@ class NpyFolder:
         if self._label_files is None:
             return frames, None
         path, label_path = self._files.path(name), self._label_files.path(name)
-        labels = frame_labels.read_labels(label_path, self._ids, frames)
+        labels = frame_labels.read_labels(
+            label_path, self._ids, frames, self._encoding, frames + self._tolerance
+        )
         if abs(len(labels) - frames) > self._tolerance or (frames and not len(labels)):
             raise DataError(
                 f"{label_path!r} has {len(labels):,} labels, but {path!r} has {frames:,} frames "
@@ -160,16 +169,19 @@ class NpyFolder:
             )
         return min(frames, len(labels)), labels[:frames]
 
+    def _paths(self, row: int) -> list[str]:
+        return [files.path(self.names[row]) for files in (self._files, self._label_files) if files]
+
     def _load(self, row: int) -> list[np.ndarray]:
         if row in self.faults:
             raise DataError(self.faults[row])
-        path = self._files.path(self.names[row])
-        whole = npy.load(path)
-        frames, labels = self._frames(row, whole.shape)
-        if -(-frames // self._stride) != self.lengths[row] or not np.can_cast(
-            whole.dtype, self._dtype
-        ):
-            raise DataError(f"{path!r} or its labels have changed. Make the source again.")
+        paths = self._paths(row)
+        try:
+            whole = npy.load(paths[0])
+            frames, labels = self._frames(row, whole.shape)
+        finally:  # a file that no longer reads is a changed one too, and must not be masked
+            for path, earlier in zip(paths, self._stamps[row], strict=True):
+                check_unchanged(path, earlier)
         kept = (slice(None),) * (self._axis % whole.ndim) + (slice(0, frames, self._stride),)
         arrays = [np.ascontiguousarray(whole[kept], self._dtype)]
         arrays += [] if labels is None else [labels[:: self._stride]]
@@ -190,22 +202,18 @@ def _header(path: str) -> npy.Header:
 
 def _usual(shapes: Mapping[str, tuple[int, ...]], axis: int) -> Shape:
     """Returns the commonest shape but for `axis`, unless that leaves doubt."""
-    counts = collections.Counter(shapes.values())
 
-    def votes(axis: int) -> list[tuple[Shape, int]]:
-        tally: collections.Counter[Shape] = collections.Counter()
-        for shape, count in counts.items():
-            tally[without_time(shape, axis)] += count
-        return [*tally.most_common(2), ((), 0)]
+    def votes(axis: int) -> Vote[Shape]:
+        return vote(without_time(shape, axis) for shape in shapes.values())
 
-    (usual, count), (rival, rival_count), *_ = votes(axis)
-    others = [other for other in range(len(usual)) if votes(other)[0][1] > count]
-    if None in usual and (2 * count > len(shapes) or (count > rival_count and not others)):
+    usual, count, rival, rival_count, has_majority = votes(axis)
+    others = [] if has_majority else [a for a in range(len(usual)) if votes(a).votes > count]
+    if None in usual and (has_majority or (count > rival_count and not others)):
         return usual
     examples = {
         without_time(shape, axis): f"{p!r} has shape {shape}" for p, shape in shapes.items()
     }
-    found = " and ".join(examples[shape] for shape in (usual, rival)[: 1 + bool(rival_count)])
+    found = " and ".join(examples[shape] for shape in (usual, rival) if shape is not None)
     remedy = f"axis={others[0]}" if others else "another axis, or the right shape="
     raise DataError(
         f"With time on axis {axis}, the files have no usual shape: {found}. Try {remedy}."
@@ -219,14 +227,14 @@ def _given(shape: Sequence[int | None], axis: int) -> Shape:
     return sizes
 
 
-def _ids(mapping: StrPath | Mapping[str, int]) -> dict[str, int]:
+def _ids(mapping: StrPath | Mapping[str, int], encoding: str | None) -> dict[str, int]:
     if isinstance(mapping, str | os.PathLike):
-        return frame_labels.read_mapping(mapping)
+        return label_mapping.read_mapping(mapping, encoding)
     if not (isinstance(mapping, Mapping) and mapping and all(isinstance(n, str) for n in mapping)):
         raise TypeError(f"mapping must be a path or a dict from name to id, not {mapping!r:.80}.")
-    most = frame_labels.MAX_ID - 1
+    most = label_mapping.MAX_ID - 1
     return {
-        frame_labels.clean(name): arguments.integer(f"The id of {name!r}", number, 0, most)
+        clean(name): arguments.integer(f"The id of {name!r}", number, 0, most)
         for name, number in mapping.items()
     }
 

@@ -1,9 +1,12 @@
 import io
+import os
+import tracemalloc
 
 import numpy as np
 import pytest
 
 import jaxbatch as jb
+from jaxbatch.errors import SourceError
 from tests.helpers import plain, read_all, rows_of, run_python, slow_pad, write_files
 
 RNG = np.random.default_rng(0)
@@ -88,7 +91,7 @@ def test_the_cache_stays_within_its_budget(tmp_path, data):
     for path in (tmp_path / "features").iterdir():
         path.unlink()
     source.read(np.arange(4))  # 86 frames of 28 bytes, with the labels
-    with pytest.raises(jb.DataError, match=r"S4\.npy' cannot be read"):
+    with pytest.raises(SourceError, match=r"S4\.npy' was changed"):
         source.read(np.array([4]))
 
 
@@ -128,7 +131,6 @@ SAVED = {
     "windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     "old mac": lambda text: text.replace("\n", "\r").encode(),
     "notepad": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "ansi": lambda text: text.encode("cp1252"),
     "accents apart": lambda text: text.replace("é", "e\u0301").encode(),
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n\n") + "\n \n").encode(),
     "spaces": lambda text: (" " + text.replace(" ", "\t").replace("\n", " \xa0\n")).encode(),
@@ -152,11 +154,55 @@ def test_text_files_work_as_people_save_them(tmp_path, data, form):
         '"1";"rest"\n"2";"wave"\n"4";"café au lait"',
         "# classes\nrest 1\nwave 2\ncafé au lait 4",
         "04: café au lait\n01: rest\n02: wave\n02: wave",
+        "Actions, version 2\n\n1 rest\n2 wave\n4 café au lait",
+        "Actions,\nid,name\n1,rest\n2,wave\n4,café au lait",
+        "1,,rest\n2,,wave\n4,,café au lait",
+        ";1;rest;\n;2;wave;\n;4;café au lait;",
+        "1\trest\tstill\n2\twave\t\n4\tcafé au lait\ta drink",
+        ",note,Name,classId\n0,a,rest,1\n1,b,wave,2\n2,c,café au lait,4",
     ],
 )
 def test_other_layouts_of_a_mapping(tmp_path, data, text):
     write_files(tmp_path, {"map.txt": text.encode()})
     assert folder(tmp_path).classes == (None, "rest", "wave", None, "café au lait")
+
+
+def test_a_header_says_which_numbers_are_the_ids(tmp_path):
+    write_files(
+        tmp_path, {"a.npy": npy(np.zeros(2)), "a.txt": b"1\n0", "map": b"name,id\n0,1\n1,2"}
+    )
+    source = jb.NpyFolder(tmp_path, labels=tmp_path, mapping=tmp_path / "map")
+    assert read_all(source)["labels"][0].tolist() == [2, 1]
+
+
+def test_another_encoding_must_be_named(tmp_path):
+    texts = {"шаги.txt": "шаги\nждёт", "map": "0 ждёт\n1 шаги", "list": "шаги"}
+    write_files(tmp_path, {name: text.encode("cp1251") for name, text in texts.items()})
+    np.save(tmp_path / "шаги.npy", np.zeros(2))
+    options = {"labels": tmp_path, "mapping": tmp_path / "map", "names": tmp_path / "list"}
+    with pytest.raises(jb.DataError, match=r"map' cannot be read as utf-8.*encoding="):
+        jb.NpyFolder(tmp_path, **options)
+    source = jb.NpyFolder(tmp_path, **options, encoding="cp1251")
+    assert source.classes == ("ждёт", "шаги")
+    assert read_all(source)["labels"][0].tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("frames", [5, 300_000])
+def test_a_long_label_file_takes_little_more_memory_than_its_frames(tmp_path, frames):
+    expected = np.arange(300_000) % 90
+    text = "".join(f"{number}\n" for number in expected)
+    write_files(tmp_path, {"a.npy": npy(np.zeros(frames, "u1")), "a.txt": text.encode()})
+    make = jb.NpyFolder  # imported before the count begins
+    tracemalloc.start()
+    try:
+        source = make(tmp_path, labels=tmp_path, cache_bytes=0)
+        assert tracemalloc.get_traced_memory()[1] < 4e6 + 5 * frames
+    finally:
+        tracemalloc.stop()
+    if frames == 5:
+        assert "labels, but its features have 5 frames" in source.faults[0]
+    else:
+        np.testing.assert_array_equal(source.read(np.array([0]))["labels"][0], expected)
 
 
 def test_labels_that_are_numbers_need_no_mapping(tmp_path):
@@ -215,11 +261,15 @@ def test_a_bad_file_with_a_header_moves_no_other_row(tmp_path, data, fault):
     assert [plain(b)[1] for b in batches] == [[-1 if r == 3 else r for r in rows] for rows in clean]
 
 
-def test_a_file_that_changes_later_is_named(tmp_path, data):
-    source = folder(tmp_path, labels=None, mapping=None)
-    write_files(tmp_path, {"features/S3.npy": npy(data[0])})
-    with pytest.raises(jb.DataError, match=r"S3\.npy' or its labels have changed"):
-        list(jb.Loader(source, 2))
+@pytest.mark.parametrize("name", ["features/S3.npy", "truth/S3.txt"])
+@pytest.mark.parametrize("change", ["same size", "cut"])
+def test_a_file_that_changes_later_stops_the_run(tmp_path, data, name, change):
+    os.utime(tmp_path / name, (0, 0))  # the clock may not tick during so short a test
+    source = folder(tmp_path)
+    new = npy(data[3] + 1) if "npy" in name else labels(23).replace("rest", "wave").encode()
+    write_files(tmp_path, {name: new if change == "same size" else new[:9]})
+    with pytest.raises(SourceError, match=f"{name}' was changed"):
+        list(jb.Loader(source, 2, on_error="mask"))
 
 
 @pytest.mark.parametrize(
@@ -248,7 +298,8 @@ def test_bad_arguments(tmp_path, data, options, message):
         ("", "has no labels"),
         ("0 rest\nwave\n", "line 2, is 'wave'"),
         ("0 rest\n1 rest\n", "line 2.*already has the id 0"),
-        ("id,name,note\n0,rest,ok\n", "line 2.*and a name only"),
+        ("0,rest,1\n1,wave,2\n", "numbers in columns 1 and 3.*header row"),
+        ("0,rest\n1,wave\n2,a,b\n", "line 3.*laid out as the other lines"),
         ("999999999 rest\n", "id from 0 to 1,048,575"),
     ],
 )
