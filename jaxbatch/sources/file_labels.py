@@ -1,15 +1,20 @@
-"""Gives each listed file a class."""
+"""Lists the files of a data set, and gives each a class."""
 
+import collections
+import fnmatch
 import operator
 import posixpath
 import unicodedata
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterable, Sequence
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
-from jaxbatch.storage.listing import File, Listing
+from jaxbatch.sources.split_folders import other_splits
+from jaxbatch.storage.folders import split_pattern, subfolders
+from jaxbatch.storage.listing import File, Listing, Paths, StorageOptions, list_files, spelled_out
+from jaxbatch.storage.urls import shown
 
 Class = str | int
 Label = str | Callable[[Path], Class | None]
@@ -24,22 +29,72 @@ class Labelled(NamedTuple):
     skipped: dict[str, str]
 
 
-def label_files(
-    listing: Listing, label: Label, classes: Sequence[Class] | None, unknown: str
+def list_labelled(
+    root: Paths,
+    options: StorageOptions,
+    label: Label | None,
+    classes: Sequence[Class] | None,
+    unknown: str,
+    *,
+    pattern: str | Sequence[str] | None = None,
+    by_value: bool = False,
 ) -> Labelled:
-    """Numbers the classes as `classes` does, or else in sorted order."""
+    """Lists and labels the files that match `pattern`. With no `label`, all have the class `""`.
+
+    Classes are numbered as in `classes`, or else in sorted order: `by_value`, if all are numbers.
+    """
+    arguments.choice("value for unknown", unknown, ("raise", "skip"))
+    if label is None and classes is not None:
+        raise ValueError("classes has no use with label=None. Leave one of them out.")
+    if label is not None and not callable(label):
+        arguments.choice("label", label, ("extension", "folder"))
+    paths, patterns = spelled_out(root), _patterns(pattern)
+    listing = _matching(list_files(paths, options), patterns)
+    folder, below = split_pattern(paths[0])
+    compare = len(paths) == 1 and classes is None and label is not None
+    if compare and label == "folder":
+        listing = listing._replace(folders=_class_folders(folder, below, options))
+    found = label_files(listing, label, classes, unknown, by_value)
+    if not found.files:
+        reasons = collections.Counter(found.skipped.values()).most_common(4)
+        seen = ", ".join(f"{count:,} skipped as {why}" for why, count in reasons) or "empty"
+        unsorted = "not in a class folder" in dict(reasons) and by_value
+        remedy = "Pass label=None" if unsorted else "Name a folder that holds files with data"
+        raise DataError(f"{listing.root!r} has no files to read ({seen}). {remedy}.")
+    for other in other_splits(folder, options) if compare else ():
+        theirs: Collection[Class]
+        if label == "folder":
+            theirs = _class_folders(other, below, options)
+        else:
+            try:
+                beside = _matching(list_files(f"{other}/{below}", options), patterns)
+                theirs = label_files(beside, label, None, "raise").classes
+            except Exception:  # If it cannot be labelled like this one, they cannot disagree.
+                continue
+        _check_agree(listing.root, found.classes, shown(other), theirs, by_value)
+    return found
+
+
+def label_files(
+    listing: Listing,
+    label: Label | None,
+    classes: Sequence[Class] | None,
+    unknown: str,
+    by_value: bool = False,
+) -> Labelled:
+    """Gives each file with data a class. A class folder has its number even if it has no files."""
     fixed = None if classes is None else arguments.distinct("classes", classes)
     numbers = None if fixed is None else _numbers([_canonical(c, label) for c in fixed])
     skipped = dict(listing.skipped)
-    kept: dict[File, Class] = {}
-    for file in listing.files:
+    kept: dict[int, Class] = {}  # by place in the listing
+    for place, file in enumerate(listing.files):
         name = _class_of(file, label) if file.size else None
         if not file.size:
             skipped[file.path] = "empty"
         elif name is None:
             skipped[file.path] = "not in a class folder" if label == "folder" else "labelled None"
         elif numbers is None or name in numbers:
-            kept[file] = name
+            kept[place] = name
         elif unknown == "skip":
             skipped[file.path] = "not in classes"
         else:
@@ -50,16 +105,74 @@ def label_files(
     # Each file once, or it could end up on both sides of a split. This comes after the classes,
     # so that a path which is left out does not take its links with it.
     first_path: dict[str, str] = {}
-    for file in sorted(kept, key=lambda file: file.linked):
+    for place in sorted(kept, key=lambda place: listing.files[place].linked):
+        file = listing.files[place]
         if first_path.setdefault(file.real, file.path) != file.path:
             skipped[file.path] = f"the same as {first_path[file.real]!r}"
-            del kept[file]
+            del kept[place]
     if numbers is None:
-        numbers = _numbers(sorted(set(kept.values()), key=lambda c: (isinstance(c, str), c)))
-    return Labelled(list(kept), [numbers[c] for c in kept.values()], tuple(numbers), skipped)
+        folders = listing.folders if label == "folder" else ()
+        numbers = _numbers(_sorted({*kept.values(), *folders}, by_value))
+    files = [listing.files[place] for place in kept]
+    return Labelled(files, [numbers[c] for c in kept.values()], tuple(numbers), skipped)
 
 
-def _class_of(file: File, label: Label) -> Class | None:
+def _patterns(pattern: str | Sequence[str] | None) -> list[str]:
+    if pattern is None:
+        return []
+    patterns = [pattern] if isinstance(pattern, str) else arguments.distinct("pattern", pattern)
+    if not all(isinstance(one, str) and one for one in patterns):
+        raise TypeError(f'pattern must be like "*.jpg", or a list of such, but it is {pattern!r}.')
+    return [unicodedata.normalize("NFC", one).lower().removeprefix("**/") for one in patterns]
+
+
+def _matching(listing: Listing, patterns: list[str]) -> Listing:
+    """Keeps the files whose names end in a match, in any case: cameras write ".JPG"."""
+    if not patterns:
+        return listing
+    files, skipped = [], dict(listing.skipped)
+    for file in listing.files:
+        if any(map(PurePosixPath(file.name.lower()).match, patterns)):
+            files.append(file)
+        else:
+            skipped[file.path] = "not matching the pattern"
+    return listing._replace(files=files, skipped=skipped)
+
+
+def _class_folders(folder: str, below: str, options: StorageOptions) -> list[str]:
+    wanted = below.partition("/")[0] or "*"
+    return [name for name in subfolders(folder, options) if fnmatch.fnmatchcase(name, wanted)]
+
+
+def _check_agree(
+    folder: str, ours: Sequence[Class], other: str, theirs: Collection[Class], by_value: bool
+) -> None:
+    """Raises if two splits would number their classes differently.
+
+    Splits that have no class in common, as in few-shot learning, are meant to.
+    """
+    theirs = _sorted(theirs, by_value)
+    folded, other_folded = ([str(name).casefold() for name in part] for part in (ours, theirs))
+    missing = _sorted(set(theirs) - set(ours), by_value)
+    if missing and folded != other_folded and set(folded) & set(other_folded):
+        every = arguments.listed(_sorted({*ours, *theirs}, by_value))
+        raise DataError(
+            f"{folder!r} lacks {arguments.listed(missing)}, which {other!r} beside it has, so the "
+            f"two would number their classes differently. Pass classes=[{every}] for both. If "
+            "they are unrelated, pass this folder's own classes."
+        )
+
+
+def _sorted(classes: Iterable[Class], by_value: bool) -> list[Class]:
+    ordered = sorted(classes, key=lambda name: (isinstance(name, str), name))
+    if by_value and all(str(name).removeprefix("-").isdecimal() for name in ordered):
+        ordered.sort(key=int)
+    return ordered
+
+
+def _class_of(file: File, label: Label | None) -> Class | None:
+    if label is None:
+        return ""
     if callable(label):
         try:
             name = label(Path(file.path))
@@ -73,14 +186,15 @@ def _class_of(file: File, label: Label) -> Class | None:
     return _canonical(posixpath.splitext(file.name)[1], label)
 
 
-def _canonical(name: Any, label: Label) -> Class:
+def _canonical(name: Any, label: Label | None) -> Class:
     if isinstance(name, str):
         name = unicodedata.normalize("NFC", str(name))
         return str(name.lower().removeprefix(".") if label == "extension" else name)
     try:
-        return int(operator.index(name))
+        number = int(operator.index(name))
     except TypeError:
         raise TypeError(f"A class must be a str or an int, but one is {name!r}.") from None
+    return str(number) if label == "folder" else number
 
 
 def _numbers(classes: list[Class]) -> dict[Class, int]:

@@ -72,7 +72,7 @@ def find_files(
             raise DataError(f"{shown(path)!r} has no {kind}files. Check the path.")
         return [file.stored for file in wanted]
 
-    given = _spelled_out(paths)
+    given = spelled_out(paths)
     if not isinstance(paths, str | bytes | os.PathLike | Sequence):  # a set has no order
         given.sort(key=portable_name)
     found = at_once(files_of, given) if any(map(is_url, given)) else map(files_of, given)
@@ -102,7 +102,7 @@ def list_files(roots: Paths, storage_options: StorageOptions = None) -> Listing:
     that is among them. The root of several paths is the deepest folder that holds them all, and
     that of a pattern is the folder before its first wildcard.
     """
-    return _list(_spelled_out(roots), storage_options)[0]
+    return _list(spelled_out(roots), storage_options)[0]
 
 
 def portable_name(name: str) -> str:
@@ -121,7 +121,8 @@ def _text(path: StrPath) -> str:
     return text if os.path.lexists(text) else os.path.expanduser(text)
 
 
-def _spelled_out(paths: Paths) -> list[str]:
+def spelled_out(paths: Paths) -> list[str]:
+    """Returns a `paths` argument as a list of `str`, with each `{first..last}` expanded."""
     if isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable):
         paths = [paths]
     texts = [_text(path) for path in paths]
@@ -162,7 +163,7 @@ def _list_remote(found: list[remote_listing.Found]) -> Listing:
     files, skipped = {}, {}
     for part in found:
         for file in part.files:
-            if not part.is_file and any(map(_is_hidden, file.path[len(part.folder) :].split("/"))):
+            if not part.is_file and any(map(is_hidden, file.path[len(part.folder) :].split("/"))):
                 skipped[file.path] = "hidden"
             else:
                 name = unicodedata.normalize("NFC", file.path[len(root) :].lstrip("/"))
@@ -173,7 +174,8 @@ def _list_remote(found: list[remote_listing.Found]) -> Listing:
     return Listing(root, sorted(files.values(), key=lambda file: file[:2]), skipped)
 
 
-def _is_hidden(name: str) -> bool:
+def is_hidden(name: str) -> bool:
+    """Says whether a listing passes over a file or folder of this name."""
     return name.startswith(".") or name.lower() in _CLUTTER
 
 
@@ -225,7 +227,7 @@ def _walk(root: str, roots: list[str]) -> Listing:
         else:
             skipped[path] = "not a regular file"
         for entry in sorted(entries, key=lambda entry: (portable_name(entry.name), entry.name)):
-            if _is_hidden(entry.name):
+            if is_hidden(entry.name):
                 skipped[entry.path] = "hidden"
             elif entry.is_symlink():
                 links.append(entry.path)

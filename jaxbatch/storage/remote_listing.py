@@ -53,6 +53,18 @@ def find(url: str, options: StorageOptions) -> Found:
     return Found(folder, at_once(file, objects) if store.is_http else [*map(file, objects)], False)
 
 
+def remote_subfolders(url: str, options: StorageOptions) -> list[str]:
+    """Returns the names of the folders directly in one."""
+    store, name = Store(url + "/", options), shown(url)
+    if store.is_http:
+        links = _links(store.system, name, store.location)
+        return [urllib.parse.unquote(link.split("/")[-2]) for link in links if link.endswith("/")]
+    store.system.invalidate_cache()
+    listed = retrying(name, lambda: store.system.ls(store.location, detail=True))
+    folders = {info["name"].rstrip("/") for info in listed if info["type"] == "directory"}
+    return [folder.rpartition("/")[2] for folder in folders - {store.location.rstrip("/")}]
+
+
 def _objects(store: Store, name: str, base: str, pattern: str | None) -> dict[str, Any]:
     """Returns what the store's listing says of each object, which for a web server is nothing."""
     system = store.system
@@ -81,17 +93,17 @@ def _crawl(system: Any, name: str, top: str, depth: int) -> set[str]:
     files: set[str] = set()
     pages = {top}
     for _ in range(depth):
-        order = sorted(pages)
-        listed = at_once(lambda page: retrying(name, lambda: system.ls(page, detail=False)), order)
-        links = {
-            link
-            for page, found in zip(order, listed, strict=True)
-            for link in (urllib.parse.urljoin(page, given) for given in found)
-            if link.startswith(page) and re.fullmatch(r"[^/?#:]+/?", link[len(page) :])
-        }
+        links = set().union(*at_once(lambda page: _links(system, name, page), pages))
         pages = {link for link in links if link.endswith("/")}
         files |= links - pages
     return files
+
+
+def _links(system: Any, name: str, page: str) -> set[str]:
+    """Returns the links of a page that lead to what lies directly in its folder."""
+    given = retrying(name, lambda: system.ls(page, detail=False))
+    links = (urllib.parse.urljoin(page, link) for link in given)
+    return {link for link in links if re.fullmatch(re.escape(page) + "[^/?#:]+/?", link)}
 
 
 def _file(store: Store, location: str, path: str, info: dict[str, Any]) -> StoredFile:
