@@ -22,6 +22,10 @@ from .pickles import load_pickle as load_pickle
 from .pickles import save_pickle as save_pickle
 from .plan.orders import Balanced as Balanced
 from .sources.arrays import Arrays as Arrays
+from .sources.concatenation import concat as concat
+from .sources.mapping import map_rows as map_rows
+from .sources.splitting import folds as folds
+from .sources.subsets import subset as subset
 from .sources.file_blocks import FileBlocks as FileBlocks
 from .sources.mixing import mix as mix
 from .sources.npy_folder import NpyFolder as NpyFolder

@@ -20,9 +20,10 @@ from jaxbatch import arguments
 from jaxbatch.ops.byte_codes import SCHEMES, as_bytes, decode, encode
 from jaxbatch.permutation import MAX_SEED, Use, fold, make_key
 from jaxbatch.plan.orders import Shuffle
+from jaxbatch.sources.coercion import as_source
 from jaxbatch.sources.file_blocks import FileBlocks
 from jaxbatch.sources.protocol import Rows
-from jaxbatch.sources.runs import runs_of
+from jaxbatch.sources.scanning import runs_of
 from jaxbatch.storage.listing import StrPath, list_files, portable_name
 
 _READ_ROWS = 256
@@ -194,7 +195,7 @@ class BlockSampler:
             return sample
 
     def _plan_reads(self) -> Iterator[Rows]:
-        files = runs_of(self._source, "file")
+        files = runs_of(as_source(self._source), "file")
         first_rows, by_file = files.starts(), self.group_by == "by_file"
         size = len(first_rows) if by_file else len(self._source)
         order = Shuffle(size, self._seed)

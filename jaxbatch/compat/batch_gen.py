@@ -18,6 +18,7 @@ from jaxbatch.formats.named_files import NamedFiles
 from jaxbatch.plan.shapes import make_sizing
 from jaxbatch.read.padding import Places, pad
 from jaxbatch.read.schema import cast
+from jaxbatch.sources.coercion import as_source
 from jaxbatch.sources.npy_folder import NpyFolder
 from jaxbatch.storage.listing import StrPath, portable_name
 
@@ -103,7 +104,7 @@ class BatchGenerator:
         source = NpyFolder(
             self.features_path, axis=1, stride=self.sample_rate, names=names, shape=shape
         )
-        widths = () if self._buckets is None else make_sizing(source, buckets=self._buckets).widths
+        widths = () if self._buckets is None else make_sizing(as_source(source), buckets=self._buckets).widths
         return source, {name: row for row, name in enumerate(source.names)}, widths
 
     def _row(self, name: str) -> int:

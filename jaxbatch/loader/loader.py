@@ -122,7 +122,7 @@ class Loader(Checkpointable):
     @property
     def source(self) -> Any:
         """The source, with a dict wrapped in `Arrays`."""
-        return self._pipeline.source
+        return self._pipeline.source.original
 
     @property
     def batch_size(self) -> int:

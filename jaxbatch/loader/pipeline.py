@@ -55,7 +55,7 @@ class Pipeline:
     @functools.cached_property
     def fingerprint(self) -> dict[str, Any]:
         """The data and the settings that decide the batches."""
-        data = {"data": fingerprint_of(self.source), "sample": sample_of(self.source)}
+        data = {"data": fingerprint_of(self.source.description), "sample": sample_of(self.source)}
         fills = {name: str(fill) for name, fill in self.layout.fills.items() if fill}
         return self.schedule.settings() | data | ({"fill": fills} if fills else {})
 
@@ -81,7 +81,7 @@ class Pipeline:
 
 
 def _raise_known_faults(source: Source) -> None:
-    if faults := getattr(source, "faults", None):
+    if faults := source.description.faults:
         others = f"source.faults lists all {len(faults):,} bad rows. " if len(faults) > 1 else ""
         raise DataError(
             f'{faults[min(faults)]} {others}With on_error="mask", bad rows are skipped.'

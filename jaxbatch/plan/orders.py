@@ -11,7 +11,8 @@ from jaxbatch import arguments
 from jaxbatch.permutation import Use, fold, make_key, permute
 from jaxbatch.sources.fingerprints import digest
 from jaxbatch.sources.protocol import Rows, Source
-from jaxbatch.sources.runs import Ranges, runs_of
+from jaxbatch.sources.runs import Ranges
+from jaxbatch.sources.scanning import runs_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,9 +90,9 @@ class Draws:
         by_value = np.argsort(runs.values, kind="stable")
         values, first_runs = np.unique(runs.values[by_value], return_index=True)
         self.members = Ranges(runs.starts()[by_value], runs.counts[by_value])
-        self.firsts = self.members.offsets[first_runs]
+        self.firsts = self.members.offsets.edges[first_runs]
         self.sizes = np.diff(self.firsts, append=len(source))
-        classes = getattr(source, "classes", None) if order.key == "label" else None
+        classes = source.description.classes if order.key == "label" else None
         totals = np.cumsum(_weights(order, values, [] if classes is None else list(classes)))
         # Where each group's slots begin, with 32 bits after the point.
         shares = np.concatenate([[0], totals[:-1] / totals[-1]])

@@ -11,7 +11,7 @@ from jaxbatch.errors import DataError
 from jaxbatch.permutation import MAX_SIZE
 from jaxbatch.plan.least_padding import Buckets, choose_widths
 from jaxbatch.sources.fingerprints import digest
-from jaxbatch.sources.lengths import Lengths, lengths_of, name_of, time_axes_of
+from jaxbatch.sources.lengths import Lengths, as_given
 from jaxbatch.sources.protocol import Source
 
 _DEFAULTS: dict[str, Any] = {
@@ -56,12 +56,12 @@ def make_sizing(source: Source, **options: Any) -> Sizing:
     options = _DEFAULTS | options
     given = [name for name, value in options.items() if not np.array_equal(value, _DEFAULTS[name])]
     too_long = arguments.choice("too_long", options.pop("too_long"), ("raise", "truncate", "crop"))
-    pack, lengths = options.pop("pack"), lengths_of(source) if time_axes_of(source) else None
-    if not time_axes_of(source):
+    pack, lengths = options.pop("pack"), as_given(source.description.lengths)
+    if not source.description.time_axes:
         if given:
             raise ValueError(
                 f"{given[0]} is for variable-length sources, and the rows of this "
-                f"{type(source).__name__} have a fixed size. Leave it out, or use jb.Sequences."
+                f"{source.description.kind} have a fixed size. Leave it out, or use jb.Sequences."
             )
         return Sizing()
     if (segments := options.pop("max_segments")) is not None:
@@ -73,7 +73,7 @@ def make_sizing(source: Source, **options: Any) -> Sizing:
     if lengths is None:
         return Sizing(_only_width(source, given, **options), None, False, too_long)
     if pack is None:
-        known_bad = [row for row in getattr(source, "faults", ()) if not lengths[row]]
+        known_bad = [row for row in source.description.faults if not lengths[row]]
         usable = np.delete(lengths, known_bad) if 0 < len(known_bad) < len(lengths) else lengths
         widths = choose_widths(usable, **options)
     elif clash := [name for name in given if name in options]:
@@ -90,7 +90,7 @@ def too_long_error(source: Source, row: int, length: int, width: int, others: in
     """Says that a row does not fit the widest batch."""
     more = f", and so do {others:,} other rows" if others else ""
     return DataError(
-        f"{name_of(source, row)} has length {length:,}, which exceeds the width {width:,}{more}. "
+        f"{source.description.name_of(row)} has length {length:,}, which exceeds the width {width:,}{more}. "
         'Allow a larger width, or pass too_long="truncate" or too_long="crop".'
     )
 
@@ -98,7 +98,7 @@ def too_long_error(source: Source, row: int, length: int, width: int, others: in
 def _only_width(
     source: Source, given: list[str], buckets: Buckets, multiple_of: int, max_width: int | None
 ) -> tuple[int]:
-    kind, width = type(source).__name__, getattr(source, "width", None)
+    kind, width = source.description.kind, source.description.width
     if width is None:
         raise TypeError(f"This {kind} has time_axes, so it needs lengths or a width as well.")
     width = arguments.integer("The source's width", width, 1, MAX_SIZE)

@@ -11,8 +11,7 @@ from jaxbatch.plan.schedule import Tags
 from jaxbatch.plan.shapes import Sizing, too_long_error
 from jaxbatch.read.padding import Places, pad, windows
 from jaxbatch.read.schema import Layout
-from jaxbatch.sources.access import common_lengths, read_rows
-from jaxbatch.sources.lengths import name_of
+from jaxbatch.sources.request import Request
 from jaxbatch.sources.protocol import Fields, Rows, Source
 from jaxbatch.sources.ragged import Ragged, with_time
 
@@ -56,7 +55,10 @@ class Collator:
 
     def fetch(self, rows: Rows) -> Fields:
         """Returns the rows as the source has them, once their shapes are known to be right."""
-        return self._layout.check(read_rows(self._source, rows)) if rows.size else {}
+        if not rows.size:
+            return {}
+        fields = self._source.serve(Request.of(rows, self._layout.shapes))
+        return self._layout.check({n: a for n, a in fields.items() if n in self._layout.shapes})
 
     def collate(self, fields: Fields, tags: Tags, width: int) -> Fields:
         """Lays out `fields`, which has an entry for each row that `tags` names."""
@@ -100,7 +102,7 @@ class Collator:
         width: int,
     ) -> Places:
         slots, rows = np.nonzero(real)[0], tags[:, :-2].reshape(real.shape)[real]
-        lengths = common_lengths(ragged, rows)
+        lengths = next(iter(ragged.values())).lengths
         if self._sizing.lengths is not None:
             self._agree(rows, lengths, self._sizing.lengths[rows], "the source's lengths")
         if stated is not None:
@@ -124,7 +126,7 @@ class Collator:
         if not np.array_equal(lengths, stated):
             at = (lengths != stated).argmax() if stated.shape == lengths.shape else 0
             raise DataError(
-                f"{name_of(self._source, int(rows[at]))} has length {lengths[at]:,}, but "
+                f"{self._source.description.name_of(int(rows[at]))} has length {lengths[at]:,}, but "
                 f"{stated[at]} according to {where}. Make them agree."
             )
 

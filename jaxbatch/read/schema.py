@@ -10,7 +10,6 @@ import numpy as np
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
 from jaxbatch.ops.inputs import fill_value
-from jaxbatch.sources.lengths import time_axes_of
 from jaxbatch.sources.probing import first_results, probe
 from jaxbatch.sources.protocol import Fields, Source
 from jaxbatch.sources.ragged import Flat, Listed, Shape, format_shape, with_time
@@ -31,8 +30,8 @@ class Layout:
     """
 
     def __init__(self, source: Source) -> None:
-        axes = time_axes_of(source)
-        probes = probe(source)
+        axes = source.description.time_axes
+        probes = [{n: row[n] for n in found.shapes} for found in [probe(source)] for row in found.rows]
         shapes = [tuple(sorted((n, a.shape[1:]) for n, a in row.items())) for row in probes]
         (usual, votes), *others = collections.Counter(shapes).most_common()
         if 2 * votes <= len(probes):
@@ -53,7 +52,7 @@ class Layout:
             for name in self.shapes
         }
         self.fills = {name: np.zeros((), dtype) for name, dtype in self._dtypes.items()}
-        fills = getattr(source, "fill", None) if axes else None
+        fills = source.description.fill if axes else None
         if not isinstance(fills, Mapping | None):
             raise TypeError(f'fill must be a dict, such as {{"labels": -100}}, not {fills!r}.')
         for name, value in (fills or {}).items():

@@ -1,36 +1,14 @@
-"""Reads any source safely: one thread at a time, and with its answer checked."""
+"""Checks of what sources hold."""
 
-import threading
-import weakref
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int64
 
-from jaxbatch.cancellation import check_cancelled
+from jaxbatch.casting import is_numeric
 from jaxbatch.errors import DataError
+from jaxbatch.formats.tensors import from_torch
 from jaxbatch.permutation import MAX_SIZE
-from jaxbatch.sources.lengths import time_axes_of
-from jaxbatch.sources.protocol import Fields, Rows, Source
-from jaxbatch.sources.ragged import Listed, Ragged
-
-# By `id` of the source, so that all loaders and parts of one source share a lock. An entry
-# lasts only while a thread holds it or waits for it, and that thread keeps the source alive.
-_locks: weakref.WeakValueDictionary[int, threading.RLock] = weakref.WeakValueDictionary()
-_locks_lock = threading.Lock()
-
-
-def read_rows(source: Source, rows: Rows) -> Fields:
-    """Returns arrays of `len(rows)` entries that the source will not touch again."""
-    check_cancelled()
-    if getattr(source, "thread_safe", False):
-        return _checked(source, source.read(rows), rows)
-    with _locks_lock:
-        lock = _locks.setdefault(id(source), threading.RLock())
-    with lock:
-        fields = _checked(source, source.read(rows.copy()), rows)
-        return {name: array.copy() for name, array in fields.items()}
+from jaxbatch.sources.protocol import Rows, Source
 
 
 def row_count(source: Source) -> int:
@@ -53,76 +31,40 @@ def spread(count: int, most: int) -> Rows:
 
 
 def as_array(name: str, value: Any) -> np.ndarray:
-    """Converts a field's value, without a copy where none is needed."""
-    if isinstance(value, np.ma.MaskedArray):
-        if np.ma.is_masked(value):
-            raise TypeError(
-                f"Field {name!r} is a masked array, and its mask would be lost. Pass its "
-                ".filled() values and its mask as two fields."
-            )
-        value = value.data
+    """Converts a field's value, without a copy where none is needed.
+
+    Text and bytes become Python objects, since NumPy's own strings lose their trailing zeros.
+    """
+    if type(value) is np.ndarray:
+        return value
+    first = value[0] if isinstance(value, list | tuple) and value else value
+    if isinstance(first, str | bytes):
+        return np.array(value, object)
     try:
-        return np.asarray(value)
+        array = np.asanyarray(from_torch(value))
     except ValueError as error:
         raise ValueError(
             f"Field {name!r} is not one array: {error} Give all its rows the same shape."
         ) from error
     except TypeError as error:
         raise TypeError(f"Field {name!r} cannot become a NumPy array: {error}") from error
+    if np.ma.is_masked(array) or (isinstance(value, list) and _has_masks(value)):
+        raise TypeError(
+            f"Field {name!r} is a masked array, and its mask would be lost. Pass its "
+            ".filled() values and its mask as two fields."
+        )
+    return np.asarray(array)
 
 
 def check_numeric(name: str, dtype: np.dtype) -> None:
     """Refuses a type that no device array can have."""
-    # bfloat16 and its kin come from ml_dtypes, and NumPy gives them no numeric kind.
-    if dtype.type.__module__.startswith("ml_dtypes"):
-        return
-    if dtype.kind in "biufc" and dtype.char not in "gG":
-        return
-    held = {"U": "strings", "S": "strings", "T": "strings", "O": "Python objects"}.get(dtype.kind)
-    raise TypeError(
-        f"Field {name!r} holds {held or 'values'} of type {dtype}, which a device cannot hold. "
-        "Convert it to numbers, or leave it out with fields=[...]."
-    )
-
-
-def common_lengths(fields: Mapping[str, Ragged], rows: Rows) -> Int64[np.ndarray, " n"]:
-    """Returns each row's length, which must be the same in all these fields."""
-    (first, lengths), *others = ((name, ragged.lengths) for name, ragged in fields.items())
-    for name, other in others:
-        if other is not lengths and (other != lengths).any():
-            at = (other != lengths).argmax()
-            raise DataError(
-                f"Row {rows[at]} has length {lengths[at]:,} in {first!r}, but {other[at]:,} in "
-                f"{name!r}. A row's variable-length fields must have one length. If {name!r} has "
-                f"one shape in all rows, name only the others, as in axis={{{first!r}: "
-                f"{fields[first].axis}}}. If not, pad it to one yourself."
-            )
-    return lengths
-
-
-def _checked(source: Source, answer: Any, rows: Rows) -> Fields:
-    method, count, axes = f"{type(source).__name__}.read", len(rows), time_axes_of(source)
-    if not (isinstance(answer, Mapping) and answer and all(isinstance(k, str) for k in answer)):
+    if not is_numeric(dtype):
+        held = "strings" if dtype.kind in "STU" else "Python objects" if dtype.hasobject else None
         raise TypeError(
-            f"{method} must return a dict from one or more field names to arrays, but it "
-            f"returned a {type(answer).__name__}: {answer!r:.80}"
+            f"Field {name!r} holds {held or 'values'} of type {dtype}, which a device cannot hold. "
+            "Convert it to numbers, or leave it out."
         )
-    fields: Fields = {}
-    for name, value in answer.items():
-        if name not in axes:
-            value = as_array(name, value)
-        elif not isinstance(value, Ragged):
-            arrays = [as_array(name, row) for row in value]
-            value = (
-                Listed(name, arrays, axes[name], rows)
-                if len(arrays) == count
-                else np.empty(len(arrays))
-            )
-        fields[name] = array = value
-        check_numeric(name, array.dtype)
-        if array.shape[:1] != (count,):
-            raise ValueError(
-                f"{method} was asked for {count} rows, but its field {name!r} has shape "
-                f"{array.shape}. The first axis must have one entry for each row."
-            )
-    return fields
+
+
+def _has_masks(rows: list[Any]) -> bool:
+    return bool(rows) and isinstance(rows[0], np.ndarray) and any(map(np.ma.is_masked, rows))

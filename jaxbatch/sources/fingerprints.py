@@ -10,8 +10,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from jaxbatch.sources.access import read_rows, spread
-from jaxbatch.sources.protocol import Source
+from jaxbatch.casting import is_numeric
+from jaxbatch.sources.access import spread
+from jaxbatch.sources.base import BaseSource
+from jaxbatch.sources.description import Description
+from jaxbatch.sources.request import Request
 from jaxbatch.sources.ragged import Ragged
 
 _SAMPLE_ROWS, _SAMPLE_READS = 32, 3
@@ -19,25 +22,27 @@ _SAMPLE_ROWS, _SAMPLE_READS = 32, 3
 Sample = dict[str, str | None] | None  # a hash for each field, where None stands for unknown
 
 
-def fingerprint_of(source: Source) -> str | None:
+def fingerprint_of(source: Description) -> str | None:
     """Returns the source's own fingerprint, if it has one."""
-    own = getattr(source, "fingerprint", None)
-    return digest([str(own())]) if callable(own) else None
+    own = source.fingerprint()
+    return None if own is None else digest([own])
 
 
-def sample_of(source: Source) -> Sample:
-    """Hashes each field of some evenly spaced rows.
+def sample_of(source: BaseSource) -> Sample:
+    """Hashes each numeric field of some evenly spaced rows.
 
     Chance must not get a good state refused. So a field that differs from read to read, as with
     a data set's own random augmentations, is unknown, and all are if a row cannot be read.
     """
-    hashes = collections.defaultdict(set)
+    if not source.description.exact:
+        return None
+    hashes, chosen = collections.defaultdict(set), spread(len(source), _SAMPLE_ROWS)
     for _ in range(_SAMPLE_READS):
         try:
-            rows = [read_rows(source, row) for row in spread(len(source), _SAMPLE_ROWS)[:, None]]
+            rows = [source.serve(Request.of(row)) for row in chosen[:, None]]
         except Exception:
             return None
-        for name in {name for fields in rows for name in fields}:
+        for name in {n for fields in rows for n, a in fields.items() if is_numeric(a.dtype)}:
             hashes[name].add(digest(fields.get(name) for fields in rows)[:16])
     return {name: seen.pop() if len(seen) == 1 else None for name, seen in sorted(hashes.items())}
 
@@ -56,6 +61,8 @@ def digest(parts: Iterable[object]) -> str:
     for part in parts:
         if isinstance(part, Ragged):
             hasher.update(digest(part).encode())
+        elif isinstance(part, np.ndarray) and part.dtype.kind in "OT":
+            hasher.update(ascii(part.tolist()).encode())
         elif isinstance(part, np.ndarray):
             array = np.ascontiguousarray(part, part.dtype.newbyteorder("<"))
             hasher.update(json.dumps([array.dtype.name, array.shape]).encode())

@@ -1,6 +1,6 @@
 """What a variable-length source says of its rows before any is read."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,21 +8,50 @@ from jaxtyping import Int32
 
 from jaxbatch import arguments
 from jaxbatch.permutation import MAX_SIZE
-from jaxbatch.sources.protocol import Source
 
 Axis = int | Mapping[str, int]
 Lengths = Int32[np.ndarray, " rows"]
 
 
-def time_axes_of(source: Source) -> Mapping[str, int]:
-    """Returns the time axis of each variable-length field. A fixed-size source has none."""
-    return getattr(source, "time_axes", None) or {}
+def lengths_by_field(given: Any, fields: Collection[str], rows: int) -> dict[str, Lengths]:
+    """Takes one list of lengths for all `fields`, or a dict. Equal ones come out as one array."""
+    if not isinstance(given, Mapping):
+        return dict.fromkeys(fields, as_lengths(given, rows))
+    if set(given) != set(fields):
+        raise ValueError(
+            f"lengths names {arguments.listed(given)}, but the variable-length fields are "
+            f"{arguments.listed(fields)}. Give the lengths of each."
+        )
+    found: dict[str, Lengths] = {}
+    for name in fields:
+        own = as_lengths(given[name], rows)
+        found[name] = next((other for other in found.values() if np.array_equal(other, own)), own)
+    return found
 
 
-def lengths_of(source: Source) -> Lengths | None:
-    """Returns each row's length, if the source knows them."""
-    lengths = getattr(source, "lengths", None)
-    return None if lengths is None else as_lengths(lengths, len(source))
+def aligned_fields(lengths: Mapping[str, Lengths]) -> list[tuple[str, ...]]:
+    """Groups the fields that share their lengths, in order of name."""
+    groups: dict[int, tuple[str, ...]] = {}
+    for name in sorted(lengths):
+        groups[id(lengths[name])] = (*groups.get(id(lengths[name]), ()), name)
+    return list(groups.values())
+
+
+def map_lengths(
+    function: Callable[[Lengths], Lengths], lengths: Mapping[str, Lengths] | None
+) -> dict[str, Lengths] | None:
+    """Applies a function to each field's lengths. Those that were aligned stay so."""
+    if lengths is None:
+        return None
+    results = {names: function(lengths[names[0]]) for names in aligned_fields(lengths)}
+    return {name: result for names, result in results.items() for name in names}
+
+
+def as_given(lengths: Mapping[str, Lengths] | None) -> Lengths | dict[str, Lengths] | None:
+    """Returns lengths as a source shows them: one array, unless the fields differ."""
+    if lengths is None or len(aligned_fields(lengths)) > 1:
+        return None if lengths is None else dict(lengths)
+    return next(iter(lengths.values()))
 
 
 def as_lengths(value: Any, rows: int) -> Lengths:
@@ -36,12 +65,6 @@ def as_lengths(value: Any, rows: int) -> Lengths:
     for bound in (lengths.min(initial=0), lengths.max(initial=0)):
         arguments.integer("Each of lengths", int(bound), 0, MAX_SIZE)
     return lengths.astype(np.int32, copy=False)
-
-
-def name_of(source: Source, row: int) -> str:
-    """Names a row for a message."""
-    names = getattr(source, "names", None)
-    return f"Row {row}" if names is None else f"Row {row} ({names[row]!r})"
 
 
 def choose_axes(axis: Axis, ranks: Mapping[str, int]) -> dict[str, int]:

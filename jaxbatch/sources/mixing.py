@@ -1,150 +1,203 @@
 """Joins several sources into one, in given proportions."""
 
-import functools
+import dataclasses
 import math
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int64
 
 from jaxbatch import arguments
-from jaxbatch.errors import SourceError
+from jaxbatch.offsets import Offsets
 from jaxbatch.permutation import MAX_SIZE, Use, make_key, permute
-from jaxbatch.sources.access import read_rows
-from jaxbatch.sources.coercion import SourceLike, as_source
+from jaxbatch.sources.base import BaseSource, DerivedSource
+from jaxbatch.sources.coercion import SourceLike, as_sources
+from jaxbatch.sources.concatenation import Concatenation
+from jaxbatch.sources.description import Description, Shares
 from jaxbatch.sources.fingerprints import digest, fingerprint_of
-from jaxbatch.sources.lengths import Lengths, lengths_of, time_axes_of
-from jaxbatch.sources.probing import probe
-from jaxbatch.sources.protocol import Fields, Rows, Source
-from jaxbatch.sources.ragged import joined
+from jaxbatch.sources.lengths import aligned_fields, map_lengths
+from jaxbatch.sources.protocol import Fields, Rows
+from jaxbatch.sources.request import Request
 from jaxbatch.sources.runs import Runs
+from jaxbatch.sources.subsets import Names
 
 _EXACT_ROWS = 1000
+_UNSPLITTABLE = "mixture"
+
+Weights = Iterable[float] | Mapping[int, Iterable[float]]
 
 
-def mix(sources: Iterable[SourceLike], weights: Iterable[float] | None = None) -> "Mixture":
+def mix(
+    sources: Iterable[SourceLike], weights: Weights | None = None, *, by: str = "rows"
+) -> "Mixture":
     """Returns a source that has the rows of all `sources`, with a field `source` that says which.
 
     Args:
         sources: They must have the same fields and shapes, and the same `classes` if any.
-        weights: Each one's share of the rows. The mixture is the smallest that has these shares
-            and every row, so the other sources repeat. Without weights, each row comes once.
+        weights: Each one's share. The mixture is the smallest that has these shares and every
+            row, so the other sources repeat. Without weights, each row comes once. A dict such as
+            `{0: [3, 1], 5000: [1, 1]}` gives the weights from each of these steps on.
+        by: Whether the weights are shares of `"rows"` or of `"tokens"`.
 
     >>> mixture = mix([{"x": [1, 2, 3, 4, 5, 6]}, {"x": [70]}], [3, 1])
     >>> sorted(jb.Loader(mixture, 8)[0]["x"].tolist())
     [1, 2, 3, 4, 5, 6, 70, 70]
     """
-    if isinstance(sources, Mapping | Source | set) or not isinstance(sources, Iterable):
-        raise TypeError(f"mix takes a list of sources, but it got a {type(sources).__name__}.")
-    if isinstance(weights, Mapping | set | str) or not isinstance(weights, Iterable | None):
-        raise TypeError(f"weights must be a list, in the order of the sources, not {weights!r}.")
-    parts = [as_source(source) for source in sources]
-    if not parts:
-        raise ValueError("mix needs at least one source.")
-    sizes = [len(part) for part in parts]
-    counts = sizes if weights is None else _counts(sizes, list(weights))
-    if sum(counts) > MAX_SIZE:
-        raise ValueError(
-            f"To hold every row in these shares, the mixture needs {sum(counts):,} rows, and the "
-            f"limit is {MAX_SIZE:,}. Raise the weight of the largest source, or use a part of it."
-        )
-    return Mixture(parts, counts)
+    parts = as_sources("mix", sources)
+    by_tokens = arguments.choice("unit for by", by, ("rows", "tokens")) == "tokens"
+    if weights is None and by_tokens:
+        raise ValueError('by="tokens" says what weights are shares of, so give weights too.')
+    sizes = tuple(len(part) for part in parts)
+    row_sizes = [_mean_length(part.description) if by_tokens else Fraction(1) for part in parts]
+    counts = {step: _counts(sizes, own, row_sizes) for step, own in _by_step(weights).items()}
+    for total in map(sum, counts.values() or [sizes]):
+        if total > MAX_SIZE:
+            raise ValueError(
+                f"To hold every row in these shares, the mixture needs {total:,} rows, and the "
+                f"limit is {MAX_SIZE:,}. Raise the weight of the largest source, or use a part of "
+                "it."
+            )
+    return Mixture(parts, counts or {0: sizes})
 
 
-class Mixture:
+class Mixture(DerivedSource):
     """The rows of one source after another's, each repeated to its count. `mix` makes these.
 
+    If the weights change with the step, each row is here once, and the loader repeats it.
+
     Attributes:
-        sources: The sources.
-        counts: How many rows each has in the mixture.
+        counts: How many rows each source has in the mixture.
     """
 
-    thread_safe = True
-    split_by = "origin"
+    def __init__(self, parts: list[BaseSource], counts: Mapping[int, tuple[int, ...]]) -> None:
+        self._parts, self._all, self._counts_by_step = parts, Concatenation(parts), counts
+        if "source" in self._all.fields:
+            raise ValueError("mix adds the field 'source', which these have. Mix all in one call.")
+        self._sizes = tuple(len(part) for part in parts)
+        self.counts = counts[0] if len(counts) == 1 else self._sizes
+        self._offsets = Offsets(self.counts)
 
-    def __init__(self, sources: list[Source], counts: list[int]) -> None:
-        self.sources, self.counts = tuple(sources), tuple(counts)
-        self._firsts = np.cumsum([0, *counts])
-        self.time_axes, self.fill = time_axes_of(sources[0]), getattr(sources[0], "fill", None)
-        self._dtypes, self.classes = _shared(sources)
+    @property
+    def sources(self) -> tuple[Any, ...]:
+        """The sources."""
+        return self._all.sources
 
     def __len__(self) -> int:
-        return int(self._firsts[-1])
-
-    def read(self, rows: Rows) -> Fields:
-        """Returns the given rows."""
-        which = np.searchsorted(self._firsts, rows, "right") - 1
-        parts = [
-            read_rows(self.sources[n], self._own_rows(n, rows[which == n] - self._firsts[n]))
-            for n in np.unique(which).tolist()
-        ]
-        places = np.argsort(np.argsort(which, kind="stable"))
-        fields: Fields = {}
-        for name, values in joined(parts).items():
-            dtype = np.result_type(values.dtype, self._dtypes.get(name, values.dtype))
-            if isinstance(values, np.ndarray):
-                fields[name] = values[places].astype(dtype, copy=False)
-            else:
-                fields[name] = values.take(places)
-                fields[name].dtype = dtype
-        return fields | {"source": which.astype(np.int32)}
+        return self._offsets.total
 
     def locate(self, row: int) -> tuple[int, int]:
         """Returns the place of a row's source in `sources`, and the row's number there."""
         row = arguments.integer("row", row, 0, len(self) - 1)
-        n = int(np.searchsorted(self._firsts, row, "right")) - 1
-        return n, int(self._own_rows(n, np.array([row - self._firsts[n]]))[0])
+        return self._all.locate(self._unrepeated(np.array([row]))[0])
 
-    def runs(self, key: str) -> Runs | None:
-        """Returns each source's number and count, for the key `"source"`."""
-        if key == self.split_by:  # a row's repeats, or a file's blocks, could fall on both sides
+    def fetch(self, request: Request) -> Fields:
+        """Returns the given rows."""
+        fields = self._all.serve(request._replace(rows=self._unrepeated(request.rows)))
+        return fields | {"source": self._offsets.locate(request.rows)[0].astype(np.int32)}
+
+    def describe(self) -> Description:
+        """Repeats the sources' descriptions as their rows are repeated."""
+        once, firsts = self._all.description, self._offsets.edges.tolist()
+        names, edges = once.names, once.block_edges()
+        repeats = self._counts_by_step != {0: self._sizes}
+
+        def name_of(row: int) -> str:
+            return "" if names is None else names[self._unrepeated(np.array([row]))[0]]
+
+        return dataclasses.replace(
+            once,
+            kind="Mixture",
+            size=len(self),
+            runs=self._runs,
+            fingerprint=self._fingerprint,
+            lengths=map_lengths(lambda own: own[self._unrepeated(np.arange(len(self)))], once.lengths),
+            names=None if names is None else Names(len(self), name_of),
+            faults={
+                first + row: reason
+                for first, count, part in zip(firsts, self.counts, self._parts, strict=False)
+                for row, reason in (part.description.faults.items() if count else ())
+            },
+            split_by=_UNSPLITTABLE,
+            extents=None,
+            block_rows=None if edges is None else self._blocks(edges),
+            shares=Shares(tuple(firsts), self._sizes, self._counts_by_step) if repeats else None,
+        )
+
+    def _unrepeated(self, rows: Rows) -> Rows:
+        """Returns each row's number among the sources' rows, end to end.
+
+        A source's rows come round after round. A last round that is cut short is a fair sample.
+        """
+        found, firsts = np.empty_like(rows), Offsets(self._sizes).edges
+        for part, at, places in self._offsets.group(rows):
+            size = self._sizes[part]
+            own, in_last = places % size, places >= self.counts[part] // size * size
+            own[in_last] = permute(own[in_last], size, make_key(0, Use.MIX))
+            found[at] = firsts[part] + own
+        return found
+
+    def _runs(self, key: str) -> Runs | None:
+        if key == _UNSPLITTABLE:  # a row's repeats, or a file's blocks, could fall on both sides
             raise ValueError("A mixture cannot be split. Split each source, and mix the parts.")
-        return Runs(np.arange(len(self.counts)), np.array(self.counts)) if key == "source" else None
+        if key == "source":
+            counts = np.array(self.counts)
+            return Runs(np.flatnonzero(counts), counts[counts > 0])
+        once = self._all.description.runs(key)
+        if once is None or self.counts == self._sizes:
+            return once
+        values = once.at(self._unrepeated(np.arange(len(self))))
+        return Runs(values, np.ones(len(values), np.int64))
 
-    def fingerprint(self) -> str:
-        """Depends on the sources and their counts."""
-        described = [[fingerprint_of(source), len(source)] for source in self.sources]
-        return digest([described, self.counts])
+    def _blocks(self, edges: Rows) -> Rows:
+        """Repeats each source's blocks with its rows, and shrinks them for a short last round."""
+        firsts, blocks = Offsets(self._sizes).edges, []
+        for first, size, count in zip(firsts, self._sizes, self.counts, strict=False):
+            own = edges[(edges >= first) & (edges <= first + size)] - first
+            blocks += [np.tile(np.diff(own), count // size), np.diff(own * (count % size) // size)]
+        counts = np.concatenate(blocks)
+        return counts[counts > 0]
 
-    @functools.cached_property
-    def lengths(self) -> Lengths | None:
-        """Each row's length, if all sources have them."""
-        each = [lengths_of(source) if self.time_axes else None for source in self.sources]
-        known = [
-            own[self._own_rows(n, np.arange(self.counts[n]))]
-            for n, own in enumerate(each)
-            if own is not None
-        ]
-        return np.concatenate(known) if len(known) == len(each) else None
-
-    @property
-    def width(self) -> int:
-        """The largest width or length of any source."""
-        known = ((source, lengths_of(source)) for source in self.sources)
-        return max(getattr(s, "width") if own is None else int(own.max()) for s, own in known)  # noqa: B009
-
-    @property
-    def faults(self) -> dict[int, str]:
-        """The sources' `faults`, each at its first row here."""
-        return {
-            int(self._firsts[n]) + row: reason
-            for n, source in enumerate(self.sources)
-            for row, reason in getattr(source, "faults", {}).items()
-            if self.counts[n]
-        }
-
-    def _own_rows(self, n: int, places: Rows) -> Int64[np.ndarray, " n"]:
-        """Goes through the source in turn. A last round that is cut short takes a fair sample."""
-        size = len(self.sources[n])
-        rows, in_last = places % size, places >= self.counts[n] // size * size
-        if in_last.any():
-            rows[in_last] = permute(rows[in_last], size, make_key(0, Use.MIX))
-        return rows
+    def _fingerprint(self) -> str:
+        described = [[fingerprint_of(part.description), len(part)] for part in self._parts]
+        steps = self._counts_by_step
+        return digest([described, self.counts if len(steps) == 1 else list(steps.items())])
 
 
-def _counts(sizes: list[int], weights: list[Any]) -> list[int]:
+def _by_step(weights: Any) -> dict[int, list[Any]]:
+    """Returns the weights that hold from each step on, in order of step."""
+    if weights is None:
+        return {}
+    steps = weights if isinstance(weights, Mapping) else {0: weights}
+    for own in steps.values():
+        if isinstance(own, Mapping | set | str) or not isinstance(own, Iterable):
+            raise TypeError(
+                "weights must be a list, in the order of the sources, or a dict of such lists by "
+                f"step, not {weights!r}."
+            )
+    steps = {arguments.integer("A step in weights", s, 0): list(own) for s, own in steps.items()}
+    if 0 not in steps:
+        raise ValueError(f"weights has the steps {sorted(steps)}. Give the weights at step 0 too.")
+    return dict(sorted(steps.items()))
+
+
+def _mean_length(source: Description) -> Fraction:
+    """Returns the tokens in an average row. Rows of a fixed size all count alike."""
+    if not source.time_axes:
+        return Fraction(1)
+    lengths = source.lengths or {}
+    total = sum(int(lengths[name].sum(dtype=np.int64)) for name, *_ in aligned_fields(lengths))
+    if not total:
+        raise ValueError(
+            f'by="tokens" needs the lengths of every source, and this {source.kind} has '
+            f"{'no tokens' if lengths else 'only a width. Give it lengths'}."
+        )
+    return Fraction(total, source.size)
+
+
+def _counts(
+    sizes: tuple[int, ...], weights: list[Any], row_sizes: list[Fraction]
+) -> tuple[int, ...]:
     given = np.array(weights, np.float64)
     usable = np.isfinite(given).all() and (given >= 0).all() and given.any()
     if given.shape != (len(sizes),) or not usable:
@@ -152,38 +205,11 @@ def _counts(sizes: list[int], weights: list[Any]) -> list[int]:
             f"weights must have a finite number of 0 or more for each of the {len(sizes)} sources, "
             f"and not all 0, but it is [{arguments.listed(weights)}]."
         )
+    rows = [Fraction(weight) / size for weight, size in zip(given.tolist(), row_sizes, strict=True)]
     # Reads 0.1 as a tenth, and 1 / 3 as a third.
-    exact = [Fraction(weight) / Fraction(given.max()) for weight in given.tolist()]
-    shares = [share.limit_denominator(10**6) or share for share in exact]
+    shares = [(share / max(rows)).limit_denominator(10**6) or share / max(rows) for share in rows]
     scale: Fraction = max(size / share for size, share in zip(sizes, shares, strict=True) if share)
     unit = math.lcm(*(share.denominator for share in shares))
     if unit <= scale or unit <= _EXACT_ROWS:
         scale = Fraction(math.ceil(scale / unit) * unit)
-    return [round(share * scale) for share in shares]
-
-
-def _shared(sources: list[Source]) -> tuple[dict[str, np.dtype], Any]:
-    """Returns a type that holds each field, and the classes, unless the sources disagree."""
-    found: dict[str, tuple[int, Any]] = {}  # the first source to have each fact, and its value
-    dtypes: dict[str, np.dtype] = {}
-    for number, source in enumerate(sources):
-        probes = probe(source)
-        shapes = [{name: array.shape[1:] for name, array in fields.items()} for fields in probes]
-        usual, classes = max(shapes, key=shapes.count), getattr(source, "classes", None)
-        if "source" in usual:
-            raise ValueError("mix adds the field 'source', which these have. Mix all in one call.")
-        fill = {name: str(v) for name, v in (getattr(source, "fill", None) or {}).items() if v}
-        facts: dict[str, Any] = {"fields": usual, "fill": fill}
-        facts |= {} if classes is None else {"classes": tuple(classes)}
-        for name in usual:
-            dtype = np.result_type(*(fields[name].dtype for fields in probes if name in fields))
-            facts[f"{name!r} in"] = "integers" if dtype.kind in "biu" else "floats"
-            dtypes[name] = np.result_type(dtypes.get(name, dtype), dtype)
-        for what, value in facts.items():
-            first, expected = found.setdefault(what, (number, value))
-            if value != expected:
-                raise SourceError(
-                    f"Source {first} has the {what} {expected}, but source {number} has {value}. "
-                    "Mix only sources that agree in this."
-                )
-    return dtypes, found.get("classes", (0, None))[1]
+    return tuple(round(share * scale) for share in shares)

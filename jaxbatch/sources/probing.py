@@ -1,37 +1,61 @@
 """Learns what rows are like from a few of them, some of which may be bad."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from jaxbatch.casting import is_numeric
 from jaxbatch.errors import DataError
-from jaxbatch.sources.access import read_rows, spread
-from jaxbatch.sources.lengths import lengths_of, time_axes_of
-from jaxbatch.sources.protocol import Fields, Source
+from jaxbatch.sources.access import spread
+from jaxbatch.sources.base import BaseSource
+from jaxbatch.sources.protocol import Fields
+from jaxbatch.sources.ragged import Shape
+from jaxbatch.sources.request import Request
+from jaxbatch.voting import vote
 
 _PROBES, _PROBE_TRIES = 5, 65
 
+T = TypeVar("T")
 
-def probe(source: Source) -> list[Fields]:
-    """Reads a few rows, passing over empty ones, which may not show their type."""
 
-    def read(row: int, empty_will_do: bool = False) -> Fields:
-        fields = read_rows(source, np.array([row]))
-        if not empty_will_do and any(not fields[n].lengths[0] for n in axes if n in fields):
-            raise DataError(f"Row {row} is empty.")
-        return fields
+class Probe(NamedTuple):
+    """What most of a few evenly spaced rows are like, so that an odd one is the one blamed.
 
-    axes, rows = time_axes_of(source), probe_rows(len(source))
-    lengths = lengths_of(source) if axes else None
-    if lengths is not None:
-        rows.append(int(lengths.argmax()))
-    try:
-        return first_results(read, rows)
-    except DataError:
-        if not axes:
-            raise
-    return first_results(lambda row: read(row, empty_will_do=True), rows)
+    Attributes:
+        shapes: The shape of a row in each numeric field, with `None` for a time axis.
+        dtypes: A type that holds each of those fields.
+        host_fields: The names of the other fields.
+        rows: The rows that are so, each as a read of one row.
+    """
+
+    shapes: dict[str, Shape]
+    dtypes: dict[str, np.dtype]
+    host_fields: list[str]
+    rows: list[Fields]
+
+
+def probe(source: BaseSource) -> Probe:
+    """Reads a few rows."""
+    rows = _read_some(source)
+    shapes = [
+        tuple(sorted((name, a.shape[1:]) for name, a in row.items() if is_numeric(a.dtype)))
+        for row in rows
+    ]
+    usual = vote(shapes)
+    if not usual.has_majority:
+        raise DataError(
+            f"The rows have no usual shape: one has {dict(usual.winner)} and another has "
+            f"{dict(usual.rival or ())}. Give all rows the same shape or, to have them padded, "
+            "use jb.Sequences, or give jb.Records or jb.map_rows their lengths."
+        )
+    rows = [row for row, shape in zip(rows, shapes, strict=True) if shape == usual.winner]
+    least = source.description.dtypes
+    dtypes = {
+        name: np.result_type(*(row[name].dtype for row in rows), least.get(name, bool))
+        for name, _ in usual.winner
+    }
+    return Probe(dict(usual.winner), dtypes, sorted(rows[0].keys() - dtypes.keys()), rows)
 
 
 def probe_rows(count: int) -> list[int]:
@@ -40,7 +64,7 @@ def probe_rows(count: int) -> list[int]:
     return list(dict.fromkeys(rows))
 
 
-def first_results(attempt: Callable[[Any], Fields], rows: Iterable[Any]) -> list[Fields]:
+def first_results(attempt: Callable[[Any], T], rows: Iterable[Any]) -> list[T]:
     """Returns the first few results, or raises the first error if there are none."""
     results, errors = [], []
     for row in rows:
@@ -54,3 +78,22 @@ def first_results(attempt: Callable[[Any], Fields], rows: Iterable[Any]) -> list
         errors[0].add_note(f"None of the {len(errors)} rows tried could be used.")
         raise errors[0]
     return results
+
+
+def _read_some(source: BaseSource) -> list[Fields]:
+    """Passes over empty rows, which may not show their type."""
+
+    def read(row: int, empty_will_do: bool = False) -> Fields:
+        fields = source.serve(Request.of(np.array([row])))
+        if not empty_will_do and any(not fields[n].lengths[0] for n in axes if n in fields):
+            raise DataError(f"Row {row} is empty.")
+        return fields
+
+    axes, rows = source.description.time_axes, probe_rows(len(source))
+    rows += [int(lengths.argmax()) for lengths in (source.description.lengths or {}).values()]
+    try:
+        return first_results(read, rows)
+    except DataError:
+        if not axes:
+            raise
+    return first_results(lambda row: read(row, empty_will_do=True), rows)

@@ -22,17 +22,20 @@ class Source(Protocol):
       Without it, only a sample of rows stands for the data in a saved state.
     - `runs(key)` returns `(values, counts)`: the first `counts[0]` rows have `values[0]` as their
       `key`, and so on. It returns `None` for a key that it doesn't know. With it, `Balanced` and
-      `split` need not read every row.
+      `split` need not read every row. `runs("name")` may give each row's file, for a stable split.
     - `split_by` names a key whose equal values `split` keeps together by default.
     - `classes` holds the name of each number in the field `label`.
     - `thread_safe = True` promises that `read` can run in several threads at once and never
       touches an array that it has returned. Without it, reads take turns and are copied.
     - `faults` maps each row that is known to be bad to the reason, so that a loader fails early.
-    - `names` holds a name for each row, for messages.
+    - `names` holds a name for each row, for messages and for a stable split.
+    - `block_rows` says how many rows are stored together, for `BlockShuffle`: one count, or a
+      count for each block.
 
     A variable-length source has `time_axes`, a dict with the axis along which each such field's
     rows differ, and `read` gives a list of arrays for those fields. It has `lengths`, with each
-    row's length, or failing that a `width` to pad to. `fill` may give a field's padding value.
+    row's length, or failing that a `width` to pad to. Either may be a dict by field, if the fields
+    differ in length. `fill` may give a field's padding value.
 
     >>> class Squares:
     ...     def __len__(self):

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -28,13 +28,26 @@ class Ragged(abc.ABC):
     row_shape: Shape
 
     @abc.abstractmethod
-    def __getitem__(self, row: int) -> np.ndarray: ...
+    def array(self, row: int) -> np.ndarray:
+        """Returns one of the arrays."""
+
+    def window(self, row: int, start: int, count: int) -> np.ndarray:
+        """Returns `count` frames of one array, from `start` on."""
+        return self.array(row)[(slice(None),) * self.axis + (slice(start, start + count),)]
+
+    def __getitem__(self, row: int | slice) -> Any:
+        if isinstance(row, slice):
+            return [self.array(at) for at in range(len(self))[row]]
+        return self.array(row)
+
+    def __repr__(self) -> str:
+        return repr(list(self))
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        return (self[row] for row in range(len(self)))
+        return map(self.array, range(len(self)))
 
     @property
     def shape(self) -> Shape:
@@ -83,7 +96,7 @@ class Listed(Ragged):
         self.lengths = np.array([shape[axis] for shape in shapes], np.int64)
         self._arrays = arrays
 
-    def __getitem__(self, row: int) -> np.ndarray:
+    def array(self, row: int) -> np.ndarray:
         return self._arrays[row]
 
     def __iter__(self) -> Iterator[np.ndarray]:
@@ -121,7 +134,7 @@ class Flat(Ragged):
         self.values, self.starts, self.lengths = values, starts, lengths
         self.axis, self.dtype, self.row_shape = 0, values.dtype, (None,)
 
-    def __getitem__(self, row: int) -> np.ndarray:
+    def array(self, row: int) -> np.ndarray:
         return self.values[self.starts[row] : self.starts[row] + self.lengths[row]]
 
 
@@ -146,10 +159,33 @@ class Framed(Ragged):
         self.axis, self.dtype, self.row_shape = row_shape.index(None), frames.dtype, row_shape
         self.lines = math.prod(with_time(row_shape, 1)[: self.axis])
 
-    def __getitem__(self, row: int) -> np.ndarray:
+    def array(self, row: int) -> np.ndarray:
         start, length = int(self.starts[row]), int(self.lengths[row])
         shape = with_time(self.row_shape, length)
         return self.frames[start : start + self.lines * length].reshape(shape)
+
+
+class Deferred(Ragged):
+    """Arrays that are read only when they are asked for, so that a crop reads only its part.
+
+    `load(row, start, count)` returns those frames of one array.
+    """
+
+    def __init__(
+        self,
+        load: Callable[[int, int, int], np.ndarray],
+        lengths: Int64[np.ndarray, " n"],
+        row_shape: Shape,
+        dtype: np.dtype,
+    ) -> None:
+        self._load, self.lengths, self.dtype = load, lengths, dtype
+        self.row_shape, self.axis = row_shape, row_shape.index(None)
+
+    def array(self, row: int) -> np.ndarray:
+        return self._load(row, 0, int(self.lengths[row]))
+
+    def window(self, row: int, start: int, count: int) -> np.ndarray:
+        return self._load(row, start, count)
 
 
 def joined(parts: list[dict[str, Any]]) -> dict[str, Any]:

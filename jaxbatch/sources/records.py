@@ -1,39 +1,50 @@
 """A source over a data set that gives one record at a time."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Integer
 
 from jaxbatch import arguments
-from jaxbatch.cancellation import check_cancelled
 from jaxbatch.errors import DataError
-from jaxbatch.permutation import MAX_SIZE
-from jaxbatch.sources.access import as_array, check_numeric, row_count
-from jaxbatch.sources.lengths import Axis, as_lengths, choose_axes
+from jaxbatch.permutation import Use, make_key, permute
+from jaxbatch.sources import seeding
+from jaxbatch.sources.access import row_count
+from jaxbatch.sources.base import BaseSource
+from jaxbatch.sources.custom import turn_at
+from jaxbatch.sources.description import Description
+from jaxbatch.sources.lengths import Axis, as_given
 from jaxbatch.sources.probing import first_results, probe_rows
-from jaxbatch.sources.protocol import Fields, Rows
+from jaxbatch.sources.protocol import Fields
+from jaxbatch.sources.request import Request
+from jaxbatch.sources.stacking import Record, flatten, named_parts, stack, time_axes_of
+
+# How many records are searched for a fraction in a field of Python's own numbers.
+_SEARCHED_IN_MEMORY, _SEARCHED_OTHERWISE = 50_000, 16
 
 
-class Records:
+class Records(BaseSource):
     """Anything with `__len__` and `__getitem__`, such as a PyTorch, Grain or Hugging Face data set.
 
     A record that is a dict, a named tuple or a dataclass gives its own field names, with nested
     ones joined by "/". The items of a tuple are named `"0"`, `"1"`, ..., and a lone array `"0"`.
-    Only one thread calls the data set at a time.
+    Text, paths and `None` become host fields, which batches leave out.
 
     Args:
         dataset: The records. Without `lengths` or `width`, each field has one shape in all.
         fields: The names to keep or, for records without names, a name for each item. A dict
             such as `{"image": "0", "label": "1/label"}` both chooses and renames.
-        lengths: Each record's length, which makes this a variable-length source.
-        width: If the lengths are not known, the one width to pad all records to.
+        lengths: Each record's length, which makes this a variable-length source. A dict gives
+            them by field, for fields that differ in length. Those it leaves out have one shape.
+        width: If the lengths are not known, the one width to pad to, or a dict of them by field.
         axis: With either of those, the time axis, as for `Sequences`.
         fill: With either of those, the value that pads a field, by name. The default is 0.
+        thread_safe: Whether several threads may call the data set at once. By default they take
+            turns, unless it is a list or has the attribute `thread_safe = True`.
 
-    >>> Records([(1.5, 0), (2.5, 1)], fields=["x", "label"]).read(np.array([1]))
+    >>> Records([(1.5, 0), (2.5, 1)], fields=["x", "label"]).read([1])
     {'x': array([2.5]), 'label': array([1])}
     """
 
@@ -42,22 +53,17 @@ class Records:
         dataset: Any,
         *,
         fields: Sequence[str] | Mapping[str, str] | None = None,
-        lengths: Sequence[int] | Integer[np.ndarray, " rows"] | None = None,
-        width: int | None = None,
+        lengths: Any = None,
+        width: int | Mapping[str, int] | None = None,
         axis: Axis = 0,
         fill: Mapping[str, float] | None = None,
+        thread_safe: bool | None = None,
     ) -> None:
-        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-            raise TypeError(
-                f"Records needs __len__ and __getitem__, and a {type(dataset).__name__} lacks one. "
-                "Collect an iterable into a list first."
-            )
-        if isinstance(dataset, Mapping) and 0 not in dataset:
-            raise TypeError(
-                f"Records takes rows by number, but this has the keys {arguments.listed(dataset)}. "
-                "Pass one of its values, or give a dict of arrays to the loader as it is."
-            )
-        self.dataset = dataset
+        _check_indexable(dataset)
+        self.dataset, self._in_memory = dataset, type(dataset) in (list, tuple)
+        if thread_safe is None:
+            thread_safe = self._in_memory or getattr(dataset, "thread_safe", False) is True
+        self._takes_turns, self._batched = not thread_safe, _has_batched_fetch(dataset)
         names = [] if fields is None else arguments.distinct("fields", fields)
         # `_chosen` maps each field to its name in a record. `_item_names` names a tuple's items.
         if isinstance(fields, Mapping):
@@ -66,13 +72,11 @@ class Records:
             self._chosen, self._item_names = {name: name for name in names}, names
         if lengths is not None and width is not None:
             raise ValueError("Give lengths or width, not both. The loader's max_width cuts rows.")
-        self.lengths = None if lengths is None else as_lengths(lengths, len(dataset))
-        self.width = None if width is None else arguments.integer("width", width, 1, MAX_SIZE)
-        self.fill, self.time_axes = fill, {}
+        self.lengths, self.width, self.fill, self.time_axes = lengths, width, fill, {}
         if lengths is not None or width is not None:
-            records = first_results(self._fetch, probe_rows(row_count(self)))
-            ranks = {name: value.ndim for record in records for name, value in record.items()}
-            self.time_axes = choose_axes(axis, ranks)
+            records = first_results(self._one, probe_rows(row_count(self)))
+            self.time_axes = time_axes_of(records, axis, width if lengths is None else lengths)
+            self.lengths = as_given(super().describe().lengths)
         elif axis != 0 or fill is not None:
             raise ValueError(
                 "axis and fill are for variable-length records. Give lengths or width."
@@ -83,28 +87,50 @@ class Records:
 
     @property
     def classes(self) -> Any:
-        """The data set's own `classes`, or `None`."""
-        return getattr(self.dataset, "classes", None)
+        """The data set's `classes` or its `ClassLabel`'s names, through any PyTorch `Subset`."""
+        dataset = self.dataset
+        while not hasattr(dataset, "classes") and hasattr(dataset, "indices"):
+            dataset = getattr(dataset, "dataset", None)
+        features = getattr(dataset, "features", None)
+        label = self._chosen.get("label", "label")
+        names = getattr(features.get(label), "names", None) if isinstance(features, dict) else None
+        return getattr(dataset, "classes", None) if names is None else tuple(names)
 
-    def read(self, rows: Rows) -> Fields:
+    def describe(self) -> Description:
+        """Adds how the data set may be called, and which fields hold fractions."""
+        return dataclasses.replace(
+            super().describe(),
+            dtypes=dict.fromkeys(self._fields_with_fractions(), np.dtype(float)),
+            bottleneck="memory" if self._takes_turns or self._in_memory else "cpu",
+            takes_turns=self._takes_turns,
+        )
+
+    def fetch(self, request: Request) -> Fields:
         """Fetches the records and stacks each field."""
-        records = [self._fetch(row) for row in rows.tolist()]
-        axes = self.time_axes
-        shapes = [{n: "any" if n in axes else a.shape for n, a in r.items()} for r in records]
-        for row, shape in zip(rows, shapes, strict=True):
-            if shape != shapes[0]:
-                raise DataError(
-                    f"Record {row} has the fields and shapes {shape}, but record {rows[0]} has "
-                    f"{shapes[0]}. Give all records the same, or pass lengths= to pad them."
-                )
-        columns = {name: [record[name] for record in records] for name in shapes[0]}
-        return {name: c if name in axes else np.array(c) for name, c in columns.items()}
+        with turn_at(self.dataset, self._takes_turns):
+            if self._batched:
+                with seeding.watching() as watch:
+                    rows = request.rows.tolist()
+                    records = self.dataset.__getitems__(rows)
+                if not watch.drew and isinstance(records, list) and len(records) == len(rows):
+                    flat = map(self._flat, records, rows)
+                    return stack(flat, request, self.time_axes)
+                self._batched = False  # it is random, or gives a batch that is already collated
+            return stack(map(self._one, seeding.each_row(request)), request, self.time_axes)
 
-    def _fetch(self, row: int) -> dict[str, np.ndarray]:
-        check_cancelled()
-        record = self.dataset[row]
+    def _one(self, row: int) -> Record:
+        # A pandas Series goes by its index's labels, unless asked by position.
+        by_position = self.dataset if self._in_memory else getattr(self.dataset, "iloc", self.dataset)
+        try:
+            return self._flat(by_position[row], row)
+        except StopIteration as error:  # which would pass for the end of the records
+            raise RuntimeError(f"Record {row} raised StopIteration.") from error
+
+    def _flat(self, record: Any, row: int) -> Record:
+        if record is None:
+            raise DataError(f"Record {row} is None. Mend the data set, or leave it out.")
         chosen = self._chosen
-        if _named(record) is None:
+        if named_parts(record) is None:
             items = record if _has_items(record) else [record]
             names = self._item_names or range(len(items))
             if len(names) != len(items):
@@ -115,29 +141,51 @@ class Records:
             record = dict(zip(names, items, strict=True))
             if self._item_names:
                 chosen = {}  # all that lies below the named items is kept
-        values = dict(_flatten(record))
-        if chosen:
-            values = {
-                new: values[arguments.choice("field", old, values)] for new, old in chosen.items()
-            }
-        # Copied, in case the data set fills the same buffer for its next record.
-        arrays = {name: as_array(name, value).copy() for name, value in values.items()}
-        for name, array in arrays.items():
-            check_numeric(name, array.dtype)
-        return arrays
+        values = dict(flatten(record))
+        if not chosen:
+            return values
+        return {new: values[arguments.choice("field", old, values)] for new, old in chosen.items()}
+
+    def _fields_with_fractions(self) -> set[str]:
+        """Python and JSON write 1.0 as 1, so a few rows of whole numbers do not settle a type."""
+        most = min(_SEARCHED_IN_MEMORY if self._in_memory else _SEARCHED_OTHERWISE, len(self))
+        kinds: dict[str, set[type]] = {}
+        for row in permute(np.arange(most), len(self), make_key(0, Use.SPLIT)).tolist():
+            with contextlib.suppress(Exception), turn_at(self.dataset, self._takes_turns):
+                for name, value in self._one(row).items():
+                    items = value if isinstance(value, list) else [value]
+                    kinds.setdefault(name, set()).update(map(type, items[:64]))
+                if not any(seen <= {int, bool, float} for seen in kinds.values()):
+                    break
+        return {name for name, seen in kinds.items() if float in seen}
 
 
-def _named(value: Any) -> Mapping[Any, Any] | None:
-    """Returns the parts of `value` by name, if they have names."""
-    if isinstance(value, np.ndarray | int | float):
-        return None
-    if isinstance(value, Mapping):
-        return value
-    if isinstance(value, tuple) and hasattr(value, "_asdict"):
-        return dict(value._asdict())
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return None
+def _check_indexable(dataset: Any) -> None:
+    kind = type(dataset).__name__
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise TypeError(
+            f"Records needs __len__ and __getitem__, and a {kind} lacks one. "
+            "Collect an iterable into a list first."
+        )
+    if isinstance(dataset, Mapping) and 0 not in dataset:
+        raise TypeError(
+            f"Records takes rows by number, but this has the keys {arguments.listed(dataset)}. "
+            "Pass one of its values, or give a dict of arrays to the loader as it is."
+        )
+    if hasattr(dataset, "iloc") and hasattr(dataset, "columns"):
+        raise TypeError(f"Indexing a {kind} gives its columns, not its rows. Use jb.Table for it.")
+
+
+def _has_batched_fetch(dataset: Any) -> bool:
+    """An inherited `__getitems__` would pass by a subclass's own `__getitem__`."""
+    for kind in type(dataset).__mro__:
+        if "__getitems__" in vars(kind) or "__getitem__" in vars(kind):
+            inner = getattr(dataset, "dataset", None) if hasattr(dataset, "indices") else None
+            # A PyTorch Subset has one whatever it holds, and would keep all records at once.
+            return callable(vars(kind).get("__getitems__")) and (
+                inner is None or _has_batched_fetch(inner)
+            )
+    return False
 
 
 def _has_items(record: Any) -> bool:
@@ -145,12 +193,3 @@ def _has_items(record: Any) -> bool:
     if isinstance(record, list):
         return any(getattr(item, "ndim", 0) for item in record)
     return isinstance(record, tuple)
-
-
-def _flatten(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
-    parts = _named(value)
-    if parts is None:
-        yield "/".join(path), value
-    else:
-        for name, part in parts.items():
-            yield from _flatten(part, (*path, str(name)))

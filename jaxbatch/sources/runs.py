@@ -1,34 +1,39 @@
 """Per-row values and sets of rows, held as runs so that a large file costs one entry."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Int64, Integer
+from jaxtyping import Int64, Integer, Shaped
 
-from jaxbatch import arguments
-from jaxbatch.progress import Progress
-from jaxbatch.sources.access import read_rows
-from jaxbatch.sources.protocol import Rows, Source
+from jaxbatch.casting import checked_cast, is_numeric
+from jaxbatch.offsets import Offsets, part_of
+from jaxbatch.sources.protocol import Rows
 from jaxbatch.sources.ragged import Shape, format_shape
 
 MAX_RUNS = 100_000_000  # planning takes up to about 140 bytes a run
-_SCAN_BYTES = 2**22
 
 
 class Runs(NamedTuple):
-    """The first `counts[0]` rows have `values[0]`, the next `counts[1]` have `values[1]`, ..."""
+    """The first `counts[0]` rows have `values[0]`, the next `counts[1]` have `values[1]`, ...
 
-    values: Int64[np.ndarray, " runs"]
+    The values are `int64`, or else those of a host field, such as text.
+    """
+
+    values: Shaped[np.ndarray, " runs"]
     counts: Int64[np.ndarray, " runs"]
 
     def starts(self) -> Int64[np.ndarray, " runs"]:
         """Returns the first row of each run."""
         return np.cumsum(self.counts) - self.counts
 
-    def at(self, rows: Rows) -> Int64[np.ndarray, " n"]:
+    def at(self, rows: Rows) -> Shaped[np.ndarray, " n"]:
         """Returns the value of each row."""
-        return self.values[np.searchsorted(self.starts(), rows, "right") - 1]
+        return self.values[part_of(self.starts(), rows)]
+
+    def numbered(self) -> tuple["Runs", Shaped[np.ndarray, " distinct"]]:
+        """Returns the runs with each value's place among the sorted values, and those values."""
+        distinct, numbers = np.unique(self.values, return_inverse=True)
+        return Runs(numbers, self.counts), distinct
 
 
 class Ranges:
@@ -37,45 +42,53 @@ class Ranges:
     def __init__(
         self, starts: Integer[np.ndarray, " runs"], counts: Integer[np.ndarray, " runs"]
     ) -> None:
-        self.starts = starts
-        self.offsets = np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+        self.starts, self.offsets = starts, Offsets(counts)
+
+    @classmethod
+    def of(cls, rows: Rows) -> "Ranges":
+        """Joins the rows that follow one another."""
+        firsts = np.flatnonzero(np.diff(rows, prepend=rows[:1]) != 1)
+        return cls(rows[firsts], np.diff(firsts, append=len(rows)))
 
     def __len__(self) -> int:
-        return int(self.offsets[-1])
+        return self.offsets.total
 
     def rows(self, positions: Rows) -> Rows:
         """Returns the row at each position."""
-        run = np.searchsorted(self.offsets, positions, "right") - 1
-        return self.starts[run] + (positions - self.offsets[run])
+        run, within = self.offsets.locate(positions)
+        return self.starts[run] + within
+
+    def pieces(self, firsts: Rows) -> tuple[Rows, Rows]:
+        """Cuts the ranges where parts that begin at the rising rows `firsts` do.
+
+        Returns the part that each piece lies in, and the piece's count of rows.
+        """
+        counts = np.diff(self.offsets.edges)
+        low, high = part_of(firsts, self.starts), part_of(firsts, self.starts + counts - 1)
+        pieces = Offsets(high - low + 1)
+        run, within = pieces.locate(np.arange(pieces.total))
+        parts = low[run] + within
+        begins = self.offsets.edges[run] + np.maximum(firsts[parts] - self.starts[run], 0)
+        return parts, np.diff(begins, append=len(self))
 
 
-def runs_of(source: Source, key: str) -> Runs:
-    """Returns every row's `key`, reading the whole source only if it cannot say otherwise."""
-    runs = known_runs(source, key)
-    if runs is None:
-        check_plannable(len(source))
-        runs = column_runs(key, np.concatenate(list(_scan(source, key))))
-    return runs
-
-
-def known_runs(source: Source, key: str) -> Runs | None:
-    """Returns the source's own answer for `key`, if it has one."""
-    answer = source.runs(key) if hasattr(source, "runs") else None
+def checked_runs(kind: str, size: int, key: str, answer: Any) -> Runs | None:
+    """Checks what a source's `runs(key)` returned."""
     if answer is None:
         return None
-    values, counts = _whole_numbers(key, np.asarray(answer[0])), np.asarray(answer[1], np.int64)
-    if values.shape != counts.shape or counts.sum() != len(source) or counts.min() < 0:
+    values, counts = _group_values(key, np.asarray(answer[0])), np.asarray(answer[1], np.int64)
+    if values.shape != counts.shape or counts.sum() != size or counts.min() < 0:
         raise ValueError(
-            f"{type(source).__name__}.runs({key!r}) must return one count for each value, with a "
-            f"sum of {len(source):,}. It returned {values.size:,} values and {counts.size:,} "
-            f"counts, from {counts.min(initial=0)} up, with a sum of {counts.sum():,}."
+            f"{kind}.runs({key!r}) must return one count for each value, with a sum of {size:,}. "
+            f"It returned {values.size:,} values and {counts.size:,} counts, from "
+            f"{counts.min(initial=0)} up, with a sum of {counts.sum():,}."
         )
     return Runs(values[counts > 0], counts[counts > 0])
 
 
 def column_runs(key: str, column: np.ndarray) -> Runs:
-    """Turns one value a row into runs."""
-    values = _whole_numbers(key, column)
+    """Turns one value a row, a whole number or text, into runs."""
+    values = _group_values(key, column)
     starts = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1]]))
     return Runs(values[starts], np.diff(starts, append=len(values)))
 
@@ -98,36 +111,19 @@ def check_key_shape(key: str, row_shape: Shape) -> None:
         )
 
 
-def _whole_numbers(key: str, column: np.ndarray) -> Int64[np.ndarray, " n"]:
+def _group_values(key: str, column: np.ndarray) -> Shaped[np.ndarray, " n"]:
     check_key_shape(key, column.shape[1:])
     column = column.reshape(-1)
-    with np.errstate(invalid="ignore"):
-        values = column.astype(np.int64)
-    if column.dtype.kind not in "biu" and (values != column).any():
+    if column.dtype.kind in "biu":
+        return column.astype(np.int64)
+    if is_numeric(column.dtype):
+        values, odd = checked_cast(column, np.dtype(np.int64))
+    else:  # one missing value would otherwise end in a failed sort
+        values = column.astype(object) if column.dtype.kind in "STU" else column
+        odd = np.equal(values, np.array(None)) | (values != values) if values.dtype == object else None
+    if odd is not None and odd.any():
         raise ValueError(
-            f"Rows cannot be grouped by {key!r}, since it holds {column[values != column][0]}. "
-            "Use a field of whole numbers."
+            f"Rows cannot be grouped by {key!r}, since it holds {column[odd][0]}. "
+            "Use a field of whole numbers or of text."
         )
     return values
-
-
-def _scan(source: Source, key: str) -> Iterator[np.ndarray]:
-    start, count, total = 0, 1, len(source)
-    with Progress(total=total, desc=f"Reading {key!r}") as bar:
-        while start < total:
-            rows = np.arange(start, min(start + count, total))
-            try:
-                fields = read_rows(source, rows)
-            except Exception as error:
-                error.add_note(f"Grouping by {key!r} must read every row, whatever on_error is.")
-                raise
-            if key not in fields:
-                raise ValueError(
-                    f"The source has no field {key!r}. Use one of {arguments.listed(fields)}."
-                )
-            check_key_shape(key, fields[key].shape[1:])
-            yield fields[key]
-            bar.update(len(rows))
-            start += len(rows)
-            small = sum(array.nbytes for array in fields.values()) < _SCAN_BYTES
-            count = min(count * 2 if small else count, 4096)

@@ -5,19 +5,22 @@ from typing import Any
 
 import numpy as np
 
+from jaxbatch.casting import is_numeric
 from jaxbatch.errors import DataError
-from jaxbatch.sources.access import as_array, check_numeric, common_lengths, spread
+from jaxbatch.sources.access import as_array, check_numeric, spread
 from jaxbatch.sources.arrays import Arrays
+from jaxbatch.sources.base import BaseSource
 from jaxbatch.sources.fingerprints import digest
-from jaxbatch.sources.lengths import Axis, as_lengths, choose_axes
-from jaxbatch.sources.protocol import Fields, Rows
+from jaxbatch.sources.lengths import Axis, as_given, choose_axes, lengths_by_field
+from jaxbatch.sources.protocol import Fields
 from jaxbatch.sources.ragged import Listed
+from jaxbatch.sources.request import Request
 from jaxbatch.sources.runs import Runs
 
 _FINGERPRINT_ROWS = 256
 
 
-class Sequences:
+class Sequences(BaseSource):
     """Arrays of different lengths. They are not copied, and may be memory maps.
 
     Args:
@@ -28,15 +31,13 @@ class Sequences:
         fill: The value that pads a field, by name. The default is 0.
 
     Attributes:
-        lengths: Each row's length, which all its variable-length fields share.
+        lengths: Each row's length, or a dict of them by field if the fields differ in length.
 
     >>> source = Sequences({"ids": [[5], [6, 7, 8]], "label": [0, 1]})
     >>> batch = jb.Loader(source, 2, order="sequential")[0]
     >>> batch["ids"].tolist(), batch["label"].tolist(), batch["length"].tolist()
     ([[5, 0, 0], [6, 7, 8]], [0, 1], [1, 3])
     """
-
-    thread_safe = True
 
     def __init__(
         self,
@@ -52,22 +53,25 @@ class Sequences:
             raise DataError("There are no sequences. A source needs at least one.")
         if len(set(counts.values())) > 1:
             raise ValueError(f"All fields must have the same number of rows, but have {counts}.")
+        host = {name: _objects(columns.pop(name)) for name in counts if _is_text(columns[name])}
         ranks = {name: max(row.ndim for row in rows) for name, rows in columns.items()}
         self.time_axes, self.fill = choose_axes(axis, ranks), fill
         self._ragged = {n: Listed(n, columns.pop(n), axis) for n, axis in self.time_axes.items()}
         for name, ragged in self._ragged.items():
             check_numeric(name, ragged.dtype)
-        self._fixed = Arrays(columns) if columns else None
-        rows = np.arange(max(counts.values()))
-        self.lengths = as_lengths(common_lengths(self._ragged, rows), len(rows))
+        self._fixed = Arrays(columns | host) if columns or host else None
+        self._size = max(counts.values())
+        lengths = {name: ragged.lengths for name, ragged in self._ragged.items()}
+        self.lengths = as_given(lengths_by_field(lengths, lengths, self._size))
 
     def __len__(self) -> int:
-        return len(self.lengths)
+        return self._size
 
-    def read(self, rows: Rows) -> Fields:
+    def fetch(self, request: Request) -> Fields:
         """Returns the given rows, unpadded."""
+        rows = request.rows
         fields: Fields = {name: ragged.take(rows) for name, ragged in self._ragged.items()}
-        return fields if self._fixed is None else fields | self._fixed.read(rows)
+        return fields if self._fixed is None else fields | self._fixed.serve(request)
 
     def runs(self, key: str) -> Runs | None:
         """Returns a field of fixed size without reading the others."""
@@ -78,6 +82,17 @@ class Sequences:
         rows = spread(len(self), _FINGERPRINT_ROWS)
         ragged = [row for name in sorted(self._ragged) for row in self._ragged[name].take(rows)]
         return digest([None if self._fixed is None else self._fixed.fingerprint(), *ragged])
+
+
+def _is_text(rows: list[np.ndarray]) -> bool:
+    """Whether a field is for the host: names, paths or words, though perhaps not in every row."""
+    return any(not is_numeric(row.dtype) for row in rows) and not any(
+        row.size and is_numeric(row.dtype) for row in rows
+    )
+
+
+def _objects(rows: list[np.ndarray]) -> np.ndarray:
+    return np.fromiter((row.tolist() for row in rows), object, len(rows))
 
 
 def _rows(name: str, column: Any) -> list[np.ndarray]:

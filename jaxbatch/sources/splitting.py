@@ -1,20 +1,23 @@
-"""Splits any source into a training part and a validation part."""
+"""Splits any source into training and validation parts."""
 
-import functools
+import hashlib
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Int64, Integer
+from jaxtyping import Bool, Float64, Int64
 
 from jaxbatch import arguments
-from jaxbatch.permutation import MAX_SEED, Use, make_key, permute
-from jaxbatch.sources.access import read_rows
+from jaxbatch.permutation import MAX_SEED, Use, fold, make_key, permute
+from jaxbatch.sources.base import BaseSource
 from jaxbatch.sources.coercion import SourceLike, as_source
-from jaxbatch.sources.fingerprints import digest, fingerprint_of
-from jaxbatch.sources.lengths import Lengths, lengths_of, time_axes_of
-from jaxbatch.sources.protocol import Fields, Rows, Source
-from jaxbatch.sources.runs import Ranges, Runs, check_plannable, known_runs, runs_of
+from jaxbatch.sources.runs import Ranges, Runs, check_plannable
+from jaxbatch.sources.scanning import groups_of, runs_of
+from jaxbatch.sources.subsets import Subset
+
+Flags = Bool[np.ndarray, " groups"]
+Numbers = Int64[np.ndarray, " groups"]
 
 
 def split(
@@ -24,10 +27,13 @@ def split(
     seed: int = 0,
     stratify: str | None = None,
     by: str | None = None,
-) -> tuple["Part", "Part"]:
+    stable: bool = False,
+) -> tuple[Subset, Subset]:
     """Returns `(training, validation)`: two sources that hold each row once between them.
 
-    The blocks of a file stay together, so no file is in both parts. Neither part is ever empty.
+    The blocks of a file stay together, and so do the windows of a series. The windows of a lone
+    series are split by time, and those that would overlap the validation part are left out.
+    Neither part is ever empty.
 
     Args:
         source: Any source, or a dict of arrays.
@@ -35,115 +41,140 @@ def split(
         seed: Chooses which are held out.
         stratify: A field, such as `"label"`, each of whose values is split in that share. A value
             is in both parts unless it has only one file, group or row, which goes to training.
-        by: A field whose equal values stay together, such as a patient's number. The default is
-            the source's `split_by`, which is `"file"` for `FileBlocks`.
+        by: A field whose equal values stay together, such as a patient's number or name. The
+            default is the source's `split_by`, which is `"file"` for `FileBlocks`.
+        stable: Whether to choose each side by a hash of the file's name, the group's value or the
+            row's number, so that added data moves no old row across. The share is then met only
+            on average.
 
     >>> train, validation = split({"label": [0, 0, 0, 0, 1, 1, 1, 1]}, 0.25, stratify="label")
-    >>> len(train), validation.read(np.arange(2))["label"].tolist()
+    >>> len(train), validation.read([0, 1])["label"].tolist()
     (6, [0, 1])
     """
-    source = as_source(source)
     if not isinstance(validation, numbers.Real) or not 0 < float(validation) < 1:
         raise ValueError(f"validation must be a share between 0 and 1, but it is {validation!r}.")
-    seed = arguments.integer("seed", seed, 0, MAX_SEED)
-    for name, key in (("stratify", stratify), ("by", by)):
-        if not isinstance(key, str | None):
-            raise TypeError(f'{name} must be a field\'s name, such as "label", but it is {key!r}.')
-
-    by = by or getattr(source, "split_by", None)
-    if by is None:
-        check_plannable(len(source))
-        unit, groups = "row", Runs(np.arange(len(source)), np.ones(len(source), np.int64))
-    else:
-        unit, groups = by, runs_of(source, by)
-        groups = Runs(np.unique(groups.values, return_inverse=True)[1], groups.counts)
-    strata = np.zeros(groups.values.max() + 1, np.int64)
-    if stratify is not None:
-        strata = _strata(groups, unit, runs_of(source, stratify), stratify)
-    held = _hold_out(strata, float(validation), seed)[groups.values]
+    if stable and stratify is not None:
+        raise ValueError(
+            "stable=True holds out each class in that share on average. Exact shares would move "
+            "rows as data is added, so leave out stratify."
+        )
+    groups, share = _Groups(source, seed, stratify, by), float(validation)
+    if stable:
+        held = groups.hashes() < share
+        if held.all() or not held.any():
+            raise ValueError(
+                f"With stable=True, all {len(held):,} {groups.unit}s fell on one side. Add more, "
+                "or use another share or seed."
+            )
+        return groups.parts(held)
+    ranks, sizes = groups.ranks()
+    held = ranks < np.minimum(np.maximum(np.floor(sizes * share + 0.5), 1), sizes - 1)
     if not held.any():
         where = "the source" if stratify is None else f"each value of {stratify!r}"
-        raise ValueError(f"Nothing can be held out, since {where} has only one {unit}. Add more.")
-    return Part(source, _ranges(groups, ~held), by), Part(source, _ranges(groups, held), by)
+        raise ValueError(
+            f"Nothing can be held out, since {where} has only one {groups.unit}. Add more."
+        )
+    return groups.parts(held)
 
 
-class Part:
-    """Some of a source's rows, in their order and numbered from 0. `split` makes these.
+def folds(
+    source: SourceLike, k: int, *, by: str | None = None, stratify: str | None = None, seed: int = 0
+) -> list[tuple[Subset, Subset]]:
+    """Returns `k` pairs `(training, validation)`, with each row in one validation part.
+
+    The other arguments are those of `split`. The parts differ by at most one file, group or row,
+    in all and in each value of `stratify`.
+
+    >>> [len(validation) for _, validation in folds({"x": np.arange(10)}, 3)]
+    [4, 3, 3]
+    """
+    groups, k = _Groups(source, seed, stratify, by), arguments.integer("k", k, 2)
+    if k > (count := len(groups.strata)):
+        raise ValueError(f"k is {k:,}, but the source has only {count:,} {groups.unit}s. Lower k.")
+    places = np.argsort(groups.shuffled())
+    fold_of = (count - 1 - places) * k // count if groups.by_time else places % k
+    return [groups.parts(fold_of == number) for number in range(k)]
+
+
+class _Groups:
+    """The sets of rows that stay together, numbered from 0.
 
     Attributes:
-        source: The whole source.
+        unit: What a group is, for messages.
+        strata: Each group's value of `stratify`, numbered from 0.
+        by_time: Whether these are the windows of one series.
     """
 
-    thread_safe = True
+    def __init__(self, source: SourceLike, seed: int, stratify: str | None, by: str | None) -> None:
+        for name, key in (("stratify", stratify), ("by", by)):
+            if not isinstance(key, str | None):
+                raise TypeError(f'{name} must be a field\'s name, such as "label", not {key!r}.')
+        self._source, self._seed = as_source(source), arguments.integer("seed", seed, 0, MAX_SEED)
+        self._by = by or self._source.description.split_by
+        self._extents = self._source.description.extents
+        self._runs, self.unit = groups_of(self._source, by), self._by or "row"
+        self.by_time = self._extents is not None and (not self._by or not self._runs.values.any())
+        if self.by_time:
+            check_plannable(size := len(self._source))
+            self._runs, self.unit = Runs(np.arange(size), np.ones(size, np.int64)), "window"
+        self.strata = np.zeros(self._runs.values.max() + 1, np.int64)
+        if stratify is not None:
+            self.strata = _strata(self._runs, self.unit, runs_of(self._source, stratify), stratify)
 
-    def __init__(self, source: Source, ranges: Ranges, split_by: str | None) -> None:
-        self.source, self._ranges, self.split_by = source, ranges, split_by
-        self.time_axes = time_axes_of(source)
-        self.width, self.fill = getattr(source, "width", None), getattr(source, "fill", None)
+    def shuffled(self) -> Numbers:
+        """Returns the groups by stratum, and within it at random, or else the latest first."""
+        groups = np.arange(len(self.strata))
+        if self.by_time and self._extents:
+            order = np.argsort(-self._extents(groups)[0], kind="stable")
+        else:
+            order = permute(groups, len(groups), make_key(self._seed, Use.SPLIT))
+        return order[np.argsort(self.strata[order], kind="stable")]
 
-    def __len__(self) -> int:
-        return len(self._ranges)
+    def ranks(self) -> tuple[Numbers, Numbers]:
+        """Returns each group's place among those of its stratum, and how many those are."""
+        sizes, ranks = np.bincount(self.strata), np.empty_like(self.strata)
+        ranks[self.shuffled()] = np.arange(len(ranks)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+        return ranks, sizes[self.strata]
 
-    @property
-    def classes(self) -> Any:
-        """The whole source's `classes`, or `None`."""
-        return getattr(self.source, "classes", None)
+    def hashes(self) -> Float64[np.ndarray, " groups"]:
+        """Returns a number from 0 up to 1 for each group, which depends on no other group."""
+        if self.by_time:
+            raise ValueError("A lone series is split by time, so leave out stable=True.")
+        identities = _identities(self._source, self._by, self._runs)
+        if identities.dtype != np.int64:
+            identities = np.array([_hash(value) for value in identities.tolist()])
+        key = fold(fold(make_key(self._seed, Use.SPLIT), identities >> 32), identities)
+        return key[1] / 2**32
 
-    @functools.cached_property
-    def lengths(self) -> Lengths | None:
-        """Each row's length, if the whole source has them."""
-        whole = lengths_of(self.source) if self.time_axes else None
-        return None if whole is None else whole[self._ranges.rows(np.arange(len(self)))]
-
-    @functools.cached_property
-    def names(self) -> tuple[str, ...] | None:
-        """Each row's name, if the whole source has them."""
-        whole = getattr(self.source, "names", None)
-        rows = () if whole is None else self._ranges.rows(np.arange(len(self))).tolist()
-        return None if whole is None else tuple(whole[row] for row in rows)
-
-    @property
-    def faults(self) -> dict[int, str]:
-        """The whole source's `faults` that lie in this part."""
-        starts, offsets, faults = self._ranges.starts, self._ranges.offsets, {}
-        for row, reason in getattr(self.source, "faults", {}).items():
-            run = np.searchsorted(starts, row, "right") - 1
-            if run >= 0 and (place := offsets[run] + row - starts[run]) < offsets[run + 1]:
-                faults[int(place)] = reason
-        return faults
-
-    def source_rows(self, rows: Integer[Any, "*shape"]) -> Int64[np.ndarray, "*shape"]:
-        """Returns the whole source's numbers for this part's rows. Filler, -1, stays -1."""
-        rows = np.asarray(rows).astype(np.int64, casting="same_kind")
-        for bound in (rows.min(initial=0), rows.max(initial=0)):
-            arguments.integer("row", bound, -1, len(self) - 1)
-        return np.where(rows < 0, -1, self._ranges.rows(np.maximum(rows, 0)))
-
-    def read(self, rows: Rows) -> Fields:
-        """Returns the given rows."""
-        return read_rows(self.source, self._ranges.rows(rows))
-
-    def runs(self, key: str) -> Runs | None:
-        """Returns the whole source's runs, cut down to this part."""
-        whole = known_runs(self.source, key)
-        if whole is None:
-            return None
-        starts, offsets = self._ranges.starts, self._ranges.offsets
-        # A run starts wherever a range does, and wherever one of the whole starts inside a range.
-        changes = whole.starts()
-        around = np.maximum(np.searchsorted(starts, changes, "right") - 1, 0)
-        inside = np.clip(offsets[around] + changes - starts[around], 0, offsets[around + 1])
-        edges = np.sort(np.concatenate([offsets, inside]), kind="stable")  # both are sorted
-        edges = edges[np.diff(edges, prepend=-1) > 0]
-        return Runs(whole.at(self._ranges.rows(edges[:-1])), np.diff(edges))
-
-    def fingerprint(self) -> str:
-        """Depends on the whole source and on which rows are in the part."""
-        return digest([fingerprint_of(self.source), self._ranges.starts, self._ranges.offsets])
+    def parts(self, held: Flags) -> tuple[Subset, Subset]:
+        """Returns the rows of the other groups, and those of the `held` ones."""
+        chosen = held[self._runs.values]
+        training, validation = _ranges(self._runs, ~chosen), _ranges(self._runs, chosen)
+        if self._extents is not None:
+            training = _clear_of(training, validation, self._extents)
+        return Subset(self._source, training, self._by), Subset(self._source, validation, self._by)
 
 
-def _strata(groups: Runs, unit: str, labels: Runs, key: str) -> Int64[np.ndarray, " groups"]:
+def _identities(source: BaseSource, by: str | None, groups: Runs) -> np.ndarray:
+    """Returns what each group is known by: a file's or a row's name, its value, or its number."""
+    firsts = groups.starts()[np.unique(groups.values, return_index=True)[1]]
+    names = source.description.runs("name") if by in (None, "file") else None
+    if names is None and by is not None:
+        names = runs_of(source, by)
+    if names is not None:
+        return names.at(firsts)
+    rows = source.description.names
+    return firsts if rows is None else np.array(list(rows), object)
+
+
+def _hash(value: Any) -> int:
+    text = value if isinstance(value, bytes) else str(value).encode("utf-8", "surrogateescape")
+    return int.from_bytes(hashlib.sha256(text).digest()[:8], "little", signed=True)
+
+
+def _strata(groups: Runs, unit: str, labels: Runs, key: str) -> Numbers:
     """Numbers each group's label."""
+    labels, values = labels.numbered()
     edges = np.concatenate([groups.starts(), labels.starts()])
     group, label = groups.at(edges), labels.at(edges)
     strata = np.empty(group.max() + 1, np.int64)
@@ -151,23 +182,10 @@ def _strata(groups: Runs, unit: str, labels: Runs, key: str) -> Int64[np.ndarray
     mixed = np.flatnonzero(strata[group] != label)
     if mixed.size:
         raise ValueError(
-            f"Row {edges[mixed[0]]} has {label[mixed[0]]} as its {key!r}, but another row of the "
-            f"same {unit} has {strata[group[mixed[0]]]}. Split without stratify."
+            f"Row {edges[mixed[0]]} has {values[label[mixed[0]]]} as its {key!r}, but another row "
+            f"of the same {unit} has {values[strata[group[mixed[0]]]]}. Split without stratify."
         )
-    return np.unique(strata, return_inverse=True)[1]
-
-
-def _hold_out(
-    strata: Int64[np.ndarray, " groups"], share: float, seed: int
-) -> Bool[np.ndarray, " groups"]:
-    shuffled = permute(np.arange(len(strata)), len(strata), make_key(seed, Use.SPLIT))
-    by_stratum = shuffled[np.argsort(strata[shuffled], kind="stable")]
-    sizes = np.bincount(strata)
-    quotas = np.minimum(np.maximum(np.floor(sizes * share + 0.5), 1), sizes - 1)
-    stops = np.cumsum(sizes) - sizes + quotas
-    held = np.empty(len(strata), bool)
-    held[by_stratum] = np.arange(len(strata)) < np.repeat(stops, sizes)
-    return held
+    return strata
 
 
 def _ranges(groups: Runs, chosen: Bool[np.ndarray, " runs"]) -> Ranges:
@@ -175,3 +193,18 @@ def _ranges(groups: Runs, chosen: Bool[np.ndarray, " runs"]) -> Ranges:
     edges = np.concatenate([[0], np.cumsum(groups.counts)])
     turns = edges[np.diff(chosen, prepend=False, append=False)]
     return Ranges(turns[::2], turns[1::2] - turns[::2])
+
+
+def _clear_of(training: Ranges, validation: Ranges, extents: Callable[..., Any]) -> Ranges:
+    """Leaves out the training rows that overlap a validation row."""
+    check_plannable(len(training) + len(validation))
+    rows = training.rows(np.arange(len(training)))
+    starts, stops = extents(rows)
+    held_starts, held_stops = map(np.sort, extents(validation.rows(np.arange(len(validation)))))
+    begun, ended = np.searchsorted(held_starts, stops), np.searchsorted(held_stops, starts, "right")
+    if not (clear := begun == ended).any():
+        raise ValueError(
+            "Every training window would overlap a validation one. Use a longer series, shorter "
+            "windows or a smaller share."
+        )
+    return Ranges.of(rows[clear])

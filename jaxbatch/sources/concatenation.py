@@ -1,0 +1,214 @@
+"""A source of several others' rows, end to end."""
+
+import dataclasses
+import typing
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxbatch import arguments
+from jaxbatch.casting import is_inexact
+from jaxbatch.errors import SourceError
+from jaxbatch.offsets import Offsets
+from jaxbatch.sources.access import row_count
+from jaxbatch.sources.base import BaseSource, DerivedSource
+from jaxbatch.sources.coercion import SourceLike, as_sources
+from jaxbatch.sources.description import Bottleneck, Description
+from jaxbatch.sources.fingerprints import digest, fingerprint_of
+from jaxbatch.sources.lengths import lengths_by_field
+from jaxbatch.sources.probing import probe
+from jaxbatch.sources.protocol import Fields, Rows
+from jaxbatch.sources.ragged import Deferred, Listed, Ragged
+from jaxbatch.sources.request import Request
+from jaxbatch.sources.runs import Runs
+from jaxbatch.sources.scanning import groups_of, runs_of
+from jaxbatch.sources.subsets import Names
+
+_OWN_GROUPS = "group"  # the key of each source's own groups, whatever it calls them
+_OWN_NUMBERS = ("file", _OWN_GROUPS)  # keys that each source counts from 0
+_EXTENT_BITS = 44  # each source's windows get this much of the line to themselves
+
+
+def concat(sources: Iterable[SourceLike]) -> "Concatenation":
+    """Returns a source with the rows of one source after another's.
+
+    They must have the same numeric fields and shapes, and the same `classes` if any. Lengths and
+    groups are kept, and so are the host fields that all have.
+
+    >>> concat([{"x": [1, 2]}, {"x": [3]}]).read([2, 0])["x"].tolist()
+    [3, 1]
+    """
+    parts = as_sources("concat", sources)
+    if any(part.description.shares for part in parts):
+        raise ValueError("A weighted mixture cannot be concatenated. Mix all in one call.")
+    whole = Concatenation(parts)
+    row_count(whole)
+    return whole
+
+
+class Concatenation(DerivedSource):
+    """The rows of one source after another's. `concat` makes these.
+
+    Attributes:
+        fields: The names of the fields that all the sources have.
+    """
+
+    def __init__(self, parts: list[BaseSource]) -> None:
+        self._parts, self._offsets = parts, Offsets([len(part) for part in parts])
+        self.fields, self._dtypes = _shared_fields(parts)
+
+    @property
+    def sources(self) -> tuple[Any, ...]:
+        """The sources."""
+        return tuple(part.original for part in self._parts)
+
+    def __len__(self) -> int:
+        return self._offsets.total
+
+    def locate(self, row: int) -> tuple[int, int]:
+        """Returns the place of a row's source in `sources`, and the row's number there."""
+        row = arguments.integer("row", row, 0, len(self) - 1)
+        part, own = self._offsets.locate(np.array([row]))
+        return int(part[0]), int(own[0])
+
+    def fetch(self, request: Request) -> Fields:
+        """Returns the given rows."""
+        reads, places = [], []
+        for part, at, own in self._offsets.group(request.rows):
+            reads.append(self._parts[part].serve(request.take(at)._replace(rows=own)))
+            places.append(at)
+        order = np.argsort(np.concatenate(places))
+        return {
+            name: _gathered(name, [read[name] for read in reads], order, self._dtypes.get(name))
+            for name in self.fields
+            if request.wants(name)
+        }
+
+    def describe(self) -> Description:
+        """Joins the sources' descriptions."""
+        each = [part.description for part in self._parts]
+        edges = [part.block_edges() for part in each]
+        names = Names(len(self), self._name_of) if any(d.names is not None for d in each) else None
+        keys, overlap = {part.split_by for part in each}, any(part.extents for part in each)
+        return dataclasses.replace(
+            _with_joined_lengths(each),
+            kind=type(self).__name__,
+            size=len(self),
+            runs=self._runs,
+            fingerprint=lambda: digest([[fingerprint_of(part), part.size] for part in each]),
+            dtypes=self._dtypes,
+            classes=next((part.classes for part in each if part.classes is not None), None),
+            names=names,
+            faults={
+                first + row: reason
+                for first, part in zip(self._offsets.edges.tolist(), each, strict=False)
+                for row, reason in part.faults.items()
+            },
+            split_by=keys.pop() if len(keys) == 1 and not overlap else _OWN_GROUPS,
+            extents=self._extents if overlap else None,
+            block_rows=None if all(e is None for e in edges) else _blocks(each, edges),
+            bottleneck=max((part.bottleneck for part in each), key=typing.get_args(Bottleneck).index),
+            takes_turns=all(part.takes_turns for part in each),
+            random_stages=max(part.random_stages for part in each),
+            exact=all(part.exact for part in each),
+            shares=None,
+        )
+
+    def _name_of(self, row: int) -> str:
+        part, own = self.locate(row)
+        names = self._parts[part].description.names
+        return f"row {own} of source {part}" if names is None else names[own]
+
+    def _runs(self, key: str) -> Runs | None:
+        if key == self.description.split_by == _OWN_GROUPS and key not in self.fields:
+            known: list[Runs | None] = [groups_of(part, None) for part in self._parts]
+        else:
+            known = [part.description.runs(key) for part in self._parts]
+        if all(runs is None for runs in known):
+            return None
+        each = [runs or runs_of(part, key) for runs, part in zip(known, self._parts, strict=True)]
+        values = [runs.values for runs in each]
+        if key in _OWN_NUMBERS and key not in self.fields:
+            firsts = Offsets([own.max() + 1 for own in values]).edges
+            values = [own + first for own, first in zip(values, firsts, strict=False)]
+        return Runs(np.concatenate(values), np.concatenate([runs.counts for runs in each]))
+
+    def _extents(self, rows: Rows) -> tuple[Rows, Rows]:
+        starts, stops = np.empty_like(rows), np.empty_like(rows)
+        for part, at, own in self._offsets.group(rows):
+            extents = self._parts[part].description.extents
+            first, stop = extents(own) if extents else (own, own + 1)
+            starts[at], stops[at] = first + (part << _EXTENT_BITS), stop + (part << _EXTENT_BITS)
+        return starts, stops
+
+
+def _gathered(name: str, reads: list[Any], order: Rows, dtype: np.dtype | None) -> Any:
+    """Joins a field's reads, in `order` and in a type that holds every source's values."""
+    dtype = np.result_type(*(read.dtype for read in reads), *[dtype] * (dtype is not None))
+    if not isinstance(reads[0], Ragged):
+        return np.concatenate(reads, dtype=dtype)[order]
+    if len({read.row_shape for read in reads}) > 1:  # only a bad or an empty row leads here
+        return Listed(name, [row for read in reads for row in read], reads[0].axis).take(order)
+    rows = [(read, row) for read in reads for row in range(len(read))]
+    rows = [rows[at] for at in order.tolist()]
+
+    def load(at: int, start: int, count: int) -> np.ndarray:
+        return rows[at][0].window(rows[at][1], start, count).astype(dtype, copy=False)
+
+    lengths = np.concatenate([read.lengths for read in reads])[order]
+    return Deferred(load, lengths, reads[0].row_shape, dtype)
+
+
+def _with_joined_lengths(each: list[Description]) -> Description:
+    """Returns the first description, with all the lengths or else with the largest width."""
+    first, axes = each[0], each[0].time_axes
+    if not axes:
+        return first
+    if len(known := [part.lengths for part in each if part.lengths]) == len(each):
+        lengths = {name: np.concatenate([own[name] for own in known]) for name in axes}
+        size = sum(part.size for part in each)
+        return dataclasses.replace(first, lengths=lengths_by_field(lengths, axes, size))
+
+    def widest(part: Description, name: str) -> Any:
+        if part.lengths:
+            return int(part.lengths[name].max())
+        return part.width[name] if isinstance(part.width, Mapping) else part.width
+
+    widths = {name: max(widest(part, name) for part in each) for name in axes}
+    apart = any(isinstance(part.width, Mapping) for part in each)
+    return dataclasses.replace(first, lengths=None, width=widths if apart else max(widths.values()))
+
+
+def _blocks(each: list[Description], edges: list[Rows | None]) -> Rows:
+    """Gives the sources that have no stored blocks ones of the others' mean size."""
+    known = [np.diff(own) for own in edges if own is not None]
+    usual = int(np.concatenate(known).mean())
+    whole = (
+        dataclasses.replace(part, block_rows=usual).block_edges() if own is None else own
+        for part, own in zip(each, edges, strict=True)
+    )
+    return np.concatenate([np.diff(typing.cast(Rows, own)) for own in whole])
+
+
+def _shared_fields(parts: list[BaseSource]) -> tuple[list[str], dict[str, np.dtype]]:
+    """Returns the fields and a type that holds each numeric one, unless the sources disagree."""
+    found: dict[str, tuple[int, Any]] = {}  # the first source to have each fact, and its value
+    dtypes: dict[str, np.dtype] = {}
+    probes = [probe(part) for part in parts]
+    for number, (part, rows) in enumerate(zip(parts, probes, strict=True)):
+        fill, classes = part.description.fill, part.description.classes
+        facts: dict[str, Any] = {"fields": rows.shapes}
+        facts["fill"] = {name: str(value) for name, value in fill.items() if value}
+        facts |= {} if classes is None else {"classes": tuple(classes)}
+        for name, dtype in rows.dtypes.items():
+            facts[f"{name!r} in"] = "floats" if is_inexact(dtype) else "integers"
+            dtypes[name] = np.result_type(dtypes.get(name, dtype), dtype)
+        for what, value in facts.items():
+            first, expected = found.setdefault(what, (number, value))
+            if value != expected:
+                raise SourceError(
+                    f"Source {first} has the {what} {expected}, but source {number} has {value}. "
+                    "Join only sources that agree in this."
+                )
+    return [name for name in probes[0].rows[0] if all(name in p.rows[0] for p in probes)], dtypes

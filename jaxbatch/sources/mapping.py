@@ -1,0 +1,143 @@
+"""A source whose rows are a function of another's."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxbatch.errors import DataError
+from jaxbatch.sources import seeding
+from jaxbatch.sources.base import BaseSource, DerivedSource
+from jaxbatch.sources.coercion import SourceLike, as_source
+from jaxbatch.sources.description import Description, with_time_axes
+from jaxbatch.sources.lengths import Axis
+from jaxbatch.sources.probing import first_results, probe_rows
+from jaxbatch.sources.protocol import Fields
+from jaxbatch.sources.request import Request
+from jaxbatch.sources.runs import Runs
+from jaxbatch.sources.stacking import Record, flatten, numbers_of, stack, time_axes_of
+
+RowFunction = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
+
+
+def map_rows(
+    source: SourceLike,
+    fn: RowFunction,
+    *,
+    lengths: Any = None,
+    width: int | Mapping[str, int] | None = None,
+    axis: Axis = 0,
+    fill: Mapping[str, float] | None = None,
+) -> "Mapped":
+    """Returns a source whose rows are `fn(row, rng)`, worked out by the loader's workers.
+
+    Args:
+        source: Any source.
+        fn: Takes a dict of one row's fields, host fields included, and a NumPy generator that
+            depends on the seed, the epoch and the example alone. It returns a dict. Several
+            threads may call it at once.
+        lengths, width, axis, fill: As for `Records`. Without `lengths` or `width`, the source's
+            variable-length fields that `fn` returns must keep their lengths.
+
+    >>> words = {"text": ["one", "three"]}
+    >>> map_rows(words, lambda row, rng: {"letters": len(row["text"])}).read([0, 1])
+    {'letters': array([3, 5])}
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function of a row and a generator, but it is {fn!r:.80}.")
+    if lengths is not None and width is not None:
+        raise ValueError("Give lengths or width, not both. The loader's max_width cuts rows.")
+    return Mapped(as_source(source), fn, lengths, width, axis, fill)
+
+
+class Mapped(DerivedSource):
+    """The results of a function, row by row. `map_rows` makes these."""
+
+    def __init__(
+        self, inner: BaseSource, fn: RowFunction, lengths: Any, width: Any, axis: Axis, fill: Any
+    ) -> None:
+        self._inner, self._fn, given = inner, fn, inner.description
+        self._stage = given.random_stages
+        pairs = first_results(self._try, probe_rows(len(inner)))
+        records = [result for _, result in pairs]
+        self._returned = {name for record in records for name in record}
+        if lengths is not None or width is not None:
+            axes = time_axes_of(records, axis, width if lengths is None else lengths)
+        else:
+            axes = {name: a for name, a in given.time_axes.items() if _keeps_length(name, a, pairs)}
+            lengths = given.lengths and {name: given.lengths[name] for name in axes}
+            width = given.width
+            if not axes and (axis != 0 or fill is not None):
+                raise ValueError("axis and fill are for variable lengths. Give lengths or width.")
+        if fill is None:
+            fill = {name: value for name, value in given.fill.items() if name in axes}
+        self._time = axes, lengths, width, fill
+        self._changed = {
+            name
+            for row, result in pairs
+            for name in row.keys() & result.keys()
+            if not np.array_equal(row[name], result[name])
+        }
+        self._axes = self.description.time_axes
+
+    @property
+    def source(self) -> Any:
+        """The source whose rows are mapped."""
+        return self._inner.original
+
+    def fetch(self, request: Request) -> Fields:
+        """Calls the function on each row."""
+        return stack((result for _, result in self._calls(request)), request, self._axes)
+
+    def describe(self) -> Description:
+        """Keeps what the function cannot have changed."""
+        inner = self._inner.description
+
+        def runs(key: str) -> Runs | None:
+            return None if key in self._returned else inner.runs(key)
+
+        description = dataclasses.replace(
+            inner,
+            kind="Mapped",
+            runs=runs,
+            time_axes={},
+            lengths=None,
+            width=None,
+            fill={},
+            dtypes={name: t for name, t in inner.dtypes.items() if name not in self._changed},
+            classes=None if "label" in self._changed else inner.classes,
+            bottleneck="latency" if inner.bottleneck == "latency" else "cpu",
+            takes_turns=False,
+            random_stages=self._stage + 1,
+        )
+        return with_time_axes(description, *self._time) if self._time[0] else description
+
+    def _calls(self, request: Request) -> Iterator[tuple[Record, Record]]:
+        """Yields each row, and the function's result."""
+        fields = self._inner.serve(request._replace(fields=None))
+        for at, number in enumerate(seeding.each_row(request, self._stage)):
+            row = {name: values[at] for name, values in fields.items()}
+            # The function may write to its row, which may be a view of the source's own data.
+            own = {n: v.copy() if isinstance(v, np.ndarray) else v for n, v in row.items()}
+            result = self._fn(own, request.generator(at, self._stage))
+            if not isinstance(result, Mapping):
+                raise DataError(
+                    f"{self._inner.description.name_of(number)} was mapped to {result!r:.80}. "
+                    'The function must return a dict, such as {"x": array}.'
+                )
+            yield row, dict(flatten(result))
+
+    def _try(self, row: int) -> tuple[Record, Record]:
+        return next(self._calls(Request.of(np.array([row]))))
+
+
+def _keeps_length(name: str, axis: int, pairs: list[tuple[Record, Record]]) -> bool:
+    """Whether the function returns a variable-length field at the length that it had."""
+    for row, result in pairs:
+        array = numbers_of(name, result.get(name))
+        if array is None or array.ndim != row[name].ndim:
+            return False
+        if array.shape[axis] != row[name].shape[axis]:
+            return False
+    return True
