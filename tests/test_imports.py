@@ -10,6 +10,7 @@ PACKAGE = ROOT / "jaxbatch"
 BASE = {path.stem for path in PACKAGE.glob("[!_]*.py")} - {"pickles"}
 HOST = BASE | {"numpy", "jaxtyping", "ml_dtypes"}
 DEVICE = HOST | {"jax", "chex"}
+FORMAT_LIBRARIES = {"h5py", "hdf5plugin", "pyarrow", "PIL", "cv2", "simplejpeg", "soundfile", "soxr"}
 # The way that a batch goes. Each folder may import those before it.
 WAY = ["storage", "formats", "sources", "plan", "read", "ops", "device", "loader"]
 
@@ -22,9 +23,9 @@ def before(folder):
 ALLOWED = {
     **dict.fromkeys(BASE, HOST),
     "progress": {"tqdm"},
-    "storage": HOST,
-    "formats": HOST | before("formats") | {"h5py"},
-    "sources": HOST | before("sources") | {"h5py"},
+    "storage": HOST | {"fsspec", "aiohttp"},
+    "formats": HOST | before("formats") | FORMAT_LIBRARIES,
+    "sources": HOST | before("sources") | {"h5py", "pyarrow"},
     "plan": HOST | {"sources"},
     "read": HOST | before("read") | {"cloudpickle"},
     "ops": DEVICE - BASE | {"arguments", "casting"},
@@ -33,7 +34,7 @@ ALLOWED = {
     "pickles": DEVICE | {"storage", "formats"},
     "statistics": DEVICE | set(WAY),
     "inspection": HOST | set(WAY) | {"statistics", "h5py", "matplotlib"},
-    "corpus": HOST | before("sources") | {"h5py", "tokenizers"},
+    "corpus": HOST | before("sources") | {"h5py", "pyarrow", "tokenizers"},
     "cli": BASE | {"__version__", "corpus", "inspection"},
     "graph": DEVICE - BASE | {"arguments"},
     "mini_tf": DEVICE | {"graph", "storage"},

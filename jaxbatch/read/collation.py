@@ -11,9 +11,9 @@ from jaxbatch.plan.schedule import Tags
 from jaxbatch.plan.shapes import Sizing, too_long_error
 from jaxbatch.read.padding import Places, pad, windows
 from jaxbatch.read.schema import Layout
-from jaxbatch.sources.request import Request
 from jaxbatch.sources.protocol import Fields, Rows, Source
 from jaxbatch.sources.ragged import Ragged, with_time
+from jaxbatch.sources.request import Request
 
 
 class Collator:

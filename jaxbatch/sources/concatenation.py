@@ -108,7 +108,9 @@ class Concatenation(DerivedSource):
             split_by=keys.pop() if len(keys) == 1 and not overlap else _OWN_GROUPS,
             extents=self._extents if overlap else None,
             block_rows=None if all(e is None for e in edges) else _blocks(each, edges),
-            bottleneck=max((part.bottleneck for part in each), key=typing.get_args(Bottleneck).index),
+            bottleneck=max(
+                (part.bottleneck for part in each), key=typing.get_args(Bottleneck).index
+            ),
             takes_turns=all(part.takes_turns for part in each),
             random_stages=max(part.random_stages for part in each),
             exact=all(part.exact for part in each),

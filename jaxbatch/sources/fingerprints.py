@@ -14,8 +14,8 @@ from jaxbatch.casting import is_numeric
 from jaxbatch.sources.access import spread
 from jaxbatch.sources.base import BaseSource
 from jaxbatch.sources.description import Description
-from jaxbatch.sources.request import Request
 from jaxbatch.sources.ragged import Ragged
+from jaxbatch.sources.request import Request
 
 _SAMPLE_ROWS, _SAMPLE_READS = 32, 3
 

@@ -111,7 +111,9 @@ class Mixture(DerivedSource):
             size=len(self),
             runs=self._runs,
             fingerprint=self._fingerprint,
-            lengths=map_lengths(lambda own: own[self._unrepeated(np.arange(len(self)))], once.lengths),
+            lengths=map_lengths(
+                lambda own: own[self._unrepeated(np.arange(len(self)))], once.lengths
+            ),
             names=None if names is None else Names(len(self), name_of),
             faults={
                 first + row: reason

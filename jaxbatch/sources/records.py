@@ -120,7 +120,9 @@ class Records(BaseSource):
 
     def _one(self, row: int) -> Record:
         # A pandas Series goes by its index's labels, unless asked by position.
-        by_position = self.dataset if self._in_memory else getattr(self.dataset, "iloc", self.dataset)
+        by_position = (
+            self.dataset if self._in_memory else getattr(self.dataset, "iloc", self.dataset)
+        )
         try:
             return self._flat(by_position[row], row)
         except StopIteration as error:  # which would pass for the end of the records

@@ -120,7 +120,11 @@ def _group_values(key: str, column: np.ndarray) -> Shaped[np.ndarray, " n"]:
         values, odd = checked_cast(column, np.dtype(np.int64))
     else:  # one missing value would otherwise end in a failed sort
         values = column.astype(object) if column.dtype.kind in "STU" else column
-        odd = np.equal(values, np.array(None)) | (values != values) if values.dtype == object else None
+        odd = (
+            np.equal(values, np.array(None)) | (values != values)
+            if values.dtype == object
+            else None
+        )
     if odd is not None and odd.any():
         raise ValueError(
             f"Rows cannot be grouped by {key!r}, since it holds {column[odd][0]}. "

@@ -71,7 +71,7 @@ class Sequences(BaseSource):
         """Returns the given rows, unpadded."""
         rows = request.rows
         fields: Fields = {name: ragged.take(rows) for name, ragged in self._ragged.items()}
-        return fields if self._fixed is None else fields | self._fixed.serve(request)
+        return fields if self._fixed is None else fields | self._fixed.read(rows)
 
     def runs(self, key: str) -> Runs | None:
         """Returns a field of fixed size without reading the others."""

@@ -86,9 +86,15 @@ class Subset(DerivedSource):
             kind="Subset",
             size=len(self),
             runs=runs,
-            fingerprint=lambda: digest([fingerprint_of(whole), ranges.starts, ranges.offsets.edges]),
-            lengths=map_lengths(lambda all_: all_[ranges.rows(np.arange(len(self)))], whole.lengths),
-            names=None if names is None else Names(len(self), lambda row: names[self.source_rows(row).item()]),
+            fingerprint=lambda: digest(
+                [fingerprint_of(whole), ranges.starts, ranges.offsets.edges]
+            ),
+            lengths=map_lengths(
+                lambda all_: all_[ranges.rows(np.arange(len(self)))], whole.lengths
+            ),
+            names=None
+            if names is None
+            else Names(len(self), lambda row: names[self.source_rows(row).item()]),
             faults=_faults_in(ranges, whole),
             split_by=self.split_by,
             extents=extents and (lambda rows: extents(ranges.rows(rows))),
