@@ -19,7 +19,7 @@ import jaxbatch as jb
 from benchmarks.processes import in_new_process, peak_bytes
 from benchmarks.synthetic_corpus import write_corpus, write_tokenizer
 from benchmarks.timing import Missing, Race, Result, Settings, Target, Timing, race
-from jaxbatch.corpus import epoch_file, instances, tasks, tokenizer
+from jaxbatch.corpus import epoch_file, instances, masked_job, tokenizer
 from jaxbatch.formats.shard_format import DATASETS
 
 Row = tuple[np.ndarray, int, np.ndarray, np.ndarray]
@@ -27,7 +27,7 @@ Row = tuple[np.ndarray, int, np.ndarray, np.ndarray]
 # Where each part of `prepare` is timed. Building includes the tokenizer, which is taken off.
 PARTS = {
     "tokenizer": (tokenizer.Tokenizer, "encode_exactly"),
-    "parsing": (tasks, "parse"),
+    "parsing": (masked_job, "parse"),
     "building and masking": (instances.Builder, "build"),
     "writing": (epoch_file.EpochFile, "add"),
 }

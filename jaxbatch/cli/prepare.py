@@ -36,14 +36,15 @@ def add_parser(commands: Any) -> None:
     parser: argparse.ArgumentParser = commands.add_parser(
         "prepare",
         usage="%(prog)s INPUT [INPUT ...] OUT --tokenizer NAME_OR_FILE [options]",
-        help="turn tables or text into shards for masked-LM training",
-        description="Turns tables or text into HDF5 shards for masked-LM training. A rerun keeps "
-        "the shards that were finished with the same corpus and settings.",
+        help="tokenize a corpus into masked-LM shards or flat token files",
+        description="Turns tables or text into HDF5 shards for masked-LM training or, with --flat, "
+        "text into token files for causal models. A rerun keeps the files "
+        "that were finished with the same corpus and settings.",
         epilog="Exit status: 0 when done, 1 for bad data or a failed write, 2 for bad usage.",
     )
     parser.set_defaults(run=run)
     add = parser.add_argument
-    add("inputs", nargs="+", metavar="INPUT", help="JSON lines or text, gzipped or not, or folders")
+    add("inputs", nargs="+", metavar="INPUT", help="text, JSON lines, Parquet, or folders of them")
     add("out", metavar="OUT", help="the folder for config.json, train/ and dev/")
     add(
         "--tokenizer",
@@ -51,6 +52,9 @@ def add_parser(commands: Any) -> None:
         metavar="NAME_OR_FILE",
         help="a tokenizer.json, or a name on the Hugging Face Hub",
     )
+    flat = parser.add_argument_group("flat token files").add_argument
+    flat("--flat", action="store_true", help="write documents end to end, for jb.TokenFile")
+    flat("--eos", metavar="TOKEN", help="ends each document (default: the tokenizer's own)")
     groups = {title: parser.add_argument_group(title) for title in _NUMBERS}
     for title, flags in _NUMBERS.items():
         for flag, (default, text) in flags.items():
@@ -65,7 +69,10 @@ def add_parser(commands: Any) -> None:
         "--format",
         choices=recipe.FORMATS,
         default="auto",
-        help="what a record is (default: jsonl or lines, by each file's name and first line)",
+        help="what a record is (default: by each file's name and first line)",
+    )
+    groups["corpus"].add_argument(
+        "--column", default="text", metavar="NAME", help="the text's key or column (default: text)"
     )
     groups["corpus"].add_argument(
         "--encoding", metavar="NAME", help="of files without a byte-order mark (default: utf-8)"
@@ -94,8 +101,9 @@ def run(**options: Any) -> None:
     from jaxbatch.corpus.prepare import prepare
 
     summary = prepare(**options)
+    unit = "documents" if options["flat"] else "instances"
     for shard in summary.shards:
         verb = "Kept" if shard.reused else "Wrote"
         path = escaped(str(shard.path))
-        print(f"{verb} {path}: {shard.instances:,} instances, {shard.tokens:,} tokens")
+        print(f"{verb} {path}: {shard.instances:,} {unit}, {shard.tokens:,} tokens")
     print(f"Records: {summary.records:,}, of which bad and skipped: {summary.bad_records:,}")

@@ -16,7 +16,8 @@ from jaxbatch.corpus.epoch_file import as_json, open_epoch_file
 from jaxbatch.corpus.instances import Builder, Instance, spelled_out
 from jaxbatch.corpus.parsing import Table, parse
 from jaxbatch.corpus.recipe import CONTEXTS, Recipe
-from jaxbatch.corpus.records import Corpus, Record
+from jaxbatch.corpus.records import Corpus
+from jaxbatch.corpus.text_formats import Record
 from jaxbatch.corpus.tokenizer import Tokenizer, load_tokenizer
 from jaxbatch.errors import DataError
 from jaxbatch.progress import Progress

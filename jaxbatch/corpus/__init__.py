@@ -1,1 +1,1 @@
-"""Text and tables to token instances, and those to epoch shards. Nothing here uses JAX."""
+"""Text and tables to masked-LM shards or flat token files. Nothing here uses JAX."""

@@ -18,7 +18,7 @@ class EpochFile:
 
     def __init__(self, writer: ShardWriter, sample: IO[str] | None) -> None:
         self.writer, self._sample = writer, sample
-        self.instances = self.tokens = 0
+        self.instances = 0
 
     @property
     def wants_sample(self) -> bool:
@@ -33,7 +33,6 @@ class EpochFile:
             masked_lm_label_ids=instance["masked_lm_label_ids"],
         )
         self.instances += 1
-        self.tokens += len(instance["token_ids"])
         if self._sample and sample_line:
             self._sample.write(sample_line + "\n")
 
@@ -41,15 +40,21 @@ class EpochFile:
 @contextlib.contextmanager
 def open_epoch_file(path: Path, *, sample: bool) -> Iterator[EpochFile]:
     """The sample closes before the shard and is renamed after it, so a full disk stops both."""
+    with naming_a_full_disk(path), contextlib.ExitStack() as stack:
+        temporary = sample and stack.enter_context(replacing(path.with_suffix(".sample.json")))
+        writer, file = stack.enter_context(ShardWriter(path)), None
+        if temporary:
+            file = stack.enter_context(
+                open(temporary, "w", encoding="utf-8", errors="backslashreplace")
+            )
+        yield EpochFile(writer, file)
+
+
+@contextlib.contextmanager
+def naming_a_full_disk(path: Path) -> Iterator[None]:
+    """Adds `path` to the error of a write, which names no file."""
     try:
-        with contextlib.ExitStack() as stack:
-            temporary = sample and stack.enter_context(replacing(path.with_suffix(".sample.json")))
-            writer, file = stack.enter_context(ShardWriter(path)), None
-            if temporary:
-                file = stack.enter_context(
-                    open(temporary, "w", encoding="utf-8", errors="backslashreplace")
-                )
-            yield EpochFile(writer, file)
+        yield
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) and error.filename is None:
             error.filename = str(path)

@@ -6,20 +6,16 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import h5py
-
 from jaxbatch import arguments
+from jaxbatch.corpus.job import Job
 from jaxbatch.storage.atomic import replacing
 
-CONFIG_VERSION = 1
 SPLITS = ("train", "dev")
-_NAME = re.compile(r"epoch_(\d+)\.shard(\d+)\.h5")
 _TEMPORARY = re.compile(r"\.\w+\.shard(\d+)\..+\.tmp")
-_STAMP = "prepare"  # the attribute in which a shard says how it was made
 
 
 class ShardSummary(NamedTuple):
-    """A finished shard."""
+    """A finished shard or token file."""
 
     path: Path
     instances: int
@@ -35,59 +31,56 @@ class OutputFolder:
         settings: All that decides the shards' contents. A shard made with the same is finished.
     """
 
-    def __init__(self, root: Path, settings: dict[str, Any]) -> None:
-        self._root, self._config = root, root / "config.json"
-        text = json.dumps([CONFIG_VERSION, settings], sort_keys=True)
+    def __init__(self, root: Path, job: Job, settings: dict[str, Any]) -> None:
+        self.root, self._job, self._config = root, job, root / "config.json"
+        text = json.dumps([job.version, settings], sort_keys=True)
         self._fingerprint = hashlib.sha256(text.encode()).hexdigest()[:32]
 
-    def path(self, split: str, epoch: int, rank: int) -> Path:
-        return self._root / split / f"epoch_{epoch}.shard{rank}.h5"
-
-    def claim(self, epochs: int, world_size: int) -> None:
+    def claim(self) -> None:
         """Makes the folders, unless files there would be lost or be mixed up with the new ones."""
         self._config_fingerprint()
-        stale = []
-        for path in sorted(path for split in SPLITS for path in (self._root / split).glob("*.h5")):
-            name = _NAME.fullmatch(path.name)
-            most = epochs if path.parent.name == "train" else 1
-            planned = name and int(name[1]) < most and int(name[2]) < world_size
-            if not planned and not self.finished(path):
-                stale.append(str(path))
+        stale = [
+            str(path)
+            for split in SPLITS
+            for path in sorted((self.root / split).glob("*"))
+            if (path.match("*.h5") or path.match("part_*.npy"))
+            and not self._job.expects(split, path.name)
+            and not self.finished(path)
+        ]
         if stale:
             raise ValueError(
                 "Shards made with other settings would be left among the new ones: "
                 f"{arguments.listed(stale, 3)}. Remove them, or choose another folder."
             )
         for split in SPLITS:
-            (self._root / split).mkdir(parents=True, exist_ok=True)
+            (self.root / split).mkdir(parents=True, exist_ok=True)
 
     def remove_leftovers(self, rank: int, world_size: int) -> None:
         """Removes a killed run's temporary files, but none that another rank may be writing."""
-        for path in [path for split in SPLITS for path in (self._root / split).glob(".*.tmp")]:
+        for path in [path for split in SPLITS for path in (self.root / split).glob(".*.tmp")]:
             # The remainder gives an owner to the files of a run that had more ranks.
             if (name := _TEMPORARY.fullmatch(path.name)) and int(name[1]) % world_size == rank:
                 path.unlink(missing_ok=True)
         if world_size == 1:  # every rank writes this file
-            for path in self._root.glob(".config.json.*.tmp"):
+            for path in self.root.glob(".config.json.*.tmp"):
                 path.unlink(missing_ok=True)
 
-    def stamp(self, shard: ShardSummary) -> dict[str, str]:
-        """The attributes from which `finished` knows the shard again."""
+    def note(self, shard: ShardSummary) -> str:
+        """The text from which `finished` knows the shard again."""
         counts = {name: getattr(shard, name) for name in ("instances", "tokens", "bad_records")}
-        return {_STAMP: json.dumps({"fingerprint": self._fingerprint, **counts})}
+        return json.dumps({"fingerprint": self._fingerprint, **counts})
 
     def finished(self, path: Path) -> ShardSummary | None:
         try:
-            with h5py.File(path, "r") as file:  # which fails on a truncated one
-                stamp = json.loads(file.attrs[_STAMP])
-            if stamp.pop("fingerprint") == self._fingerprint:
-                return ShardSummary(path, **stamp, reused=True)
+            note = json.loads(self._job.read_note(path))
+            if note.pop("fingerprint") == self._fingerprint:
+                return ShardSummary(path, **note, reused=True)
         except (OSError, KeyError, RuntimeError, TypeError, ValueError):
             pass
         return None
 
     def write_config(self, config: dict[str, Any]) -> dict[str, Any]:
-        config = {"format_version": CONFIG_VERSION, "fingerprint": self._fingerprint, **config}
+        config = {"format_version": self._job.version, "fingerprint": self._fingerprint, **config}
         with replacing(self._config) as temporary:
             Path(temporary).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
         return config

@@ -4,7 +4,8 @@ import json
 import reprlib
 from typing import Any, NamedTuple
 
-from jaxbatch.corpus.records import MAX_CHARACTERS, Record
+from jaxbatch import arguments
+from jaxbatch.corpus.text_formats import MAX_CHARACTERS, Record
 from jaxbatch.errors import DataError
 from jaxbatch.storage.text import ENCODING_ADVICE
 
@@ -31,8 +32,36 @@ class Table(NamedTuple):
     after: list[str]
 
 
-def parse(record: Record) -> Table | str:
+def parse(record: Record, column: str = "text") -> Table | str:
     """Raises a `DataError` with the cause alone, for the caller to add the file and the line."""
+    if not record.is_json:
+        return _checked(record)
+    entry = _decoded(_checked(record))
+    if isinstance(entry, dict):
+        # Beside a text, "header" may be a title, and "table" where it came from.
+        tabular = isinstance(entry.get("table"), dict) or isinstance(entry.get("header"), list)
+        if column in entry and not tabular:
+            return _text(column, entry[column])
+        if "table" in entry or "header" in entry:
+            return _table(entry)
+    raise DataError(
+        f"it is not an object with 'table', 'header' or {column!r}: {reprlib.repr(entry)}."
+    )
+
+
+def parse_text(record: Record, column: str) -> str:
+    """Like `parse`, for a record that must be text, which keeps its spaces."""
+    if not record.is_json:
+        return _checked(record)
+    entry = _decoded(_checked(record))
+    if not isinstance(entry, dict):
+        raise DataError(f"it is not an object with {column!r}: {reprlib.repr(entry)}.")
+    if column not in entry:
+        raise DataError(f"it has no {column!r}. Set column to one of {arguments.listed(entry)}.")
+    return entry[column] if isinstance(entry[column], str) else _text(column, entry[column])
+
+
+def _checked(record: Record) -> str:
     text = record.text
     if text is None:
         raise DataError(f"it has over {MAX_CHARACTERS:,} characters. Split it.")
@@ -42,24 +71,18 @@ def parse(record: Record) -> Table | str:
         )
     if "\0" in text:
         raise DataError("it holds a zero byte, as binary or damaged files do. Remove it.")
-    if not record.is_json:
-        return text
+    return text
+
+
+def _decoded(text: str) -> Any:
     try:
-        entry = _DECODER.decode(text)
+        return _DECODER.decode(text)
     except json.JSONDecodeError as error:
         raise DataError(
             f"it is not JSON ({error.msg}: column {error.colno:,}). Put one object on each line."
         ) from None
     except RecursionError:
         raise DataError("its JSON is nested too deeply.") from None
-    if isinstance(entry, dict):
-        # Beside a text, "header" may be a title, and "table" where it came from.
-        tabular = isinstance(entry.get("table"), dict) or isinstance(entry.get("header"), list)
-        if "text" in entry and not tabular:
-            return _text("text", entry["text"])
-        if "table" in entry or "header" in entry:
-            return _table(entry)
-    raise DataError(f"it is not an object with 'table', 'header' or 'text': {reprlib.repr(entry)}.")
 
 
 def _table(entry: dict[str, Any]) -> Table:

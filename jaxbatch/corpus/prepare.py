@@ -1,4 +1,4 @@
-"""Turns a corpus into epoch shards: one pass to count and hash it, then one for each epoch."""
+"""Turns a corpus into shards or token files: a pass to count and hash it, then those that write."""
 
 import dataclasses
 import hashlib
@@ -10,12 +10,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxbatch import arguments
+from jaxbatch.corpus.flat_job import FlatJob
 from jaxbatch.corpus.folder import OutputFolder, ShardSummary
 from jaxbatch.corpus.instances import Builder
+from jaxbatch.corpus.job import Job
+from jaxbatch.corpus.masked_job import MaskedJob
 from jaxbatch.corpus.recipe import DEV_SHARE, MAX_BAD_SHARE, MAX_DEV_RECORDS, Recipe, share
 from jaxbatch.corpus.records import Corpus
-from jaxbatch.corpus.run import Run
-from jaxbatch.corpus.tasks import RankShare
+from jaxbatch.corpus.run import RankRun
+from jaxbatch.corpus.tasks import DevSplit
 from jaxbatch.corpus.tokenizer import load_tokenizer
 from jaxbatch.corpus.workers import pool
 from jaxbatch.errors import DataError
@@ -39,7 +42,10 @@ def prepare(
     out: StrPath,
     *,
     tokenizer: Any,
+    flat: bool = False,
+    eos: str | None = None,
     format: str = "auto",
+    column: str = "text",
     encoding: str | None = None,
     epochs: int = 1,
     seed: int = 0,
@@ -52,17 +58,21 @@ def prepare(
     progress: bool = True,
     **recipe: Any,
 ) -> Summary:
-    """Writes `config.json`, `train/epoch_{e}.shard{rank}.h5` and `dev/epoch_0.shard{rank}.h5`.
+    """Tokenizes a corpus into `train/` and `dev/`, and describes the result in `config.json`.
 
     The corpus is streamed. The files are the same for any workers or executor, and a shard that
     was finished with the same corpus and settings is kept. A bad record is reported on standard
     error and skipped.
 
     Args:
-        inputs: Files or folders of JSON lines or plain text, gzipped or not.
+        inputs: Files or folders of Parquet, or of JSON lines or plain text, gzipped or not.
         out: The folder to write to.
         tokenizer: A `tokenizer.json`, a name on the Hugging Face Hub, or a `tokenizers.Tokenizer`.
-        format: `"jsonl"`, `"lines"` or `"paragraphs"`. `"auto"` looks at each file.
+        flat: Whether to write token files for `TokenFile`, rather than masked-LM shards.
+        eos: The token after each document in a flat file, by default the tokenizer's own.
+        format: `"jsonl"`, `"lines"`, `"paragraphs"`, `"documents"` or `"parquet"`. `"auto"` looks
+            at each file.
+        column: The text's key in JSON lines, or its column in Parquet.
         encoding: That of the files without a byte-order mark, by default UTF-8.
         epochs: The training shards to write, each with its own cells and masks.
         seed: Decides the dev split, the cells, the contexts and the masks.
@@ -71,7 +81,7 @@ def prepare(
         workers: The processes to spawn, by default none. With `executor`, how many of its workers
             to keep busy, by default 16.
         executor: Any `concurrent.futures.Executor`. Its workers need no access to the files.
-        rank, world_size: For a job array: this job takes every `world_size`-th record from `rank`.
+        rank, world_size: For a job array: which of how many jobs this is.
         progress: Whether to show a bar on a terminal.
         **recipe: `context`, `max_length`, `max_context`, `max_cell`, `masks`, `mask_rate`,
             `column_mask_rate` and `max_predictions`.
@@ -81,6 +91,7 @@ def prepare(
         raise TypeError(f"Unknown option {name!r}. Instances take {arguments.listed(known)}.")
     how = Recipe(**recipe)
     epochs = arguments.integer("epochs", epochs, 1, 10_000)
+    _check_kind(flat, eos, how, epochs)
     seed = arguments.integer("seed", seed, 0, MAX_SEED)
     dev_share, max_bad_share = share("dev_share", dev_share), share("max_bad_share", max_bad_share)
     world_size = arguments.integer("world_size", world_size, 1, 100_000)
@@ -95,46 +106,68 @@ def prepare(
     workers = arguments.integer("workers", workers, 1, 1_024)
 
     inputs = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
-    corpus = Corpus(inputs, format, encoding)
     _check_apart(inputs, Path(out))
     encoder = load_tokenizer(tokenizer)
-    Builder(encoder, how)  # refuses an unsuitable tokenizer before the corpus is read
-    records, corpus_hash = corpus.survey(progress)
+    if flat:
+        eos_id = encoder.end_of_text(eos or getattr(tokenizer, "eos_token", None))
+        separator = encoder.tokens[eos_id]
+        corpus = Corpus(
+            inputs, format, encoding, column=column, plain="documents", separator=separator
+        )
+    else:
+        Builder(encoder, how)  # refuses an unsuitable tokenizer before the corpus is read
+        corpus = Corpus(inputs, format, encoding, column=column)
+    records, corpus_hash, part_starts = corpus.survey(progress)
     if not 0 < records <= MAX_SIZE:
         raise DataError(
             f"Found {records:,} records in {arguments.listed(corpus.paths, 3)}, but a corpus needs "
             f"from 1 to {MAX_SIZE:,}."
         )
-    dev_records = min(int(round(records * dev_share, 6)), MAX_DEV_RECORDS)
-    own = RankShare(encoder.packed, how, seed, records, dev_records, rank, world_size)
+    dev = DevSplit(seed, records, min(int(round(records * dev_share, 6)), MAX_DEV_RECORDS))
+    job: Job
+    if flat:
+        job = FlatJob(encoder.packed, column, eos_id, records, part_starts, world_size)
+    else:
+        job = MaskedJob(encoder.packed, how, column, seed, epochs, records, world_size)
     settings = {
-        **dataclasses.asdict(how),
-        **{name: getattr(own, name) for name in ("seed", "world_size", "records", "dev_records")},
+        **job.settings,
+        "seed": seed,
+        "world_size": world_size,
+        "records": records,
+        "dev_records": dev.dev_records,
         "corpus_sha256": corpus_hash,
         "tokenizer_sha256": hashlib.sha256(zlib.decompress(encoder.packed)).hexdigest(),
     }
-    if encoder.revision > 1:
-        settings["tokenizer_revision"] = encoder.revision
-    folder = OutputFolder(Path(out), settings)
-    folder.claim(epochs, world_size)
+    # These count only where they change the files, so that a rerun keeps the ones that are right.
+    unusual = {} if column == "text" else {"column": column}
+    revision = {} if encoder.revision == 1 else {"tokenizer_revision": encoder.revision}
+    folder = OutputFolder(Path(out), job, settings | unusual | revision)
+    folder.claim()
     folder.remove_leftovers(rank, world_size)
 
-    shards: list[ShardSummary] = []
+    run = RankRun(corpus, job, dev, folder, rank, max_bad_share, progress)
     with pool(executor, workers) as running:
-        run = Run(corpus, own, folder, running, workers, max_bad_share, progress)
-        for epoch in range(epochs):
-            shards += run.epoch(epoch)
+        shards = run.write(running, workers)
     config = {
         "tokenizer": os.fspath(tokenizer) if isinstance(tokenizer, str | os.PathLike) else None,
         "vocab_size": encoder.vocab_size,
         "special_tokens": encoder.special,
         "files": corpus.names,
         "format": format,
-        "epochs": epochs,
+        **({"column": column} if flat else {"epochs": epochs}),
         **settings,
     }
-    bad = sum(shard.bad_records for shard in shards[:2])  # epoch 0 has each record once
-    return Summary(len(own.numbers), bad, shards, folder.write_config(config))
+    return Summary(run.records, run.bad_records, shards, folder.write_config(config))
+
+
+def _check_kind(flat: bool, eos: str | None, how: Recipe, epochs: int) -> None:
+    if not isinstance(flat, bool):
+        raise TypeError(f"flat must be True or False, but it is {flat!r}.")
+    if not flat and eos is not None:
+        raise ValueError("eos has no use without flat, which writes flat token files.")
+    given, usual = vars(how) | {"epochs": epochs}, vars(Recipe()) | {"epochs": 1}
+    if flat and (name := next((n for n in given if given[n] != usual[n]), None)):
+        raise ValueError(f"{name} is for masked-LM shards, and has no use with flat. Leave it out.")
 
 
 def _check_apart(inputs: list[StrPath], out: Path) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from jaxbatch import arguments
 
 CONTEXTS = ("nearest", "windows")
-FORMATS = ("auto", "jsonl", "lines", "paragraphs")
+FORMATS = ("auto", "jsonl", "lines", "paragraphs", "documents", "parquet")
 MAX_BAD_SHARE = 0.05
 DEV_SHARE, MAX_DEV_RECORDS = 0.1, 100_000
 

@@ -1,111 +1,104 @@
-"""Cuts a corpus's files into records, one at a time and without parsing them."""
+"""A corpus as the records of its files, one at a time and not yet parsed."""
 
 import hashlib
-import itertools
 import re
-from collections.abc import Iterable, Iterator
-from typing import IO, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from jaxbatch import arguments
+from jaxbatch.corpus import text_formats
 from jaxbatch.corpus.recipe import FORMATS
-from jaxbatch.errors import DataError, SourceError
+from jaxbatch.corpus.text_formats import Record
+from jaxbatch.errors import DataError
 from jaxbatch.progress import Progress
-from jaxbatch.storage.listing import StrPath, list_files
-from jaxbatch.storage.stamps import stamp
+from jaxbatch.storage.listing import Paths, list_files
+from jaxbatch.storage.stored_file import StoredFile
 from jaxbatch.storage.text import checked_encoding, open_text
 
-MAX_CHARACTERS = 4_000_000
-
+_PART_CHARACTERS = 400_000_000  # about 100 million tokens
 _JSON_NAME = re.compile(r"\.(json|jsonl|ndjson)(\.gz)?$", re.IGNORECASE)
 _JSON_START = re.compile(r'\{\s*"')
 
 
-class Record(NamedTuple):
-    """A line or a paragraph that is not blank."""
+class Survey(NamedTuple):
+    """What one pass over a corpus finds. How the files were named or saved plays no part."""
 
-    path: str
-    line: int
-    is_json: bool
-    text: str | None  # None if it is too long
-
-    def report(self, cause: object) -> str:
-        return f"{self.path}:{self.line}: bad record: {cause}"
+    records: int
+    sha256: str
+    part_starts: list[int]  # the record numbers that cut it into parts of about equal size
 
 
 class Corpus:
-    """The records of files, and of the files below folders, in order of name."""
+    """The records of files, and of the files below folders, in order of name.
+
+    Args:
+        column: The text's column in a Parquet file.
+        plain: The format that `"auto"` gives plain text.
+        separator: A line that ends a document, in the format `"documents"`.
+    """
 
     def __init__(
-        self, inputs: StrPath | Iterable[StrPath], format: str = "auto", encoding: str | None = None
+        self,
+        inputs: Paths,
+        format: str = "auto",
+        encoding: str | None = None,
+        *,
+        column: str = "text",
+        plain: str = "lines",
+        separator: str | None = None,
     ) -> None:
-        self._encoding = checked_encoding(encoding)
         self._format = arguments.choice("format", format, FORMATS)
+        self._encoding = checked_encoding(encoding)
+        self._column, self._plain, self._separator = column, plain, separator
         listing = list_files(inputs)
+        self._files = [file.stored for file in listing.files]
         self.paths = [file.path for file in listing.files]
         self.names = [file.name for file in listing.files]
         if not self.paths:
             raise DataError(
-                f"Found no regular file in {inputs!r}. Name files or folders; a pipe will not "
-                "do, since the corpus is read more than once."
+                f"Found no regular file among {arguments.listed(listing.skipped or [listing.root])}"
+                ". Name files or folders; a pipe will not do, since the corpus is read more than "
+                "once."
             )
-        self._stamps = [stamp(path) for path in self.paths]
 
     def __iter__(self) -> Iterator[Record]:
-        for path in self.paths:
-            # A byte that does not decode then spoils only its own record.
-            with open_text(path, self._encoding, "surrogateescape") as file:
-                yield from self._records(path, _lines(file))
+        for file in self._files:
+            yield from self._records(file, self._format_of(file))
 
-    def survey(self, progress: bool) -> tuple[int, str]:
-        """Counts and hashes the records. How the files were named or saved plays no part."""
-        count, digest = 0, hashlib.sha256()
+    def survey(self, progress: bool) -> Survey:
+        """Counts and hashes the records."""
+        count, digest, part_starts, size = 0, hashlib.sha256(), [0], 0
         hidden = None if progress else True
         for record in Progress(self, desc="Counting", unit=" records", disable=hidden):
-            count += 1
-            digest.update(f"{record.is_json}{record.text}\n".encode(errors="surrogatepass"))
-        return count, digest.hexdigest()
+            if size >= _PART_CHARACTERS:
+                part_starts.append(count)
+                size = 0
+            count, size = count + 1, size + len(record.text or "")
+            kind = record.is_json if record.ends else "Continued"
+            digest.update(f"{kind}{record.text}\n".encode(errors="surrogatepass"))
+        return Survey(count, digest.hexdigest(), part_starts)
 
     def check_unchanged(self) -> None:
-        for path, earlier in zip(self.paths, self._stamps, strict=True):
-            if stamp(path) != earlier:
-                raise SourceError(
-                    f"{path!r} changed while it was read. Run again once it is whole."
-                )
+        for file in self._files:
+            file.check()
 
-    def _records(self, path: str, lines: Iterator[tuple[int, str | None]]) -> Iterator[Record]:
-        if self._format == "paragraphs":
-            for blank, group in itertools.groupby(lines, lambda line: line[1] == ""):
-                if not blank:
-                    yield _paragraph(path, group)
+    def _format_of(self, file: StoredFile) -> str:
+        if self._format != "auto":
+            return self._format
+        if file.path.lower().endswith(".parquet"):
+            return "parquet"
+        first = next((record.text or "" for record in self._records(file, "lines")), "")
+        return "jsonl" if _JSON_NAME.search(file.path) or _JSON_START.match(first) else self._plain
+
+    def _records(self, file: StoredFile, format: str) -> Iterator[Record]:
+        if format == "parquet":
+            yield from text_formats.parquet_column(file, self._column)
             return
-        is_json = {"jsonl": True, "lines": False}.get(self._format)
-        for number, text in lines:
-            if text != "":
-                if is_json is None:
-                    is_json = bool(_JSON_NAME.search(path) or _JSON_START.match(text or ""))
-                yield Record(path, number, is_json, text)
-
-
-def _lines(file: IO[str]) -> Iterator[tuple[int, str | None]]:
-    """Yields stripped lines, and passes over one that is too long without ever holding it."""
-    for number in itertools.count(1):
-        line = file.readline(MAX_CHARACTERS + 1)
-        if not line:
-            return
-        if len(line) <= MAX_CHARACTERS or line.endswith("\n"):
-            # Files joined end to end keep their byte-order marks.
-            yield number, line.strip().strip("\ufeff").strip()
-            continue
-        yield number, None
-        while line and not line.endswith("\n"):
-            line = file.readline(MAX_CHARACTERS)
-
-
-def _paragraph(path: str, lines: Iterator[tuple[int, str | None]]) -> Record:
-    first = next(lines)
-    parts, size = [], -1
-    for _, text in itertools.chain([first], lines):
-        if text is None or (size := size + len(text) + 1) > MAX_CHARACTERS:
-            return Record(path, first[0], False, None)
-        parts.append(text)
-    return Record(path, first[0], False, " ".join(parts))
+        # A byte that does not decode then spoils only its own record.
+        with open_text(file, self._encoding, "surrogateescape") as stream:
+            if format == "documents":
+                yield from text_formats.documents(file.path, stream, self._separator)
+            elif format == "paragraphs":
+                yield from text_formats.paragraphs(file.path, stream)
+            else:
+                yield from text_formats.lines(file.path, stream, format == "jsonl")

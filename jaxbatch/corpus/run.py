@@ -1,99 +1,114 @@
-"""Writes one epoch's shards from its tasks' results, and counts the bad records."""
+"""Writes a job's unfinished files from its tasks' results, and counts the bad records."""
 
 import contextlib
-import dataclasses
-import functools
 import sys
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from pathlib import Path
 
-from jaxbatch.corpus.epoch_file import EpochFile, as_json, open_epoch_file
-from jaxbatch.corpus.folder import SPLITS, OutputFolder, ShardSummary
-from jaxbatch.corpus.instances import Instance, spelled_out
+from jaxbatch.corpus.folder import OutputFolder, ShardSummary
+from jaxbatch.corpus.job import Job, OpenFile, Pass
 from jaxbatch.corpus.records import Corpus
-from jaxbatch.corpus.tasks import RankShare
-from jaxbatch.corpus.tokenizer import unpack
+from jaxbatch.corpus.tasks import DevSplit, make_tasks
+from jaxbatch.corpus.text_formats import Record
 from jaxbatch.corpus.workers import in_order
 from jaxbatch.errors import DataError
 from jaxbatch.progress import Progress
 from jaxbatch.terminal import escaped
 
-_SAMPLED_INSTANCES = 20_000  # as JSON, a twentieth of all would be as large as the shard
 
+class RankRun:
+    """One rank's work.
 
-@dataclasses.dataclass
-class Run:
-    """One rank's work."""
+    Attributes:
+        records: How many of the corpus's records are this rank's.
+    """
 
-    corpus: Corpus
-    share: RankShare
-    folder: OutputFolder
-    executor: Executor | None
-    workers: int
-    max_bad_share: float
-    progress: bool
-    _reported: set[str] = dataclasses.field(default_factory=set)  # splits that have had a pass
+    def __init__(
+        self,
+        corpus: Corpus,
+        job: Job,
+        dev: DevSplit,
+        folder: OutputFolder,
+        rank: int,
+        max_bad_share: float,
+        progress: bool,
+    ) -> None:
+        self._corpus, self._job, self._dev, self._folder = corpus, job, dev, folder
+        self._rank, self._max_bad_share, self._progress = rank, max_bad_share, progress
+        self._passes = job.passes(rank)
+        self.records = sum(map(len, {one.numbers for one in self._passes}))
+        # By records and split, since a later epoch finds the same bad ones again.
+        self._bad: dict[tuple[range, str], int] = {}
+        self._reported: set[tuple[range, str]] = set()
+        self._unread: Iterator[tuple[int, Record]] = enumerate(corpus)
+        self._next_number = 0
 
-    def epoch(self, epoch: int) -> list[ShardSummary]:
-        """Returns the epoch's shards, after writing those that are not finished."""
-        splits = SPLITS if epoch == 0 else ("train",)
-        paths = {split: self.folder.path(split, epoch, self.share.rank) for split in splits}
-        shards = {s: shard for s in splits if (shard := self.folder.finished(paths[s]))}
-        bad = {split: shards[split].bad_records if split in shards else 0 for split in splits}
-        self._check(bad)
+    @property
+    def bad_records(self) -> int:
+        """How many of them were found to be bad."""
+        return sum(self._bad.values())
+
+    def write(self, executor: Executor | None, workers: int) -> list[ShardSummary]:
+        """Returns all of the rank's files, after writing those that are not finished."""
+        return [shard for one in self._passes for shard in self._write(one, executor, workers)]
+
+    def _write(self, one: Pass, executor: Executor | None, workers: int) -> list[ShardSummary]:
+        paths = {split: self._folder.root / split / name for split, name in one.names.items()}
+        shards = {s: shard for s in paths if (shard := self._folder.finished(paths[s]))}
+        self._bad |= {(one.numbers, s): shards[s].bad_records if s in shards else 0 for s in paths}
+        self._check_bad_share()
         with contextlib.ExitStack() as stack:
             # Train is opened last to be finished first, since it is the likelier to fill the disk.
             files = {
                 split: stack.enter_context(self._open(paths[split]))
-                for split in reversed(splits)
+                for split in reversed(paths)
                 if split not in shards
             }
             if files:
-                self._fill(epoch, files, bad)
+                self._fill(one, files, executor, workers)
             for split, file in files.items():
-                shards[split] = ShardSummary(
-                    paths[split], file.instances, file.tokens, bad[split], False
-                )
-                file.writer.attrs.update(self.folder.stamp(shards[split]))
-        return [shards[split] for split in splits]
+                bad = self._bad[one.numbers, split]
+                shards[split] = ShardSummary(paths[split], file.instances, file.tokens, bad, False)
+                file.set_note(self._folder.note(shards[split]))
+        return [shards[split] for split in paths]
 
     @contextlib.contextmanager
-    def _open(self, path: Path) -> Iterator[EpochFile]:
-        with open_epoch_file(path, sample=self.share.rank == 0) as file:
+    def _open(self, path: Path) -> Iterator[OpenFile]:
+        with self._job.open(path, self._rank) as file:
             yield file
-        self.folder.drop_old_config()
+        self._folder.drop_old_config()
 
-    def _fill(self, epoch: int, files: dict[str, EpochFile], bad: dict[str, int]) -> None:
-        work, tasks = functools.partial(self.share.run, epoch), self.share.tasks(self.corpus, files)
-        total, hidden = self.share.count(files), None if self.progress else True
+    def _fill(
+        self, one: Pass, files: dict[str, OpenFile], executor: Executor | None, workers: int
+    ) -> None:
+        if one.numbers.start < self._next_number:
+            self._unread = enumerate(self._corpus)
+        self._next_number = one.numbers.stop
+        tasks = make_tasks(self._unread, one.numbers, self._dev, files)
+        total = sum(split in files for split in self._dev.of(one.numbers))
+        hidden = None if self._progress else True
         with (
-            contextlib.closing(in_order(work, tasks, self.executor, 2 * self.workers)) as results,
-            Progress(desc=f"Epoch {epoch}", total=total, unit=" records", disable=hidden) as bar,
+            contextlib.closing(in_order(one.work, tasks, executor, 2 * workers)) as results,
+            Progress(desc=one.title, total=total, unit=" records", disable=hidden) as bar,
         ):
             for outcomes in results:
                 for split, instances, problem in outcomes:
                     for instance in instances:
-                        files[split].add(instance, self._sample_line(files[split], instance))
+                        files[split].add(instance)
                     if problem:
-                        if split not in self._reported:
+                        if (one.numbers, split) not in self._reported:
                             bar.write(escaped(problem), file=sys.stderr)
-                        bad[split] += 1
-                        self._check(bad, f" The last was {problem}")
+                        self._bad[one.numbers, split] += 1
+                        self._check_bad_share(f" The last was {problem}")
                 bar.update(len(outcomes))
-        self.corpus.check_unchanged()
-        self._reported.update(files)
+        self._corpus.check_unchanged()
+        self._reported.update((one.numbers, split) for split in files)
 
-    def _sample_line(self, file: EpochFile, instance: Instance) -> str | None:
-        if not file.wants_sample or file.instances >= _SAMPLED_INSTANCES:
-            return None
-        return as_json(spelled_out(instance, unpack(self.share.tokenizer)))
-
-    def _check(self, bad: dict[str, int], detail: str = "") -> None:
-        count, records = sum(bad.values()), len(self.share.numbers)
-        if count and count / records > self.max_bad_share:
+    def _check_bad_share(self, detail: str = "") -> None:
+        if self.bad_records and self.bad_records / self.records > self._max_bad_share:
             raise DataError(
-                f"Stopped at {count:,} bad of {records:,} records, which is over the limit of "
-                f"{self.max_bad_share * 100:g}%. Fix them, or raise max_bad_share to skip them."
-                + detail
+                f"Stopped at {self.bad_records:,} bad of {self.records:,} records, which is over "
+                f"the limit of {self._max_bad_share * 100:g}%. Fix them, or raise max_bad_share "
+                f"to skip them.{detail}"
             )

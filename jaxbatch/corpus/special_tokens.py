@@ -13,6 +13,7 @@ SPELLINGS = {
     "mask": ("[MASK]", "<mask>"),
     "unk": ("[UNK]", "<unk>"),
 }
+ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 
 
 def by_spelling(ids: Mapping[str, int]) -> Roles:

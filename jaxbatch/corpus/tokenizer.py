@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from jaxbatch import arguments
 from jaxbatch.corpus import special_tokens
 from jaxbatch.errors import DataError
 from jaxbatch.storage.text import open_text
@@ -24,6 +25,7 @@ class Tokenizer:
         packed: The compressed `tokenizer.json`, from which `unpack` builds it in another process.
         tokens: Each id's spelling.
         special: The ids of "pad", "cls", "sep", "mask" and "unk", or `None` for a missing one.
+        leading_ids: What the tokenizer's template puts before a text.
         ordinary: The ids that may stand in for a masked token.
         revision: 2 if spelling alone would give other special ids, or if the model can make them
             from text. Shards of revision 1 are wrong for such a tokenizer.
@@ -35,8 +37,10 @@ class Tokenizer:
         self._encode, ids = _build(spec)
         self.tokens = {number: token for token, number in ids.items()}
         self.vocab_size = max(self.tokens) + 1
-        self.special = special_tokens.find_roles(spec, ids, *self._template())
-        special = {ids[token] for token in special_tokens.declared(spec)}
+        self.leading_ids, self._trailing_ids = self._template()
+        self.special = special_tokens.find_roles(spec, ids, self.leading_ids, self._trailing_ids)
+        self._declared = special_tokens.declared(spec)
+        special = {ids[token] for token in self._declared}
         special |= {number for number in self.special.values() if number is not None}
         self.ordinary = sorted(self.tokens.keys() - special)
         # A single character, such as the "!" that some models pad with, has no other spelling.
@@ -56,6 +60,34 @@ class Tokenizer:
                 "models, such as google-bert/bert-base-uncased."
             )
         return number
+
+    def end_of_text(self, token: str | None) -> int:
+        """Returns the id of `token`, or else of the one that this tokenizer ends a text with."""
+        ids = {token: number for number, token in self.tokens.items()}
+        if token is None and len(self._trailing_ids) == 1:
+            return self._trailing_ids[0]
+        usual = [name for name in special_tokens.ENDS_OF_TEXT if name in self._declared]
+        chosen = usual[0] if token is None and usual else token
+        if chosen not in ids:
+            problem = "has no usual end-of-text token" if token is None else f"lacks {token!r}"
+            raise ValueError(
+                f"The tokenizer {problem}. Set eos to the token that should end a document, such "
+                f"as one of its special ones: {arguments.listed(self._declared) or 'none'}."
+            )
+        return ids[chosen]
+
+    def encode_pieces(self, texts: list[str], starts: list[bool]) -> list[list[int]]:
+        """Encodes texts as written. `starts` is false for one that continues a document."""
+        # Some tokenizers put a space before a text, so a later piece is encoded after a letter.
+        pieces = [t if t.isascii() else _SURROGATE.sub("\ufffd", t) for t in texts]
+        rows = self.encode_exactly(
+            [t if s else "a" + t for t, s in zip(pieces, starts, strict=True)]
+        )
+        letter = self._probe("a")
+        for at in (at for at, start in enumerate(starts) if not start):
+            apart = rows[at][: len(letter)] == letter and pieces[at][:1].isspace()
+            rows[at] = rows[at][len(letter) :] if apart else self.encode_exactly([pieces[at]])[0]
+        return rows
 
     def encode(self, texts: Iterable[str]) -> list[list[int]]:
         # The texts are joined after encoding, so each needs the space that byte-level

@@ -11,15 +11,17 @@ from typing import IO, Any
 
 from jaxbatch.errors import DataError
 from jaxbatch.storage.listing import StrPath
+from jaxbatch.storage.stored_file import StoredFile
 
 ENCODING_ADVICE = 'Save it as UTF-8, or name its encoding, such as encoding="cp1252"'
 
 _WITH_A_MARK = ("utf-8-sig", "utf-16", "utf-32")
+_LOCAL_BUFFER, _REMOTE_BUFFER = 2**16, 2**22
 
 
 @contextlib.contextmanager
 def open_text(
-    path: StrPath, encoding: str | None = None, errors: str = "strict"
+    source: StrPath | StoredFile, encoding: str | None = None, errors: str = "strict"
 ) -> Iterator[IO[str]]:
     """Yields a stream whose lines end in "\\n", without a leading byte-order mark.
 
@@ -27,9 +29,10 @@ def open_text(
         encoding: That of a file without a byte-order mark. By default, Unicode.
         errors: As for `open`.
     """
+    path = path_of(source)
     try:
         with contextlib.ExitStack() as stack:
-            file: io.BufferedReader | gzip.GzipFile = stack.enter_context(open(path, "rb"))
+            file: io.BufferedReader | gzip.GzipFile = stack.enter_context(_open(source))
             if file.peek(2).startswith(b"\x1f\x8b"):
                 file = stack.enter_context(gzip.GzipFile(fileobj=file))
             unicode = json.detect_encoding(file.peek(4))
@@ -37,12 +40,12 @@ def open_text(
             yield stack.enter_context(io.TextIOWrapper(file, encoding, errors))
     except UnicodeError as error:
         raise DataError(
-            f"{os.fspath(path)!r} cannot be read as {encoding} ({error}). {ENCODING_ADVICE}."
+            f"{path!r} cannot be read as {encoding} ({error}). {ENCODING_ADVICE}."
         ) from error
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise DataError(
-            f"{os.fspath(path)!r} cannot be read: {cause}. Check the path, or save the file again."
+            f"{path!r} cannot be read: {cause}. Check the path, or save the file again."
         ) from error
 
 
@@ -55,3 +58,15 @@ def checked_encoding(encoding: Any) -> str | None:
             f"Unknown encoding {encoding!r}. Use one of Python's, such as 'cp1252' or 'shift_jis'."
         ) from None
     return encoding
+
+
+def path_of(source: StrPath | StoredFile) -> str:
+    """Returns what a message should call the file."""
+    return source.path if isinstance(source, StoredFile) else os.fspath(source)
+
+
+def _open(source: StrPath | StoredFile) -> io.BufferedReader:
+    if not isinstance(source, StoredFile):
+        return open(source, "rb")
+    most = _REMOTE_BUFFER if source.is_remote else _LOCAL_BUFFER
+    return source.open(buffer_size=min(source.size + 1, most))

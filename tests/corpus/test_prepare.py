@@ -205,7 +205,7 @@ def test_a_corpus_that_changes_meanwhile_is_refused(tmp_path, prepare):
                 print('{"text": "w1"}', file=file)
             return super().submit(*task)
 
-    with Appending(1) as executor, pytest.raises(jb.DataError, match="changed while it was read"):
+    with Appending(1) as executor, pytest.raises(jb.DataError, match=r"tables\.jsonl' was changed"):
         prepare(executor=executor)
     assert contents(tmp_path / "out") == {}
 
@@ -220,6 +220,11 @@ def test_a_corpus_that_changes_meanwhile_is_refused(tmp_path, prepare):
         ({"dev_share": float("nan")}, ValueError, "dev_share must be from 0 to 1"),
         ({"context": "all"}, ValueError, "Unknown context 'all'"),
         ({"encoding": "ansi-ish"}, ValueError, "Unknown encoding 'ansi-ish'"),
+        ({"flat": True, "epochs": 2}, ValueError, "epochs is for masked-LM shards"),
+        ({"flat": True, "max_length": 64}, ValueError, "max_length is for masked-LM shards"),
+        ({"flat": True}, ValueError, r"no usual end-of-text token. Set eos.*'\[SEP\]'"),
+        ({"flat": True, "eos": "<end>"}, ValueError, "lacks '<end>'"),
+        ({"eos": "[SEP]"}, ValueError, "no use without flat"),
         ({"format": "csv"}, ValueError, "Unknown format 'csv'"),
         ({"masks": "no"}, TypeError, "masks must be True or False"),
         ({"max_len": 9}, TypeError, "Unknown option 'max_len'"),

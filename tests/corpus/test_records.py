@@ -8,7 +8,7 @@ import pytest
 
 import jaxbatch as jb
 from jaxbatch.corpus.parsing import parse
-from jaxbatch.corpus.records import MAX_CHARACTERS, Record
+from jaxbatch.corpus.text_formats import MAX_CHARACTERS, Record
 from tests.corpora import heading, texts, web_table, wiki_table, write_lines
 from tests.shards import instances
 

@@ -1,0 +1,124 @@
+"""Cuts one file into records: its lines, its paragraphs, its whole text or a Parquet column."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import IO, NamedTuple
+
+from jaxbatch import arguments
+from jaxbatch.errors import DataError, SourceError
+from jaxbatch.storage.stored_file import StoredFile
+
+MAX_CHARACTERS = 4_000_000
+
+_PIECE_CHARACTERS = 2**14
+# Tokenizers begin a token at a lone space or line break, so a cut before one changes no token.
+_UP_TO_A_CUT = [re.compile(r"(?s).*\w(?= \w)"), re.compile(r"(?s).*\S(?=\s\S)")]
+_PARQUET_ROWS, _PARQUET_BUFFER = 256, 2**22
+
+
+class Record(NamedTuple):
+    """A line, a paragraph, a row, or a piece of a long document. It is not blank."""
+
+    path: str
+    line: int
+    is_json: bool
+    text: str | None  # None if it is too long
+    starts: bool = True  # its document
+    ends: bool = True
+
+    def report(self, cause: object) -> str:
+        return f"{self.path}:{self.line}: bad record: {cause}"
+
+
+def lines(path: str, file: IO[str], is_json: bool) -> Iterator[Record]:
+    """Yields each line, stripped."""
+    return (Record(path, number, is_json, text) for number, text in _lines(file) if text != "")
+
+
+def paragraphs(path: str, file: IO[str]) -> Iterator[Record]:
+    """Yields the text between blank lines, as one line."""
+    for blank, group in itertools.groupby(_lines(file), lambda line: line[1] == ""):
+        if not blank:
+            yield _paragraph(path, group)
+
+
+def documents(path: str, file: IO[str], separator: str | None) -> Iterator[Record]:
+    """Yields the text as it is written, in pieces. A line of only `separator` ends a document."""
+    text, first, starts, at_line_start = "", 1, True, True
+    while True:
+        line = file.readline(_PIECE_CHARACTERS)
+        if not line or (at_line_start and line.strip() == separator):
+            if not starts or text.strip():
+                yield Record(path, first, False, text, starts, True)
+            if not line:
+                return
+            text, first, starts = "", first + text.count("\n") + 1, True
+            continue
+        text, at_line_start = text + line, line.endswith("\n")
+        if len(text) > _PIECE_CHARACTERS:
+            matches = (pattern.match(text, len(text) // 2) for pattern in _UP_TO_A_CUT)
+            cut = next((match.end() for match in matches if match), len(text) - 1)
+            yield Record(path, first, False, text[:cut], starts, False)
+            text, first, starts = text[cut:], first + text.count("\n", 0, cut), False
+
+
+def parquet_column(file: StoredFile, column: str) -> Iterator[Record]:
+    """Yields the strings of a column, numbering the rows from 1. A null is a blank."""
+    try:
+        import pyarrow.parquet
+    except ImportError as error:
+        raise ImportError(
+            f"Reading {file.path!r} needs the extra 'tables' (pip install 'jaxbatch[tables]')."
+        ) from error
+    try:
+        with file.open() as stream:
+            table = pyarrow.parquet.ParquetFile(stream, buffer_size=_PARQUET_BUFFER)
+            texts = [field.name for field in table.schema_arrow if _is_text(field.type)]
+            if column not in texts:
+                raise DataError(
+                    f"{file.path!r} has no column of text named {column!r}. Set column to one of "
+                    f"those that it has: {arguments.listed(texts) or 'none'}."
+                )
+            batches = table.iter_batches(_PARQUET_ROWS, columns=[column], use_threads=False)
+            rows = (text for batch in batches for text in batch.column(column).to_pylist())
+            for row, text in enumerate(rows, 1):
+                if text and not text.isspace():
+                    yield Record(
+                        file.path, row, False, None if len(text) > MAX_CHARACTERS else text
+                    )
+    except SourceError:
+        raise
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        raise DataError(
+            f"{file.path!r} is not a whole Parquet file ({error}). Download or save it again."
+        ) from error
+
+
+def _is_text(kind: object) -> bool:
+    return re.match(r"(dictionary<values=)?(large_)?string", str(kind)) is not None
+
+
+def _lines(file: IO[str]) -> Iterator[tuple[int, str | None]]:
+    """Yields stripped lines, and passes over one that is too long without ever holding it."""
+    for number in itertools.count(1):
+        line = file.readline(MAX_CHARACTERS + 1)
+        if not line:
+            return
+        if len(line) <= MAX_CHARACTERS or line.endswith("\n"):
+            # Files joined end to end keep their byte-order marks.
+            yield number, line.strip().strip("\ufeff").strip()
+            continue
+        yield number, None
+        while line and not line.endswith("\n"):
+            line = file.readline(MAX_CHARACTERS)
+
+
+def _paragraph(path: str, lines: Iterator[tuple[int, str | None]]) -> Record:
+    first = next(lines)
+    parts, size = [], -1
+    for _, text in itertools.chain([first], lines):
+        if text is None or (size := size + len(text) + 1) > MAX_CHARACTERS:
+            return Record(path, first[0], False, None)
+        parts.append(text)
+    return Record(path, first[0], False, " ".join(parts))
