@@ -1,33 +1,52 @@
 """A source over the aligned blocks of files."""
 
-import collections
+import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int64, UInt8
+from jaxtyping import Bool, Int32, Int64, UInt8
 
 from jaxbatch import arguments
-from jaxbatch.errors import DataError
+from jaxbatch.offsets import Offsets
 from jaxbatch.permutation import MAX_SIZE
 from jaxbatch.sources.access import row_count
-from jaxbatch.sources.file_labels import Class, Label, label_files
+from jaxbatch.sources.base import BaseSource
+from jaxbatch.sources.description import Description
+from jaxbatch.sources.file_labels import Class, Label, list_labelled
 from jaxbatch.sources.fingerprints import digest
 from jaxbatch.sources.gathering import gather
-from jaxbatch.sources.protocol import DEFAULT_CACHE_BYTES, Fields, Rows
+from jaxbatch.sources.protocol import Fields, Rows
+from jaxbatch.sources.request import Request
 from jaxbatch.sources.runs import Runs
 from jaxbatch.storage import spans
-from jaxbatch.storage.listing import StrPath, list_files
+from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
+from jaxbatch.storage.fetching import BLOCK_BYTES
+from jaxbatch.storage.file_table import FileTable
+from jaxbatch.storage.listing import Paths, StorageOptions
+from jaxbatch.storage.stored_file import Read, read_all
 
 
-class FileBlocks:
+class _InMemory(NamedTuple):
+    """Room for all the blocks, which is filled a file at a time."""
+
+    blocks: UInt8[np.ndarray, "rows block_size"]
+    file_of_row: Int32[np.ndarray, " rows"]
+    is_loaded: Bool[np.ndarray, " files"]
+    # Without it, a late read of a file that has changed could overwrite the copy that was checked.
+    lock: threading.Lock
+
+
+class FileBlocks(BaseSource):
     """Every block of every file under a folder, in order of name.
 
     The fields are `block` (`uint8[block_size]`, with zeros after a file's end), `label` (the
     place of the file's class in `classes`) and `length` (the block's real bytes).
 
     Args:
-        root: A folder, or a list of folders and files.
+        root: A folder, a glob pattern or a URL, or a list of these and of files.
         block_size: The bytes in a row.
         label: `"extension"` (in lower case, and `""` for none), `"folder"` (the one directly
             below `root`), or a function from a file's `Path` to a `str`, an `int`, or `None` to
@@ -35,6 +54,9 @@ class FileBlocks:
         classes: Fixes the classes and their numbers. By default they are those found, sorted.
         unknown: Whether to `"raise"` on a file whose class is not in `classes`, or `"skip"` it.
         cache_bytes: If all blocks fit in this many bytes, each file is kept once it is read.
+            Of remote files, this many bytes are kept.
+        cache_dir: The folder that keeps remote files, `None` for the default, or `False` for none.
+        storage_options: What fsspec needs to reach a URL, such as credentials.
 
     Attributes:
         classes: The class that each label stands for.
@@ -48,74 +70,65 @@ class FileBlocks:
     (2, 512)
     """
 
-    thread_safe = True
     split_by = "file"
 
     def __init__(
         self,
-        root: StrPath | Iterable[StrPath],
+        root: Paths,
         *,
         block_size: int = 512,
         label: Label = "extension",
         classes: Sequence[Class] | None = None,
         unknown: str = "raise",
         cache_bytes: int = DEFAULT_CACHE_BYTES,
+        cache_dir: CacheDir = None,
+        storage_options: StorageOptions = None,
     ) -> None:
         self.block_size = arguments.integer("block_size", block_size, 1, MAX_SIZE)
-        budget = arguments.integer("cache_bytes", cache_bytes, 0)
-        arguments.choice("value for unknown", unknown, ("raise", "skip"))
+        self._cache = Cache(cache_bytes, cache_dir)
         if not callable(label):
             arguments.choice("label", label, ("extension", "folder"))
-        listing = list_files(root)
-        files, labels, self.classes, self.skipped = label_files(listing, label, classes, unknown)
-        if not files:
-            reasons = collections.Counter(self.skipped.values()).most_common(4)
-            found = ", ".join(f"{count:,} skipped as {why}" for why, count in reasons) or "empty"
-            raise DataError(
-                f"{listing.root!r} has no files to read ({found}). "
-                "Name a folder that holds files with data."
-            )
-        self.files = tuple(file.path for file in files)
-        self._names = [file.name for file in files]
-        self._sizes = np.array([file.size for file in files], np.int64)
-        self._labels = np.array(labels, np.int32)
-        self._counts = -(-self._sizes // self.block_size)
-        self._offsets = np.concatenate([[0], np.cumsum(self._counts)])  # each file's first row
-        fits = row_count(self) * (self.block_size + 4) <= budget
-        # Untouched pages of zeros take no memory, so the cache costs only what has been read.
-        self._cache = np.zeros((len(self), self.block_size), np.uint8) if fits else None
-        self._file_of_row = (
-            np.arange(len(files), dtype=np.int32).repeat(self._counts) if fits else None
-        )
-        self._cached = np.zeros(len(files), bool)
+        found = list_labelled(root, storage_options, label, classes, unknown)
+        self.classes, self.skipped = found.classes, found.skipped
+        self.files = tuple(file.path for file in found.files)
+        self._files, self._labels = FileTable(found.files), np.array(found.labels, np.int32)
+        self._counts = -(-self._files.sizes // self.block_size)
+        self._offsets = Offsets(self._counts)
+        row_count(self)
 
     def __len__(self) -> int:
-        return int(self._offsets[-1])
+        return self._offsets.total
 
-    def read(self, rows: Rows) -> Fields:
-        """Returns the given blocks."""
-        files, offsets = self._locate(rows)
-        if self._cache is None:
-            blocks = self._read_from_disk(rows, files)
-        else:
-            missing = files[~self._cached[files]]
-            for file in sorted(set(missing.tolist())):
-                # Two threads may both get here. They write the same bytes, so no lock is needed.
-                first, stop = self._offsets[file : file + 2].tolist()
-                size, room = int(self._sizes[file]), self._cache[first:stop].reshape(-1).data
-                spans.read_into(self.files[file], room, [(0, 0, size)], size)
-                self._cached[file] = True
-            blocks = gather(self._cache, rows)
-        lengths = np.minimum(self._sizes[files] - offsets, self.block_size).astype(np.int32)
-        return {"block": blocks, "label": self._labels[files], "length": lengths}
+    def fetch(self, request: Request) -> Fields:
+        rows, memory = request.rows, self._in_memory()
+        files = self._offsets.locate(rows)[0] if memory is None else memory.file_of_row[rows]
+        fields: Fields = {}
+        if request.wants("block") and memory is None:
+            fields["block"] = self._read_blocks(rows, files)
+        elif request.wants("block") and memory is not None:
+            self._load(memory, files)
+            fields["block"] = gather(memory.blocks, rows)
+        left = self._files.sizes[files] - (rows - self._offsets.edges[files]) * self.block_size
+        lengths = np.minimum(left, self.block_size).astype(np.int32)
+        return fields | {"label": self._labels[files], "length": lengths}
+
+    def describe(self) -> Description:
+        return dataclasses.replace(
+            super().describe(),
+            block_rows=max(BLOCK_BYTES // self.block_size, 1),
+            bottleneck="latency" if self._files.is_remote else "memory",
+        )
 
     def locate(self, row: int) -> tuple[str, int]:
         """Returns the path of a row's file, and the offset of the row's first byte in it."""
-        files, offsets = self._locate(np.array([arguments.integer("row", row, 0, len(self) - 1)]))
-        return self.files[files[0]], int(offsets[0])
+        row = arguments.integer("row", row, 0, len(self) - 1)
+        (file,), (block,) = self._offsets.locate(np.array([row]))
+        return self.files[file], int(block) * self.block_size
 
     def runs(self, key: str) -> Runs | None:
-        """Returns each file's `"label"`, or its number for `"file"`, and its count of rows."""
+        """Returns each file's `"label"`, `"name"` or number (`"file"`), and its count of rows."""
+        if key == "name":
+            return Runs(np.array(self._files.names, object), self._counts.copy())
         if key not in ("label", "file"):
             return None
         values = self._labels.astype(np.int64) if key == "label" else np.arange(len(self.files))
@@ -123,29 +136,47 @@ class FileBlocks:
 
     def fingerprint(self) -> str:
         """Depends on the files' names below the root, their sizes and their classes."""
-        return digest([self.block_size, self.classes, self._names, self._sizes, self._labels])
+        files = self._files
+        return digest([self.block_size, self.classes, files.names, files.sizes, self._labels])
 
-    def _locate(self, rows: Rows) -> tuple[Int64[np.ndarray, " n"], Int64[np.ndarray, " n"]]:
-        if self._file_of_row is None:
-            files = np.searchsorted(self._offsets, rows, "right") - 1
-        else:
-            files = self._file_of_row[rows].astype(np.int64)
-        return files, (rows - self._offsets[files]) * self.block_size
+    def _in_memory(self) -> _InMemory | None:
+        def make() -> _InMemory:
+            # Untouched pages of zeros take no memory, so this costs only what has been read.
+            blocks = np.zeros((len(self), self.block_size), np.uint8)
+            numbers = np.arange(len(self.files), dtype=np.int32)
+            is_loaded = np.zeros(len(numbers), bool)
+            return _InMemory(blocks, numbers.repeat(self._counts), is_loaded, threading.Lock())
 
-    def _read_from_disk(
+        if self._files.is_remote:  # one row should not cost the download of its whole file
+            return None
+        return self._cache.whole("blocks", len(self) * (self.block_size + 4), make)
+
+    def _load(self, memory: _InMemory, files: np.ndarray) -> None:
+        if memory.is_loaded[files].all():
+            return
+        with memory.lock:
+            missing = np.unique(files[~memory.is_loaded[files]])
+            room = memory.blocks.reshape(-1).data
+            places = self._offsets.edges[missing] * self.block_size
+            whole = spans.spans_of(np.zeros_like(places), places, self._files.sizes[missing])
+            pairs = zip(missing.tolist(), whole, strict=True)
+            read_all(Read(self._files[file], room, [span]) for file, span in pairs)
+            memory.is_loaded[missing] = True
+
+    def _read_blocks(
         self, rows: Rows, files: Int64[np.ndarray, " n"]
     ) -> UInt8[np.ndarray, "n block_size"]:
         """Opens each file once, and reads neighbouring blocks in one call."""
         rows, chosen, places = np.unique(rows, return_index=True, return_inverse=True)
-        files = files[chosen]
-        blocks = np.zeros((len(rows), self.block_size), np.uint8)
-        # The sum skips a number between files.
+        files, size = files[chosen], self.block_size
+        blocks = np.zeros((len(rows), size), np.uint8)
+        # Adding the file number leaves a gap between files, so no run of blocks spans two.
         starts, stops = (np.array(ends, int) for ends in spans.consecutive(rows + files))
-        files, size = files[starts], self.block_size
-        offsets = (rows[starts] - self._offsets[files]) * size
-        counts = np.minimum((stops - starts) * size, self._sizes[files] - offsets)  # as listed
+        files = files[starts]
+        offsets = (rows[starts] - self._offsets.edges[files]) * size
+        counts = np.minimum((stops - starts) * size, self._files.sizes[files] - offsets)
         parts, room = spans.spans_of(offsets, starts * size, counts), blocks.reshape(-1).data
-        files, shares = np.unique(files, return_counts=True)
-        for file, listed, share in np.column_stack([files, self._sizes[files], shares]).tolist():
-            spans.read_into(self.files[file], room, itertools.islice(parts, share), listed)
+        shares = np.column_stack(np.unique(files, return_counts=True)).tolist()
+        reads = (Read(self._files[f], room, itertools.islice(parts, n)) for f, n in shares)
+        read_all(reads, self._cache)
         return gather(blocks, places)

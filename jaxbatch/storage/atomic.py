@@ -22,7 +22,9 @@ def replacing(path: StrPath) -> Iterator[str]:
     target = os.path.realpath(os.fsdecode(path))
     folder, name = os.path.split(target)
     mode = _mode(target)
-    short = os.fsdecode(os.fsencode(name)[:_NAME_BYTES])
+    short = name
+    while len(os.fsencode(short)) > _NAME_BYTES:  # macOS refuses a name with half a character
+        short = short[:-1]
     temporary = os.path.join(folder, f".{short}.{os.urandom(6).hex()}.tmp")
     try:
         os.close(

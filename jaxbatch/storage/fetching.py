@@ -33,7 +33,9 @@ class Object(NamedTuple):
 Range = tuple[Object, int, int]  # with a start and a stop
 
 
-def read(reads: Sequence[tuple[Object, memoryview, Sequence[Span]]], cache: Cache | None) -> None:
+def read(
+    reads: Sequence[tuple[Object, memoryview, Sequence[Span]]], cache: Cache | None, single: bool
+) -> None:
     """Fills the spans of each buffer: with whole blocks through `cache`, or else exactly."""
     objects = {source.key: source for source, _, _ in reads}
     wanted: dict[tuple[str, int], list[tuple[int, memoryview]]] = collections.defaultdict(list)
@@ -64,7 +66,7 @@ def read(reads: Sequence[tuple[Object, memoryview, Sequence[Span]]], cache: Cach
         return
     missing = [key for key, rooms in sorted(wanted.items()) if not cache.copy_parts(key, rooms)]
     for part in _rounds([BLOCK_BYTES] * len(missing)):
-        blocks = cache.get_many(missing[part], load, costly=True)
+        blocks = cache.get_many(missing[part], load, costly=True, single=single)
         for key, data in zip(missing[part], blocks, strict=True):
             for within, room in wanted[key]:
                 room[:] = memoryview(data)[within : within + len(room)]

@@ -12,10 +12,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from jaxbatch.errors import DataError, SourceError
+from jaxbatch.extras import extra
 from jaxbatch.storage import web
 from jaxbatch.storage.parallel import check_wanted, pause
 from jaxbatch.storage.stamps import Stamp, changed
-from jaxbatch.storage.urls import is_http, shown
+from jaxbatch.storage.urls import is_http, is_url, shown
 
 T = TypeVar("T")
 StorageOptions = Mapping[str, Any] | None
@@ -91,16 +92,14 @@ class Store:
 
     def _open(self) -> tuple[Any, str]:
         name = shown(self._url)
-        try:
+        with extra("remote", f"Reading {name!r}"):
             import fsspec
-
-            if "::" not in name:
-                fsspec.get_filesystem_class(name.partition("://")[0])
-        except ImportError as error:
-            raise ImportError(
-                f"Reading {name!r} needs the extra 'remote' (pip install 'jaxbatch[remote]'), and "
-                f"the store's own package, such as s3fs or gcsfs: {error}"
-            ) from None
+        try:
+            for link in name.split("::"):
+                if is_url(link):
+                    fsspec.get_filesystem_class(link.partition("://")[0])
+        except ImportError as error:  # fsspec names the package, such as s3fs
+            raise ImportError(f"Reading {name!r} needs another package: {error}") from None
         except ValueError:
             raise DataError(f"fsspec knows no such store as {name!r}. Check its scheme.") from None
         return retrying(name, lambda: fsspec.core.url_to_fs(self._url, **self._options))

@@ -100,8 +100,11 @@ class Read(NamedTuple):
     spans: Iterable[Span]
 
 
-def read_all(reads: Iterable[Read], cache: Cache | None = None) -> None:
-    """Does many reads, and waits for a cold disk or a remote store for all of them at once."""
+def read_all(reads: Iterable[Read], cache: Cache | None = None, *, single: bool = False) -> None:
+    """Does many reads, and waits for a cold disk or a remote store for all of them at once.
+
+    `single` tells the cache that what is read serves only one row.
+    """
     cold, remote = [], []
     for file, buffer, spans in reads:
         if file.store is not None:
@@ -110,7 +113,7 @@ def read_all(reads: Iterable[Read], cache: Cache | None = None) -> None:
         elif rest := local.read(file.path, file.stamp, buffer, list(spans), wait=False):
             cold.append((file, buffer, rest))
     if remote:
-        fetching.read(remote, cache)
+        fetching.read(remote, cache, single)
     for file, buffer, rest in cold:
         local.read(file.path, file.stamp, buffer, rest, wait=True)
 
@@ -118,7 +121,7 @@ def read_all(reads: Iterable[Read], cache: Cache | None = None) -> None:
 def read_whole(files: Sequence[StoredFile], cache: Cache | None = None) -> list[bytes]:
     """Returns the bytes of each file."""
     reads = [Read(file, memoryview(bytearray(file.size)), [(0, 0, file.size)]) for file in files]
-    read_all(reads, cache)
+    read_all(reads, cache, single=True)
     return [bytes(read.buffer) for read in reads]
 
 

@@ -1,4 +1,5 @@
 import os
+import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,7 +7,8 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from tests.helpers import read_all, rows_of, run_python, write_files
+from jaxbatch.errors import SourceError
+from tests.helpers import read_all, run_python, write_files
 
 either_cache = pytest.mark.parametrize("cache_bytes", [0, 2**20])
 
@@ -106,19 +108,50 @@ def test_bad_options(tmp_path, options, error, message):
 
 
 @either_cache
-def test_files_that_change_after_listing(tmp_path, cache_bytes):
-    write_files(tmp_path, {"grown": b"1" * 6, "removed": b"2" * 4, "shrunk": b"3" * 8})
+@pytest.mark.parametrize("content", [b"1" * 20, b"1" * 7, b"2" * 8, None])
+def test_a_file_that_changes_after_listing_stops_the_run(tmp_path, cache_bytes, content):
+    write_files(tmp_path, {"a": b"0" * 4, "b": b"1" * 8})
+    os.utime(tmp_path / "b", (0, 0))
     source = jb.FileBlocks(tmp_path, block_size=4, cache_bytes=cache_bytes)
-    write_files(tmp_path, {"grown": b"1" * 20, "shrunk": b"3" * 7})
-    (tmp_path / "removed").unlink()
-    assert source.read(np.array([0, 1]))["block"].tobytes() == b"111111\0\0"
-    with pytest.raises(jb.DataError, match="removed' cannot be read"):
-        source.read(np.array([2]))
-    with pytest.raises(jb.DataError, match=r"shrunk' shrank from 8 to 7 bytes.*Restore it"):
-        source.read(np.array([3]))
-    loader = jb.Loader(source, 5, on_error="mask")
-    with pytest.warns(UserWarning, match="and 2 more"):
-        assert sorted(rows_of(loader)) == [0, 1]
+    if content is None:
+        (tmp_path / "b").unlink()
+    else:
+        write_files(tmp_path, {"b": content})
+    assert source.read(np.array([0]))["block"].tobytes() == b"0000"
+    with pytest.raises(SourceError, match=r"b' was changed.*Make the source again"):
+        source.read(np.array([1]))
+    with pytest.raises(SourceError):
+        list(jb.Loader(source, 3, on_error="mask"))
+
+
+def test_a_url_gives_what_the_folder_does(web):
+    files = {"a.x": os.urandom(700_000), "b/c d.y": b"12345"}
+    local = jb.FileBlocks(write_files(web.folder, files))
+    remote = jb.FileBlocks(web.url + "/")
+    assert remote.read([len(local) - 1])["block"][0, :6].tobytes() == b"12345\0"
+    assert web.sent < 1000
+    np.testing.assert_equal(read_all(remote), read_all(local))
+    assert remote.fingerprint() == local.fingerprint()
+    assert remote.locate(len(local) - 1) == (f"{web.url}/b/c d.y", 0)
+
+
+def test_it_pickles_without_its_blocks(tmp_path):
+    source = jb.FileBlocks(write_files(tmp_path, {"a.x": os.urandom(100_000)}))
+    fields, pickled = read_all(source), pickle.dumps(source)
+    assert len(pickled) < 2000
+    np.testing.assert_equal(read_all(pickle.loads(pickled)), fields)
+
+
+def test_a_stable_split_keeps_files_on_their_side(tmp_path):
+    def held_out():
+        source = jb.FileBlocks(tmp_path, block_size=2)
+        _, part = jb.split(source, 0.5, stable=True)
+        return {source.locate(row)[0] for row in part.source_rows(np.arange(len(part)))}
+
+    write_files(tmp_path, {f"m{number}": b"abcd" for number in range(20)})
+    before = held_out()
+    write_files(tmp_path, {f"a{number}": b"abcd" for number in range(5)})
+    assert {path for path in held_out() if os.path.basename(path)[0] == "m"} == before
 
 
 def test_a_relative_root_survives_a_change_of_folder(tmp_path, monkeypatch):

@@ -1,0 +1,162 @@
+"""Finds the WebDataset samples in a tar file, once, and then reads any member directly."""
+
+import collections
+import gzip
+import io
+import itertools
+import json
+import posixpath
+import tarfile
+import tokenize
+import zlib
+from collections.abc import Sequence
+from functools import partial
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from jaxbatch.errors import DataError, SourceError
+from jaxbatch.storage.cache import Cache, Key
+from jaxbatch.storage.listing import is_hidden
+from jaxbatch.storage.stored_file import Read, StoredFile, read_all
+
+MOST_INFLATED_BYTES = 2**31
+_REMOTE_BUFFER_BYTES = 2**23  # hopping from header to header would wait for a reply at each
+_LABEL_BYTES = 64
+
+
+class Member(NamedTuple):
+    """A file in a tar file."""
+
+    offset: int
+    size: int
+    # What would otherwise take a second pass: the number in a `cls`, and the type and shape of an
+    # `npy`. It is `None` for other kinds, and if the member cannot be parsed.
+    about: Any
+
+
+class Index(NamedTuple):
+    """Each sample's name and its members by extension."""
+
+    samples: list[tuple[str, dict[str, Member]]]
+    gzipped: bool
+
+
+def index_of(file: StoredFile, cache: Cache) -> Index:
+    """Returns a shard's index, which is kept in the cache's folder."""
+    key = ("tar index 1", file.key)
+    stored = cache.get(key, lambda: json.dumps(_scan(file, cache)).encode(), costly=True)
+    samples, gzipped = json.loads(stored)
+    return Index([(name, {e: Member(*m) for e, m in s.items()}) for name, s in samples], gzipped)
+
+
+def read_members(wanted: Sequence[tuple[StoredFile, bool, int, int]], cache: Cache) -> list[bytes]:
+    """Reads members, each given by its shard, whether that is gzipped, its offset and its size."""
+    edges = list(itertools.accumulate((size for *_, size in wanted), initial=0))
+    buffer = np.empty(edges[-1], np.uint8).data
+    by_shard = collections.defaultdict(list)
+    for (file, gzipped, offset, size), place in zip(wanted, edges, strict=False):
+        by_shard[file, gzipped].append((offset, place, place + size))
+    plain = []
+    for (file, gzipped), spans in by_shard.items():
+        if gzipped:
+            cache.read_into(_inflated_key(file), partial(_inflate, file), buffer, spans)
+        else:
+            plain.append(Read(file, buffer, spans))
+    read_all(plain, cache)
+    return [bytes(buffer[start:stop]) for start, stop in itertools.pairwise(edges)]
+
+
+def kind_of(extension: str) -> str:
+    """Returns the last part of an extension such as `depth.npy`."""
+    return extension.rpartition(".")[2]
+
+
+def _scan(file: StoredFile, cache: Cache) -> Index:
+    gzipped = file.read(0, 2, cache) == b"\x1f\x8b"
+    with file.open(cache, _REMOTE_BUFFER_BYTES if file.is_remote else 2**12) as opened:
+        stream: IO[bytes] = opened
+        if gzipped:
+            inflated = cache.get(_inflated_key(file), partial(_inflate, file), costly=True)
+            stream = io.BytesIO(inflated)
+        try:
+            with tarfile.open(fileobj=stream, mode="r:", encoding="utf-8") as archive:
+                samples = _samples(archive, stream)
+                # `tarfile` takes a damaged or missing header for the end of the archive.
+                stream.seek(archive.offset)
+                if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                    raise tarfile.ReadError(f"no header or end mark at byte {archive.offset:,}")
+        except tarfile.TarError as error:
+            raise DataError(
+                f"{file.path!r} cannot be read as a .tar or .tar.gz file: {error}. Copy it again, "
+                "or leave it out."
+            ) from None
+    return Index(samples, gzipped)
+
+
+def _samples(archive: tarfile.TarFile, stream: IO[bytes]) -> list[tuple[str, dict[str, Member]]]:
+    """Groups the members by name. They need not be neighbours, since `tar` doesn't sort them."""
+    samples: list[tuple[str, dict[str, Member]]] = []
+    latest: dict[str, dict[str, Member]] = {}
+    places: dict[str, tuple[int, int]] = {}  # by path, for `tar`'s links to an earlier member
+    for entry in archive:
+        path = posixpath.normpath(entry.name)
+        folder, file_name = posixpath.split(path)
+        stem, _, extension = file_name.partition(".")
+        if entry.isreg() and not entry.issparse():
+            places[path] = entry.offset_data, entry.size
+        elif entry.islnk() or entry.issym():
+            target = posixpath.normpath(posixpath.join(folder * entry.issym(), entry.linkname))
+            if target in places:
+                places[path] = places[target]
+        if entry.isdir() or not extension or any(map(is_hidden, path.split("/"))):
+            continue
+        if path not in places:
+            raise tarfile.ReadError(f"{path!r} is a link or a sparse file, and holds no data")
+        name, extension = posixpath.join(folder, stem), extension.lower()
+        if name not in latest or extension in latest[name]:
+            latest[name] = {}
+            samples.append((name, latest[name]))
+        latest[name][extension] = Member(*places[path], _about(extension, stream, *places[path]))
+    return samples
+
+
+def _about(extension: str, stream: IO[bytes], offset: int, size: int) -> Any:
+    try:
+        if extension == "cls" and size <= _LABEL_BYTES:
+            stream.seek(offset)
+            return int(stream.read(size).decode("utf-8-sig"))
+        if kind_of(extension) == "npy":
+            stream.seek(offset)
+            npy = np.lib.format
+            old = npy.read_magic(stream) == (1, 0)
+            header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
+            shape, _, dtype = header(stream)
+            whole = stream.tell() + dtype.itemsize * np.prod(shape, dtype=object) <= offset + size
+            return (dtype.str, shape) if whole and min(shape, default=0) >= 0 else None
+    except SourceError:
+        raise
+    except (ValueError, TypeError, SyntaxError, tokenize.TokenError):
+        pass
+    return None
+
+
+def _inflated_key(file: StoredFile) -> Key:
+    return "inflated tar 1", file.key
+
+
+def _inflate(file: StoredFile) -> bytes:
+    """Gzip has no way in but the start, so the whole shard becomes one entry of the cache."""
+    inflated = io.BytesIO()
+    try:
+        with file.open(None, _REMOTE_BUFFER_BYTES) as raw, gzip.GzipFile(fileobj=raw) as stream:
+            while inflated.tell() <= MOST_INFLATED_BYTES and (piece := stream.read(2**20)):
+                inflated.write(piece)
+    except (OSError, EOFError, zlib.error) as error:
+        raise DataError(f"{file.path!r} cannot be inflated: {error}. Copy it again.") from None
+    if inflated.tell() > MOST_INFLATED_BYTES:
+        raise DataError(
+            f"{file.path!r} inflates to more than {MOST_INFLATED_BYTES:,} bytes, which is the "
+            "limit for a gzipped shard. Unpack it to a .tar file with gunzip."
+        )
+    return inflated.getvalue()

@@ -1,0 +1,79 @@
+import ast
+import re
+
+import pytest
+
+import jaxbatch as jb
+from tests.helpers import read_all, write_files
+
+
+@pytest.fixture(params=["Files", "FileBlocks"])
+def by_folder(request):
+    return lambda root, **options: getattr(jb, request.param)(root, label="folder", **options)
+
+
+def lay_out(root, **splits):
+    names = [f"{split}/{name}/0.x" for split, classes in splits.items() for name in classes]
+    return write_files(root, dict.fromkeys(names, b"x"))
+
+
+@pytest.mark.parametrize("left", [{}, {"b/.keep": b"x"}, {"b/empty.x": b""}])
+def test_a_class_folder_without_data_keeps_its_number(tmp_path, by_folder, left):
+    write_files(tmp_path, {"a/0.x": b"x", "c/0.x": b"x", ".git/HEAD": b"x"} | left)
+    (tmp_path / "b").mkdir(exist_ok=True)
+    for root in (tmp_path, tmp_path / "*" / "*.x", [tmp_path / name for name in "abc"]):
+        source = by_folder(root)
+        assert (source.classes, read_all(source)["label"].tolist()) == (("a", "b", "c"), [0, 2])
+
+
+@pytest.mark.parametrize(
+    ("full", "lacking"),
+    [
+        ("train", "test"),
+        ("Validation", "Training"),
+        ("seg_train", "seg_test"),
+        ("train2017", "val2017"),
+        ("TrainingSet", "TestSet"),
+        ("fold1", "fold2"),
+    ],
+)
+def test_a_split_that_lacks_a_class_is_refused(tmp_path, by_folder, full, lacking):
+    lay_out(tmp_path, **{full: "abc", lacking: "ac"})
+    assert by_folder(tmp_path / full).classes == ("a", "b", "c")
+    for root in (tmp_path / lacking / "*" / "*.x", f"{tmp_path / lacking}/"):
+        with pytest.raises(jb.DataError, match=f"{lacking}' lacks 'b', which .*{full}'") as caught:
+            by_folder(root)
+    classes = ast.literal_eval(re.search(r"classes=(\[.*\])", str(caught.value))[1])
+    assert read_all(by_folder(root, classes=classes))["label"].tolist() == [0, 2]
+
+
+@pytest.mark.parametrize(
+    "splits",
+    [
+        {"pets": "ac", "animals": "abc"},
+        {"cifar10_test": "ac", "cifar100_train": "abc"},
+        {"test": "ac", "train": "xyz"},  # as in few-shot learning
+        {"test": "AC", "train": "ac"},
+        {"latest": "ac", "train": "abc"},
+    ],
+)
+def test_other_neighbours_are_left_alone(tmp_path, by_folder, splits):
+    (name, classes), _ = splits.items()
+    assert by_folder(lay_out(tmp_path, **splits) / name).classes == tuple(classes)
+
+
+@pytest.mark.parametrize("label", ["extension", lambda path: path.suffix[1:]])
+def test_splits_must_agree_under_any_label(tmp_path, label):
+    names = ["train/0.a", "train/0.b", "train/0.c", "test/0.a", "test/0.c"]
+    write_files(tmp_path, dict.fromkeys(names, b"x"))
+    with pytest.raises(jb.DataError, match=r"lacks 'b'.*classes=\['a', 'b', 'c'\]"):
+        jb.FileBlocks(tmp_path / "test", label=label)
+    assert jb.FileBlocks(tmp_path / "test" / "*.[ac]", label=label).classes == ("a", "c")
+
+
+def test_remote_folders_are_checked_too(web, by_folder):
+    lay_out(web.folder, train="abc", test="ac")
+    with pytest.raises(jb.DataError, match="test' lacks 'b'"):
+        by_folder(f"{web.url}/test")
+    (web.folder / "test" / "b").mkdir()
+    assert read_all(by_folder(f"{web.url}/test"))["label"].tolist() == [0, 2]
