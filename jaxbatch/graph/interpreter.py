@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, UInt32
 
 from jaxbatch.graph.node import Node, run_order
+from jaxbatch.graph.sizes import Size, size_steps
 from jaxbatch.graph.table import FAULTS, OPS, OVERWRITES, UPDATES
 
 
@@ -27,6 +29,7 @@ class Program:
     back as it is at the end.
 
     Attributes:
+        nodes: All that a call computes, each after its inputs.
         reads: The variables whose values a call takes.
         keys: The nodes for which a call takes a random key each.
         writes: The variables that a call updates.
@@ -35,7 +38,7 @@ class Program:
 
     def __init__(self, outputs: Sequence[Node], inputs: Sequence[Node]) -> None:
         self.outputs, self.inputs = outputs, inputs
-        order = run_order(outputs, set(inputs))
+        self.nodes = order = run_order(outputs, set(inputs))
         for node in order:
             if node.op == "placeholder":
                 raise ValueError(f"The placeholder {node} is needed, but not fed. Give it a value.")
@@ -69,12 +72,13 @@ class Program:
             for x, arg in list(zip(node.inputs, args, strict=True))[node.op in OVERWRITES :]:
                 _require_value(x, arg)
             try:
-                values[node] = call(node.op, args, node.params)
+                params = _resolved(node.params, values)
+                values[node] = call(node.op, args, params)
             except (TypeError, ValueError, IndexError) as error:
                 shapes = ", ".join(str(jnp.shape(arg)) for arg in args if arg is not None)
                 raise ValueError(f"Cannot compute {node} from shapes {shapes}: {error}") from error
             if node.op in FAULTS:
-                faults.append(jnp.any(FAULTS[node.op][1](*args, **node.params)))
+                faults.append(jnp.any(FAULTS[node.op][1](*args, **params)))
             if node.op in UPDATES:
                 latest[node.inputs[0]] = values[node]
                 updated.add(node.inputs[0])
@@ -91,6 +95,30 @@ def call(op: str, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
     """Computes one op. Graphs broadcast, whatever the caller has told JAX to allow."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         return OPS[op](*args, **params)
+
+
+def _resolved(params: Mapping[str, Any], values: Mapping[Node, Any]) -> dict[str, Any]:
+    """Returns `params` with integers in place of each `Size`, and dtypes that JAX now allows."""
+
+    def resolve(leaf: Any) -> Any:
+        if isinstance(leaf, np.dtype):
+            return jax.dtypes.canonicalize_dtype(leaf)
+        if not isinstance(leaf, Size):
+            return leaf
+        known: dict[Node, Any] = {}
+        with jax.ensure_compile_time_eval():
+            for node in size_steps(leaf.node):
+                if node.op == "shape":
+                    x = node.inputs[0]
+                    shape = x.shape if x.op == "variable" else jnp.shape(values[x])
+                    known[node] = np.array(shape, np.int32)
+                else:
+                    args = [jnp.asarray(known[x]) for x in node.inputs]
+                    known[node] = call(node.op, args, _resolved(node.params, values))
+        sizes = tuple(np.ravel(np.asarray(known[leaf.node])).tolist())
+        return sizes if leaf.place is None else sizes[leaf.place]
+
+    return jax.tree.map(resolve, dict(params))
 
 
 def _variables(nodes: Iterable[Node]) -> list[Node]:

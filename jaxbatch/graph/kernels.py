@@ -34,8 +34,18 @@ def checked_copy(new: Array, shape: Shape) -> Array:
 
 
 def divide(x: Array, y: Array) -> Array:
-    wide = is_integer(x) and x.dtype.itemsize >= 4  # as float64, if JAX has it on
+    wide = is_integer(x) and x.dtype.itemsize >= 4  # TensorFlow divides these as float64
     return x.astype(float) / y.astype(float) if wide else x / y
+
+
+def floordiv(x: Array, y: Array) -> Array:
+    """Floats are divided and then rounded, so `1.0 // 0.1` is 10, where NumPy gives 9."""
+    return jnp.floor_divide(x, y) if is_integer(x) else jnp.floor(x / y)
+
+
+def power(x: Array, y: Array) -> Array:
+    """The gradient for `y` is 0 where `x` has no logarithm, rather than NaN."""
+    return jnp.power(x, jnp.where(x > 0, y, jax.lax.stop_gradient(y)))
 
 
 def matmul(a: Array, b: Array, transpose_a: bool = False, transpose_b: bool = False) -> Array:
@@ -75,6 +85,19 @@ def gather(x: Array, indices: Integer[Array, "..."], axis: int) -> Array:
     return jnp.take(x, indices, axis, mode="fill")
 
 
+def from_start(index: Integer[Array, ""], size: int) -> Integer[Array, ""]:
+    """Turns an index that counts from the end into one that counts from the start."""
+    return jnp.where(index < 0, index + jnp.int32(size), index) if is_integer(index) else index
+
+
+def scatter_rows(
+    values: Shaped[Array, "count ..."], rows: Integer[Array, " count"], shape: tuple[int, ...]
+) -> Shaped[Array, "size ..."]:
+    """Adds each of `values` to its row of an array of zeros. A row out of range is dropped."""
+    rows = jnp.where(out_of_range(rows, shape[0]), shape[0], rows)
+    return jnp.zeros(shape, values.dtype).at[rows].add(values, mode="drop")
+
+
 def one_hot(indices: Integer[Array, "..."], on: Array, off: Array, depth: int, axis: int) -> Array:
     indices = jnp.where(out_of_range(indices, depth), -1, indices.astype(jnp.int32))
     hot = jax.nn.one_hot(indices, depth, dtype=bool, axis=axis)
@@ -88,7 +111,7 @@ def uniform(key: Key[Array, ""], low: Array, high: Array, shape: tuple[int, ...]
 
 
 def dropout(key: Key[Array, ""], x: Float[Array, "*shape"], rate: Array) -> Float[Array, "*shape"]:
-    kept = require_shape(rate, ()) <= jax.random.uniform(key, x.shape)
+    kept = require_shape(rate, ()) <= jax.random.uniform(key, x.shape, jnp.float32)
     return jnp.where(kept, x / jnp.where(rate == 1, 1, 1 - rate), 0)
 
 

@@ -31,14 +31,12 @@ def infer(op: str, inputs: Sequence[Node], params: Mapping[str, Any]) -> tuple[S
     shapes, dtypes = tuple(x.shape for x in inputs), tuple(x.dtype for x in inputs)
     # A lifted function is not remembered, since that would keep all that it holds alive.
     find = _infer.__wrapped__ if op == "call" else _infer
-    return find(op, shapes, dtypes, tuple(params.items()), jax.dtypes.canonicalize_dtype(float))
+    with jax.enable_x64(True):
+        return find(op, shapes, dtypes, tuple(params.items()))
 
 
 @functools.lru_cache(maxsize=4096)
-def _infer(
-    op: str, shapes: tuple[Shape, ...], dtypes: Any, params: Any, widest_float: Any
-) -> tuple[Shape, Any]:
-    """`widest_float` keeps answers with x64 on apart from those with it off."""
+def _infer(op: str, shapes: tuple[Shape, ...], dtypes: Any, params: Any) -> tuple[Shape, Any]:
     trials = _Trials(op, dtypes, dict(params))
     for ranked in _with_ranks(shapes):
         trials.search(ranked, _MOST_TRIALS_A_RANK if None in shapes else _MOST_TRIALS)
@@ -84,6 +82,9 @@ class _Trials:
                     self._works(
                         shapes, tuple(1 if n == small else self.large for n in range(count))
                     )
+            if self.op == "slice":  # even `x[:1]` is empty if `x` is
+                for empty in range(count):
+                    self._works(shapes, tuple(self.large * (n != empty) for n in range(count)))
             return
         guesses = itertools.islice(self._guesses(shapes, count), most)
         found = next((sizes for sizes in guesses if self._works(shapes, sizes)), None)

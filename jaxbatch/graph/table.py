@@ -3,6 +3,7 @@
 To add an op, add a line to `OPS`. Its shapes, dtypes and gradient follow from JAX.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxbatch.graph import kernels
+from jaxbatch.graph import kernels, windows
 
 
 def _vjp(cotangent: Array, *args: Array, op: str, params: Mapping[str, Any], place: int) -> Array:
@@ -18,7 +19,10 @@ def _vjp(cotangent: Array, *args: Array, op: str, params: Mapping[str, Any], pla
     _, back = jax.vjp(
         lambda x: OPS[op](*args[:place], x, *args[place + 1 :], **params), args[place]
     )
-    return back(cotangent)[0]
+    gradient = back(cotangent)[0]
+    if op in ("sqrt", "rsqrt", "reciprocal"):  # TensorFlow takes 0 times their infinite slope as 0
+        return jnp.where((cotangent == 0) & jnp.isnan(gradient), 0, gradient)
+    return gradient
 
 
 OPS: dict[str, Callable[..., Any]] = {
@@ -39,9 +43,9 @@ OPS: dict[str, Callable[..., Any]] = {
     "subtract": jnp.subtract,
     "multiply": jnp.multiply,
     "divide": kernels.divide,
-    "floordiv": jnp.floor_divide,
+    "floordiv": kernels.floordiv,
     "mod": jnp.mod,
-    "pow": jnp.power,
+    "pow": kernels.power,
     "squared_difference": lambda x, y: jnp.square(x - y),
     "add_n": lambda x, *others: sum((kernels.require_shape(y, x.shape) for y in others), x),
     "matmul": kernels.matmul,
@@ -85,12 +89,13 @@ OPS: dict[str, Callable[..., Any]] = {
     "reduce_min": jnp.min,
     "reduce_all": jnp.all,
     "reduce_any": jnp.any,
-    "argmax": lambda x, axis, dtype: jnp.argmax(x, axis).astype(dtype),
-    "argmin": lambda x, axis, dtype: jnp.argmin(x, axis).astype(dtype),
+    "argmax": lambda x, axis, dtype: jnp.nanargmax(x, axis).clip(0).astype(dtype),
+    "argmin": lambda x, axis, dtype: jnp.nanargmin(x, axis).clip(0).astype(dtype),
     # Arrays
     "cast": lambda x, dtype: x.astype(dtype),
     "shape": lambda x: jnp.array(x.shape, jnp.int32),
     "reshape": lambda x, shape: x.reshape(shape),
+    "flatten": lambda x: x.reshape(len(x), math.prod(x.shape[1:])),
     "transpose": jnp.transpose,
     "expand_dims": jnp.expand_dims,
     "squeeze": jnp.squeeze,
@@ -98,6 +103,8 @@ OPS: dict[str, Callable[..., Any]] = {
     "concat": lambda *xs, axis: jnp.concatenate(xs, axis),
     "stack": lambda *xs, axis: jnp.stack(xs, axis),
     "gather": kernels.gather,
+    "index": lambda x, i: kernels.gather(x, kernels.from_start(i, len(x)), 0),
+    "scatter_rows": kernels.scatter_rows,
     "one_hot": kernels.one_hot,
     "fill": lambda x, shape: jnp.full(shape, kernels.require_shape(x, ())),
     "full_like": jnp.full_like,
@@ -115,6 +122,9 @@ OPS: dict[str, Callable[..., Any]] = {
     "softmax": jax.nn.softmax,
     "log_softmax": jax.nn.log_softmax,
     "bias_add": lambda x, bias: x + kernels.require_shape(bias, (x.shape[-1],)),
+    "conv2d": windows.conv2d,
+    "max_pool": windows.max_pool,
+    "avg_pool": windows.avg_pool,
     "softmax_cross_entropy": kernels.softmax_cross_entropy,
     "sparse_cross_entropy": kernels.sparse_cross_entropy,
     "sigmoid_cross_entropy": kernels.sigmoid_cross_entropy,
@@ -128,6 +138,12 @@ UPDATES = OVERWRITES | {"assign_add", "assign_sub"}
 # On bools these would give "or" where a count was meant. TensorFlow refuses them too.
 SUMS = {"add", "add_n", "assign_add", "matmul", "reduce_sum"}
 
+# These can give a larger integer than any that they were given.
+MAY_OVERFLOW = SUMS | {
+    "subtract", "assign_sub", "multiply", "pow", "square", "squared_difference", "reduce_prod",
+    "reduce_mean", "leaky_relu", "bias_add", "call",
+}  # fmt: skip
+
 NO_GRADIENT = UPDATES | {"stop_gradient", "full_like", "floor", "ceil", "round", "floordiv"}
 
 # Compiled code cannot raise. So an op that refuses some values has a message here, and a test for
@@ -140,6 +156,10 @@ FAULTS: dict[str, tuple[str, Callable[..., Any]]] = {
     "gather": (
         "an index is negative, or past the end of the axis",
         lambda x, indices, axis: kernels.out_of_range(indices, x.shape[axis]),
+    ),
+    "index": (
+        "the index is out of range",
+        lambda x, i: kernels.out_of_range(kernels.from_start(i, len(x)), len(x)),
     ),
     "sparse_cross_entropy": (
         "a label is negative, or not below the number of classes",

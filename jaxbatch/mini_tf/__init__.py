@@ -9,8 +9,8 @@ import numpy as np
 # isort: off
 from jaxbatch.mini_tf import layers, losses, nn, train
 from jaxbatch.mini_tf.arithmetic import (
-    abs, add, add_n, argmax, argmin, ceil, clip_by_value, cos, div, divide, equal, exp, floor,
-    floordiv, greater, greater_equal, is_nan, less, less_equal, log, log1p, logical_and,
+    abs, add, add_n, arg_max, arg_min, argmax, argmin, ceil, clip_by_value, cos, div, divide, equal,
+    exp, floor, floordiv, greater, greater_equal, is_nan, less, less_equal, log, log1p, logical_and,
     logical_not, logical_or, matmul, maximum, minimum, mod, multiply, negative, not_equal, pow,
     reciprocal, reduce_all, reduce_any, reduce_max, reduce_mean, reduce_min, reduce_prod,
     reduce_sum, round, rsqrt, sigmoid, sign, sin, sqrt, square, squared_difference, subtract, tanh,
@@ -19,10 +19,7 @@ from jaxbatch.mini_tf.arrays import (
     cast, concat, constant, expand_dims, fill, gather, one_hot, ones, ones_like, placeholder,
     reshape, shape, squeeze, stack, transpose, where, zeros, zeros_like,
 )
-from jaxbatch.mini_tf.flow import (
-    AUTO_REUSE, control_dependencies, gradients, group, identity, name_scope, no_op, stop_gradient,
-    variable_scope,
-)
+from jaxbatch.mini_tf.derivatives import gradients, stop_gradient
 from jaxbatch.mini_tf.functions import lift, to_function
 from jaxbatch.mini_tf.graphs import (
     Graph, get_default_graph, get_default_session, reset_default_graph,
@@ -34,6 +31,9 @@ from jaxbatch.mini_tf.initial_values import (
 from jaxbatch.mini_tf.randomness import (
     random_normal, random_uniform, set_random_seed, truncated_normal,
 )
+from jaxbatch.mini_tf.scopes import (
+    AUTO_REUSE, control_dependencies, group, identity, name_scope, no_op, variable_scope,
+)
 from jaxbatch.mini_tf.session import InteractiveSession, Session
 from jaxbatch.mini_tf.tensors import Operation, Tensor, convert_to_tensor
 from jaxbatch.mini_tf.variables import (
@@ -44,11 +44,12 @@ from jaxbatch.mini_tf.unsupported import refuse_names
 
 __all__ = [
     "AUTO_REUSE", "Graph", "InteractiveSession", "Operation", "Session", "Tensor", "Variable",
-    "abs", "add", "add_n", "argmax", "argmin", "assign", "assign_add", "assign_sub", "bool", "cast",
-    "ceil", "clip_by_value", "concat", "constant", "constant_initializer", "control_dependencies",
-    "convert_to_tensor", "cos", "disable_eager_execution", "disable_v2_behavior", "div", "divide",
-    "equal", "exp", "expand_dims", "fill", "float16", "float32", "float64", "floor", "floordiv",
-    "gather", "get_default_graph", "get_default_session", "get_variable", "global_variables",
+    "abs", "add", "add_n", "arg_max", "arg_min", "argmax", "argmin", "assign", "assign_add",
+    "assign_sub", "bool", "cast", "ceil", "clip_by_value", "concat", "constant",
+    "constant_initializer", "control_dependencies", "convert_to_tensor", "cos",
+    "disable_eager_execution", "disable_v2_behavior", "div", "divide", "equal", "exp",
+    "expand_dims", "fill", "float16", "float32", "float64", "floor", "floordiv", "gather",
+    "get_default_graph", "get_default_session", "get_variable", "global_variables",
     "global_variables_initializer", "glorot_uniform_initializer", "gradients", "greater",
     "greater_equal", "group", "identity", "int8", "int16", "int32", "int64", "is_nan", "layers",
     "less", "less_equal", "lift", "log", "log1p", "logical_and", "logical_not", "logical_or",

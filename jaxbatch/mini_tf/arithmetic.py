@@ -4,7 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxbatch.mini_tf.conversion import as_dtype, is_float, static_integer, static_integers
-from jaxbatch.mini_tf.tensors import Tensor, apply, convert_to_tensor, to_common_dtype
+from jaxbatch.mini_tf.tensors import (
+    Tensor,
+    apply,
+    convert_to_tensor,
+    keeping_sparse,
+    to_common_dtype,
+)
 
 Op = Callable[..., Tensor]
 
@@ -130,6 +136,20 @@ argmax = _search("argmax", "ArgMax")
 argmin = _search("argmin", "ArgMin")
 
 
+def arg_max(
+    input: Any, dimension: Any, output_type: Any = "int64", name: str | None = None
+) -> Tensor:
+    """The older name of `argmax`."""
+    return argmax(input, dimension, name, output_type=output_type)
+
+
+def arg_min(
+    input: Any, dimension: Any, output_type: Any = "int64", name: str | None = None
+) -> Tensor:
+    """The older name of `argmin`."""
+    return argmin(input, dimension, name, output_type=output_type)
+
+
 def div(x: Any, y: Any, name: str | None = None) -> Tensor:
     """Divides as Python 2 did: integers round down."""
     x, y = to_common_dtype([x, y])
@@ -146,7 +166,7 @@ def clip_by_value(
 ) -> Tensor:
     """Moves each element into a range."""
     t, low, high = to_common_dtype([t, clip_value_min, clip_value_max])
-    return maximum(minimum(t, high), low, name or "clip_by_value")
+    return keeping_sparse(lambda x: maximum(minimum(x, high), low, name or "clip_by_value"), t)
 
 
 def matmul(

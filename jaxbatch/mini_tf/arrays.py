@@ -16,11 +16,14 @@ from jaxbatch.mini_tf.conversion import (
     static_integers,
 )
 from jaxbatch.mini_tf.graphs import get_default_graph
+from jaxbatch.mini_tf.sizes import as_size, as_sizes, static_shape
 from jaxbatch.mini_tf.tensors import (
     Tensor,
     apply,
+    apply_sized,
     convert_to_tensor,
     graph_of,
+    keeping_sparse,
     to_common_dtype,
     to_tensors,
 )
@@ -64,18 +67,24 @@ def constant(
 
 def fill(dims: Any, value: Any, name: str | None = None) -> Tensor:
     """Repeats a scalar."""
-    name = name or "Fill"
-    return apply("fill", name, convert_to_tensor(value), shape=known_shape(dims, name))
+    return _fill(dims, value, None, name or "Fill")
 
 
 def zeros(shape: Any, dtype: Any = "float32", name: str | None = None) -> Tensor:
     """Makes an array of zeros."""
-    return fill(shape, convert_to_tensor(0, dtype), name or "zeros")
+    return _fill(shape, 0, dtype, name or "zeros")
 
 
 def ones(shape: Any, dtype: Any = "float32", name: str | None = None) -> Tensor:
     """Makes an array of ones."""
-    return fill(shape, convert_to_tensor(1, dtype), name or "ones")
+    return _fill(shape, 1, dtype, name or "ones")
+
+
+def _fill(shape: Any, value: Any, dtype: Any, name: str) -> Tensor:
+    sizes = as_sizes(f"The shape of {name}", shape)
+    with graph_of([shape, value]).as_default():
+        value = convert_to_tensor(value, dtype)
+    return apply_sized("fill", name, (static_shape(sizes), value.dtype), value, shape=sizes)
 
 
 def zeros_like(tensor: Any, dtype: Any = None, name: str | None = None) -> Tensor:
@@ -95,7 +104,7 @@ def _full_like(tensor: Any, value: int, dtype: Any, name: str) -> Tensor:
 
 def one_hot(
     indices: Any,
-    depth: int,
+    depth: Any,
     on_value: Any = None,
     off_value: Any = None,
     axis: int | None = None,
@@ -104,19 +113,23 @@ def one_hot(
 ) -> Tensor:
     """Adds an axis with `on_value` at each index. An index out of range has it nowhere."""
     given = [value for value in (on_value, off_value) if value is not None]
-    with graph_of([indices, *given]).as_default():
+    with graph_of([indices, depth, *given]).as_default():
         if dtype is None:
             dtype = to_common_dtype(given)[0].dtype if given else "float32"
         values = [1 if on_value is None else on_value, 0 if off_value is None else off_value]
         inputs = convert_to_tensor(indices), *to_common_dtype(values, dtype)
     axis = -1 if axis is None else static_integer("axis", axis)
-    depth = static_integer("depth", depth, 0)
-    return apply("one_hot", name or "one_hot", *inputs, depth=depth, axis=axis)
+    depth, shape = as_size("depth", depth, 0), inputs[0].shape
+    if shape is not None:  # for a depth from `tf.shape`
+        place = axis % (len(shape) + 1)
+        shape = (*shape[:place], None, *shape[place:])
+    spec = shape, inputs[1].dtype
+    return apply_sized("one_hot", name or "one_hot", spec, *inputs, depth=depth, axis=axis)
 
 
 def cast(x: Any, dtype: Any, name: str | None = None) -> Tensor:
     """Converts to another dtype. Floats become integers by rounding towards zero."""
-    return apply("cast", name or "Cast", convert_to_tensor(x), dtype=as_dtype(dtype))
+    return keeping_sparse(lambda x: apply("cast", name or "Cast", x, dtype=as_dtype(dtype)), x)
 
 
 def shape(input: Any, name: str | None = None) -> Tensor:
@@ -126,8 +139,10 @@ def shape(input: Any, name: str | None = None) -> Tensor:
 
 def reshape(tensor: Any, shape: Any, name: str | None = None) -> Tensor:
     """Lays the elements out in another shape, in which one size may be -1."""
-    sizes = static_integers("A size", shape, -1)
-    return apply("reshape", name or "Reshape", convert_to_tensor(tensor), shape=sizes)
+    sizes = as_sizes("The shape of reshape", shape, -1)
+    with graph_of([tensor, shape]).as_default():
+        x = convert_to_tensor(tensor)
+    return apply_sized("reshape", name or "Reshape", (static_shape(sizes), x.dtype), x, shape=sizes)
 
 
 def transpose(a: Any, perm: Any = None, name: str | None = None) -> Tensor:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbatch import arguments
+from jaxbatch.casting import checked_cast
 from jaxbatch.graph.node import Node, compatible
 from jaxbatch.mini_tf.unsupported import SEE_TABLE
 
@@ -47,12 +48,11 @@ def known_shape(shape: Any, user: str) -> tuple[int, ...]:
 
 
 def static_integer(name: str, value: Any, low: int = -(2**63)) -> int:
-    """Returns a size, an axis or an index, which JAX must know before it compiles."""
+    """Returns an integer that must be known when an op is built, such as an axis."""
     value = _unwrapped(value)
     if isinstance(value, Node):
         raise TypeError(
-            f"{name} must be known when the graph is built, but it is {value}. Use an integer, "
-            "-1 in reshape, zeros_like, or tf.lift with a function that reads x.shape."
+            f"{name} must be known when the graph is built, but it is {value}. Use an integer."
         )
     return arguments.integer(name, value, low)
 
@@ -64,8 +64,27 @@ def static_integers(name: str, values: Any, low: int = -(2**63)) -> tuple[int, .
     return tuple(static_integer(name, value, low) for value in several)
 
 
+def as_pair(name: str, value: Any) -> tuple[int, int]:
+    """Returns a window's or a stride's height and width."""
+    sizes = static_integers(name, value, 1)
+    if len(sizes) == 4 and sizes[0] == sizes[3] == 1:
+        sizes = sizes[1:3]
+    if len(sizes) not in (1, 2):
+        raise ValueError(
+            f"{name} must be an integer, [height, width] or [1, height, width, 1], "
+            f"but it is {list(sizes)}."
+        )
+    return sizes[0], sizes[-1]
+
+
+def as_padding(padding: Any) -> str:
+    """Returns `"SAME"` or `"VALID"`, given in either case."""
+    padding = padding.upper() if isinstance(padding, str) else padding
+    return arguments.choice("padding", padding, ("SAME", "VALID"))
+
+
 def as_dtype(dtype: Any) -> np.dtype:
-    """Returns the dtype that JAX will compute in, which is at most 32 bits wide with x64 off."""
+    """Returns the NumPy dtype for a dtype as TensorFlow takes it."""
     if dtype is float or (isinstance(dtype, str) and dtype == "float"):
         return np.dtype(np.float32)  # NumPy takes both for float64
     try:
@@ -76,7 +95,7 @@ def as_dtype(dtype: Any) -> np.dtype:
         raise TypeError(
             f"dtype must be a float, integer or bool type, but it is {dtype!r}. {SEE_TABLE}"
         )
-    return np.dtype(jax.dtypes.canonicalize_dtype(found))
+    return found.newbyteorder("=")
 
 
 def is_float(dtype: Any) -> bool:
@@ -101,39 +120,43 @@ def as_array(value: Any, dtype: np.dtype | None, what: str) -> np.ndarray:
             dtype = np.dtype(np.float32)
         elif not hasattr(value, "dtype") and array.dtype == np.int64:
             dtype = np.dtype(np.int32) if (array == array.astype(np.int32)).all() else dtype
-    with np.errstate(over="ignore", invalid="ignore"):
-        result = array.astype(dtype)
-    lost = np.isinf(result) & ~np.isinf(array) if is_float(dtype) else result != array
-    if lost.any():
-        raise ValueError(
-            f"{what} holds {array[lost][0]}, which {dtype} cannot. "
-            "Use another dtype. For 64 bits, also turn on jax_enable_x64."
-        )
-    return result
+    result, lost = checked_cast(array, dtype)
+    if lost is not None:
+        raise ValueError(f"{what} holds {array[lost][0]}, which {dtype} cannot. Use another dtype.")
+    return result.copy() if result is array else result
 
 
-def as_feed(value: Any, node: Node) -> Any:
-    """Returns `value` as an array of the node's dtype. One that is so already is not copied."""
-    if (type(value) is np.ndarray or isinstance(value, jax.Array)) and value.dtype == node.dtype:
+def as_feed(value: Any, node: Node, dtype: Any) -> Any:
+    """Returns a value for `node` as an array of `dtype`. One that is so already is not copied."""
+    if (type(value) is np.ndarray or isinstance(value, jax.Array)) and value.dtype == dtype:
         return value
     what = f"The value for {node}"
     if node.dtype is None:
         raise TypeError(f"{node} has no value, so it cannot be fed.")
     if not isinstance(value, jax.core.Tracer):
-        return as_array(value, node.dtype, what)
-    if not is_float(node.dtype) and not np.can_cast(value.dtype, node.dtype):
+        return as_array(value, dtype, what)
+    if not is_float(dtype) and not np.can_cast(value.dtype, dtype):
         raise TypeError(f"{what} is {value.dtype}, which may not fit. Cast it first.")
-    return value.astype(node.dtype)
+    return value.astype(dtype)
 
 
-def check_feed_shape(shape: tuple[int, ...], node: Node) -> None:
+def check_feed(shape: tuple[int, ...], node: Any) -> None:
+    if node in node.graph.unfeedable:
+        raise ValueError(
+            f"{node} cannot be fed, because an op took a size, an index or an axis from it. "
+            "Feed a tensor whose tf.shape gives the size."
+        )
     if not compatible(shape, node.shape):
         raise ValueError(f"The value for {node} has shape {shape}. Give it the tensor's shape.")
 
 
 def _unwrapped(value: Any) -> Any:
-    return value.params["value"] if isinstance(value, Node) and value.op == "constant" else value
+    """Returns a constant's array, and anything else as it is."""
+    if getattr(value, "op", None) != "constant":
+        return value
+    value.graph.unfeedable.add(value)
+    return value.params["value"]
 
 
 def _is_real(dtype: np.dtype) -> bool:
-    return dtype.kind in "biuf" or dtype == jnp.bfloat16
+    return (dtype.kind in "biuf" and dtype.itemsize <= 8) or dtype == jnp.bfloat16

@@ -6,12 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from jaxbatch import arguments
+from jaxbatch.casting import checked_cast
 from jaxbatch.graph.interpreter import Program
 from jaxbatch.graph.node import Node
-from jaxbatch.mini_tf.conversion import as_feed, check_feed_shape
+from jaxbatch.graph.table import MAY_OVERFLOW
+from jaxbatch.mini_tf.conversion import as_feed, check_feed, is_float
 from jaxbatch.mini_tf.graphs import Graph, get_default_session
 from jaxbatch.mini_tf.nesting import leaves, map_leaves
 from jaxbatch.mini_tf.session import Session
@@ -47,7 +50,17 @@ def to_function(
     program = Program(leaves(fetches), inputs)
     used = list(dict.fromkeys(program.reads + program.writes))
 
+    start = dict(zip(used, _current_values(used, graph, session), strict=True))
+    wide = next((x for x in program.nodes if _needs_64_bits(x, start.get(x))), None)
+    if wide is None:  # in the dtypes that `fn` will return, as `scan` requires
+        start = {node: _checked(value, node) for node, value in start.items()}
+
     def fn(variables: Mapping[str, Any], key: Any, *arrays: Any) -> tuple[Any, dict[str, Array]]:
+        if wide is not None and not jax.enable_x64.value:
+            raise TypeError(
+                f"{wide} needs 64 bits, but JAX has them off. Call this function, and any jit "
+                "around it, under `with jax.enable_x64(True):`, or build the graph in 32 bits."
+            )
         if len(arrays) != len(inputs):
             raise TypeError(
                 f"After variables and key, this function takes an array for each of {inputs}, "
@@ -66,13 +79,25 @@ def to_function(
         written = zip((node.name for node in program.writes), outcome.written, strict=True)
         return map_leaves(lambda _: next(results), fetches), {**variables, **dict(written)}
 
-    values = _current_values(used, graph, session)
-    return fn, {node.name: value for node, value in zip(used, values, strict=True)}
+    return fn, {node.name: value for node, value in start.items()}
+
+
+def _needs_64_bits(node: Any, start: Array | None) -> bool:
+    """Whether 32 bits could change its value. Labels and `argmax` are `int64`, but fit in them."""
+    if node.dtype is None or node.op == "key" or node.dtype.itemsize < 8:
+        return False
+    if is_float(node.dtype) or node.op in MAY_OVERFLOW:
+        return True
+    narrow = np.dtype(f"{node.dtype.kind}4")
+    if node.op in ("constant", "variable"):
+        return checked_cast(np.asarray(node.params.get("value", start)), narrow)[1] is not None
+    source = node.inputs[0].dtype if node.op == "cast" else node.dtype
+    return source != node.dtype and not np.can_cast(source, narrow)
 
 
 def _checked(value: Any, node: Node) -> Array:
-    array = jnp.asarray(as_feed(value, node))
-    check_feed_shape(array.shape, node)
+    array = jnp.asarray(as_feed(value, node, jax.dtypes.canonicalize_dtype(node.dtype)))
+    check_feed(array.shape, node)
     return array
 
 
@@ -114,16 +139,19 @@ def lift(function: Callable[..., Any]) -> Callable[..., Any]:
         parts, layout = jax.tree.flatten((args, options))
         inputs = to_tensors(*(part for part in parts if isinstance(part, Node)))
         result_layout: Any = None
+        x64 = jax.enable_x64.value
 
         def result(place: int, *arrays: Array) -> Array:
             nonlocal result_layout
             values = iter(arrays)
             filled = [next(values) if isinstance(part, Node) else part for part in parts]
             args, options = jax.tree.unflatten(layout, filled)
-            results, result_layout = jax.tree.flatten(function(*args, **options))
-            if not results:
-                raise ValueError("The function returns no array.")
-            return jnp.asarray(results[place])
+            # Sessions have x64 on, under which a function written for 32 bits would give float64.
+            with jax.enable_x64(x64 or any(array.dtype.itemsize == 8 for array in arrays)):
+                results, result_layout = jax.tree.flatten(function(*args, **options))
+                if not results:
+                    raise ValueError("The function returns no array.")
+                return jnp.asarray(results[place])
 
         # A node has one value, so each result gets a call of its own. XLA merges them.
         def tensor(place: int) -> Any:

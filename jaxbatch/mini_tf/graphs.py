@@ -29,6 +29,7 @@ class Graph:
         variables: The variables, in the order in which they were made.
         seed: What `set_random_seed` set, or `None`.
         shared_variables: Those that `get_variable` made, by name.
+        unfeedable: Nodes whose values ops have built in, so that a feed would go unseen.
         last_serial: The serial of the newest node or name scope.
     """
 
@@ -42,6 +43,7 @@ class Graph:
         self.seed: int | None = None
         self._nodes: dict[str, Node] = {}
         self.shared_variables: dict[str, Any] = {}
+        self.unfeedable: set[Node] = set()
         self._uses: collections.Counter[str] = collections.Counter()
         self.last_serial = 0
         self._root = Scope()

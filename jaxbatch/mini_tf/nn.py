@@ -1,20 +1,20 @@
-"""`tf.nn`: activations, cross-entropies and dropout."""
+"""`tf.nn`: activations, convolution, pooling, cross-entropies and dropout."""
 
 from typing import Any
 
 from jaxbatch.mini_tf.arithmetic import Op, aliased, documented, reduce_sum, sigmoid, square, tanh
 from jaxbatch.mini_tf.arrays import cast, gather
-from jaxbatch.mini_tf.conversion import is_float, is_number, static_integer
-from jaxbatch.mini_tf.flow import stop_gradient
+from jaxbatch.mini_tf.conversion import as_padding, as_pair, is_float, is_number, static_integer
+from jaxbatch.mini_tf.derivatives import stop_gradient
 from jaxbatch.mini_tf.randomness import new_key
 from jaxbatch.mini_tf.tensors import Tensor, apply, convert_to_tensor, to_common_dtype, to_tensors
 from jaxbatch.mini_tf.unsupported import refuse_names
 
 __all__ = [
-    "bias_add", "dropout", "elu", "embedding_lookup", "l2_loss", "leaky_relu", "log_softmax",
-    "relu", "relu6", "sigmoid", "sigmoid_cross_entropy_with_logits", "softmax",
-    "softmax_cross_entropy_with_logits", "softmax_cross_entropy_with_logits_v2", "softplus",
-    "sparse_softmax_cross_entropy_with_logits", "tanh",
+    "avg_pool", "bias_add", "conv2d", "dropout", "elu", "embedding_lookup", "l2_loss", "leaky_relu",
+    "log_softmax", "max_pool", "relu", "relu6", "sigmoid", "sigmoid_cross_entropy_with_logits",
+    "softmax", "softmax_cross_entropy_with_logits", "softmax_cross_entropy_with_logits_v2",
+    "softplus", "sparse_softmax_cross_entropy_with_logits", "tanh",
 ]  # fmt: skip
 __getattr__ = refuse_names("tf.nn")
 
@@ -46,6 +46,47 @@ def log_softmax(logits: Any, axis: Any = None, name: str | None = None, dim: Any
     """The logarithm of `softmax`, without overflow."""
     logits = convert_to_tensor(logits)
     return apply("log_softmax", name or "LogSoftmax", logits, axis=_axis(axis, dim))
+
+
+def conv2d(
+    input: Any,
+    filter: Any = None,
+    strides: Any = None,
+    padding: str | None = None,
+    *,
+    name: str | None = None,
+    filters: Any = None,
+) -> Tensor:
+    """Convolves `[batch, height, width, channels]` with `[height, width, channels, filters]`."""
+    inputs = to_common_dtype([input, aliased("filter", filter, "filters", filters)])
+    steps = as_pair("strides", strides)
+    return apply("conv2d", name or "Conv2D", *inputs, strides=steps, padding=as_padding(padding))
+
+
+def _pooling(op: str, label: str) -> Op:
+    def function(
+        value: Any = None,
+        ksize: Any = None,
+        strides: Any = None,
+        padding: str | None = None,
+        *,
+        name: str | None = None,
+        input: Any = None,
+    ) -> Tensor:
+        return apply(
+            op,
+            name or label,
+            convert_to_tensor(aliased("value", value, "input", input)),
+            window=as_pair("ksize", ksize),
+            strides=as_pair("strides", strides),
+            padding=as_padding(padding),
+        )
+
+    return documented(function, op, "over windows of `[batch, height, width, channels]`")
+
+
+max_pool = _pooling("max_pool", "MaxPool")
+avg_pool = _pooling("avg_pool", "AvgPool")
 
 
 def softmax_cross_entropy_with_logits_v2(
@@ -97,6 +138,8 @@ def dropout(
     chance = aliased("keep_prob", keep_prob, "rate", rate)
     if chance is None or (is_number(chance) and not 0 <= chance <= 1):
         raise ValueError(f"dropout needs a keep_prob or a rate from 0 to 1, but it is {chance}.")
+    if is_number(chance) and chance == (0 if keep_prob is None else 1):
+        return apply("identity", name or "dropout", convert_to_tensor(x))  # keeps gradients sparse
     x, chance = to_common_dtype([x, chance])
     rate = chance if keep_prob is None else 1 - chance
     name = name or "dropout"
@@ -114,9 +157,14 @@ def l2_loss(t: Any, name: str | None = None) -> Tensor:
 
 
 def embedding_lookup(params: Any, ids: Any, *, name: str | None = None) -> Tensor:
-    """Takes rows of one table."""
-    if isinstance(params, list | tuple) and any(isinstance(part, Tensor) for part in params):
-        raise TypeError(f"params must be one table, but it is {params}. Use tf.concat.")
+    """Takes rows of one table. As in TensorFlow, a list holds a table's parts, not its rows."""
+    if isinstance(params, list | tuple):
+        if len(params) != 1:
+            raise TypeError(
+                f"params must be one table, but it is a list of {len(params)} parts. "
+                "If they are its rows, pass tf.stack(params)."
+            )
+        params = params[0]
     return gather(params, ids, name=name or "embedding_lookup")
 
 

@@ -9,9 +9,10 @@ import numpy as np
 
 from jaxbatch import arguments
 from jaxbatch.graph.node import Node
-from jaxbatch.mini_tf.conversion import as_dtype, is_float, is_number, known_shape
+from jaxbatch.mini_tf.conversion import as_dtype, is_float, is_number
 from jaxbatch.mini_tf.graphs import Graph, get_default_graph
-from jaxbatch.mini_tf.tensors import Tensor, apply, to_common_dtype
+from jaxbatch.mini_tf.sizes import as_sizes, static_shape
+from jaxbatch.mini_tf.tensors import Tensor, apply, apply_sized, graph_of, to_common_dtype
 
 
 def set_random_seed(seed: int | None) -> None:
@@ -53,9 +54,11 @@ def random_uniform(
     empty = maxval is None or (is_number(minval) and is_number(maxval) and minval >= maxval)
     if empty and not is_float(as_dtype(dtype)):
         raise ValueError(f"{name} of integers needs a maxval above {minval}, but it is {maxval}.")
-    low, high = to_common_dtype([minval, 1 if maxval is None else maxval], dtype)
-    key = new_key(low.graph, seed, name)
-    return apply("random_uniform", name, key, low, high, shape=known_shape(shape, name))
+    with graph_of([shape, minval, maxval]).as_default():
+        low, high = to_common_dtype([minval, 1 if maxval is None else maxval], dtype)
+    key, sizes = new_key(low.graph, seed, name), as_sizes(f"The shape of {name}", shape)
+    spec = static_shape(sizes), low.dtype
+    return apply_sized("random_uniform", name, spec, key, low, high, shape=sizes)
 
 
 def random_normal(
@@ -67,9 +70,7 @@ def random_normal(
     name: str | None = None,
 ) -> Tensor:
     """Draws from a normal distribution."""
-    return _normal(
-        "random_normal", shape, *to_common_dtype([mean, stddev], dtype), seed=seed, name=name
-    )
+    return _normal("random_normal", shape, [mean, stddev], dtype, seed, name)
 
 
 def truncated_normal(
@@ -81,16 +82,18 @@ def truncated_normal(
     name: str | None = None,
 ) -> Tensor:
     """Draws from the part of a normal distribution within two deviations of its mean."""
-    return _normal(
-        "truncated_normal", shape, *to_common_dtype([mean, stddev], dtype), seed=seed, name=name
-    )
+    return _normal("truncated_normal", shape, [mean, stddev], dtype, seed, name)
 
 
-def _normal(op: str, shape: Any, *moments: Tensor, seed: int | None, name: str | None) -> Tensor:
-    mean, stddev = moments
+def _normal(
+    op: str, shape: Any, moments: list[Any], dtype: Any, seed: int | None, name: str | None
+) -> Tensor:
     name = name or op
-    key = new_key(mean.graph, seed, name)
-    noise = apply(op, f"{name}/noise", key, shape=known_shape(shape, name), dtype=mean.dtype)
+    with graph_of([shape, *moments]).as_default():
+        mean, stddev = to_common_dtype(moments, dtype)
+    key, sizes = new_key(mean.graph, seed, name), as_sizes(f"The shape of {name}", shape)
+    spec = static_shape(sizes), mean.dtype
+    noise = apply_sized(op, f"{name}/noise", spec, key, shape=sizes, dtype=mean.dtype)
     return apply("add", name, noise * stddev, mean)
 
 

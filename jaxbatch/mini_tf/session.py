@@ -14,7 +14,7 @@ import numpy as np
 from jaxbatch.graph.interpreter import Program
 from jaxbatch.graph.node import Node, by_serial
 from jaxbatch.graph.table import FAULTS
-from jaxbatch.mini_tf.conversion import as_feed, check_feed_shape
+from jaxbatch.mini_tf.conversion import as_feed, check_feed
 from jaxbatch.mini_tf.graphs import Graph, defaults, get_default_graph, pushed
 from jaxbatch.mini_tf.nesting import leaves, map_leaves
 from jaxbatch.mini_tf.randomness import first_counter
@@ -66,7 +66,7 @@ class Session:
                 raise TypeError(f"feed_dict must be a dict, but it is {reprlib.repr(feed_dict)}.")
             for key, value in feed_dict.items():
                 node = find(key)
-                feeds[node] = as_feed(value, node)
+                feeds[node] = as_feed(value, node, node.dtype)
         if len(feeds) > 1:  # in one order, so that another order does not compile again
             feeds = {node: feeds[node] for node in sorted(feeds, key=by_serial)}
         if isinstance(fetches, Node):
@@ -92,7 +92,8 @@ class Session:
                     [divmod(n % 2**64, 2**32) for n in counters.values()], np.uint32
                 )
             variables = [*map(self._values.get, program.reads)]
-            results, written, faults = compiled(variables, key_data, arrays)
+            with jax.enable_x64(True):  # for this thread alone
+                results, written, faults = compiled(variables, key_data, arrays)
             # Nothing is stored until the run is known to have worked.
             if faults:
                 _raise_faults(program.checks, faults)
@@ -102,6 +103,13 @@ class Session:
             if program.keys:
                 self._counters.update((key, n + 1) for key, n in counters.items())
         return results
+
+    def set_variables(self, values: Mapping[Node, np.ndarray]) -> None:
+        """Gives variables new values, which have their shapes and dtypes, all at once."""
+        with self._lock, jax.enable_x64(True):
+            if self._closed:
+                raise RuntimeError("The session is closed, so its variables cannot be set.")
+            self._values.update({node: jax.device_put(value) for node, value in values.items()})
 
     @contextlib.contextmanager
     def as_default(self) -> Iterator[Self]:
@@ -146,7 +154,7 @@ def _compile(
 ) -> tuple[Program, Any]:
     """Each set of shapes gets a jitted function of its own, so that the cache can drop it."""
     for shape, node in zip(shapes, inputs, strict=True):
-        check_feed_shape(shape, node)
+        check_feed(shape, node)
     program = Program(outputs, inputs)
     return program, jax.jit(lambda *args: tuple(program(*args)))
 

@@ -8,9 +8,11 @@ import numpy as np
 
 from jaxbatch.graph.node import Node, Shape
 from jaxbatch.graph.shapes import infer
+from jaxbatch.graph.sizes import Size, size_nodes
 from jaxbatch.graph.table import SUMS
-from jaxbatch.mini_tf.conversion import TensorShape, as_array, as_dtype, is_float, static_integer
+from jaxbatch.mini_tf.conversion import TensorShape, as_array, as_dtype, is_float
 from jaxbatch.mini_tf.graphs import Graph, get_default_graph, get_default_session
+from jaxbatch.mini_tf.sizes import as_size
 
 Spec = tuple[Shape, Any]
 
@@ -28,6 +30,27 @@ def apply(op: str, name: str, *inputs: "Tensor", **params: Any) -> "Tensor":
     return Tensor(graph, op, name, inputs, params, spec)
 
 
+def apply_sized(op: str, name: str, spec: Spec, *inputs: "Tensor", **params: Any) -> "Tensor":
+    """Like `apply`, but `params` may hold sizes from `tf.shape`, and then the result has `spec`."""
+    if nodes := size_nodes(params):
+        return Tensor(graph_of([*inputs, *nodes]), op, name, inputs, params, spec)
+    return apply(op, name, *inputs, **params)
+
+
+def is_sparse(x: Node) -> bool:
+    """Whether this is a gradient of only some rows, whose values and numbers are its inputs."""
+    return x.op == "scatter_rows"
+
+
+def keeping_sparse(function: Callable[["Tensor"], "Tensor"], value: Any) -> "Tensor":
+    """Returns `function(value)`. Of a sparse gradient it takes each row, before repeats add up."""
+    x: Any = convert_to_tensor(value)
+    if not is_sparse(x):
+        return function(x)
+    values, rows = function(x.inputs[0]), x.inputs[1]
+    return Tensor(x.graph, x.op, "rows", (values, rows), x.params, (x.shape, values.dtype))
+
+
 class _GraphNode(Node):
     """A node that joins a graph when it is made."""
 
@@ -42,8 +65,9 @@ class _GraphNode(Node):
         after: Sequence[Node] = (),
     ) -> None:
         shape = None if spec[0] is None else TensorShape(spec[0])
-        params = types.MappingProxyType(dict(params or {}))
-        after = (*after, *graph.scope.after)
+        params = dict(params or {})
+        after = (*after, *size_nodes(params), *graph.scope.after)
+        params = types.MappingProxyType(params)
         super().__init__(op, tuple(inputs), params, after, shape, spec[1], *graph.claim_name(name))
         self.graph = graph
         graph.add(self)
@@ -112,7 +136,7 @@ class Tensor(_GraphNode):
     __array_ufunc__ = None  # makes `array * tensor` come here, rather than loop over the array
 
     def __neg__(self) -> "Tensor":
-        return apply("negative", "Neg", self)
+        return keeping_sparse(lambda x: apply("negative", "Neg", x), self)
 
     def __abs__(self) -> "Tensor":
         return apply("abs", "Abs", self)
@@ -122,16 +146,32 @@ class Tensor(_GraphNode):
 
     def __getitem__(self, index: Any) -> "Tensor":
         if isinstance(index, Tensor) and index.shape == ():
-            return apply("gather", "strided_slice", self, index, axis=0)
+            return apply("index", "strided_slice", self, index)
         parts = index if isinstance(index, tuple) else (index,)
-        return apply("slice", "strided_slice", self, index=tuple(map(self._index_part, parts)))
+        parts = tuple(map(self._index_part, parts))
+        shape = self._sliced_shape(parts) if size_nodes({"index": parts}) else None
+        return apply_sized("slice", "strided_slice", (shape, self.dtype), self, index=parts)
+
+    def _sliced_shape(self, parts: tuple[Any, ...]) -> Shape:
+        """Finds the axes whose slices have ends from `tf.shape`, by trying them whole and empty."""
+
+        def shape_with(ends: tuple[Any, ...]) -> Any:
+            def stand_in(part: Any) -> Any:
+                if not size_nodes({"part": part}):
+                    return part
+                return 0 if isinstance(part, Size) else ends
+
+            return infer("slice", [self], {"index": tuple(map(stand_in, parts))})[0]
+
+        whole, empty = shape_with((None, None, None)), shape_with((0, 0, None))
+        return whole and tuple(m if m == n else None for m, n in zip(whole, empty, strict=True))
 
     def _index_part(self, part: Any) -> Any:
         what = f"An index of {self} (tf.gather takes arrays)"
         if isinstance(part, slice):
             ends = part.start, part.stop, part.step
-            return tuple(None if end is None else static_integer(what, end) for end in ends)
-        return part if part is None or part is ... else static_integer(what, part)
+            return tuple(None if end is None else as_size(what, end) for end in ends)
+        return part if part is None or part is ... else as_size(what, part)
 
     def __bool__(self) -> NoReturn:
         raise TypeError(

@@ -1,13 +1,14 @@
 """Variables, and the ops that change them. Their values live in sessions."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
 from jaxbatch.graph.node import compatible
 from jaxbatch.mini_tf.conversion import as_dtype, is_float, known_shape
-from jaxbatch.mini_tf.flow import AUTO_REUSE, group
 from jaxbatch.mini_tf.graphs import get_default_graph
-from jaxbatch.mini_tf.initial_values import random_uniform_initializer, zeros_initializer
+from jaxbatch.mini_tf.initial_values import glorot_uniform_initializer, zeros_initializer
+from jaxbatch.mini_tf.scopes import AUTO_REUSE, group
 from jaxbatch.mini_tf.tensors import (
     Operation,
     Tensor,
@@ -86,7 +87,9 @@ def _update(op: str, name: str, ref: Any, value: Any) -> Tensor:
 
 def require_variable(value: Any) -> Variable:
     if not isinstance(value, Variable):
-        raise TypeError(f"Only a variable can be updated, but this is {value!r}. Use tf.Variable.")
+        raise TypeError(
+            f"Only a variable can be updated or saved, but this is {value!r}. Use tf.Variable."
+        )
     return value
 
 
@@ -102,7 +105,7 @@ def get_variable(
 
     Args:
         initializer: An initializer, called or not, or else the value itself. By default floats
-            start uniform in [0, 1), and others at 0.
+            start Glorot uniform, and others at 0.
     """
     graph = get_default_graph()
     path, reuse = graph.scope.variable_prefix + name, graph.scope.reuse
@@ -129,15 +132,15 @@ def get_variable(
 def _initial_value(initializer: Any, shape: Any, dtype: Any) -> Any:
     dtype = as_dtype("float32" if dtype is None else dtype)
     if initializer is None:
-        initializer = random_uniform_initializer if is_float(dtype) else zeros_initializer
+        initializer = glorot_uniform_initializer if is_float(dtype) else zeros_initializer
     if isinstance(initializer, type):
         initializer = initializer()
     return initializer(shape or (), dtype=dtype) if callable(initializer) else initializer
 
 
 def global_variables(scope: str | None = None) -> list[Variable]:
-    """Lists the default graph's variables, or those whose names start with `scope`."""
-    return [v for v in get_default_graph().variables if v.name.startswith(scope or "")]
+    """Lists the default graph's variables, or those whose names start with the pattern `scope`."""
+    return [v for v in get_default_graph().variables if re.match(scope or "", v.name)]
 
 
 def trainable_variables(scope: str | None = None) -> list[Variable]:

@@ -29,6 +29,7 @@ def build(function, shapes):
         (tf.squeeze, [(N, 3)], N),
         (lambda x: tf.squeeze(x, 0), [(N, 3)], (3,)),
         (lambda x: x[:5], [(N,)], (N,)),
+        (lambda x: x[0, :1], [(N, N)], (N,)),
         (lambda x: x[:5000, 840], [(N, N)], (N,)),
         (lambda x: tf.reshape(x, [-1, 28, 28, 1]), [(N, 784)], (N, 28, 28, 1)),
         (lambda x: tf.reshape(x, [-1, 13]), [N], (N, 13)),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxbatch.graph.interpreter import call
-from jaxbatch.graph.table import FAULTS, NO_GRADIENT, OPS
+from jaxbatch.graph.table import FAULTS, MAY_OVERFLOW, NO_GRADIENT, OPS
 
 X = np.float32([[0, -1.5, 2.5], [7.5, 1, -0.25]])
 Y = np.float32([[0.75, -1.5, 2], [-3, 4, 0.5]])
@@ -14,6 +14,8 @@ P = np.float32([[0.25, 0.25, 0.5], [0.125, 0.75, 0.125]])
 K = np.int32([2, 0])
 NAN = np.float32([1, np.nan, 3])
 ROWS = {"axis": (1,), "keepdims": False}
+IMAGE = X[None, :, :, None]
+SLIDE = {"strides": (1, 1), "padding": "VALID"}
 DRAW = {"shape": (4,), "dtype": np.float32}
 
 
@@ -72,6 +74,17 @@ CASES = {
     "cast": case(lambda x: jnp.trunc(x).astype(jnp.int8), X, dtype=np.int8),
     "shape": case(lambda x: jnp.array([2, 3]), X),
     "reshape": case(jnp.ravel, X, shape=(-1,)),
+    "flatten": case(lambda x: x.reshape(1, 6), X[None]),
+    "index": case(lambda x, i: x[i], X, np.int32(-1)),
+    "scatter_rows": case(lambda x, k: jnp.stack([x[1], 0 * x[0]]), X, K, shape=(2, 3)),
+    "conv2d": case(
+        lambda x, w: x[:, :1] * w[0, 0, 0, 0] + x[:, 1:] * w[1, 0, 0, 0],
+        IMAGE,
+        Y[:, :1, None, None],
+        **SLIDE,
+    ),
+    "max_pool": case(lambda x: x.max(1, keepdims=True), IMAGE, window=(2, 1), **SLIDE),
+    "avg_pool": case(lambda x: x.mean(1, keepdims=True), IMAGE, window=(2, 1), **SLIDE),
     "transpose": case(lambda x: x.T, X, axes=None),
     "expand_dims": case(lambda x: x[:, None], X, axis=1),
     "squeeze": case(lambda x: x[0], X[:1], axis=None),
@@ -116,7 +129,7 @@ CASES = {
 
 
 def test_every_op_has_a_case():
-    assert CASES.keys() == OPS.keys() >= NO_GRADIENT | FAULTS.keys()
+    assert CASES.keys() == OPS.keys() >= NO_GRADIENT | MAY_OVERFLOW | FAULTS.keys()
 
 
 @pytest.fixture(scope="module")

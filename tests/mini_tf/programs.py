@@ -5,18 +5,9 @@
 
 import numpy as np
 
+from tests.mini_tf.synthetic import classes, numbers
+
 STEPS = 60
-
-
-def numbers(*shape, seed=0):
-    """From -1 to 1. This is a formula, since NumPy's generators may change between releases."""
-    places = np.arange(int(np.prod(shape)), dtype=np.int64) + 1000 * seed + 1
-    return ((places**3 * 7919 % 10007) / 5003 - 1).astype(np.float32).reshape(shape)
-
-
-def classes(rows, features, count):
-    x = numbers(rows, features, seed=1)
-    return x, (x.astype(np.float64) @ numbers(features, count, seed=2)).argmax(1)
 
 
 def linear_regression(tf):
@@ -117,6 +108,7 @@ FEEDS = {
     "y": np.float32([[0.75, -1.5, 2], [-3, 1, 0.5]]),
     "p": np.float32([[0.25, 0.25, 0.5], [0.125, 0.75, 0.125]]),
     "i": np.int32([[-7, 2, 4], [3, -1, -9]]),
+    "m": numbers(1, 5, 4, 2).round(1),
     "k": np.int32([2, 0]),
 }
 _UNARY = "abs ceil cos exp floor identity is_nan negative round sigmoid sign sin square tanh"
@@ -166,6 +158,17 @@ EXPRESSIONS = [
     tf.nn.sigmoid_cross_entropy_with_logits(labels=p, logits=x)
     tf.losses.mean_squared_error(i, x); tf.losses.mean_squared_error(y, x, [[0], [3]])
     tf.gradients(x * y * y, y, p)[0]; tf.gradients(tf.sin(x) * x, x)[0]
+    x ** tf.round(4 * p); 0 * tf.sqrt(x * x); x // 0.1; x[-k[0]]; tf.nn.embedding_lookup([x], [1])
+    tf.arg_max(tf.sqrt(y), 1); tf.arg_min(tf.sqrt(y), 1, tf.int32); tf.argmax(tf.sqrt(-p), 1)
+    tf.nn.conv2d(m, numbers(2, 3, 2, 2), [1, 2, 1, 1], "SAME"); tf.layers.flatten(m)
+    tf.nn.conv2d(m, tf.reshape(y, [3, 1, 2, 1]), 2, "VALID"); tf.layers.flatten(x[0])
+    tf.nn.max_pool(m, [1, 2, 3, 1], [1, 2, 2, 1], "SAME")
+    tf.nn.max_pool(m - tf.stop_gradient(m), 2, 2, "SAME"); tf.layers.max_pooling2d(m, [3, 2], 2)
+    tf.nn.avg_pool(m, [1, 3, 2, 1], [1, 2, 1, 1], "SAME"); tf.nn.avg_pool(m, 2, 2, "VALID")
+    tf.zeros(tf.shape(x)); tf.ones([2 * tf.shape(x)[0], 1]); tf.fill(tf.shape(m)[1:3], x[0, 1])
+    tf.reshape(x, [tf.shape(x)[0], -1]); tf.reshape(x, tf.stack([-1, tf.shape(x)[0]]))
+    tf.reshape(x, tf.concat([[-1, 1], tf.shape(y)[1:]], 0)); tf.one_hot(k, tf.shape(x)[0], axis=0)
+    x[:, : tf.shape(x)[0]]; x[:, -tf.shape(x)[0] :]; x[0, tf.shape(x)[0]]; x[tf.shape(x)[0] - 1]
     """.strip()
     .replace("\n    ", "; ")
     .split("; "),
@@ -173,17 +176,17 @@ EXPRESSIONS = [
 
 
 def expressions(tf):
-    """Each expression's static shape, dtype, value, and gradients for `x`, `y` and `p`."""
+    """Each expression's static shape, dtype, value, and gradients for each float feed."""
     names = {
         name: tf.placeholder(value.dtype, [None, *value.shape[1:]]) for name, value in FEEDS.items()
     }
     shapes, fetches = {}, {}
     for text in EXPRESSIONS:
-        result = eval(text, {"tf": tf, "np": np, **names})
+        result = eval(text, {"tf": tf, "np": np, "numbers": numbers, **names})
         shapes[text], fetches[text] = result.get_shape().as_list(), {"value": result}
         if "float32" in str(result.dtype):
-            slopes = tf.gradients(tf.sin(result), [names[name] for name in "xyp"])
-            for name, slope in zip("xyp", slopes, strict=True):
+            slopes = tf.gradients(tf.sin(result), [names[name] for name in "xypm"])
+            for name, slope in zip("xypm", slopes, strict=True):
                 if slope is not None:
                     fetches[text][name] = tf.convert_to_tensor(slope)
     with tf.Session() as session:
@@ -198,6 +201,41 @@ def expressions(tf):
     }
 
 
+def wide_values(tf):
+    """Results that 32 bits would change, as text, so that every digit counts."""
+    n, x = tf.placeholder(tf.int64), tf.placeholder(tf.float64)
+    v, count = tf.Variable(np.float64([1, 2])), tf.Variable(2**31, dtype=tf.int64)
+    step = tf.train.GradientDescentOptimizer(1e-9).minimize(tf.nn.l2_loss(v), count)
+    tensors = [
+        tf.square(n),
+        tf.reduce_sum([n * n, 1]),
+        (1 + x) - 1,
+        tf.constant(2**40),
+        (n * n + 1) / 2,
+    ]
+    tensors += [tf.constant(1) / 3, tf.cast(1e10, tf.int64), tf.reduce_mean([2**30] * 4)]
+    tensors += [tf.gradients(x * x + x, x)[0], v, count]
+    with tf.Session() as session:
+        session.run(tf.global_variables_initializer())
+        session.run(step)
+        values = session.run(tensors, {n: 100_000, x: 1e-9})
+    return [f"{value.dtype} {value.tolist()}" for value in values]
+
+
+def default_starts(tf):
+    """The least and the greatest value that each kind of variable starts with."""
+    tf.set_random_seed(0)
+    layer = tf.layers.Dense(100)
+    layer(tf.ones([1, 50]))
+    tf.layers.conv2d(tf.ones([1, 3, 3, 20]), 30, 3)
+    tf.get_variable("vector", [3000])
+    tf.get_variable("integers", [2], tf.int32)
+    with tf.Session() as session:
+        session.run(tf.global_variables_initializer())
+        values = session.run(layer.weights + tf.trainable_variables("conv.*/|vec|int"))
+    return [[value.min(), value.max()] for value in values]
+
+
 def default_names(tf):
     x, v = tf.placeholder(tf.float32, [None, 3]), tf.Variable(1.0)
     tensors = [x, v, x + x, x + x, tf.add(x, x), x - x, x * x, x / x, x < x, -x, x[0], v.assign(2)]
@@ -205,6 +243,12 @@ def default_names(tf):
     with tf.name_scope("a"), tf.variable_scope("b"):
         tensors += [tf.Variable(1.0, name="c"), tf.get_variable("d", [1]), tf.exp(x, name="e")]
         tensors.append(tf.layers.dense(x, 2))
+    for _ in range(2):
+        images = tf.layers.conv2d(x[:, None, None], 1, 1, activation=tf.nn.relu)
+        tensors += [images, tf.layers.max_pooling2d(images, 1, 1), tf.layers.flatten(images)]
+    tensors += [tf.nn.conv2d(images, [[[[1]]]], 1, "SAME"), tf.nn.avg_pool(images, 1, 1, "SAME")]
     tensors.append(tf.train.AdamOptimizer().minimize(v * v))
+    tensors.append(tf.train.AdagradOptimizer(1).minimize(v * v))
+    tensors.append(tf.train.RMSPropOptimizer(1, centered=True).minimize(v * v))
     names = [tensor.name.removesuffix(":0") for tensor in tensors + tf.global_variables()]
     return [*names[: len(tensors)], *sorted(names[len(tensors) :])]

@@ -1,4 +1,4 @@
-"""Records what TensorFlow gives for `programs.py`, as tests/data/tensorflow.json.
+"""Records what TensorFlow gives for the programs beside it, as tests/data/tensorflow.json.
 
 In an environment of its own, from the repository's root:
 
@@ -11,7 +11,7 @@ import json
 import os
 from pathlib import Path
 
-from tests.mini_tf import programs
+from tests.mini_tf import beginner_programs, programs, sparse_programs
 
 
 def main():
@@ -20,7 +20,15 @@ def main():
 
     tf.disable_v2_behavior()
     record = {"version": tf.__version__}
-    for program in [*programs.CURVES, programs.default_names, programs.expressions]:
+    for program in [
+        *programs.CURVES,
+        *beginner_programs.CURVES,
+        programs.wide_values,
+        programs.default_starts,
+        programs.default_names,
+        programs.expressions,
+        sparse_programs.sparse_updates,
+    ]:
         with tf.Graph().as_default():
             result = program(tf)
         record |= result if isinstance(result, dict) else {program.__name__: result}

@@ -44,22 +44,15 @@ def test_a_session_works_outside_its_graphs_block_until_a_reset():
         session.run(y, {x: [[2]]})
 
 
-def test_default_and_shared_initializers(session):
-    tf.set_random_seed(0)
+def test_an_initializer_and_a_layer_can_be_shared(session):
     shared = tf.random_uniform_initializer()
-    layer, x = tf.layers.Dense(100), tf.placeholder(tf.float32, [None, 50])
+    layer, x = tf.layers.Dense(100, None, True, shared, shared), tf.ones([1, 50])
     outputs = [layer(x), layer(x), layer(x[0])]
-    uniform = [tf.get_variable("a", 100), layer.weights, layer.biases]
-    uniform += [tf.get_variable(name, 100, initializer=shared) for name in "bc"]
-    tf.layers.dense(x, 100, name="glorot")
     tf.global_variables_initializer().run()
-    values = session.run(uniform)
-    assert all(0 <= v.min() < 0.1 and 0.9 < v.max() < 1 for v in values)
-    assert len({v.flat[0] for v in values}) == 5
-    for output in session.run(outputs, {x: np.ones((1, 50))}):
-        np.testing.assert_allclose(output.ravel(), values[1].sum(0) + values[2], 1e-5)
-    kernel, bias = session.run(tf.trainable_variables("glorot"))
-    np.testing.assert_allclose([kernel.min(), kernel.max(), abs(bias).max()], [-0.2, 0.2, 0], 0.01)
+    kernel, bias = session.run(layer.weights)
+    assert not np.array_equal(kernel[0], bias)
+    for output in session.run(outputs):
+        np.testing.assert_allclose(output.ravel(), kernel.sum(0) + bias, 1e-5)
 
 
 def test_other_initializers(session):
@@ -121,15 +114,15 @@ def test_cross_entropy_has_tensorflows_gradient_whatever_the_labels_sum_to(sessi
     np.testing.assert_allclose(gradient, [[0.2689, 0.7311], [-0.7311, -0.2689]], atol=1e-4)
 
 
-@pytest.mark.parametrize(("x64", "bits"), [(False, 32), (True, 64)])
-def test_wide_dtypes_follow_x64(x64, bits):
+@pytest.mark.parametrize("x64", [False, True])
+def test_dtypes_do_not_depend_on_x64(x64):
     with jax.enable_x64(x64), tf.Session() as session:
         x = tf.placeholder(tf.float64, [None])
         wide = [x * 0.1, tf.argmax(x), tf.constant(1) / 3]
         narrow = [tf.constant(1.0) * 2, tf.reduce_sum([1, 2]), tf.zeros(1, "float")]
         dtypes = [value.dtype for value in session.run(wide + narrow, {x: [1]})]
     assert dtypes == [tensor.dtype for tensor in wide + narrow]
-    assert dtypes == [f"float{bits}", f"int{bits}", f"float{bits}", "float32", "int32", "float32"]
+    assert dtypes == ["float64", "int64", "float64", "float32", "int32", "float32"]
 
 
 def test_narrow_indices_do_not_wrap(session):
@@ -165,8 +158,17 @@ def foreign():
         (lambda x: x & x, TypeError, '"x".* bool is needed'),
         (lambda x: tf.no_op() * x, TypeError, '"NoOp".* no value'),
         (lambda x: x[[0, 1]], TypeError, '"x".*tf.gather'),
-        (lambda x: tf.reshape(x, [tf.shape(x)[0], -1]), TypeError, "known when the graph is built"),
-        (lambda x: tf.zeros(tf.shape(x)), TypeError, "known when the graph is built"),
+        (lambda x: tf.zeros(tf.argmax(x)), TypeError, 'depends on the value of.*"x"'),
+        (lambda x: tf.zeros(tf.shape(x) / 2), TypeError, "must be an integer"),
+        (lambda x: tf.zeros([tf.shape(x)]), TypeError, "must be a scalar"),
+        (lambda x: tf.argmax(x, tf.shape(x)[0]), TypeError, "known when the graph is built"),
+        (lambda x: tf.nn.embedding_lookup([[1], [2]], [0]), TypeError, "2 parts.*tf.stack"),
+        (lambda x: tf.nn.max_pool(x, 2, 2, "SAME"), ValueError, r'"x".*\[batch, height'),
+        (lambda x: tf.nn.max_pool(x, [2, 2, 2, 1], 2, "SAME"), ValueError, "ksize must be"),
+        (lambda x: tf.nn.avg_pool(x, 2, 2, "full"), ValueError, "Unknown padding"),
+        (lambda x: tf.layers.conv2d(x[:, None, None], 1, 2), ValueError, "larger than the image"),
+        (lambda x: tf.nn.conv2d(x[:, None, None], [[[[1]]]], 1, "SAME"), ValueError, "channels"),
+        (lambda x: tf.train.AdagradOptimizer(1, 0), ValueError, "above 0"),
         (lambda x: tf.random_normal(x.shape), ValueError, "needs every size"),
         (lambda x: tf.random_uniform([], 3, 3, tf.int32), ValueError, "maxval above 3"),
         (lambda x: tf.argmax(x, output_type=tf.uint8), TypeError, "int32 or int64"),
@@ -177,7 +179,7 @@ def foreign():
         (lambda x: tf.nn.dropout(x, 0.5, rate=0.5), ValueError, "not both"),
         (lambda x: tf.where(x > 0), TypeError, "docs/mini_tf.md"),
         (lambda x: tf.cast(x, "string"), TypeError, "'string'.*docs/mini_tf.md"),
-        (lambda x: tf.constant(2**40), ValueError, "1099511627776.*jax_enable_x64"),
+        (lambda x: tf.constant(2**40, tf.int32), ValueError, "1099511627776, which int32"),
         (lambda x: tf.constant(1e300), ValueError, "float32 cannot"),
         (lambda x: tf.constant(1) * 0.5, ValueError, "0.5, which int32 cannot"),
         (lambda x: tf.constant([1, 2, 3], shape=[2]), ValueError, "3 elements"),
@@ -199,8 +201,8 @@ MODULES = {"": tf, "nn.": tf.nn, "layers.": tf.layers, "losses.": tf.losses, "tr
 
 @pytest.mark.parametrize("prefix", MODULES)
 def test_an_unsupported_name_points_to_the_table(prefix):
-    with pytest.raises(AttributeError, match=f"tf.{prefix}conv2d.*docs/mini_tf.md"):
-        _ = MODULES[prefix].conv2d
+    with pytest.raises(AttributeError, match=f"tf.{prefix}conv3d.*docs/mini_tf.md"):
+        _ = MODULES[prefix].conv3d
 
 
 def test_the_table_in_the_manual_lists_exactly_what_is_supported():

@@ -83,6 +83,44 @@ def test_lifted_functions_nest_and_have_gradients(session):
         tf.lift(jnp.linalg.cholesky)(x)
 
 
+def test_a_lifted_function_sees_64_bits_only_if_its_tensors_have_them(session):
+    ranks = tf.lift(lambda x: jnp.cumsum(x) + jnp.argsort(x) * jnp.ones(2))
+    for dtype in (np.float32, np.float64):
+        x = tf.constant(dtype([1, 1e-9]))
+        found = session.run([ranks(x), *tf.gradients(ranks(x), x)])
+        np.testing.assert_array_equal(found, dtype([[2, 1 + 1e-9], [2, 1]]), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("op", "expected"),
+    [
+        (tf.square, 10**10),
+        (lambda n: tf.cast(n, tf.float64) + 1e-9, 100_000 + 1e-9),
+        (lambda n: tf.maximum(n, 2**40), 2**40),
+        (lambda n: tf.Variable(2**40), 2**40),
+        (lambda n: tf.cast(tf.cast(n, "float") * 2**20, tf.int64), 100_000 * 2**20),
+    ],
+)
+def test_a_function_that_needs_64_bits_says_how_to_get_them(op, expected):
+    n = tf.placeholder(tf.int64, [])
+    fn, variables = tf.to_function(op(n), [n])
+    with pytest.raises(TypeError, match=r"needs 64 bits.*enable_x64"):
+        jax.jit(fn)(variables, None, 100_000)
+    with jax.enable_x64(True):
+        assert jax.jit(fn)(variables, None, 100_000)[0].item() == expected
+
+
+def test_int64_labels_and_tables_need_no_x64():
+    ids, table = tf.placeholder(tf.int64, [None]), tf.Variable(ROWS, name="table")
+    labels = tf.gather(tf.Variable(np.int64([1, 0, 1])), ids)
+    logits = tf.gather(table, ids)
+    step = tf.train.MomentumOptimizer(1, 0.9).minimize(logits)
+    fn, variables = tf.to_function([tf.equal(tf.argmax(logits, 1), labels), step], [ids])
+    for call in (fn, jax.jit(fn)):
+        (right, _), new = call(variables, None, np.int64([0, 1]))
+        assert (right.tolist(), (ROWS - new["table"])[:, 0].tolist()) == ([1, 0], [1, 1, 0])
+
+
 def test_an_index_out_of_range_gives_nan_where_nothing_can_raise():
     n = tf.placeholder(tf.int32, [3])
     loss = tf.nn.sparse_softmax_cross_entropy_with_logits(labels=n, logits=tf.ones([3, 2]))

@@ -150,6 +150,7 @@ def test_mistakes_in_a_run_name_the_tensor(session, graph):
     ("op", "bad", "message"),
     [
         (lambda n: tf.gather([1, 2], n), [2, -1], "an index"),
+        (lambda n: tf.constant([1, 2])[n], [2, -3], "the index"),
         (lambda n: 1 // n, [0], "divisor"),
         (lambda n: 1 % n, [0], "divisor"),
         (lambda n: 2**n, [-1], "exponent"),

@@ -2,19 +2,34 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 
 import jaxbatch.mini_tf as tf
 from tests.helpers import DATA
-from tests.mini_tf import programs
+from tests.mini_tf import beginner_programs, programs, sparse_programs
 
 RECORDED = json.loads((DATA / "tensorflow.json").read_text())
 
 
-@pytest.mark.parametrize("program", programs.CURVES)
+@pytest.mark.parametrize("program", programs.CURVES + beginner_programs.CURVES)
 def test_programs_follow_tensorflow(program):
     np.testing.assert_allclose(program(tf), RECORDED[program.__name__], rtol=1e-4, atol=0)
+
+
+def test_64_bit_values_are_tensorflows_with_x64_left_off():
+    assert programs.wide_values(tf) == RECORDED["wide_values"]
+    assert jax.numpy.zeros(1).dtype == np.float32
+
+
+def test_variables_start_in_tensorflows_ranges():
+    np.testing.assert_allclose(programs.default_starts(tf), RECORDED["default_starts"], 0.01)
+
+
+def test_sparse_updates_are_tensorflows():
+    for case, table in sparse_programs.sparse_updates(tf).items():
+        np.testing.assert_allclose(table, RECORDED[case], 1e-4, 1e-6, err_msg=case)
 
 
 def test_default_names_are_tensorflows():
@@ -31,7 +46,7 @@ def results():
 def test_shapes_dtypes_values_and_gradients_are_tensorflows(results, text):
     found, expected = results[text], RECORDED[text]
     assert found["shape"] == expected["shape"]
-    assert found["dtype"] == expected["dtype"].replace("64", "32")
+    assert found["dtype"] == expected["dtype"]
     assert found["arrays"].keys() == expected["arrays"].keys()
     for name, array in expected["arrays"].items():
         np.testing.assert_allclose(found["arrays"][name], array, 1e-4, 1e-5, err_msg=name)

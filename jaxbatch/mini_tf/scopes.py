@@ -1,17 +1,14 @@
-"""What orders ops and names them, and gradients."""
+"""Scopes and groups: what names ops, and what orders them."""
 
 import collections
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 
-from jaxbatch.graph.backprop import backprop
-from jaxbatch.graph.node import Node
-from jaxbatch.mini_tf.arrays import ones_like
 from jaxbatch.mini_tf.graphs import get_default_graph
-from jaxbatch.mini_tf.tensors import Operation, Tensor, apply, convert_to_tensor, graph_of
+from jaxbatch.mini_tf.tensors import Operation, Tensor, apply, graph_of, keeping_sparse
 
 AUTO_REUSE = "auto"
 
@@ -35,7 +32,7 @@ def control_dependencies(control_inputs: Iterable[Any] | None) -> Any:
 
 def identity(input: Any, name: str | None = None) -> Tensor:
     """Returns a new tensor with the same value."""
-    return apply("identity", name or "Identity", convert_to_tensor(input))
+    return keeping_sparse(lambda x: apply("identity", name or "Identity", x), input)
 
 
 @contextlib.contextmanager
@@ -64,40 +61,3 @@ def variable_scope(name_or_scope: str, *, reuse: Any = None) -> Iterator[None]:
         reuse = reuse or graph.scope.reuse
         with graph.scoped(variable_prefix=prefix, reuse=reuse, layers=collections.Counter()):
             yield
-
-
-def stop_gradient(input: Any, name: str | None = None) -> Tensor:
-    """Returns the same value, through which no gradient passes."""
-    return apply("stop_gradient", name or "StopGradient", convert_to_tensor(input))
-
-
-def gradients(
-    ys: Any, xs: Any, grad_ys: Any = None, name: str = "gradients", *, stop_gradients: Any = None
-) -> list[Any]:
-    """Returns the gradient of the sum of `ys` for each of `xs`, or `None` where there is none.
-
-    Args:
-        grad_ys: What to multiply each of `ys` by.
-        stop_gradients: Tensors to treat as constants.
-    """
-    ys, xs, stops = _listed(ys), _listed(xs), _listed(stop_gradients)
-    weights = _listed(grad_ys) or [None] * len(ys)
-    if len(weights) != len(ys):
-        raise ValueError(f"There are {len(ys)} ys, but {len(weights)} grad_ys. Give one for each.")
-    graph = graph_of([*ys, *xs, *stops])
-
-    def make(op: str, inputs: Sequence[Node], params: dict[str, Any], like: Node) -> Tensor:
-        return Tensor(graph, op, "grad", inputs, params, (like.shape, like.dtype))
-
-    with graph.as_default(), name_scope(name):
-        seeds = []
-        for y, weight in zip(map(convert_to_tensor, ys), weights, strict=True):
-            seed = ones_like(y)
-            seeds.append((y, seed if weight is None else seed * weight))
-        return backprop(seeds, [*map(graph.find, xs)], stops, make)
-
-
-def _listed(values: Any) -> list[Any]:
-    if values is None:
-        return []
-    return list(values) if isinstance(values, list | tuple) else [values]
