@@ -3,8 +3,9 @@
 To add an op, add a line to `OPS`. Its shapes, dtypes and gradient follow from JAX.
 """
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,12 +15,23 @@ from jaxtyping import Array
 from jaxbatch.graph import kernels, windows
 
 
+def _lifted(*args: Array, function: Callable[..., Array], x64: bool) -> Array:
+    with _lifted_x64(args, x64):
+        return function(*args)
+
+
+def _lifted_x64(args: Sequence[Array], x64: bool) -> Any:
+    """Sessions have x64 on, under which a user's function written for 32 bits would give 64."""
+    return jax.enable_x64(x64 or any(arg.dtype.itemsize == 8 for arg in args))
+
+
 def _vjp(cotangent: Array, *args: Array, op: str, params: Mapping[str, Any], place: int) -> Array:
     """Carries a gradient from an op's result back to its input number `place`."""
-    _, back = jax.vjp(
-        lambda x: OPS[op](*args[:place], x, *args[place + 1 :], **params), args[place]
-    )
-    gradient = back(cotangent)[0]
+    with _lifted_x64(args, params["x64"]) if op == "call" else contextlib.nullcontext():
+        _, back = jax.vjp(
+            lambda x: OPS[op](*args[:place], x, *args[place + 1 :], **params), args[place]
+        )
+        gradient = back(cotangent)[0]
     if op in ("sqrt", "rsqrt", "reciprocal"):  # TensorFlow takes 0 times their infinite slope as 0
         return jnp.where((cotangent == 0) & jnp.isnan(gradient), 0, gradient)
     return gradient
@@ -31,7 +43,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "identity": lambda x: x,
     "stop_gradient": jax.lax.stop_gradient,
     "no_op": lambda: None,
-    "call": lambda *args, function: function(*args),
+    "call": _lifted,
     "vjp": _vjp,
     # Updates
     "initialize": lambda old, new, shape: kernels.checked_copy(new, shape),

@@ -139,23 +139,21 @@ def lift(function: Callable[..., Any]) -> Callable[..., Any]:
         parts, layout = jax.tree.flatten((args, options))
         inputs = to_tensors(*(part for part in parts if isinstance(part, Node)))
         result_layout: Any = None
-        x64 = jax.enable_x64.value
 
         def result(place: int, *arrays: Array) -> Array:
             nonlocal result_layout
             values = iter(arrays)
             filled = [next(values) if isinstance(part, Node) else part for part in parts]
             args, options = jax.tree.unflatten(layout, filled)
-            # Sessions have x64 on, under which a function written for 32 bits would give float64.
-            with jax.enable_x64(x64 or any(array.dtype.itemsize == 8 for array in arrays)):
-                results, result_layout = jax.tree.flatten(function(*args, **options))
-                if not results:
-                    raise ValueError("The function returns no array.")
-                return jnp.asarray(results[place])
+            results, result_layout = jax.tree.flatten(function(*args, **options))
+            if not results:
+                raise ValueError("The function returns no array.")
+            return jnp.asarray(results[place])
 
         # A node has one value, so each result gets a call of its own. XLA merges them.
         def tensor(place: int) -> Any:
-            return apply("call", name, *inputs, function=functools.partial(result, place))
+            part = functools.partial(result, place)
+            return apply("call", name, *inputs, function=part, x64=jax.enable_x64.value)
 
         first = tensor(0)  # which also finds the layout
         rest = map(tensor, range(1, result_layout.num_leaves))

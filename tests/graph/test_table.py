@@ -56,7 +56,7 @@ CASES = {
     "identity": case(lambda x: x, X),
     "stop_gradient": case(lambda x: x, X),
     "no_op": case(lambda: None),
-    "call": case(jnp.hypot, X, Y, function=jnp.hypot),
+    "call": case(jnp.hypot, X, Y, function=jnp.hypot, x64=False),
     "vjp": case(lambda g, x, y: g * x, P, X, Y, op="multiply", params={}, place=1),
     "initialize": case(lambda old, new: new, None, X, shape=(2, 3)),
     "assign": case(lambda old, new: new, X, Y, shape=(2, 3)),

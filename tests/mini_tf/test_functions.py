@@ -84,7 +84,9 @@ def test_lifted_functions_nest_and_have_gradients(session):
 
 
 def test_a_lifted_function_sees_64_bits_only_if_its_tensors_have_them(session):
-    ranks = tf.lift(lambda x: jnp.cumsum(x) + jnp.argsort(x) * jnp.ones(2))
+    same = jax.custom_vjp(lambda x: x)
+    same.defvjp(lambda x: (x, None), lambda _, gradient: (gradient * jnp.ones(2),))
+    ranks = tf.lift(lambda x: jnp.cumsum(same(x)) + jnp.argsort(x) * jnp.ones(2))
     for dtype in (np.float32, np.float64):
         x = tf.constant(dtype([1, 1e-9]))
         found = session.run([ranks(x), *tf.gradients(ranks(x), x)])
