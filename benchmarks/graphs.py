@@ -19,7 +19,7 @@ import numpy as np
 import jaxbatch.mini_tf as tf
 from benchmarks import graph_model
 from benchmarks.timing import Missing, Result, Settings, Target, race
-from jaxbatch.graph.node import needed
+from jaxbatch.graph.node import run_order
 
 SESSION, JIT = "mini_tf", "hand-written jit"
 RUNS = 200  # in a call, so that a message to TensorFlow's process is a small part of its time
@@ -123,7 +123,7 @@ def _chain(length: int, step: Callable) -> tuple[tf.Tensor, tf.Tensor]:
 def _build_chains(length: int, count: int) -> int:
     """Returns the number of additions made."""
     ends = (_chain(length, lambda y: y + 1)[1] for _ in range(count))
-    return sum(node.op == "add" for end in ends for node in needed([end]))
+    return sum(node.op == "add" for end in ends for node in run_order([end]))
 
 
 def _first_run(length: int, step: Callable, expected: float) -> float:
