@@ -1,0 +1,162 @@
+"""Finds each row's encoded file, for the sources that decode pictures and recordings."""
+
+import io
+import os
+from collections.abc import Callable, Collection, Sequence
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from jaxbatch import arguments
+from jaxbatch.errors import DataError
+from jaxbatch.sources.base import BaseSource
+from jaxbatch.sources.coercion import SourceLike, as_source
+from jaxbatch.sources.files import STORED_FILE, Files
+from jaxbatch.sources.probing import first_results, probe_rows
+from jaxbatch.sources.protocol import Fields
+from jaxbatch.sources.request import Request
+from jaxbatch.storage.cache import Cache
+from jaxbatch.storage.listing import Paths, find_file
+from jaxbatch.storage.stored_file import StoredFile
+from jaxbatch.storage.urls import is_url, shown
+
+
+class Encoded(NamedTuple):
+    """One row's file: its bytes, or else where they are stored. `name` is for messages."""
+
+    name: str
+    content: bytes | StoredFile
+
+    def read(self, cache: Cache | None = None) -> bytes:
+        """Returns all its bytes. A remote file's are kept in `cache`."""
+        content = self.content
+        return content if isinstance(content, bytes) else content.read(cache=cache)
+
+    def open(self, cache: Cache | None = None) -> IO[bytes]:
+        """Returns a seekable file object."""
+        content = self.content
+        return io.BytesIO(content) if isinstance(content, bytes) else content.open(cache)
+
+
+def source_or_folder(
+    data: SourceLike | Paths, suffixes: Collection[str], **listing: Any
+) -> BaseSource:
+    """Returns a source as it is, and for a folder the `Files` that have one of `suffixes`.
+
+    `listing` holds the options for `Files`. Those that choose labels are refused with a source.
+    """
+    paths = data if isinstance(data, list | tuple) else [data]
+    if all(isinstance(path, str | os.PathLike) for path in paths):
+        return Files(paths, pattern=[f"*{suffix}" for suffix in suffixes], **listing)
+    for name, default in (("label", "folder"), ("classes", None), ("storage_options", None)):
+        if (given := listing.get(name, default)) is not default and given != default:
+            raise ValueError(f"{name} is for a folder. With a source, give it to that source.")
+    return as_source(data)  # type: ignore[arg-type]
+
+
+class EncodedField:
+    """The host field of a source that holds encoded files, or their local paths.
+
+    Args:
+        inner: The source.
+        field: The field's name. By default it is the only one of bytes that `recognizes` accepts.
+        result: The name of the decoded field, which takes its place.
+        recognizes: Tells from a file's bytes whether it is of the kind to decode.
+
+    Attributes:
+        name: The field. A Hugging Face column `audio` has `audio/bytes`, and `audio/path` for the
+            rows where that is `None`.
+    """
+
+    def __init__(
+        self,
+        inner: BaseSource,
+        field: str | None,
+        result: str,
+        recognizes: Callable[[bytes], bool],
+    ) -> None:
+        self._inner, self._result = inner, result
+        rows = first_results(lambda row: inner[row], probe_rows(len(inner)))
+        names = list(rows[0])
+        if field is None:
+            field = _choose(rows, result, recognizes)
+        elif f"{field}/bytes" in names:
+            field = f"{field}/bytes"
+        self.name = arguments.choice("field", field, names)
+        if result in names and result != self.name:
+            raise ValueError(
+                f"The source already has a field {result!r}, which is the name of the decoded "
+                f"{self.name!r}. Rename it, or leave it out."
+            )
+        path = self.name.removesuffix("bytes") + "path"
+        self._holders = [self.name, *[path] * (self.name.endswith("/bytes") and path in names)]
+        self._others = frozenset(names) - {self.name}
+        self._of_files = self.name == "data" and STORED_FILE in self._probe_stored()
+
+    def files(self, request: Request) -> list[Encoded]:
+        """Returns each row's file. Those of a folder are not read yet."""
+        return self.files_and_others(request._replace(fields=frozenset()))[0]
+
+    def others(self, request: Request) -> Fields:
+        """Returns the wanted fields but the encoded one, for rows that need no decoding."""
+        wanted = self._wanted(request)
+        fields = self._inner.serve(request._replace(fields=wanted)) if wanted else {}
+        return {name: values for name, values in fields.items() if name in self._others}
+
+    def files_and_others(self, request: Request) -> tuple[list[Encoded], Fields]:
+        """Does both in one read."""
+        holders = [STORED_FILE] if self._of_files else self._holders
+        fields = self._inner.serve(request._replace(fields=self._wanted(request).union(holders)))
+        columns = zip(request.rows.tolist(), *(fields[name] for name in holders), strict=True)
+        files = [self._file(row, values) for row, *values in columns]
+        return files, {name: values for name, values in fields.items() if name in self._others}
+
+    def _wanted(self, request: Request) -> frozenset[str]:
+        return self._others if request.fields is None else self._others & request.fields
+
+    def _probe_stored(self) -> Fields:
+        def read(row: int) -> Fields:
+            return self._inner.serve(Request.of(np.array([row]), [STORED_FILE]))
+
+        found = first_results(read, probe_rows(len(self._inner)))
+        return found[0] if all(STORED_FILE in fields for fields in found) else {}
+
+    def _file(self, row: int, values: Sequence[Any]) -> Encoded:
+        value = next((value for value in values if value is not None), None)
+        if isinstance(value, StoredFile):
+            return Encoded(repr(value.path), value)
+        name = self._inner.description.name_of(row)
+        if isinstance(value, bytes | bytearray):
+            return Encoded(name, bytes(value))
+        if not isinstance(value, str | os.PathLike):
+            raise DataError(
+                f"{name} has {value!r:.60} in {self.name!r}, not a file's bytes or path. Fix the "
+                "row, or name another field with field=."
+            )
+        # A table's contents must not choose which hosts are contacted.
+        if is_url(path := os.fspath(value)) or not os.path.isfile(path):
+            raise DataError(
+                f"{name} names {shown(path)!r:.200}, which is not a local file. Put the file "
+                "there, or make the path absolute."
+            )
+        return Encoded(repr(path), find_file(path))
+
+
+def _choose(rows: list[dict[str, Any]], result: str, recognizes: Callable[[bytes], bool]) -> str:
+    """Returns the field that holds files of the wanted kind."""
+    held = {name: [row[name] for row in rows if isinstance(row[name], bytes)] for name in rows[0]}
+    encoded = [name for name, values in held.items() if values or name.endswith("/bytes")]
+    known = [name for name in encoded if any(map(recognizes, held[name]))]
+    named = [name for name in encoded if name in (result, f"{result}/bytes")]
+    for choices in (known, encoded) if known else (named, encoded):
+        if len(choices) == 1:
+            return choices[0]
+    if encoded:
+        raise ValueError(
+            f"The {result} could be in any of {arguments.listed(known or encoded)}. Choose one "
+            "with field=."
+        )
+    raise ValueError(
+        f"None of the fields {arguments.listed(rows[0])} holds the bytes of files. If one holds "
+        "their paths, name it with field=."
+    )
