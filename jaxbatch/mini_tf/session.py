@@ -77,7 +77,7 @@ class Session:
 
     def compute(self, outputs: tuple[Node, ...], feeds: dict[Node, Any]) -> list[Any]:
         """Like `run`, from nodes and checked feeds to device arrays."""
-        # A small graph runs in 100 µs, so each step is skipped where the program does not need it.
+        # Overhead dominates a small graph's run, so each step is skipped unless it is needed.
         arrays = [*feeds.values()]
         with self._lock:
             if self._closed:
