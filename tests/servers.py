@@ -21,7 +21,7 @@ class WebServer(http.server.ThreadingHTTPServer):
         delay: Seconds added to each request.
         faults: What goes wrong with the next requests, one each: a status, "drop" (no reply),
             "cut" (half of the promised body), "short" (half, and says so), "shifted" (a later
-            range than was asked for) or `None`.
+            range than was asked for), "gzip" (says that the body is compressed) or `None`.
         down: A status to give to every request.
         ranges, versions: Whether it honours `Range`, and whether it sends an ETag.
         requests: The path and headers of each request so far.
@@ -92,6 +92,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def _send_file(self, path, fault):
         status = path.stat()
         size, headers = status.st_size, {"Content-Type": "application/octet-stream"}
+        if fault == "gzip":
+            headers["Content-Encoding"] = "gzip"
         if self.server.versions:
             headers["ETag"] = f'"{status.st_mtime_ns}-{size}"'
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))

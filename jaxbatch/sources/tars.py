@@ -24,7 +24,7 @@ from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
 from jaxbatch.storage.listing import Paths, StorageOptions, find_files
 from jaxbatch.storage.parallel import at_once
 from jaxbatch.storage.stored_file import StoredFile
-from jaxbatch.voting import vote
+from jaxbatch.voting import Vote, vote
 
 _SHARDS_AT_ONCE = 8
 _BLOCK_BYTES = 2**22  # how much of a shard `BlockShuffle` keeps together
@@ -177,7 +177,8 @@ class Tars(BaseSource):
             return
         usual = vote(shapes.values())
         axes = range(len(usual.winner) if usual.rival is not None else 0)
-        votes = [usual, *(vote(without_time(s, axis) for s in shapes.values()) for axis in axes)]
+        votes: list[Vote[Any]] = [usual]
+        votes += [vote(without_time(own, axis) for own in shapes.values()) for axis in axes]
         best = max(votes, key=lambda candidate: candidate.votes)
         if not best.has_majority:
             return

@@ -7,9 +7,9 @@ next epoch. Making room for it would evict one that is wanted sooner, so it take
 
 import collections
 import contextlib
+import functools
 import os
 import threading
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypeVar
 
@@ -20,6 +20,7 @@ from jaxbatch import arguments
 from jaxbatch.storage.cache_folder import CacheFolder, Key, Part, bytes_of
 from jaxbatch.storage.parallel import POLL_SECONDS, check_wanted
 from jaxbatch.storage.spans import Span
+from jaxbatch.storage.thrashing import Thrashing
 
 __all__ = ["DEFAULT_CACHE_BYTES", "Cache", "CacheDir", "Key", "share_between"]
 
@@ -28,9 +29,6 @@ CacheDir = str | os.PathLike[str] | Literal[False] | None
 
 DEFAULT_CACHE_BYTES = 2 * 2**30
 _ENTRY_BYTES = 256  # what Python spends on an entry besides its contents
-# It is thrashing once it has loaded this many entries again, for this many times the bytes used.
-_THRASH_LOADS, _THRASH_RATIO = 64, 8
-_MOST_REMEMBERED = 2**18
 
 _processes = 1
 
@@ -65,9 +63,7 @@ class Cache:
         self._wholes: dict[Key | str, Any] = {}
         self._loading: dict[Key | str, threading.Event] = {}
         self._entry_bytes = self._whole_bytes = 0
-        self._loaded: set[int] = set()  # hashes of the costly keys so far
-        self._reloads = self._reloaded_bytes = self._used_bytes = 0
-        self._warned = False
+        self._thrashing = Thrashing(self._given)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache, (self._given, self._folder is not None and self._folder.root)
@@ -117,7 +113,7 @@ class Cache:
         value = self._recall(key)
         if value is None:
             (value,) = self.get_many([key], lambda _: [load()], costly=costly, single=single)
-        self._used_bytes += _size(value) if used is None else used
+        self._thrashing.used += _size(value) if used is None else used
         return value
 
     def get_many(
@@ -194,7 +190,7 @@ class Cache:
             parts[block].append((row * size, room[start * size : stop * size]))
         for block, wanted in parts.items():
             if not self.copy_parts(entry := (*key, block), wanted):
-                self._load_parts(entry, lambda b=block: load(b), wanted)  # type: ignore[misc]
+                self._load_parts(entry, functools.partial(load, block), wanted)
 
     def read_into(
         self, key: Key, load: Callable[[], Any], buffer: memoryview, spans: Iterable[Span]
@@ -207,7 +203,7 @@ class Cache:
     def copy_parts(self, key: Key, parts: Sequence[Part]) -> bool:
         """Fills each buffer from its offset in a costly entry. Returns whether it has the entry."""
         for _, room in parts:
-            self._used_bytes += len(room)
+            self._thrashing.used += len(room)
         value = self._recall(key)
         if value is None:
             return self._folder is not None and self._folder.read_parts(key, parts)
@@ -242,32 +238,12 @@ class Cache:
         for key, value in (found | loaded).items():
             self.put(key, value, costly=costly and key in loaded, single=single)
             if costly and not single and key in loaded:
-                self._count_load(key, _size(value))
+                self._thrashing.note_load(key, _size(value))
         return found | loaded
 
     def _evict(self) -> None:
         while self._entries and self.nbytes > self.budget:
             self._entry_bytes -= _size(self._entries.popitem(last=False)[1]) + _ENTRY_BYTES
-
-    def _count_load(self, key: Key, size: int) -> None:
-        with self._lock:
-            if hash(key) not in self._loaded:
-                if len(self._loaded) < _MOST_REMEMBERED:
-                    self._loaded.add(hash(key))
-                return
-            self._reloads += 1
-            self._reloaded_bytes += size
-            ratio = self._reloaded_bytes // max(self._used_bytes, 1)
-            if self._warned or self._reloads < _THRASH_LOADS or ratio < _THRASH_RATIO:
-                return
-            self._warned = True
-        warnings.warn(
-            "The data does not fit in the cache, so the same blocks are fetched or inflated again "
-            f"and again: {ratio:,} times the bytes that were used. Pass order=jb.BlockShuffle() "
-            f"to the loader, or give the source more than cache_bytes={self._given:,} or a "
-            "cache_dir with more room.",
-            stacklevel=2,
-        )
 
 
 class _Loading(threading.Event):

@@ -12,6 +12,7 @@ from jaxbatch.storage.spans import Span
 from jaxbatch.storage.stamps import Stamp
 
 BLOCK_BYTES = 2**18  # what the cache keeps of an object at a time
+MOST_WHOLE_BYTES = 2**31  # of an object whose server ignores ranges, which is one block
 _REQUEST_BYTES = 2**22
 _ROUND_BYTES = MOST_AT_ONCE * _REQUEST_BYTES // 2  # a larger read is done in rounds
 _GAP_BYTES = 2**12  # fetching this much in vain costs less than another request
@@ -25,6 +26,17 @@ class Object(NamedTuple):
     path: str
     stamp: Stamp
     key: str
+    only_whole: bool  # whether its server ignores ranges
+
+    @property
+    def block_bytes(self) -> int:
+        """How much of it the cache keeps in an entry."""
+        return max(self.stamp.size, 1) if self.only_whole else BLOCK_BYTES
+
+    def block(self, number: int) -> "Range":
+        """Returns the range of one entry."""
+        start = number * self.block_bytes
+        return self, start, min(start + self.block_bytes, self.stamp.size)
 
     def __repr__(self) -> str:
         return f"Object({self.path!r})"
@@ -44,18 +56,20 @@ def read(
             if place < stop and not 0 <= offset <= source.stamp.size - (stop - place):
                 raise past_the_end(source.path, source.stamp.size)
             while place < stop:
-                block, within = divmod(offset, BLOCK_BYTES)
-                count = min(stop - place, BLOCK_BYTES - within)
+                block, within = divmod(offset, source.block_bytes)
+                count = min(stop - place, source.block_bytes - within)
                 wanted[source.key, block].append((within, buffer[place : place + count]))
                 offset, place = offset + count, place + count
 
     def load(keys: Sequence[Key]) -> list[bytes]:
-        starts = [(objects[str(key)], int(block) * BLOCK_BYTES) for key, block in keys]
-        return _fetch([(o, start, min(start + BLOCK_BYTES, o.stamp.size)) for o, start in starts])
+        return _fetch([objects[str(key[0])].block(int(key[1])) for key in keys])
 
     if cache is None:
         pieces = [
-            ((objects[key], start := block * BLOCK_BYTES + within, start + len(room)), room)
+            (
+                (objects[key], start := objects[key].block(block)[1] + within, start + len(room)),
+                room,
+            )
             for (key, block), rooms in wanted.items()
             for within, room in rooms
         ]
@@ -64,11 +78,15 @@ def read(
             for (_, room), data in zip(pieces[part], fetched, strict=True):
                 room[:] = data
         return
-    missing = [key for key, rooms in sorted(wanted.items()) if not cache.copy_parts(key, rooms)]
-    for part in _rounds([BLOCK_BYTES] * len(missing)):
+    # The size of a block is in its key, since a server may ignore ranges on one day only.
+    parts: dict[Key, list[tuple[int, memoryview]]] = {
+        (key, block, objects[key].block_bytes): wanted[key, block] for key, block in sorted(wanted)
+    }
+    missing = [key for key, rooms in parts.items() if not cache.copy_parts(key, rooms)]
+    for part in _rounds([int(key[2]) for key in missing]):
         blocks = cache.get_many(missing[part], load, costly=True, single=single)
         for key, data in zip(missing[part], blocks, strict=True):
-            for within, room in wanted[key]:
+            for within, room in parts[key]:
                 room[:] = memoryview(data)[within : within + len(room)]
 
 
@@ -89,7 +107,8 @@ def _fetch(ranges: Sequence[Range]) -> list[bytes]:
         source, start, stop = ranges[place]
         if requests and requests[-1][0].key == source.key:
             _, first, end = requests[-1]
-            if start <= end + _GAP_BYTES and stop - first <= _REQUEST_BYTES:
+            near = start <= end + _GAP_BYTES and stop - first <= _REQUEST_BYTES
+            if near or source.only_whole:
                 start, stop = first, max(stop, end)
                 requests.pop()
         request_of[place] = len(requests)

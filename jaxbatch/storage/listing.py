@@ -4,6 +4,7 @@ import collections
 import glob
 import itertools
 import os
+import re
 import stat
 import unicodedata
 from collections import deque
@@ -66,7 +67,9 @@ def find_files(
         if not is_url(path) and os.path.isfile(path):
             return [find_file(path)]
         listing, named = _list([path], storage_options)
-        wanted = [f for f in listing.files if named or f.name.lower().endswith(suffixes or "")]
+        wanted = [
+            f for f in listing.files if f.path in named or f.name.lower().endswith(suffixes or "")
+        ]
         if not wanted:
             kind = f"{arguments.listed(suffixes)} " if suffixes else ""
             raise DataError(f"{shown(path)!r} has no {kind}files. Check the path.")
@@ -113,7 +116,7 @@ def portable_name(name: str) -> str:
 
 def _text(path: StrPath) -> str:
     if not isinstance(path, str | bytes | os.PathLike):
-        raise TypeError(f"A path must be a str or a PathLike, but this one is {path!r}.")
+        raise TypeError(f"A path must be a str or a PathLike, but one is a {type(path).__name__}.")
     # A `UPath` holds a URL, and gives it only to `str`.
     text = str(path) if is_url(str(path)) else os.fsdecode(path)
     if text.startswith("file://"):
@@ -131,8 +134,8 @@ def spelled_out(paths: Paths) -> list[str]:
     return [p for text in texts for p in ([text] if os.path.exists(text) else expand_ranges(text))]
 
 
-def _list(paths: list[str], options: StorageOptions) -> tuple[Listing, bool]:
-    """Also says whether the first path names files, rather than a folder."""
+def _list(paths: list[str], options: StorageOptions) -> tuple[Listing, set[str]]:
+    """Also returns the paths that were named or matched, rather than found in a folder."""
     urls = [path for path in paths if is_url(path)]
     if urls and len(urls) < len(paths):
         raise DataError(f"{shown(urls[0])!r} is listed with local paths. Give only one kind.")
@@ -141,20 +144,23 @@ def _list(paths: list[str], options: StorageOptions) -> tuple[Listing, bool]:
         for url, part in zip(urls, found, strict=True):
             if not part.files:
                 raise DataError(f"{shown(url)!r} does not exist, or has no files. Check the URL.")
-        return _list_remote(found), found[0].folder != shown(urls[0]).rstrip("/")
+        named = {file.path for part in found if not part.is_folder for file in part.files}
+        return _list_remote(found), named
     matches, folders = set(), []
     for path in paths:
         matched = [] if os.path.exists(path) else glob.glob(path, recursive=True)
-        matches |= {_absolute(match) for match in matched or [path]}
         while matched and not os.path.isdir(path or os.curdir):
             path = os.path.dirname(path)
         folder = _absolute(path or os.curdir)
+        below = (os.path.relpath(match, path or os.curdir) for match in matched)
+        kept = (n for n in below if not _CLUTTER.intersection(n.lower().split(os.sep)))
+        matches |= {_absolute(os.path.join(folder, n)) for n in kept} if matched else {folder}
         folders.append(folder if os.path.isdir(folder) else os.path.dirname(folder))
     try:
         root = os.path.commonpath([*folders, *matches])
     except ValueError:  # They lie on two drives, so each name begins with its drive.
         root = ""
-    return _walk(root, sorted(matches, key=portable_name)), not os.path.isdir(paths[0])
+    return _walk(root, sorted(matches, key=portable_name)), matches
 
 
 def _list_remote(found: list[remote_listing.Found]) -> Listing:
@@ -167,7 +173,7 @@ def _list_remote(found: list[remote_listing.Found]) -> Listing:
                 skipped[file.path] = "hidden"
             else:
                 name = unicodedata.normalize("NFC", file.path[len(root) :].lstrip("/"))
-                real = file.key if part.is_file and file.location != file.path else file.path
+                real = file.key  # two URLs may differ only in their query
                 files[file.location, file.path] = File(
                     name, file.path, file.size, real, False, file
                 )
@@ -181,6 +187,8 @@ def is_hidden(name: str) -> bool:
 
 def _absolute(path: str) -> str:
     if not os.path.exists(path):
+        if re.match(r"[a-z][a-z0-9]+:[/\\]", path):  # not shown, since it may hold secrets
+            raise DataError("A URL has lost a slash, as it does in a Path. Give it as a str.")
         raise DataError(
             f"{path!r} does not exist (the working folder is {os.getcwd()!r}). Check the path."
         )

@@ -4,9 +4,12 @@ A client's own errors quote URLs, headers and keys. So none of them is shown or 
 type and the status are passed on.
 """
 
+import contextlib
 import datetime
 import os
 import random
+import re
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -16,7 +19,7 @@ from jaxbatch.extras import extra
 from jaxbatch.storage import web
 from jaxbatch.storage.parallel import check_wanted, pause
 from jaxbatch.storage.stamps import Stamp, changed
-from jaxbatch.storage.urls import is_http, is_url, shown
+from jaxbatch.storage.urls import is_http, shown
 
 T = TypeVar("T")
 StorageOptions = Mapping[str, Any] | None
@@ -29,7 +32,9 @@ _VERSION_KEYS = (
     *("ETag", "etag", "generation", "blob_id", "sha"),
     *("Last-Modified", "LastModified", "last_modified", "mtime", "created"),
 )
-UNVERSIONED = "unversioned "
+# Other file systems that are not asynchronous, such as FTP's, have one connection or file position.
+_THREAD_SAFE = {"hf", "memory"}
+_turn = threading.RLock()
 _jitter = random.SystemRandom()  # leaves the global generator, which users seed, alone
 
 
@@ -39,6 +44,11 @@ class Store:
     def __init__(self, url: str, options: StorageOptions) -> None:
         if not isinstance(options, Mapping | None):
             raise TypeError(f"storage_options must be a dict, not a {type(options).__name__}.")
+        if "::" in url.partition("://")[0] or re.search(r"::[a-z0-9]+://", url):
+            raise DataError(
+                f"{shown(url)!r} is a chain of URLs. Name the file itself: jaxbatch has its own "
+                "cache, and jb.Tars reads archives."
+            )
         self._url, self._options = url, dict(options or {})
         self.is_http = is_http(url)
         self._connection: tuple[int, Any, str] | None = None
@@ -47,22 +57,27 @@ class Store:
         return Store, (self._url, self._options)
 
     @property
-    def system(self) -> Any:
-        """The fsspec file system."""
-        return self._connect()[1]
-
-    @property
     def location(self) -> str:
         """What the file system calls the URL."""
         return self._connect()[2]
 
+    def call(self, name: str, request: Callable[[Any], T]) -> T:
+        """Returns what `request` does with the fsspec file system. `name` is for messages."""
+        system = self._connect()[1]
+        safe = system.async_impl or self._url.partition("://")[0] in _THREAD_SAFE
+        with contextlib.nullcontext() if safe else _turn:
+            return _retrying(name, lambda: request(system))
+
     def info(self, location: str, name: str) -> dict[str, Any]:
-        """Asks for an object's `size`, `type` and version. `name` is for messages."""
-        system = self.system
-        if self.is_http:
-            return retrying(name, lambda: web.info(system, location))
-        system.invalidate_cache(location)
-        return retrying(name, lambda: system.info(location))
+        """Asks for an object's `size`, `type` and version."""
+
+        def ask(system: Any) -> dict[str, Any]:
+            if self.is_http:
+                return web.info(system, location)
+            system.invalidate_cache(location)
+            return system.info(location)
+
+        return self.call(name, ask)
 
     def check(self, location: str, name: str, stamp: Stamp) -> None:
         """Raises unless the object still has this stamp."""
@@ -70,20 +85,19 @@ class Store:
 
     def fetch(self, location: str, name: str, stamp: Stamp, start: int, stop: int) -> bytes:
         """Returns a range of an object. Unless the store `is_http`, `check` it afterwards."""
-        system = self.system
 
-        def attempt() -> bytes:
+        def attempt(system: Any) -> bytes:
             if self.is_http:
                 data, info = web.get(system, location, start, stop)
                 _compare(name, info, stamp)
             else:
-                data = system.cat_file(location, start, stop)
+                data = system.cat_file(location, start=start, end=stop)
             if len(data) != stop - start:
                 self.check(location, name, stamp)
                 raise web.BadReply
             return data
 
-        return retrying(name, attempt)
+        return self.call(name, attempt)
 
     def _connect(self) -> tuple[int, Any, str]:
         if self._connection is None or self._connection[0] != os.getpid():
@@ -95,14 +109,12 @@ class Store:
         with extra("remote", f"Reading {name!r}"):
             import fsspec
         try:
-            for link in name.split("::"):
-                if is_url(link):
-                    fsspec.get_filesystem_class(link.partition("://")[0])
+            fsspec.get_filesystem_class(name.partition("://")[0].lower())
         except ImportError as error:  # fsspec names the package, such as s3fs
             raise ImportError(f"Reading {name!r} needs another package: {error}") from None
         except ValueError:
             raise DataError(f"fsspec knows no such store as {name!r}. Check its scheme.") from None
-        return retrying(name, lambda: fsspec.core.url_to_fs(self._url, **self._options))
+        return _retrying(name, lambda: fsspec.core.url_to_fs(self._url, **self._options))
 
 
 class NotFound(SourceError):
@@ -115,10 +127,10 @@ def stamp_of(info: Mapping[str, Any]) -> Stamp:
         if info.get(key):
             return Stamp(int(info["size"]), f"{key} {_version(info[key])}")
     # Nothing would show a change between runs, so no other run may use what this one caches.
-    return Stamp(int(info["size"]), UNVERSIONED + os.urandom(8).hex())
+    return Stamp(int(info["size"]), f"unversioned {os.urandom(8).hex()}")
 
 
-def retrying(name: str, call: Callable[[], T]) -> T:
+def _retrying(name: str, call: Callable[[], T]) -> T:
     """Returns `call()`, which is tried again after ever longer pauses while its faults may pass."""
     patience = float(os.environ.get("JAXBATCH_RETRY_SECONDS", RETRY_SECONDS))
     first_fault, wait, tries = None, _FIRST_PAUSE, 0
@@ -179,8 +191,7 @@ def _status(error: BaseException) -> int | None:
     for cause in _causes(error):
         reply = getattr(cause, "response", None)
         for status in (
-            getattr(cause, "status", None),
-            getattr(cause, "code", None),
+            getattr(cause, "status", None) or getattr(cause, "code", None),
             getattr(reply, "status_code", None),
             isinstance(reply, dict) and reply.get("ResponseMetadata", {}).get("HTTPStatusCode"),
         ):

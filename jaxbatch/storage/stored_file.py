@@ -34,6 +34,7 @@ class StoredFile:
     inode_changed: int = dataclasses.field(default=0, repr=False, compare=False)
     store: Store | None = dataclasses.field(default=None, repr=False, compare=False)
     location: str = dataclasses.field(default="", repr=False)  # in the store; may hold secrets
+    only_whole: bool = dataclasses.field(default=False, repr=False)  # its server ignores ranges
 
     @classmethod
     def local(cls, path: str, status: os.stat_result) -> "StoredFile":
@@ -108,7 +109,9 @@ def read_all(reads: Iterable[Read], cache: Cache | None = None, *, single: bool 
     cold, remote = [], []
     for file, buffer, spans in reads:
         if file.store is not None:
-            source = fetching.Object(file.store, file.location, file.path, file.stamp, file.key)
+            source = fetching.Object(
+                file.store, file.location, file.path, file.stamp, file.key, file.only_whole
+            )
             remote.append((source, buffer, list(spans)))
         elif rest := local.read(file.path, file.stamp, buffer, list(spans), wait=False):
             cold.append((file, buffer, rest))

@@ -6,9 +6,9 @@ import re
 from jaxbatch.errors import DataError
 
 _SCHEME = re.compile(r"(?:[a-z][a-z0-9+.-]*::)*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
-# A password may hold any character, so with one the login runs to the last "@". Without one it
-# ends at the first "/", since hf:// names a revision as "name@revision".
-_LOGIN = re.compile(r"(?<=://)(?:[^/:@]*:(?!\d+/).*@|[^/?]*@)")
+# A login ends before the first "/", since hf:// names a revision as "name@revision". But a password
+# may have been left unescaped, so what follows a ":" is taken for one unless it is a port.
+_LOGIN = re.compile(r"(?<=://)(?:[^/?#]*@|[^/:@\[]*:(?!\d+(?:[/?#]|$))[^@]*@)")
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 _MOST_NAMES = 10**6
 

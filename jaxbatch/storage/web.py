@@ -23,6 +23,10 @@ class BadReply(Exception):
     """A reply was short, or held other bytes than were asked for."""
 
 
+class CompressedInTransit(Exception):
+    """The server insists on compressing a file, so its ranges are not those of the file."""
+
+
 def info(system: Any, url: str) -> Info:
     """Returns a file's size and version. It uses GET, since a signed URL allows nothing else."""
     return _wait(system, _get(system, url, 0, 1, measure=True))[1]
@@ -56,9 +60,13 @@ async def _get(system: Any, url: str, start: int, stop: int, measure: bool) -> t
     async with session.get(system.encode_url(url), auto_decompress=False, **options) as reply:
         found = {key: reply.headers.get(key) for key in ("ETag", "Last-Modified")}
         found |= {"type": "file", "page": reply.content_type == "text/html"}
+        found["ignores ranges"] = reply.status == 200
         if measure and reply.status == 416:  # not even one byte
             return b"", found | {"size": 0}
         reply.raise_for_status()
+        encoded = reply.headers.get("Content-Encoding", "identity") != "identity"
+        if encoded and not found["page"] and not reply.url.path.endswith("gz"):
+            raise CompressedInTransit
         if reply.status == 206:
             given = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))
             if given is None or given[1] is None or int(given[1]) > start:
@@ -68,9 +76,12 @@ async def _get(system: Any, url: str, start: int, stop: int, measure: bool) -> t
             position, size = 0, reply.content_length
         count_all = measure and size is None and reply.status != 206
         pieces = []
-        async for piece in reply.content.iter_any():
-            pieces.append(piece[max(start - position, 0) : max(stop - position, 0)])
-            position += len(piece)
-            if position >= stop and not count_all:
-                break
+        try:
+            async for piece in reply.content.iter_any():
+                pieces.append(piece[max(start - position, 0) : max(stop - position, 0)])
+                position += len(piece)
+                if position >= stop and not count_all:
+                    break
+        except aiohttp.ClientPayloadError:  # its cause has a status that the server never sent
+            raise BadReply from None
         return b"".join(pieces), found | {"size": position if count_all else size}

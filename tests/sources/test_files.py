@@ -53,7 +53,7 @@ def test_folders_that_are_all_numbers_sort_by_value(tmp_path):
 
 def test_a_flat_folder_is_told_to_go_without_labels(tmp_path):
     write_files(tmp_path, {"a.jpg": b"x"})
-    with pytest.raises(jb.DataError, match="not in a class folder.*label=None"):
+    with pytest.raises(jb.DataError, match=r"not in a class folder.*label=None"):
         jb.Files(tmp_path)
     assert len(jb.Files(tmp_path, label=None)) == 1
 

@@ -20,6 +20,11 @@ def test_the_old_file_stands_until_the_new_one_is_whole(tmp_path, name):
     assert (seen, path.read_bytes(), os.listdir(tmp_path)) == ([b"old"], b"new", [name])
 
 
+def test_a_temporary_name_is_cut_between_characters(tmp_path):
+    with replacing(tmp_path / ("a" + "é" * 120)) as temporary:
+        assert os.fsencode(os.path.basename(temporary)).decode().startswith(".a" + "é" * 99 + ".")
+
+
 def test_ctrl_c_leaves_the_old_file_and_nothing_else(tmp_path):
     def interrupt():
         raise KeyboardInterrupt

@@ -4,7 +4,7 @@ import unicodedata
 import pytest
 
 import jaxbatch as jb
-from jaxbatch.storage.listing import list_files
+from jaxbatch.storage.listing import find_file, find_files, list_files
 from tests.helpers import write_files
 
 
@@ -73,3 +73,61 @@ def test_a_folder_that_cannot_be_listed_is_an_error(tmp_path, monkeypatch):
         os.chdir("d" * 250)
     with pytest.raises(jb.DataError, match="ddd' cannot be listed"):
         list_files(tmp_path)
+
+
+@pytest.fixture(params=["local", "http", "memory"])
+def root(request, web):
+    """The same files, as a path or a URL."""
+    names = ["s-09.tar", "s-10.tar", "S-11.TAR", "sub/a b.tar", "odd[1].tar", "notes.txt"]
+    files = {name: name.encode() for name in [*names, "__MACOSX/x.tar", ".hidden.tar"]}
+    write_files(web.folder / "data", files)
+    if request.param != "memory":
+        yield f"{web.url if request.param == 'http' else web.folder}/data"
+        return
+    memory = pytest.importorskip("fsspec").filesystem("memory")
+    memory.pipe({f"/data/{name}": content for name, content in files.items()})
+    yield "memory://data"
+    memory.rm("/data", recursive=True)
+
+
+@pytest.mark.parametrize(
+    ("paths", "expected"),
+    [
+        ([""], ["S-11.TAR", "odd[1].tar", "s-09.tar", "s-10.tar", "sub/a b.tar"]),
+        (["/s-10.tar", "/notes.txt", "/sub/"], ["s-10.tar", "notes.txt", "sub/a b.tar"]),
+        (["/s-{09..10}.tar"], ["s-09.tar", "s-10.tar"]),
+        (["/*.txt", "/odd[1].tar"], ["notes.txt", "odd[1].tar"]),
+        (["/**/*.tar"], ["odd[1].tar", "s-09.tar", "s-10.tar", "sub/a b.tar"]),
+    ],
+)
+def test_paths_name_the_same_files_on_every_store(root, paths, expected):
+    files = find_files([root + path for path in paths], suffixes=(".tar",))
+    assert [file.read().decode() for file in files] == expected
+    assert [file.path for file in files] == [f"{root}/{name}" for name in expected]
+
+
+def test_a_listing_is_the_same_on_every_store(root):
+    assert names(f"{root}/s*/*.tar") == ["sub/a b.tar"]
+    assert names([f"{root}/sub", f"{root}/notes.txt"]) == ["notes.txt", "sub/a b.tar"]
+    assert list_files(root).skipped[f"{root}/.hidden.tar"] == "hidden"
+
+
+def test_paths_that_name_nothing_or_a_file_twice(root):
+    for path in ("nothing", "*.zip", "s-{09..12}.tar", "s-{3..1}.tar", "s-{0..9999999999}.tar"):
+        with pytest.raises(jb.DataError, match=r"does not exist|from 1 to 1,000,000 files"):
+            find_files(f"{root}/{path}")
+    with pytest.raises(jb.DataError, match=r"data' has no '\.h5' files"):
+        find_files(root, suffixes=(".h5",))
+    with pytest.raises(jb.DataError, match="data' is not a file"):
+        find_file(root)
+    with pytest.raises(ValueError, match=r"s-09\.tar' twice"):
+        find_files([f"{root}/s-09.tar", f"{root}/s-*"])
+
+
+def test_roots_on_two_drives_are_named_in_full(tmp_path, monkeypatch):
+    def as_on_windows(paths):
+        raise ValueError("Paths don't have the same drive")
+
+    write_files(tmp_path, {"c/a": b"x", "d/a": b"x"})
+    monkeypatch.setattr(os.path, "commonpath", as_on_windows)
+    assert names([tmp_path / "d", tmp_path / "c"]) == [f"{tmp_path}/c/a", f"{tmp_path}/d/a"]

@@ -1,0 +1,221 @@
+import errno
+import os
+import pickle
+import shutil
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from jaxbatch.storage import cache as cache_module
+from jaxbatch.storage.cache import Cache
+from tests.helpers import DATA, python_command
+
+BLOCKS = np.random.default_rng(0).integers(2**15, size=(20, 64, 100), dtype=np.int16)
+BLOCK_BYTES = BLOCKS[0].nbytes + 256
+
+
+class Loads(list):
+    def __call__(self, block):
+        self.append(block)
+        return BLOCKS[block].copy()
+
+
+def take(cache, load, rows):
+    out = np.empty((len(rows), 100), np.int16)
+    cache.take(("blocks",), load, rows // 64, rows % 64, out)
+    np.testing.assert_array_equal(out, BLOCKS.reshape(-1, 100)[rows])
+
+
+def epoch(cache, load, rows=None):
+    rows = np.random.default_rng(len(load)).permutation(1280) if rows is None else rows
+    for batch in rows.reshape(-1, 16):
+        take(cache, load, batch)
+
+
+def entries(folder):
+    return sorted(folder.glob("*/*"))
+
+
+@pytest.mark.parametrize("budget", [0, 2**20])
+def test_a_key_is_loaded_once_whatever_the_threads(budget):
+    cache, loads = Cache(budget, False), Loads()
+
+    def slow():
+        time.sleep(0.2)
+        return loads(0)
+
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda _: cache.get(("a",), slow), range(4)))
+    assert loads == [0]
+    assert all(value is found[0] and not value.flags.writeable for value in found)
+
+
+def test_a_failed_load_is_tried_again():
+    cache = Cache(100_000, False)
+    for call in (lambda load: cache.get(("a",), load), lambda load: cache.whole("b", 60_000, load)):
+        with pytest.raises(ZeroDivisionError):
+            call(lambda: 1 / 0)
+        assert call(lambda: b"x") == b"x"
+
+
+def test_a_full_shuffle_loads_each_block_once_and_a_later_run_none(tmp_path):
+    cache, loads = Cache(2 * BLOCK_BYTES, tmp_path), Loads()
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda _: epoch(cache, loads), range(2)))
+    assert BLOCK_BYTES < cache.nbytes <= 2 * BLOCK_BYTES
+    assert len(pickle.dumps(cache)) < 300
+    epoch(pickle.loads(pickle.dumps(cache)), loads)
+    assert sorted(loads) == list(range(20))
+
+
+def test_single_rows_hit_as_often_as_they_fit():
+    cache, loads, rng = Cache(10 * BLOCK_BYTES, False), Loads(), np.random.default_rng(0)
+    for block in np.concatenate([rng.permutation(20) for _ in range(4)]).tolist():
+        cache.get((block,), lambda block=block: loads(block), single=True)
+    assert len(loads) == 20 + 3 * 10
+
+
+def test_thrashing_warns_once_and_shuffling_by_blocks_does_not():
+    cache, loads, rng = Cache(4 * BLOCK_BYTES, False), Loads(), np.random.default_rng(0)
+    for _ in range(6):
+        epoch(cache, loads, rng.permuted(np.arange(1280).reshape(-1, 4 * 64), axis=1))
+    assert len(loads) == 6 * 20
+    with pytest.warns(UserWarning, match=r"order=jb\.BlockShuffle\(\)") as caught:
+        epoch(Cache(4 * BLOCK_BYTES, False), loads)
+    assert len(caught) == 1
+
+
+def test_a_whole_array_takes_its_room_for_good(monkeypatch):
+    cache = Cache(3 * BLOCK_BYTES, False)
+    epoch(cache, Loads(), np.arange(1280))
+    whole = cache.whole("all", 2 * BLOCK_BYTES, list)
+    epoch(cache, Loads(), np.arange(1280))
+    assert cache.whole("all", 2 * BLOCK_BYTES, list) is whole is not None
+    assert (cache.whole("more", 2 * BLOCK_BYTES, list), cache.nbytes) == (None, 3 * BLOCK_BYTES)
+    monkeypatch.setattr(cache_module, "_processes", 1)
+    cache_module.share_between(3)
+    assert pickle.loads(pickle.dumps(cache)).budget == BLOCK_BYTES
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        b"",
+        bytes(range(256)) * 5000,
+        b"x" * 4092,
+        np.array(3.5),
+        np.zeros((0, 3), bool),
+        np.asfortranarray(BLOCKS[0]).astype(">i4"),
+        np.arange(5).astype(ml_dtypes.bfloat16),
+        np.array([(1, [2.0, 3.0])], [("a", "i1"), ("b", "f4", 2)]),
+    ],
+    ids=range(8),
+)
+def test_values_come_back_from_the_folder(tmp_path, value):
+    Cache(0, tmp_path).put(("a",), value, costly=True)
+    found = Cache(0, tmp_path).peek(("a",), costly=True)
+    assert type(found) is type(value)
+    assert found == value if isinstance(value, bytes) else np.array_equal(found, value)
+    assert getattr(found, "dtype", None) == getattr(value, "dtype", None)
+
+
+def test_an_entry_of_version_1_is_read(tmp_path):
+    Cache(0, tmp_path).put(("sample", 1), b"", costly=True)
+    shutil.copyfile(DATA / "cache_entry_v1", *entries(tmp_path))
+    assert Cache(0, tmp_path).peek(("sample", 1), costly=True).tolist() == list(range(2100))
+
+
+@pytest.mark.parametrize("damage", ["flip", "cut", "cut a page", "zeros", "swap", "empty"])
+def test_a_damaged_entry_is_loaded_again(tmp_path, damage):
+    cache, loads = Cache(0, tmp_path), Loads()
+    take(cache, loads, np.array([0, 64]))
+    data, other = (entry.read_bytes() for entry in entries(tmp_path))
+    flipped = data[:5000] + bytes([data[5000] ^ 1]) + data[5001:]
+    damaged = {"flip": flipped, "cut": data[:-1], "cut a page": data[:8192], "swap": other}
+    entries(tmp_path)[0].write_bytes((damaged | {"zeros": bytes(len(data)), "empty": b""})[damage])
+    assert sum(cache.peek(("blocks", n), costly=True) is None for n in range(2)) == 1
+    for _ in range(2):
+        epoch(cache, loads, np.arange(128))
+    assert len(loads) == 3
+
+
+def test_the_folder_is_private(tmp_path):
+    take(Cache(0, tmp_path), Loads(), np.array([0]))
+    (entry,) = entries(tmp_path)
+    assert (entry.stat().st_mode & 0o77, entry.parent.stat().st_mode & 0o77) == (0, 0)
+    entry.parent.chmod(0o777)
+    with pytest.warns(UserWarning, match=r"other users can write.*cache_dir=False"):
+        take(Cache(0, tmp_path), loads := Loads(), np.array([0]))
+    assert loads == [0]
+
+
+@pytest.mark.parametrize("limit", ["setting", "free space"])
+def test_the_folder_is_bounded(tmp_path, monkeypatch, limit):
+    def taken():
+        return sum(entry.stat().st_size for entry in entries(tmp_path))
+
+    if limit == "setting":
+        monkeypatch.setenv("JAXBATCH_CACHE_DIR_BYTES", "100000")
+    else:
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=200_000 - taken()))
+    cache = Cache(0, tmp_path)
+    epoch(cache, Loads(), np.arange(1280))
+    assert 50_000 < taken() <= 100_000
+    assert cache.peek(("blocks", 19), costly=True) is not None
+
+
+def test_a_full_disk_or_a_removed_folder_only_costs_time(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    cache, loads = Cache(0, tmp_path / "c"), Loads()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", full)
+        take(cache, loads, np.array([0]))
+    assert entries(tmp_path / "c") == []
+    take(cache, loads, np.array([0]))
+    shutil.rmtree(tmp_path / "c")
+    for _ in range(4):
+        take(cache, loads, np.array([0]))
+    assert len(loads) == 4
+
+
+def test_processes_share_the_folder_and_may_be_killed(tmp_path):
+    code = f"""
+        import itertools, numpy as np
+        from jaxbatch.storage.cache import Cache
+        cache = Cache(0, {str(tmp_path)!r})
+        for turn in itertools.count():
+            cache.put((turn % 4,), np.full(100_000, turn % 4), costly=True)
+            if turn == 3:
+                print(flush=True)
+    """
+    cache, command = Cache(0, tmp_path), python_command(code)
+    writers = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(2)]
+    try:
+        assert all(writer.stdout.readline() for writer in writers)
+        for turn in range(100):
+            assert (cache.peek((turn % 4,), costly=True) == turn % 4).all()
+    finally:
+        for writer in writers:
+            writer.kill()
+            writer.communicate()
+    left = entries(tmp_path)[0].with_name("abandoned.tmp")
+    left.touch()
+    os.utime(left, (0, 0))
+    cache.put(("another",), b"", costly=True)
+    assert not left.exists()
+    assert all((cache.peek((n,), costly=True) == n).all() for n in range(4))
+
+
+def test_bad_settings(monkeypatch):
+    with pytest.raises(TypeError, match="cache_dir must be a path, None or False, but it is True"):
+        Cache(0, True)
+    monkeypatch.setenv("JAXBATCH_CACHE_DIR_BYTES", "5G")
+    with pytest.raises(ValueError, match="JAXBATCH_CACHE_DIR_BYTES must be a whole number"):
+        Cache()
