@@ -62,6 +62,7 @@ class EncodedField:
         field: The field's name. By default it is the only one of bytes that `recognizes` accepts.
         result: The name of the decoded field, which takes its place.
         recognizes: Tells from a file's bytes whether it is of the kind to decode.
+        suffixes: Those of such files. In a tar, each row may have another of them.
 
     Attributes:
         name: The field. A Hugging Face column `audio` has `audio/bytes`, and `audio/path` for the
@@ -74,28 +75,29 @@ class EncodedField:
         field: str | None,
         result: str,
         recognizes: Callable[[bytes], bool],
+        suffixes: Collection[str] = (),
     ) -> None:
-        self._inner, self._result = inner, result
+        self._inner = inner
         rows = first_results(lambda row: inner[row], probe_rows(len(inner)))
         names = list(rows[0])
         if field is None:
-            field = _choose(rows, result, recognizes)
-        elif f"{field}/bytes" in names:
-            field = f"{field}/bytes"
-        self.name = arguments.choice("field", field, names)
+            encoded = _choose(rows, result, recognizes, suffixes)
+        else:
+            encoded = [f"{field}/bytes" if f"{field}/bytes" in names else field]
+        self.name = arguments.choice("field", encoded[0], names)
         if result in names and result != self.name:
             raise ValueError(
                 f"The source already has a field {result!r}, which is the name of the decoded "
                 f"{self.name!r}. Rename it, or leave it out."
             )
         path = self.name.removesuffix("bytes") + "path"
-        self._holders = [self.name, *[path] * (self.name.endswith("/bytes") and path in names)]
-        self._others = frozenset(names) - {self.name}
-        self._of_files = self.name == "data" and STORED_FILE in self._probe_stored()
+        self._holders = encoded + [path] * (self.name.endswith("/bytes") and path in names)
+        self._others = frozenset(names) - set(encoded)
+        self._of_files = self.name == "data" and self._has_stored_files()
 
-    def files(self, request: Request) -> list[Encoded]:
-        """Returns each row's file. Those of a folder are not read yet."""
-        return self.files_and_others(request._replace(fields=frozenset()))[0]
+    def files(self, request: Request, read: bool = False) -> list[Encoded]:
+        """Returns each row's file. Those of a folder are left unread, unless asked to `read`."""
+        return self.files_and_others(request._replace(fields=frozenset()), read)[0]
 
     def others(self, request: Request) -> Fields:
         """Returns the wanted fields but the encoded one, for rows that need no decoding."""
@@ -103,9 +105,11 @@ class EncodedField:
         fields = self._inner.serve(request._replace(fields=wanted)) if wanted else {}
         return {name: values for name, values in fields.items() if name in self._others}
 
-    def files_and_others(self, request: Request) -> tuple[list[Encoded], Fields]:
+    def files_and_others(
+        self, request: Request, read: bool = False
+    ) -> tuple[list[Encoded], Fields]:
         """Does both in one read."""
-        holders = [STORED_FILE] if self._of_files else self._holders
+        holders = [STORED_FILE, *[self.name] * read] if self._of_files else self._holders
         fields = self._inner.serve(request._replace(fields=self._wanted(request).union(holders)))
         columns = zip(request.rows.tolist(), *(fields[name] for name in holders), strict=True)
         files = [self._file(row, values) for row, *values in columns]
@@ -114,17 +118,16 @@ class EncodedField:
     def _wanted(self, request: Request) -> frozenset[str]:
         return self._others if request.fields is None else self._others & request.fields
 
-    def _probe_stored(self) -> Fields:
-        def read(row: int) -> Fields:
-            return self._inner.serve(Request.of(np.array([row]), [STORED_FILE]))
+    def _has_stored_files(self) -> bool:
+        def has(row: int) -> bool:
+            return STORED_FILE in self._inner.serve(Request.of(np.array([row]), [STORED_FILE]))
 
-        found = first_results(read, probe_rows(len(self._inner)))
-        return found[0] if all(STORED_FILE in fields for fields in found) else {}
+        return all(first_results(has, probe_rows(len(self._inner))))
 
     def _file(self, row: int, values: Sequence[Any]) -> Encoded:
         value = next((value for value in values if value is not None), None)
         if isinstance(value, StoredFile):
-            return Encoded(repr(value.path), value)
+            return Encoded(repr(value.path), values[-1])
         name = self._inner.description.name_of(row)
         if isinstance(value, bytes | bytearray):
             return Encoded(name, bytes(value))
@@ -142,15 +145,24 @@ class EncodedField:
         return Encoded(repr(path), find_file(path))
 
 
-def _choose(rows: list[dict[str, Any]], result: str, recognizes: Callable[[bytes], bool]) -> str:
-    """Returns the field that holds files of the wanted kind."""
+def _choose(
+    rows: list[dict[str, Any]],
+    result: str,
+    recognizes: Callable[[bytes], bool],
+    suffixes: Collection[str],
+) -> list[str]:
+    """Returns the field that holds files of the wanted kind, and any that may stand in for it."""
     held = {name: [row[name] for row in rows if isinstance(row[name], bytes)] for name in rows[0]}
     encoded = [name for name, values in held.items() if values or name.endswith("/bytes")]
     known = [name for name in encoded if any(map(recognizes, held[name]))]
-    named = [name for name in encoded if name in (result, f"{result}/bytes")]
-    for choices in (known, encoded) if known else (named, encoded):
+    if known and all(sum(row[name] is not None for name in known) < 2 for row in rows):
+        # In a tar, some samples may have a .jpg and others a .png.
+        unseen = [name for name in held if all(row[name] is None for row in rows)]
+        return known + [name for name in unseen if f".{name.lower()}" in suffixes]
+    named = [name for name in known or encoded if name in (result, f"{result}/bytes")]
+    for choices in (named, known or encoded):
         if len(choices) == 1:
-            return choices[0]
+            return choices
     if encoded:
         raise ValueError(
             f"The {result} could be in any of {arguments.listed(known or encoded)}. Choose one "

@@ -1,0 +1,170 @@
+"""A source of decoded recordings, mono and at one rate."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxbatch import arguments
+from jaxbatch.cancellation import check_cancelled
+from jaxbatch.errors import DataError
+from jaxbatch.formats import audio
+from jaxbatch.formats.audio import Samples
+from jaxbatch.formats.audio_containers import is_audio
+from jaxbatch.formats.resampling import Blocks
+from jaxbatch.sources.audio_index import AudioIndex, files_of
+from jaxbatch.sources.base import DerivedSource
+from jaxbatch.sources.coercion import SourceLike
+from jaxbatch.sources.description import Description, with_time_axes
+from jaxbatch.sources.encoded import Encoded, EncodedField, source_or_folder
+from jaxbatch.sources.file_labels import Class, Label
+from jaxbatch.sources.fingerprints import digest, fingerprint_of
+from jaxbatch.sources.protocol import Fields
+from jaxbatch.sources.ragged import Deferred
+from jaxbatch.sources.request import Request
+from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
+from jaxbatch.storage.listing import Paths, StorageOptions
+
+SUFFIXES = (
+    *(".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".aifc", ".sph"),
+    # These cannot be decoded. They count as bad rows, or a class could go missing unnoticed.
+    *(".m4a", ".aac", ".wma", ".amr"),
+)
+
+
+class Audio(DerivedSource):
+    """WAV, FLAC, Ogg, MP3, AIFF and SPHERE files, at any rate and with any number of channels.
+
+    The variable-length field `audio`, mono `float32[T]` at `rate`, takes the place of the encoded
+    one. A folder also gives `label` and the host field `name`. It needs the `audio` extra.
+
+    Args:
+        source: A folder, glob pattern or URL, or any source with a field of encoded files or of
+            their local paths, such as `Files`, `Tars` or `Table`.
+        rate: Samples a second.
+        field: The encoded field, if the source has several that could be meant.
+        label, classes, cache_dir, storage_options: For a folder, as in `Files`.
+        cache_bytes: How many bytes of decoded samples are kept in memory.
+
+    >>> import soundfile
+    >>> soundfile.write("quiet.flac", np.zeros((44_100, 2)), 44_100)
+    >>> source = Audio("quiet.flac", 16_000, label=None)
+    >>> source.lengths.tolist(), source[0]["audio"].dtype
+    ([16000], dtype('float32'))
+    """
+
+    def __init__(
+        self,
+        source: SourceLike | Paths,
+        rate: int,
+        *,
+        field: str | None = None,
+        label: Label | None = "folder",
+        classes: Sequence[Class] | None = None,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
+        cache_dir: CacheDir = None,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        self.rate = arguments.integer("rate, in Hz,", rate, audio.MIN_RATE, audio.MAX_RATE)
+        audio.libraries()
+        self._cache = Cache(cache_bytes, False)
+        self._inner = source_or_folder(
+            source,
+            SUFFIXES,
+            label=label,
+            classes=classes,
+            cache_bytes=0,  # the memory is for decoded samples; remote files go to `cache_dir`
+            cache_dir=cache_dir,
+            storage_options=storage_options,
+        )
+        self._field = EncodedField(self._inner, field, "audio", is_audio, SUFFIXES)
+        self._index = AudioIndex(self._inner, self._field, self.rate)
+
+    @property
+    def source(self) -> Any:
+        """The source of the encoded files. For a folder it is a `Files`."""
+        return self._inner.original
+
+    @property
+    def skipped(self) -> Mapping[str, str]:
+        """The reason for each path in the folder that was left out."""
+        return getattr(self.source, "skipped", {})
+
+    def header(self, row: int) -> audio.Header:
+        """Returns the `rate`, `channels`, `frames` and `seconds` of a row's file."""
+        row = arguments.integer("row", row, 0, len(self) - 1)
+        if row in self._index.faults:
+            raise DataError(self._index.faults[row])
+        return self._index.header(row)
+
+    def fetch(self, request: Request) -> Fields:
+        """Decodes nothing yet, since the loader may want only a crop."""
+        if not request.wants("audio"):
+            return self._field.others(request)
+        rows = request.rows.tolist()
+        clips = [Blocks(self.header(row), self.rate) for row in rows]
+        # After `map_rows`, a row may hold another file each epoch.
+        cache = Cache(0, False) if self._inner.description.random_stages else self._cache
+        missing = [
+            at
+            for at, (row, clip) in enumerate(zip(rows, clips, strict=True))
+            if any(cache.peek((row, number)) is None for number in range(clip.count))
+        ]
+        if len(missing) == len(rows):
+            found, fields = files_of(self._field, request)
+        else:
+            fields = self._field.others(request)
+            some = request.take(np.array(missing, np.int64))._replace(fields=frozenset())
+            found = files_of(self._field, some)[0] if missing else []
+        files = dict(zip(missing, found, strict=True))
+
+        def load(at: int, start: int, count: int) -> Samples:
+            return self._samples(rows[at], clips[at], files.get(at), cache, start, count)
+
+        lengths = self._index.lengths[request.rows].astype(np.int64)
+        return {"audio": Deferred(load, lengths, (None,), np.dtype(np.float32)), **fields}
+
+    def describe(self) -> Description:
+        """Keeps all that is known of the other fields, and their lengths beside the audio's."""
+        inner, field, lengths = self._inner.description, self._field.name, self._index.lengths
+        description = dataclasses.replace(
+            inner,
+            kind="Audio",
+            runs=lambda key: None if key in ("audio", field) else inner.runs(key),
+            fingerprint=lambda: digest([fingerprint_of(inner), field, self.rate, lengths]),
+            faults=self._index.faults,
+            bottleneck="latency" if inner.bottleneck == "latency" else "cpu",
+            takes_turns=False,
+            exact=False,
+        )
+        axes, width = {"audio": 0, **inner.time_axes}, inner.width
+        if width is None:
+            known = {"audio": lengths, **(inner.lengths or {})}
+            return with_time_axes(description, axes, known, None, inner.fill)
+        # Lengths are known for all fields or for none.
+        widths = dict(width) if isinstance(width, Mapping) else dict.fromkeys(axes, width)
+        widths["audio"] = max(int(lengths.max()), 1)
+        return with_time_axes(description, axes, None, widths, inner.fill)
+
+    def _samples(
+        self, row: int, clip: Blocks, file: Encoded | None, cache: Cache, start: int, count: int
+    ) -> Samples:
+        """Joins the blocks that hold these samples. A row with no `file` is all in the cache."""
+        check_cancelled()
+        stop, header = min(start + count, clip.length), self._index.header(row)
+        if stop <= start:
+            return np.zeros(0, np.float32)
+        wanted = range(start // clip.size, (stop - 1) // clip.size + 1)
+        blocks = {number: cache.peek((row, number)) for number in wanted}
+        if missing := [number for number, block in blocks.items() if block is None]:
+            assert file is not None
+            if not header.seekable and cache.nbytes + 4 * clip.length <= cache.budget:
+                missing = list(range(clip.count))  # It is all decoded anyway.
+            first, last = clip.frames_for(missing[0], missing[-1])
+            decoded = audio.decode(file.name, file.content, header, first, last)
+            for number in missing:
+                blocks[number] = clip.block(number, decoded, first)
+                cache.put((row, number), blocks[number], single=True)
+        offset = wanted.start * clip.size
+        return np.concatenate([blocks[number] for number in wanted])[start - offset : stop - offset]
