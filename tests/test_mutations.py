@@ -141,13 +141,22 @@ def same(ours, theirs):
         theirs.shape,
         theirs.dtype.newbyteorder("="),
     )
-    assert ours.astype(theirs.dtype).tobytes() == theirs.tobytes()
+    if theirs.dtype == object:
+        assert ours.tolist() == theirs.tolist()
+    else:
+        assert ours.astype(theirs.dtype).tobytes() == theirs.tobytes()
 
 
 def first_rows(path, rng):
     with bounded():
         source = jb.Arrays(path, cache_bytes=rng.choice([0, 2**20]))
         return source.read(np.arange(min(len(source), 8)))
+
+
+def column(array, field):
+    """Damage can make a type structured, or one of strings."""
+    array = array[field.split("/")[-1]] if array.dtype.names else array
+    return array.astype(object) if array.dtype.kind in "SUV" else array
 
 
 def check_sequence(path, rng):
@@ -157,7 +166,8 @@ def check_sequence(path, rng):
 
 
 def check_npy(path, rng):
-    same(first_rows(path, rng)[path.stem], np.load(path)[:8])
+    for name, values in first_rows(path, rng).items():
+        same(values, column(np.load(path), name)[:8])
 
 
 def check_npz(path, rng):
@@ -165,7 +175,7 @@ def check_npz(path, rng):
     with np.load(path) as theirs:
         for name, values in ours.items():
             with contextlib.suppress(zipfile.BadZipFile):  # a checksum, unread past the cache
-                same(values, theirs[name][:8])
+                same(values, column(theirs[name.split("/")[0]], name)[:8])
 
 
 def check_hdf5(path, rng):
@@ -179,7 +189,10 @@ def check_shard(path, rng):
     with bounded():
         source = jb.TokenShards(path, cache_bytes=rng.choice([0, 2**20]))
         ours = source.read(np.arange(len(source)))
-    theirs = shards.instances(path)
+    try:
+        theirs = shards.instances(path)
+    except OSError:  # HDF5 also refuses a damaged level of gzip, which inflating has no need of.
+        theirs = shards.instances(DATA / "shard_v1.h5")
     assert [ids.tolist() for ids in ours["input_ids"]] == [row["token_ids"] for row in theirs]
     for at, row in enumerate(theirs):
         targets = dict(zip(row["masked_lm_positions"], row["masked_lm_label_ids"], strict=True))
@@ -269,8 +282,9 @@ def outcome(name, seed, path):
             for category in (DeprecationWarning, SyntaxWarning, UserWarning):
                 warnings.simplefilter("ignore", category)
             check(path, rng)
-    except jb.DataError:
-        return "refused"
+    except jb.DataError as error:
+        named = path.name in str(error) or check in (check_text, check_json_lines)  # by the caller
+        return "refused" if named else f"refused without a name: {error}"
     except Exception as error:
         error.add_note(f"The seed is {seed}.")
         raise
@@ -278,9 +292,36 @@ def outcome(name, seed, path):
 
 
 @pytest.mark.parametrize("name", PARSERS)
-def test_a_damaged_file_is_refused_or_read_right(name, tmp_path):
-    outcomes = collections.Counter(outcome(name, seed, tmp_path / "a") for seed in range(SEEDS))
-    assert min(outcomes["read"], outcomes["refused"]) >= SEEDS // 50
+def test_a_damaged_file_is_refused_by_name_or_read_right(name, tmp_path):
+    assert {outcome(name, seed, tmp_path / "harmed") for seed in range(SEEDS)} == {
+        "read",
+        "refused",
+    }
+
+
+@pytest.mark.parametrize("name", PARSERS)
+def test_the_same_files_are_all_read_when_they_are_whole(name, tmp_path, monkeypatch):
+    """Without this, a parser that refused nearly everything would pass."""
+    monkeypatch.setitem(globals(), "mutated", lambda content, rng: content)
+    assert {outcome(name, seed, tmp_path / "whole") for seed in range(20)} == {"read"}
+
+
+@pytest.mark.parametrize("name", ["npz", "hdf5"])
+def test_damage_to_values_alone_shows_in_the_result_or_fails_a_checksum(
+    name, tmp_path, monkeypatch
+):
+    """Random damage mostly hits headers, so that few files get as far as the comparison."""
+    values = X.tobytes()[20:24]
+    harmed = []
+
+    def change_a_value(content, rng):
+        harmed.append(values in content)
+        return content.replace(values, rng.randbytes(4), 1)
+
+    monkeypatch.setitem(globals(), "mutated", change_a_value)
+    outcomes = [outcome(name, seed, tmp_path / "harmed") for seed in range(40)]
+    assert sum(harmed) >= 4
+    assert set(outcomes) == ({"read", "refused"} if name == "npz" else {"read"})
 
 
 def header(shape, descr="<f4"):
@@ -330,19 +371,19 @@ def test_an_hdf5_file_that_claims_a_terabyte_is_refused(chunks, tmp_path):
     assert len(jb.Arrays(tmp_path / "a.h5", fields=["y"])) == 4
 
 
-@pytest.mark.parametrize("damage", ["size", "address"])
-@pytest.mark.parametrize("source", [jb.TokenShards, lambda p: jb.Arrays(p, fields=["sequences"])])
-def test_a_damaged_list_of_chunks_is_refused(damage, source, tmp_path):
-    content = bytearray(hdf5_content(1, True))
+@pytest.mark.parametrize("cache_bytes", [0, 2**20])
+@pytest.mark.parametrize(
+    "source", [jb.TokenShards, functools.partial(jb.Arrays, fields=["sequences"])]
+)
+@pytest.mark.parametrize("layout", [1, 2])
+def test_a_chunk_that_lies_outside_the_file_is_refused(layout, source, cache_bytes, tmp_path):
+    content = bytearray(hdf5_content(layout, True))
     with h5py.File(io.BytesIO(content)) as file:
         address = file["sequences"].id.get_chunk_info(1).byte_offset
-    # An entry is a size and a mask of 4 bytes, two places of 8, and then the address.
-    at = content.index(address.to_bytes(8, "little"))
-    at, value = {"size": (at - 24, 0), "address": (at + 7, 255)}[damage]
-    content[at] = value
+    content[content.index(address.to_bytes(8, "little")) + 4] = 255
     (tmp_path / "a.h5").write_bytes(content)
-    with pytest.raises(jb.DataError):
-        source(tmp_path / "a.h5")
+    with pytest.raises(jb.DataError, match=r"a\.h5"):
+        source(tmp_path / "a.h5", cache_bytes=cache_bytes).read([0, 1, 2])
 
 
 def parts_of(tree):

@@ -1,4 +1,4 @@
-"""Arrays in `.npy` and `.npz` files. Pickled content is never loaded."""
+"""Arrays in `.npy` files. Pickled content is never loaded."""
 
 import contextlib
 import functools
@@ -6,25 +6,24 @@ import io
 import lzma
 import math
 import os
-import shutil
 import struct
 import sys
-import tempfile
-import threading
 import tokenize
-import weakref
 import zipfile
 import zlib
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
 import numpy as np
-from jaxtyping import Integer, Shaped
 from numpy.lib import format as npy_format
 
 from jaxbatch.errors import DataError
-from jaxbatch.formats.stored import StoredArray
+from jaxbatch.formats.byte_ranges import Blocks, ByteRanges, bytes_in, room_for
+from jaxbatch.formats.decoding import columns_of, restored_dtype, with_plain_type
+from jaxbatch.formats.stored import Counts, RawArray, Reading, StoredArray
 from jaxbatch.storage import spans
+from jaxbatch.storage.cache import Cache
+from jaxbatch.storage.stored_file import Read, StoredFile
 
 # What NumPy's header parser and `zipfile` raise on damaged input.
 _DAMAGE = (
@@ -41,9 +40,9 @@ _DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
 )
-_COPY_BYTES = 2**22
 _MAX_HEADER_BYTES = 10_000  # NumPy's own limit
-_MAX_DEFLATE_RATIO = 1_032  # the most that the method can achieve
+# A block of an array in Fortran order takes a read for each value of a row.
+_BLOCK_BYTES, _LARGEST_BLOCK_BYTES, _LEAST_READ_BYTES = 2**20, 2**26, 512
 
 
 class Header(NamedTuple):
@@ -57,22 +56,22 @@ class Header(NamedTuple):
 
 def header_of(path: str) -> Header:
     """Reads only the header."""
-    with spans.opened(path) as file, _intact(path):
-        return _read_header(file, os.fstat(file.fileno()).st_size)
+    with spans.opened(path) as file, intact(path):
+        return read_header(file, os.fstat(file.fileno()).st_size)
 
 
 def claimed_shape(path: str) -> tuple[int, ...]:
     """Returns the shape in the header of a file that may be cut short, or `()` if it has none."""
     with contextlib.suppress(*_DAMAGE), open(path, "rb") as file:
-        return _read_header(file, sys.maxsize).shape
+        return read_header(file, sys.maxsize).shape
     return ()
 
 
 def load(path: str) -> np.ndarray:
     """Like `np.load`, but it never parses the same header twice."""
     with spans.opened(path) as file:
-        with _intact(path):
-            shape, fortran, dtype, offset = _read_header(file, os.fstat(file.fileno()).st_size)
+        with intact(path):
+            shape, fortran, dtype, offset = read_header(file, os.fstat(file.fileno()).st_size)
         if dtype.hasobject:
             raise DataError(f"{path!r} holds pickled Python objects. Save it as numbers.")
         values = np.empty(math.prod(shape), dtype)
@@ -80,114 +79,64 @@ def load(path: str) -> np.ndarray:
     return values.reshape(shape, order="F" if fortran else "C")
 
 
-def open_npy(path: str) -> dict[str, StoredArray]:
-    """Returns the file's one array, under the file's name without its extension."""
-    with _intact(path), open(path, "rb") as file:
-        name = os.path.splitext(os.path.basename(path))[0]
-        return {name: _Npy(path, file, os.path.getsize(path))}
+def open_npy(file: StoredFile, cache: Cache) -> dict[str, StoredArray]:
+    """Returns the file's columns, or its one array under the file's name without its extension."""
+    with intact(file.path), file.open(cache) as stream:
+        header = read_header(stream, file.size)
+    name = "" if header.dtype.names else os.path.splitext(os.path.basename(file.path))[0]
+    return NpyArray(file, header).fields(name)
 
 
-def open_npz(path: str) -> dict[str, StoredArray]:
-    """Returns the archive's arrays by name."""
-    arrays: dict[str, StoredArray] = {}
-    with _intact(path), zipfile.ZipFile(path) as archive:
-        for member in archive.infolist():
-            name, extension = os.path.splitext(member.filename)
-            if extension == ".npy" and not os.path.basename(name).startswith("._"):
-                with archive.open(member) as file:
-                    arrays[name] = _Member(path, file, member)
-    return arrays
+class NpyArray(RawArray):
+    """An array whose bytes lie one after another in a file, from `header.offset` on."""
+
+    def __init__(self, file: StoredFile, header: Header) -> None:
+        super().__init__(file.path, header.shape, header.dtype)
+        self.file, self.offset, self.is_remote = file, header.offset, file.is_remote
+        # With one long axis, the two orders are the same.
+        self.fortran = header.fortran and sum(size > 1 for size in header.shape) > 1
+        if self.fortran and self.row_bytes:
+            rows = max(_BLOCK_BYTES // self.row_bytes, _LEAST_READ_BYTES // self.dtype.itemsize)
+            self.block_rows = max(min(rows, _LARGEST_BLOCK_BYTES // self.row_bytes), 1)
+
+    def fields(self, name: str) -> dict[str, StoredArray]:
+        """Returns the array as a field, or as one for each of its columns."""
+        if self.dtype.hasobject:
+            return {name: StoredArray(self, self.shape, np.dtype(object), pickled=True)}
+        columns = columns_of(name, StoredArray.of(self))
+        return {name: with_plain_type(column) for name, column in columns.items()}
+
+    def stretches(self, starts: Counts, counts: Counts, reading: Reading) -> np.ndarray:
+        out, ranges = room_for(self, starts, counts)
+        if not self.fortran:
+            self.fill(out, ranges, reading)
+        elif self.block_rows:  # Each row is spread over the whole array, so blocks are cached.
+            key, size = ("npy rows 1", self.offset), self.block_rows * self.row_bytes
+            load = functools.partial(self._block, self.block_rows, reading.cache)
+            Blocks([self.file], key, size, load).read(ranges, out, reading.cache)
+        return out
+
+    def load(self, cache: Cache) -> np.ndarray:
+        return self._block(self.shape[0], cache, 0) if self.fortran else super().load(cache)
+
+    def fill(self, out: np.ndarray, ranges: ByteRanges, reading: Reading) -> None:
+        """Reads ranges of the array's bytes, in the order that they are stored in."""
+        reading.pending.append(Read(self.file, bytes_in(out).data, ranges.spans(self.offset)))
+
+    def _block(self, size: int, cache: Cache, block: int) -> np.ndarray:
+        """Reads a block of `size` rows of an array in Fortran order."""
+        start, rows, item = block * size, self.shape[0], self.dtype.itemsize
+        count = min(size, rows - start)
+        out = np.empty((*self.shape[:0:-1], count), self.dtype)
+        offsets = (np.arange(self.row_bytes // item) * rows + start) * item
+        ranges = ByteRanges.end_to_end(offsets, np.full(len(offsets), count * item))
+        with Reading(cache) as reading:
+            self.fill(out, ranges, reading)
+        return np.ascontiguousarray(out.T)
 
 
-class _Npy(StoredArray):
-    """An array whose bytes lie one after another in a file."""
-
-    def __init__(self, path: str, file: IO[bytes], size: int) -> None:
-        shape, self._fortran, dtype, self._offset = _read_header(file, size)
-        super().__init__(path, shape, dtype)
-
-    def load(self) -> np.ndarray:
-        with _intact(self.path), self._stream() as file:
-            return np.asarray(npy_format.read_array(file, allow_pickle=False), order="C")
-
-    def _stream(self) -> contextlib.AbstractContextManager[IO[bytes]]:
-        return open(self.path, "rb")
-
-    def _raw(self) -> contextlib.AbstractContextManager[io.FileIO]:
-        return spans.opened(self.path)
-
-    def _read(self, rows: Integer[np.ndarray, " n"]) -> Shaped[np.ndarray, "n ..."]:
-        with self._raw() as file:
-            if self._fortran:  # each row is spread over the whole file
-                whole = np.memmap(file, self.dtype, "r", self._offset, self.shape, order="F")
-                return np.array(whole[rows])
-            out = np.empty((len(rows), *self.shape[1:]), self.dtype)
-            buffer = out.reshape(-1).view(np.uint8).data
-            size = self.nbytes // self.shape[0]
-            starts, stops = (np.array(ends, np.int64) for ends in spans.consecutive(rows))
-            offsets = self._offset + rows[starts] * size
-            parts = spans.spans_of(offsets, starts * size, (stops - starts) * size)
-            spans.fill(self.path, file.fileno(), buffer, parts)
-            return out
-
-
-class _Member(_Npy):
-    """An array in a zip archive. To read single rows, a compressed one is inflated to disk."""
-
-    def __init__(self, path: str, file: IO[bytes], member: zipfile.ZipInfo) -> None:
-        ratio = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _MAX_DEFLATE_RATIO}
-        most = min(member.compress_size, os.path.getsize(path))
-        if member.file_size > most * ratio.get(member.compress_type, member.file_size):
-            raise ValueError(f"{member.filename!r} claims {member.file_size:,} bytes in {most:,}")
-        super().__init__(path, file, member.file_size)
-        self._member = member
-        self._inflated: io.FileIO | None = None
-        self._lock = threading.Lock()
-
-    def prepare(self) -> None:
-        if self._member.compress_type != zipfile.ZIP_STORED:
-            self._inflated = self._inflate()
-            return
-        with _intact(self.path), open(self.path, "rb") as file:
-            # The data follow a 30-byte header that ends with the sizes of two fields after it.
-            file.seek(self._member.header_offset)
-            name_size, extra_size = struct.unpack("<26xHH", file.read(30))
-            self._offset += file.tell() + name_size + extra_size
-
-    def _inflate(self) -> io.FileIO:
-        folder, size = tempfile.gettempdir(), self._member.file_size
-        if size > shutil.disk_usage(folder).free:
-            raise DataError(
-                f"{self._member.filename!r} in {self.path!r} inflates to {size:,} bytes, more than "
-                f"is free in {folder!r}. Point TMPDIR at a larger disk, or save it uncompressed."
-            )
-        inflated = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        weakref.finalize(self, inflated.close)
-        with self._stream() as file:
-            while True:
-                with _intact(self.path):  # not around the write: a full disk is no damage
-                    piece = memoryview(file.read(_COPY_BYTES))
-                if not piece:
-                    return inflated
-                while piece:
-                    piece = piece[inflated.write(piece) :]
-
-    @contextlib.contextmanager
-    def _stream(self) -> Iterator[IO[bytes]]:
-        with zipfile.ZipFile(self.path) as archive, archive.open(self._member) as file:
-            yield file
-
-    @contextlib.contextmanager
-    def _raw(self) -> Iterator[io.FileIO]:
-        if self._inflated is None:
-            with super()._raw() as file:
-                yield file
-        else:
-            with self._lock:  # all threads share this file's position
-                yield self._inflated
-
-
-def _read_header(file: IO[bytes], size: int) -> Header:
+def read_header(file: IO[bytes], size: int) -> Header:
+    """Reads the header at the start of a stream of `size` bytes, within an `intact` block."""
     if not size:
         raise ValueError("it is empty")
     version = npy_format.read_magic(file)
@@ -197,7 +146,7 @@ def _read_header(file: IO[bytes], size: int) -> Header:
     length = int.from_bytes(prefix, "little")
     if length > _MAX_HEADER_BYTES:
         raise ValueError(f"its header claims {length:,} bytes")
-    header = _parse_header(prefix + file.read(length), version == (1, 0))
+    header = _parse_header(prefix + file.read(length), version[0])
     shape, _, dtype, offset = header
     needed, found = math.prod(shape) * dtype.itemsize, size - offset
     if min(shape, default=0) < 0 or (needed > found and not dtype.hasobject):
@@ -206,22 +155,29 @@ def _read_header(file: IO[bytes], size: int) -> Header:
 
 
 @functools.lru_cache(maxsize=4096)
-def _parse_header(text: bytes, old: bool) -> Header:
-    # Version 3 differs from 2 only in how it spells the names of structured fields.
-    read = npy_format.read_array_header_1_0 if old else npy_format.read_array_header_2_0
+def _parse_header(text: bytes, version: int) -> Header:
+    offset = npy_format.MAGIC_LEN + len(text)
+    if version == 3:  # It differs from 2 only in spelling the names of columns in UTF-8.
+        escaped = text[4:].decode().encode("ascii", "backslashreplace")
+        length = int.from_bytes(text[:4], "little") + len(escaped) - len(text[4:])
+        text = length.to_bytes(4, "little") + escaped
+    read = npy_format.read_array_header_1_0 if version == 1 else npy_format.read_array_header_2_0
     shape, fortran, dtype = read(io.BytesIO(text))
     if dtype.shape or not dtype.itemsize:
         raise ValueError(f"no array has the type {dtype}")
     # This takes no memory, and refuses a shape that not even an empty array can have.
     size = min(dtype.itemsize, 32)
     np.ndarray(shape, f"V{size}", bytes(size), strides=[0] * len(shape))
-    return Header(shape, fortran, dtype, npy_format.MAGIC_LEN + len(text))
+    return Header(shape, fortran, restored_dtype(dtype), offset)
 
 
 @contextlib.contextmanager
-def _intact(path: str) -> Iterator[None]:
+def intact(path: str) -> Iterator[None]:
+    """Turns a parser's errors in the block into a `DataError`."""
     try:
         yield
+    except DataError:
+        raise
     except _DAMAGE as error:
         raise DataError(
             f"{path!r} is truncated or damaged: {error}. Download or save it again."

@@ -1,6 +1,6 @@
 """Opens and checks one token shard, of any format version."""
 
-import os
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import h5py
@@ -9,10 +9,15 @@ from jaxtyping import Bool, Int32, Int64, Integer
 
 from jaxbatch.errors import DataError
 from jaxbatch.formats import hdf5, shard_format
-from jaxbatch.formats.hdf5_column import Column
+from jaxbatch.formats.array_files import as_stored
+from jaxbatch.formats.hdf5_dataset import Hdf5Array
+from jaxbatch.formats.hdf5_links import member_of
 from jaxbatch.formats.shard_format import MAX_ID
+from jaxbatch.formats.stored import Reading, unchanged
+from jaxbatch.offsets import part_of
 from jaxbatch.permutation import MAX_SIZE
-from jaxbatch.storage import stamps
+from jaxbatch.storage.cache import Cache
+from jaxbatch.storage.stored_file import StoredFile
 
 _BLOCK = 2**20
 
@@ -30,6 +35,7 @@ class ShardReader:
     """The index of a shard's instances, in memory, and a way to read their tokens.
 
     Attributes:
+        files: The shard, and all the files that its links lead to.
         lengths: Each instance's tokens.
         segment_a_lengths: Where its token type 1 begins.
         target_counts: Its masked positions.
@@ -37,41 +43,65 @@ class ShardReader:
         largest_target: The largest original id at a masked position, or -1.
     """
 
-    def __init__(self, path: str) -> None:
-        self.path, self._stamp = path, stamps.stamp(path)
+    def __init__(self, path: str | StoredFile, cache: Cache | None = None) -> None:
+        stored = as_stored(path)
+        self.path = stored.path
         try:
-            with hdf5.opened(path) as file:
-                self._open(file)
+            with unchanged([stored]), hdf5.opened(stored, cache) as file:
+                found = {name: _dataset(stored, file, name) for name in _names(file)}
+                arrays = {name: Hdf5Array(stored, name, found[name]) for name in found}
+                self.files = tuple({f.path: f for a in arrays.values() for f in a.files}.values())
+                with unchanged(self.files):
+                    self._read_index(*found.values())
+                self._ids = arrays[shard_format.SEQUENCES]
+                self._positions = arrays[shard_format.MASKED_LM_POSITIONS]
+                self._labels = arrays[shard_format.MASKED_LM_LABEL_IDS]
         except _Malformed as problem:
-            raise DataError(f"{path!r} is not a usable token shard: {problem}.") from None
+            raise DataError(f"{self.path!r} is not a usable token shard: {problem}.") from None
 
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def read(self, rows: Integer[np.ndarray, " n"]) -> Instances:
-        """Reads these instances. The targets of a bad one are left out."""
-        stamps.check_unchanged(self.path, self._stamp)
+    @property
+    def is_compressed(self) -> bool:
+        """Whether reading one instance inflates others too."""
+        return self._ids.block_rows is not None
+
+    def block_rows(self) -> Int64[np.ndarray, " blocks"]:
+        """Returns how many instances begin in each block of tokens."""
+        blocks = self._starts // (self._ids.block_rows or _BLOCK)
+        firsts = np.flatnonzero(np.diff(blocks, prepend=-1))
+        return np.diff(firsts, append=len(self))
+
+    def start_read(
+        self, rows: Integer[np.ndarray, " n"], reading: Reading
+    ) -> Callable[[], Instances]:
+        """Adds these instances to `reading`. Returns what gives them, once that has ended."""
         lengths, counts = (a[rows].astype(np.int64) for a in (self.lengths, self.target_counts))
-        ids = self._ids.read(self._starts[rows], lengths)
-        positions = self._positions.read(self._target_starts[rows], counts).astype(np.int64)
-        labels = self._labels.read(self._target_starts[rows], counts)
-        ends, owners = np.cumsum(lengths), np.arange(len(rows)).repeat(counts)
-        bad = np.zeros(len(rows), bool)
+        ids = self._ids.stretches(self._starts[rows], lengths, reading)
+        positions = self._positions.stretches(self._target_starts[rows], counts, reading)
+        labels = self._labels.stretches(self._target_starts[rows], counts, reading)
+        return lambda: self._checked(ids, lengths, positions.astype(np.int64), labels, counts)
+
+    def _checked(
+        self,
+        ids: Integer[np.ndarray, " tokens"],
+        lengths: Int64[np.ndarray, " n"],
+        positions: Int64[np.ndarray, " targets"],
+        labels: Integer[np.ndarray, " targets"],
+        counts: Int64[np.ndarray, " n"],
+    ) -> Instances:
+        """Finds the bad instances, and leaves out their targets."""
+        ends, owners = np.cumsum(lengths), np.arange(len(lengths)).repeat(counts)
+        bad = np.zeros(len(lengths), bool)
         bad[owners[(positions < 0) | (positions >= lengths[owners]) | _outside(labels)]] = True
         if self.wide_ids:
-            bad[np.searchsorted(ends, np.flatnonzero(_outside(ids)), "right")] = True
+            bad[part_of(ends - lengths, np.flatnonzero(_outside(ids)))] = True
         kept = ~bad[owners] if bad.any() else slice(None)
         return Instances(ids, ((ends - lengths)[owners] + positions)[kept], labels[kept], bad)
 
-    def _open(self, file: h5py.File) -> None:
-        version = np.asarray(file.attrs.get(shard_format.VERSION_ATTRIBUTE, 0)).tolist()
-        if version not in range(shard_format.VERSION + 1):
-            raise _Malformed(
-                f"it has format version {version!r}, and this jaxbatch reads up to version "
-                f"{shard_format.VERSION}. Upgrade jaxbatch"
-            )
-        found = {name: _dataset(file, name) for name in shard_format.DATASETS}
-        ids, offsets, firsts, positions, labels, target_offsets = found.values()
+    def _read_index(self, *datasets: h5py.Dataset) -> None:
+        ids, offsets, firsts, positions, labels, target_offsets = datasets
         for one, other in ((offsets, firsts), (offsets, target_offsets), (positions, labels)):
             if len(one) != len(other):
                 raise _Malformed(
@@ -86,22 +116,25 @@ class ShardReader:
         blocks = (labels[at : at + _BLOCK] for at in range(0, len(labels), _BLOCK))
         self.largest_target = max((int(block.max()) for block in blocks), default=-1)
         self.wide_ids = bool(len(ids)) and not np.can_cast(ids.dtype, np.uint16)
-        self._ids, self._positions, self._labels = (
-            Column(self.path, name, found[name])
-            for name in (
-                shard_format.SEQUENCES,
-                shard_format.MASKED_LM_POSITIONS,
-                shard_format.MASKED_LM_LABEL_IDS,
-            )
-        )
 
 
 class _Malformed(Exception):
     """Not a `ValueError`, which would be taken for one of h5py's."""
 
 
-def _dataset(file: h5py.File, name: str) -> h5py.Dataset:
-    dataset = file.get(name)
+def _names(file: h5py.File) -> Iterable[str]:
+    """Returns the datasets that a shard of the file's version has."""
+    version = np.asarray(file.attrs.get(shard_format.VERSION_ATTRIBUTE, 0)).tolist()
+    if version not in range(shard_format.VERSION + 1):
+        raise _Malformed(
+            f"it has format version {version!r}, and this jaxbatch reads up to version "
+            f"{shard_format.VERSION}. Upgrade jaxbatch"
+        )
+    return shard_format.DATASETS
+
+
+def _dataset(stored: StoredFile, file: h5py.File, name: str) -> h5py.Dataset:
+    dataset = member_of(stored, file, name)
     if not isinstance(dataset, h5py.Dataset):
         raise _Malformed(f"it has no dataset {name!r}. Write it with jb.ShardWriter")
     tail = (2,) if name.endswith("offsets") else ()
@@ -112,13 +145,8 @@ def _dataset(file: h5py.File, name: str) -> h5py.Dataset:
             f"{name!r} is {dataset.dtype} of shape {dataset.shape}, but should be integers of "
             f"shape {'(N, 2)' if tail else '(N,)'}. Write it with jb.ShardWriter"
         )
-    for source in dataset.virtual_sources() if dataset.is_virtual else ():
-        beside = os.path.join(os.path.dirname(dataset.file.filename), source.file_name)
-        if not (os.path.exists(beside) or os.path.exists(source.file_name)):
-            raise _Malformed(f"{name!r} lies in {source.file_name!r}, which is missing. Restore it")
     if dataset.size and not hdf5.written(dataset):
         raise _Malformed(f"{name!r} has parts that were never written. Write it again")
-    hdf5.check_chunks(dataset)
     if tail and len(dataset) > MAX_SIZE:
         raise _Malformed(f"it has {len(dataset):,} instances, and the limit is {MAX_SIZE:,}")
     return dataset

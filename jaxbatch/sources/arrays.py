@@ -1,139 +1,181 @@
-"""A source over named arrays, in memory or in a file."""
+"""A source over named arrays, in memory or in files."""
 
+import dataclasses
+import functools
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import h5py
 import numpy as np
 
-from jaxbatch import arguments
-from jaxbatch.errors import DataError
-from jaxbatch.formats import hdf5
-from jaxbatch.formats.array_files import open_arrays
-from jaxbatch.formats.stored import StoredArray
-from jaxbatch.sources.access import as_array, check_numeric, row_count, spread
+from jaxbatch.formats.array_files import as_stored, named_files
+from jaxbatch.sources.access import row_count, spread
+from jaxbatch.sources.array_columns import bottleneck_of, load_columns, read_columns
+from jaxbatch.sources.array_fields import chosen_names, dict_columns, file_columns
+from jaxbatch.sources.base import BaseSource
+from jaxbatch.sources.description import Description
 from jaxbatch.sources.fingerprints import digest
 from jaxbatch.sources.gathering import gather
-from jaxbatch.sources.protocol import DEFAULT_CACHE_BYTES, Fields, Rows
+from jaxbatch.sources.lengths import Lengths, as_given, lengths_by_field
+from jaxbatch.sources.protocol import Fields, Rows
+from jaxbatch.sources.ragged import Listed
+from jaxbatch.sources.request import Request
 from jaxbatch.sources.runs import Runs, check_key_shape, check_plannable, column_runs
-from jaxbatch.storage.listing import StrPath
+from jaxbatch.sources.scanning import Scan
+from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
+from jaxbatch.storage.listing import Paths, StorageOptions
 
+_SUFFIXES = (".npy", ".npz", ".h5", ".hdf5", ".nc", ".mat")
 # A field's fingerprint covers this many windows of rows, which is all of it up to 64 MiB.
 _WINDOWS, _WINDOW_BYTES = 64, 2**20
+_SAMPLED_ROWS = 256  # or else this many rows, if they have no fixed size
 
 
-class Arrays:
+class Arrays(BaseSource):
     """Arrays whose first axis counts the same rows.
 
     Args:
-        data: An `.npy`, `.npz` or HDF5 file, or a dict of arrays, which are not copied. The one
-            field of an `.npy` file is named after the file: `images` for `images.npy`.
+        data: A dict of arrays, which are not copied, or `.npy`, `.npz` or HDF5 files: a path, a
+            URL, a glob pattern or a list of these. Each file's rows follow the last one's. The
+            field of an `.npy` file is named after it: `images` for `images.npy`, and for
+            `images_0.npy` with `images_1.npy`.
         fields: The names to keep, by default all. A dict such as `{"x": "x_train"}` renames too.
-        cache_bytes: A file's arrays are loaded, smallest first, while they fit in this many
-            bytes. The rest stay on disk, where a compressed `.npz` member is first inflated into
-            a temporary file.
+        cache_bytes: Arrays in files are loaded, smallest first, while they fit in this many bytes.
+            The rest are read as needed, and what is left of it keeps their latest blocks.
+        cache_dir: The folder that keeps inflated and remote blocks, or `False` for none.
+        storage_options: Passed to fsspec for a URL.
 
-    >>> Arrays({"x": [10, 20, 30]}).read(np.array([2, 0]))
+    >>> Arrays({"x": [10, 20, 30]}).read([2, 0])
     {'x': array([30, 10])}
     """
 
-    thread_safe = True
-
     def __init__(
         self,
-        data: StrPath | Mapping[str, Any],
+        data: Paths | Mapping[Any, Any],
         *,
         fields: Sequence[str] | Mapping[str, str] | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
+        cache_dir: CacheDir = None,
+        storage_options: StorageOptions = None,
     ) -> None:
-        budget = arguments.integer("cache_bytes", cache_bytes, 0)
-        if fields is not None and not isinstance(fields, Mapping):
-            fields = {name: name for name in arguments.distinct("fields", fields)}
-        wanted = None if fields is None else arguments.distinct("fields", fields.values())
-        self._columns: dict[str, Any]
+        self._cache, names = Cache(cache_bytes, cache_dir), chosen_names(fields)
         if isinstance(data, Mapping):
-            self._columns = {new: _column(old, data[old]) for new, old in _names(data, fields)}
-            _check(self._columns)
-        elif isinstance(data, str | os.PathLike):
-            stored = open_arrays(data, wanted)
-            try:
-                self._columns = {new: stored[old] for new, old in _names(stored, fields)}
-                _check(self._columns)
-            except (TypeError, ValueError) as error:
-                raise DataError(f"In {os.fspath(data)!r}: {error}") from None
+            self._columns = dict_columns(data, names)
+        elif isinstance(data, str | os.PathLike | Iterable) and not hasattr(data, "shape"):
+            files = named_files(data, storage_options, _SUFFIXES, "array file")
+            self._columns = file_columns([*map(as_stored, files)], names, self._cache)
         else:
-            raise TypeError(f"Arrays takes a path or a dict, but it got a {type(data).__name__}.")
+            raise TypeError(f"Arrays takes paths or a dict, but it got a {type(data).__name__}.")
         row_count(self)
-        for name, column in sorted(self._columns.items(), key=lambda item: item[1].nbytes):
-            if isinstance(column, StoredArray) and column.nbytes <= budget:
-                self._columns[name] = column.load()
-                budget -= column.nbytes
-            elif isinstance(column, StoredArray):
-                column.prepare()
+        self.time_axes = {n: 0 for n, c in self._columns.items() if c.item_dtype is not None}
+        loaded = self._loaded()
+        for name in self._columns.keys() - loaded.keys():
+            for part in self._columns[name].parts:
+                part.raw.prepare(self._cache)
 
     def __len__(self) -> int:
-        return int(next(iter(self._columns.values())).shape[0])
+        return next(iter(self._columns.values())).shape[0]
 
-    def read(self, rows: Rows) -> Fields:
-        """Returns the given rows of every field."""
-        return {name: _take(column, rows) for name, column in self._columns.items()}
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        return {name: state[name] for name in state.keys() - {"lengths", "_load_plan"}}
+
+    @functools.cached_property
+    def lengths(self) -> Lengths | dict[str, Lengths] | None:
+        """Each row's length in the variable-length fields, by field if they differ."""
+        if not self.time_axes:
+            raise AttributeError("This Arrays has no variable-length field, and so no lengths.")
+        found = {name: np.concatenate(list(self._scan_lengths(name))) for name in self.time_axes}
+        return as_given(lengths_by_field(found, found, len(self)))
+
+    def describe(self) -> Description:
+        """Takes the stored blocks of the largest field, and what the slowest read waits for."""
+        batched = [column for column in self._columns.values() if not column.is_host_field]
+        largest = max(batched or self._columns.values(), key=lambda column: column.nbytes or 0)
+        loaded = self._loaded()
+        raws = [part.raw for c in batched if c.name not in loaded for part in c.parts]
+        remote, inflates = any(raw.is_remote for raw in raws), any(raw.block_rows for raw in raws)
+        return dataclasses.replace(
+            super().describe(),
+            block_rows=largest.block_rows(),
+            bottleneck=bottleneck_of(remote=remote, inflates=inflates),
+        )
+
+    def fetch(self, request: Request) -> Fields:
+        """Returns the rows of the fields that are wanted."""
+        fields: Fields = self._take([n for n in self._columns if request.wants(n)], request.rows)
+        for name, values in fields.items():
+            column = self._columns[name]
+            fields[name] = column.check_present(request.rows, values)
+            if column.item_dtype is not None:
+                arrays = [row.astype(column.item_dtype) for row in values]
+                fields[name] = Listed(name, arrays, 0)
+        return fields
 
     def runs(self, key: str) -> Runs | None:
         """Returns the field `key` without reading the others."""
         if key not in self._columns:
             return None
-        check_key_shape(key, self._columns[key].shape[1:])
+        column = self._columns[key]
+        check_key_shape(key, (None,) if key in self.time_axes else column.shape[1:])
         check_plannable(len(self))
-        return column_runs(key, _take(self._columns[key], np.arange(len(self))))
+        rows = np.arange(len(self))
+        return column_runs(key, column.check_present(rows, self._take([key], rows)[key]))
 
     def fingerprint(self) -> str:
         """Depends on names, shapes and values, and not on where or how they are stored."""
-        return digest(part for name in sorted(self._columns) for part in self._describe(name))
+        return digest(part for name in sorted(self._columns) for part in self._sample(name))
 
-    def _describe(self, name: str) -> Iterator[object]:
+    def _take(self, names: Sequence[str], rows: Rows) -> dict[str, np.ndarray]:
+        loaded = self._loaded()
+        others = {name: self._columns[name] for name in names if name not in loaded}
+        read = read_columns(others, rows, self._cache) if others else {}
+        return {name: read[name] if name in read else gather(loaded[name], rows) for name in names}
+
+    @functools.cached_property
+    def _load_plan(self) -> dict[str, int]:
+        """The bytes of each field that is to be loaded. Those that go into batches come first."""
+        left, plan = self._cache.budget, {}
+        for column in sorted(
+            self._columns.values(), key=lambda c: (c.is_host_field, c.nbytes or 0)
+        ):
+            # A column of a table is cut out of the whole table.
+            stored = max(part.raw.nbytes or 0 for part in column.parts)
+            if column.nbytes is not None and max(column.nbytes, stored) <= left:
+                plan[column.name] = column.nbytes
+                left -= column.nbytes
+        return plan
+
+    def _loaded(self) -> dict[str, np.ndarray]:
+        def load() -> dict[str, np.ndarray]:
+            return load_columns({name: self._columns[name] for name in plan}, self._cache)
+
+        plan = self._load_plan
+        return (plan and self._cache.whole("arrays", sum(plan.values()), load)) or {}
+
+    def _scan_lengths(self, name: str) -> Iterator[np.ndarray]:
+        """HDF5 tells a row's length only by reading the row."""
+        for rows in (scan := Scan(range(len(self)))):
+            fields = self.fetch(Request.of(rows, [name]))
+            scan.note(fields)
+            yield fields[name].lengths
+
+    def _sample(self, name: str) -> Iterator[object]:
         column = self._columns[name]
         yield [name, column.shape]
+        if column.dtype.hasobject:
+            values = self._take([name], spread(len(self), _SAMPLED_ROWS))[name]
+            yield from values if name in self.time_axes else map(_text_of, values.flat)
+            return
         row_bytes = math.prod(column.shape[1:]) * column.dtype.itemsize
         size = min(-(-_WINDOW_BYTES // max(row_bytes, 1)), len(self))
         for start in spread(len(self) - size + 1, min(_WINDOWS, -(-len(self) // size))):
-            yield _take(column, np.arange(start, start + size))
+            yield np.asarray(self._take([name], np.arange(start, start + size))[name])
 
 
-def _names(data: Mapping[str, Any], fields: Mapping[str, str] | None) -> list[tuple[str, str]]:
-    """Returns each field's name, and its name in `data`."""
-    names = list((fields or {name: name for name in data}).items())
-    if not names:
-        raise ValueError("There are no arrays. A source needs at least one.")
-    for name, old in names:
-        if not isinstance(name, str):
-            raise TypeError(f"A field's name must be a str, but one is {name!r}.")
-        arguments.choice("field", old, data.keys())
-    return names
-
-
-def _column(name: str, value: Any) -> Any:
-    return value if isinstance(value, h5py.Dataset) else as_array(name, value)
-
-
-def _check(columns: Mapping[str, Any]) -> None:
-    for name, column in columns.items():
-        check_numeric(name, column.dtype)
-        if not column.shape:
-            raise ValueError(
-                f"Field {name!r} is a single value, not one for each row. "
-                "Leave it out with fields=[...]."
-            )
-    if len({column.shape[0] for column in columns.values()}) > 1:
-        lengths = ", ".join(f"{name!r} has {c.shape[0]:,}" for name, c in columns.items())
-        raise ValueError(
-            f"All fields must have the same number of rows, but {lengths}. "
-            "Make them the same length, or choose among them with fields=[...]."
-        )
-
-
-def _take(column: Any, rows: Rows) -> np.ndarray:
-    if isinstance(column, h5py.Dataset):
-        return hdf5.take(column, rows)
-    return column[rows] if isinstance(column, StoredArray) else gather(column, rows)
+def _text_of(value: object) -> str:
+    """Another object's `repr` may hold its address, which differs from run to run."""
+    if isinstance(value, str | bytes):
+        return str(value) if isinstance(value, str) else value.hex()
+    return type(value).__name__

@@ -1,27 +1,54 @@
 """A variable-length source over HDF5 token shards."""
 
-import glob
-import os
-from collections.abc import Iterable, Sequence
+import dataclasses
+import functools
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Int64
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
+from jaxbatch.formats.array_files import as_stored, named_files
 from jaxbatch.formats.shard_reader import ShardReader
+from jaxbatch.formats.stored import Reading, for_each
+from jaxbatch.offsets import Offsets
 from jaxbatch.progress import Progress
+from jaxbatch.sources.array_columns import bottleneck_of
+from jaxbatch.sources.base import BaseSource
+from jaxbatch.sources.description import Description
 from jaxbatch.sources.fingerprints import digest
-from jaxbatch.sources.protocol import DEFAULT_CACHE_BYTES, Fields, Rows
+from jaxbatch.sources.lengths import Lengths
+from jaxbatch.sources.protocol import Fields, Rows
 from jaxbatch.sources.ragged import Flat
-from jaxbatch.storage import spans
-from jaxbatch.storage.listing import StrPath, portable_name
+from jaxbatch.sources.request import Request
+from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
+from jaxbatch.storage.listing import Paths, StorageOptions
+from jaxbatch.storage.stored_file import StoredFile
 
+_SUFFIXES = (".h5", ".hdf5")
 _LOAD_TOKENS = 2**22
 _SPARE_TOKENS = 2**13  # these let the last row be copied as a window of the batch's width
 
 
-class TokenShards:
+class _Index(NamedTuple):
+    """What is known of every instance without its tokens."""
+
+    shards: list[ShardReader]
+    lengths: Lengths
+    segment_a_lengths: Lengths
+
+
+class _Tokens(NamedTuple):
+    """The fields of some instances, end to end."""
+
+    values: dict[str, np.ndarray]
+    starts: Int64[np.ndarray, " n"]
+    bad: Bool[np.ndarray, " n"]
+
+
+class TokenShards(BaseSource):
     """The instances of one or more shards, as `ShardWriter` and the legacy code write them.
 
     The fields are `input_ids`, `segment_a_length` and, if any instance has masked positions,
@@ -30,124 +57,153 @@ class TokenShards:
 
     Args:
         paths: A file, a glob pattern, a folder with `.h5` files directly in it, or a list of
-            these. The files of a pattern or a folder are taken in order of name.
-        cache_bytes: If all tokens fit in this many bytes, they are loaded. Otherwise each batch is
-            read from disk.
+            these, local or URLs. The files of a pattern or a folder are taken in order of name.
+        cache_bytes: If all tokens fit in this many bytes, they are loaded. Otherwise they are read
+            as needed, and this much is kept of the latest inflated and remote blocks.
+        cache_dir: The folder that keeps such blocks, or `False` for none.
+        storage_options: Passed to fsspec for a URL.
 
     Attributes:
         files: The path of each shard.
-        lengths: Each instance's tokens.
 
     >>> jb.Loader(TokenShards("tokens.h5"), 8, buckets=[32])[0]["input_ids"].dtype
     dtype('uint16')
     """
 
-    thread_safe = True
-
     def __init__(
-        self, paths: StrPath | Iterable[StrPath], *, cache_bytes: int = DEFAULT_CACHE_BYTES
+        self,
+        paths: Paths,
+        *,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
+        cache_dir: CacheDir = None,
+        storage_options: StorageOptions = None,
     ) -> None:
-        budget = arguments.integer("cache_bytes", cache_bytes, 0)
-        self.files = shard_paths(paths)
-        self._shards = shards = [ShardReader(path) for path in Progress(self.files, desc="Opening")]
-        self._firsts = np.cumsum([0, *map(len, shards)])
+        self._cache = Cache(cache_bytes, cache_dir)
+        self._stored = [*map(as_stored, named_files(paths, storage_options, _SUFFIXES, "shard"))]
+        self.files = tuple(file.path for file in self._stored)
+        self._remote = any(file.is_remote for file in self._stored)
+        shards = self._open(Progress(self._stored, desc="Opening"))
+        self._linked = [file for shard in shards for file in shard.files if not file.is_remote]
+        self._offsets = Offsets([len(shard) for shard in shards])
         if not len(self):
             raise DataError(f"There are no instances in {arguments.listed(self.files)}.")
-        self.lengths = np.concatenate([shard.lengths for shard in shards])
-        self._first_segments = np.concatenate([shard.segment_a_lengths for shard in shards])
         self._dtypes = {"input_ids": np.dtype("i4" if any(s.wide_ids for s in shards) else "u2")}
         if (largest := max(shard.largest_target for shard in shards)) >= 0:
             self._dtypes["mlm_targets"] = np.dtype("u2" if largest < 2**16 - 1 else "u4")
         self.time_axes = dict.fromkeys(self._dtypes, 0)
-        self._cache: dict[str, np.ndarray] | None = None
+        self._index = _index_of(shards)
         tokens = int(self.lengths.sum(dtype=np.int64))
-        if tokens * sum(d.itemsize for d in self._dtypes.values()) + 9 * len(self) <= budget:
-            self._load()
+        self._nbytes = tokens * sum(d.itemsize for d in self._dtypes.values()) + 9 * len(self)
+        self._loaded()
 
     def __len__(self) -> int:
-        return int(self._firsts[-1])
+        return self._offsets.total
 
-    def read(self, rows: Rows) -> Fields:
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_index"}
+
+    @property
+    def lengths(self) -> Lengths:
+        """Each instance's tokens."""
+        return self._index.lengths
+
+    def describe(self) -> Description:
+        """Adds the blocks of compressed shards, and what a read waits for."""
+        shards = self._index.shards
+        compressed = any(shard.is_compressed for shard in shards)
+        waits = self._loaded() is None
+        return dataclasses.replace(
+            super().describe(),
+            block_rows=np.concatenate([s.block_rows() for s in shards]) if compressed else None,
+            bottleneck=bottleneck_of(remote=waits and self._remote, inflates=waits and compressed),
+        )
+
+    def fetch(self, request: Request) -> Fields:
         """Returns the given instances, unpadded."""
-        lengths = self.lengths[rows].astype(np.int64)
-        if self._cache is not None:
-            values, starts, bad = self._cache, self._starts[rows], self._bad[rows]
-        else:
-            rising, places = np.unique(rows, return_inverse=True)
-            values, bad = self._read_rising(rising)
-            starts, bad = self.lengths[rising].cumsum()[places] - lengths, bad[places]
-        if bad.any():
-            path, instance = self.locate(rows[bad.argmax()])
-            raise DataError(
-                f"Instance {instance} of {path!r} has a masked position outside its tokens, or an "
-                "id below 0 or above 2**31 - 1. Write the shard again."
-            )
-        fields: Fields = {name: Flat(flat, starts, lengths) for name, flat in values.items()}
-        return fields | {"segment_a_length": self._first_segments[rows]}
+        rows, fields = request.rows, {}
+        if wanted := [name for name in self._dtypes if request.wants(name)]:
+            tokens, places = self._loaded(), rows
+            if tokens is None:
+                rising, places = np.unique(rows, return_inverse=True)
+                tokens = self._read_rising(rising, wanted)
+            if (bad := tokens.bad[places]).any():
+                path, instance = self.locate(rows[bad.argmax()])
+                raise DataError(
+                    f"Instance {instance} of {path!r} has a masked position outside its tokens, or "
+                    "an id below 0 or above 2**31 - 1. Write the shard again."
+                )
+            starts, lengths = tokens.starts[places], self.lengths[rows].astype(np.int64)
+            fields = {name: Flat(tokens.values[name], starts, lengths) for name in wanted}
+        return {**fields, "segment_a_length": self._index.segment_a_lengths[rows]}
 
     def locate(self, row: int) -> tuple[str, int]:
         """Returns the path of a row's shard, and the row's number there."""
         row = arguments.integer("row", row, 0, len(self) - 1)
-        shard = np.searchsorted(self._firsts, row, "right") - 1
-        return self.files[shard], row - int(self._firsts[shard])
+        (shard,), (instance,) = self._offsets.locate(np.array([row]))
+        return self.files[shard], int(instance)
 
     def fingerprint(self) -> str:
         """Depends on each instance's first segment and count of targets, and not on the files."""
-        counts = np.concatenate([shard.target_counts for shard in self._shards])
-        return digest([self._first_segments, counts])
+        counts = np.concatenate([shard.target_counts for shard in self._index.shards])
+        return digest([self._index.segment_a_lengths, counts])
 
-    def _load(self) -> None:
-        ends = self.lengths.cumsum(dtype=np.int64)
-        self._starts, self._bad = ends - self.lengths, np.zeros(len(self), bool)
-        cache = self._zeros(int(ends[-1]))
-        for rows in np.array_split(
-            np.arange(len(self)), min(ends[-1] // _LOAD_TOKENS + 1, len(self))
-        ):
-            values, self._bad[rows] = self._read_rising(rows)
-            start, stop = self._starts[rows[0]], ends[rows[-1]]
-            for name, flat in values.items():
-                cache[name][start:stop] = flat[: stop - start]
-        for flat in cache.values():
+    @functools.cached_property
+    def _index(self) -> _Index:
+        """A copy in a worker process reads the index again, since it is large."""
+        index = _index_of(self._open(self._stored))
+        for file in self._linked:
+            file.check()
+        return index
+
+    def _open(self, files: Iterable[StoredFile]) -> list[ShardReader]:
+        return for_each(lambda file: ShardReader(file, self._cache), files, remote=self._remote)
+
+    def _loaded(self) -> _Tokens | None:
+        return self._cache.whole("tokens", self._nbytes, self._load)
+
+    def _load(self) -> _Tokens:
+        tokens = self._blank(self.lengths, self._dtypes)
+        pieces = min(int(tokens.starts[-1]) // _LOAD_TOKENS + 1, len(self))
+        for rows in np.array_split(np.arange(len(self)), pieces):
+            piece, start = self._read_rising(rows, self._dtypes), tokens.starts[rows[0]]
+            tokens.bad[rows] = piece.bad
+            for name, flat in piece.values.items():
+                tokens.values[name][start : start + len(flat)] = flat
+        for flat in tokens.values.values():
             flat.flags.writeable = False
-        self._cache = cache
+        return tokens
 
-    def _read_rising(self, rows: Rows) -> tuple[dict[str, np.ndarray], Bool[np.ndarray, " n"]]:
-        """Returns the fields with the rows end to end, and which rows are bad."""
-        values, bad = self._zeros(int(self.lengths[rows].sum())), np.zeros(len(rows), bool)
-        shards, at = np.searchsorted(self._firsts, rows, "right") - 1, 0
-        for first, stop in zip(*spans.consecutive(shards + np.arange(len(rows))), strict=True):
-            shard = shards[first]
-            found = self._shards[shard].read(rows[first:stop] - self._firsts[shard])
-            values["input_ids"][at : at + len(found.ids)], bad[first:stop] = found.ids, found.bad
-            if "mlm_targets" in values:
-                values["mlm_targets"][at + found.target_places] = (
-                    found.target_ids.astype(np.int64) + 1
-                )
-            at += len(found.ids)
-        return values, bad
-
-    def _zeros(self, tokens: int) -> dict[str, np.ndarray]:
-        return {
-            name: np.zeros(tokens + _SPARE_TOKENS, dtype) for name, dtype in self._dtypes.items()
-        }
-
-
-def shard_paths(paths: StrPath | Iterable[StrPath]) -> tuple[str, ...]:
-    """Returns the files that `TokenShards` takes `paths` to mean."""
-    files = []
-    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        path = os.fspath(given)
-        if os.path.isdir(path):
-            names = (n for n in os.listdir(path) if n.lower().endswith((".h5", ".hdf5")))
-            found = [os.path.join(path, name) for name in names if not name.startswith(".")]
-        else:
-            found = [path] if os.path.exists(path) else glob.glob(path, recursive=True)
-        if not found:
-            raise DataError(
-                f"{path!r} names no shard (the working folder is {os.getcwd()!r}). Give a file, a "
-                'pattern such as "out/train/epoch_0.*.h5", or a folder with .h5 files in it.'
+    def _read_rising(self, rows: Rows, fields: Collection[str]) -> _Tokens:
+        tokens, shards = self._blank(self.lengths[rows], fields), self._index.shards
+        groups = list(self._offsets.group(rows))
+        with Reading(self._cache) as reading:
+            results = for_each(
+                lambda group: shards[group[0]].start_read(group[2], reading),
+                groups,
+                remote=self._remote,
             )
-        files += sorted(map(os.path.abspath, found), key=portable_name)
-    if not isinstance(paths, str | os.PathLike | Sequence):  # a set, or Path.glob, has no order
-        files.sort(key=portable_name)
-    return tuple(arguments.distinct("paths", files))
+        for (_, places, _), result in zip(groups, results, strict=True):
+            found, at = result(), tokens.starts[places[0]]
+            tokens.bad[places] = found.bad
+            if "input_ids" in fields:
+                tokens.values["input_ids"][at : at + len(found.ids)] = found.ids
+            if "mlm_targets" in fields:
+                targets = found.target_ids.astype(np.int64) + 1
+                tokens.values["mlm_targets"][at + found.target_places] = targets
+        return tokens
+
+    def _blank(self, lengths: Lengths, fields: Collection[str]) -> _Tokens:
+        edges = Offsets(lengths).edges
+        values = {name: np.zeros(edges[-1] + _SPARE_TOKENS, self._dtypes[name]) for name in fields}
+        return _Tokens(values, edges[:-1], np.zeros(len(lengths), bool))
+
+
+def shard_paths(paths: Paths) -> tuple[str, ...]:
+    """Returns the files that `TokenShards` takes `paths` to mean."""
+    files = named_files(paths, None, _SUFFIXES, "shard")
+    return tuple(file if isinstance(file, str) else file.path for file in files)
+
+
+def _index_of(shards: list[ShardReader]) -> _Index:
+    lengths = np.concatenate([shard.lengths for shard in shards])
+    return _Index(shards, lengths, np.concatenate([s.segment_a_lengths for s in shards]))

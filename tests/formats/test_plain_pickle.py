@@ -1,7 +1,6 @@
 """The guards of an untrusted load. Every payload here would be harmless even if it ran."""
 
 import codecs
-import contextlib
 import os
 import pickle
 import sys
@@ -133,14 +132,19 @@ def test_listed_globals_have_only_their_usual_use(load, content, message):
         load(content)
 
 
-def test_damage_gives_a_data_error_or_some_value(load):
-    rng = np.random.default_rng(0)
-    tree = [np.arange(3.0), np.array([None]), np.ones(1, "i1,f4"), {1}, np.float32(1)]
-    loaded = 0
-    for trial in range(600):
-        content = bytearray(pickle.dumps(tree, 2 + trial % 4))
-        content[rng.integers(len(content))] = rng.integers(256)
-        with contextlib.suppress(jb.DataError):
-            load(bytes(content))
-            loaded += 1
-    assert 0 < loaded < 300
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_a_damaged_byte_is_refused_or_changes_no_other_value(load, protocol):
+    values = np.array([1, 2, 3], "<i4")
+    others = [np.array([None]), np.ones(1, "i1,f4"), {1}, np.float32(1)]
+    whole = pickle.dumps([values, *others], protocol)
+    start = whole.index(values.tobytes())
+    for at in range(len(whole)):
+        content = whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]
+        among_values = start <= at < start + values.nbytes
+        try:
+            first, *rest = load(content)
+        except jb.DataError:
+            assert not among_values, "any bytes are good values"
+            continue
+        assert first.tobytes() == content[start : start + values.nbytes], f"byte {at}"
+        assert not among_values or repr(rest) == repr(others), f"byte {at}"

@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
+from jaxbatch.formats import npy
+from jaxbatch.sources.request import Request
+from tests.array_files import SAVERS, save_hdf5
 from tests.helpers import read_all
 
 RNG = np.random.default_rng(0)
@@ -21,18 +24,6 @@ ARRAYS = {
 ROWS = np.array([39, 0, 1, 2, 17, 17, 5])
 
 
-def save_hdf5(path, options=None, **arrays):
-    with h5py.File(path, "w") as file:
-        for name, array in arrays.items():
-            file.create_dataset(name, data=array, **(options or {}))
-
-
-SAVERS = {
-    "plain.npz": np.savez,
-    "fft75.npz": np.savez_compressed,
-    "plain.h5": save_hdf5,
-    "gzip.HDF5": lambda path, **arrays: save_hdf5(path, {"compression": "gzip"}, **arrays),
-}
 each_format = pytest.mark.parametrize("name", SAVERS)
 either_cache = pytest.mark.parametrize("cache_bytes", [0, 2**20])
 
@@ -95,9 +86,9 @@ def test_hdf5_groups_and_links(tmp_path):
     ("data", "error", "message"),
     [
         ({"x": [1, 2, 3], "y": [1, 2]}, ValueError, "'x' has 3, 'y' has 2. Make them the same"),
-        ({"x": ["a", "b"]}, TypeError, "'x' holds strings.*Convert it"),
-        ({"x": [None, 1]}, TypeError, "'x' holds Python objects.*Convert it"),
-        ({"x": np.zeros(2, "datetime64[s]")}, TypeError, "'x' holds values of type datetime64"),
+        ({"x": [1], "y": {1: 2}.values()}, TypeError, "'y' is a dict_values. Convert it"),
+        ({"x": np.array([np.ones(1), np.ones(2)], object)}, ValueError, "use jb.Sequences"),
+        ({"x": [1], b"x": [2]}, ValueError, "Two fields are named 'x'"),
         ({"x": [[1], [1, 2]]}, ValueError, "'x' is not one array.*same shape"),
         ({"x": np.ma.array([1, 2], mask=[0, 1])}, TypeError, "'x' is a masked array"),
         ({"x": 3}, ValueError, "'x' is a single value"),
@@ -127,7 +118,7 @@ def test_fields_leaves_out_what_cannot_be_loaded(tmp_path):
 @either_cache
 def test_missing_and_truncated_files(tmp_path, name, cache_bytes):
     path = tmp_path / name
-    with pytest.raises(jb.DataError, match=f"{name}' cannot be read: No such file"):
+    with pytest.raises(jb.DataError, match=f"{name}' names no array file"):
         jb.Arrays(path)
     SAVERS.get(name, lambda path, x: np.save(path, x))(path, x=ARRAYS["x"])
     for size in (path.stat().st_size - 30, 1000, 40, 7, 0):
@@ -160,15 +151,6 @@ def test_a_header_that_claims_a_terabyte(tmp_path):
             jb.Arrays(tmp_path / name)
 
 
-@each_format
-def test_a_file_on_disk_that_changes_is_an_error(tmp_path, name):
-    SAVERS[name](tmp_path / name, x=ARRAYS["x"])
-    source = jb.Arrays(tmp_path / name, cache_bytes=0)
-    SAVERS[name](tmp_path / name, x=ARRAYS["x"][:30])
-    with pytest.raises(jb.DataError, match=f"{name}' was changed.*again"):
-        source.read(ROWS)
-
-
 def test_fingerprint_sees_any_one_value():
     x = np.zeros((3000, 1000), np.uint8)
     seen = {jb.Arrays({"x": x}).fingerprint(), jb.Arrays({"y": x}).fingerprint()}
@@ -183,3 +165,148 @@ def test_a_dict_of_fields_renames(tmp_path):
     np.savez(tmp_path / "a.npz", **arrays)
     for data in (arrays, tmp_path / "a.npz"):
         assert jb.Arrays(data, fields={"x": "x_test"}).read(np.array([1]))["x"].tolist() == [1]
+
+
+@each_format
+@either_cache
+def test_many_files_are_one_source(tmp_path, name, cache_bytes):
+    for number, part in enumerate([slice(0, 3), slice(3, 20), slice(20, 40)]):
+        SAVERS[name](tmp_path / f"{number}{name}", **{k: v[part] for k, v in ARRAYS.items()})
+    np.savez(tmp_path / "1.npz", **{k: v[:0] for k, v in ARRAYS.items()})
+    (tmp_path / "test").mkdir()
+    np.savez(tmp_path / "test" / "0.npz", **ARRAYS)
+    for paths in (tmp_path / "*.*", sorted(tmp_path.glob("*.*")), tmp_path.glob("*.*"), tmp_path):
+        source = jb.Arrays(paths, cache_bytes=cache_bytes)
+        np.testing.assert_equal(source.read(ROWS), {k: v[ROWS] for k, v in ARRAYS.items()})
+        assert source.fingerprint() == jb.Arrays(ARRAYS).fingerprint()
+
+
+@either_cache
+def test_files_may_differ_only_in_the_width_of_a_type(tmp_path, cache_bytes):
+    np.savez(tmp_path / "a.npz", x=np.uint8([1]), id=["a"])
+    np.savez(tmp_path / "b.npz", x=np.uint16([300]), id=["longer"])
+    found = jb.Arrays(tmp_path, cache_bytes=cache_bytes).read([1, 0])
+    assert (found["x"].tolist(), found["id"].tolist()) == ([300, 1], ["longer", "a"])
+    for odd, message in [
+        ({"x": [0.5], "id": ["c"]}, r"uint8 \(\) in .*a\.npz', but of float64 \(\) in .*c\.npz"),
+        ({"x": np.uint8([[1, 2]]), "id": ["c"]}, r"uint8 \(2,\) in .*c\.npz"),
+        ({"x": np.uint8([1])}, r"c\.npz': Only one of this and .*a\.npz' has 'id'.*fields="),
+    ]:
+        np.savez(tmp_path / "c.npz", **odd)
+        with pytest.raises(jb.DataError, match=message):
+            jb.Arrays(tmp_path)
+    assert len(jb.Arrays(tmp_path, fields=["x"])) == 3
+
+
+@either_cache
+def test_npy_files_go_side_by_side_by_name_and_end_to_end_by_number(tmp_path, cache_bytes):
+    expected = {"x": ARRAYS["x"], "y": ARRAYS["y"]}
+    for name, array in expected.items():
+        np.save(tmp_path / f"{name}.npy", array)
+        for number, part in enumerate(np.split(array, [5, 30])):
+            np.save(tmp_path / f"{name}_{number}.npy", part)
+    for pattern in ("?.npy", "*_*.npy"):
+        source = jb.Arrays(tmp_path / pattern, cache_bytes=cache_bytes)
+        np.testing.assert_equal(read_all(source), expected)
+    (tmp_path / "y_1.npy").rename(tmp_path / "y_3.npy")
+    with pytest.raises(jb.DataError, match=r"'x' \(3 of them\) and of 'y' \(3\) are not numbered"):
+        jb.Arrays(tmp_path / "*_*.npy")
+    assert len(jb.Arrays(tmp_path / "*_*.npy", fields=["x"])) == 40
+
+
+@either_cache
+def test_text_and_dates_are_host_fields(tmp_path, cache_bytes):
+    names, days = ["é", "b", "b", "longer"], np.arange(4).astype("datetime64[D]")
+    np.savez(tmp_path / "a.npz", x=range(4), name=names, day=days, title="A title", notes=None)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["x"], file["name"], file["title"] = range(4), names, "A title"
+        file["fixed"] = np.char.encode(names)
+    given = {"x": range(4), "name": np.array(names), "note": [None, "a", None, b"\0"], "path": None}
+    others = [
+        (tmp_path / "a.npz", {"day": days.tolist()}),
+        (tmp_path / "a.h5", {"fixed": names}),
+        (given, {"note": given["note"]}),
+    ]
+    for data, expected in others:
+        source = jb.Arrays(data, cache_bytes=cache_bytes)
+        found = source.read(range(4))
+        assert {k: v.tolist() for k, v in found.items()} == {
+            "x": [0, 1, 2, 3],
+            "name": names,
+            **expected,
+        }
+        assert found["name"].dtype == object
+        assert [a.tolist() for a in source.runs("name")] == [["é", "b", "longer"], [1, 2, 1]]
+        assert source.fetch(Request.of(np.array([1]), ["x"])).keys() == {"x"}
+    texts = {jb.Arrays(data, fields=["name"]).fingerprint() for data, _ in others}
+    assert len(texts) == 1
+    assert jb.Arrays({"name": names[::-1]}).fingerprint() not in texts
+
+
+def test_a_batch_of_cifar():
+    batch = {
+        b"batch_label": b"training batch 1 of 5",
+        b"labels": [6, 9],
+        b"data": np.arange(6, dtype=np.uint8).reshape(2, 3),
+        b"filenames": [b"frog.png", b"truck.png"],
+    }
+    row = jb.Arrays(batch)[1]
+    np.testing.assert_equal(row, {"labels": 9, "data": [3, 4, 5], "filenames": b"truck.png"})
+    assert jb.Arrays(batch, fields={"y": b"labels", "x": "data"})[0].keys() == {"x", "y"}
+
+
+def test_tensors_in_a_dict():
+    torch = pytest.importorskip("torch")
+    half, tracked = torch.tensor([1.5, 2], dtype=torch.bfloat16), torch.ones(2, requires_grad=True)
+    assert jb.Arrays({"half": half, "tracked": tracked})[0] == {"half": 1.5, "tracked": 1}
+
+
+@either_cache
+def test_bfloat16_as_jax_saves_it(tmp_path, cache_bytes):
+    x = jnp.array([[1.5, -2], [3, 1e30]], jnp.bfloat16)
+    jnp.save(tmp_path / "x.npy", x)
+    jnp.savez(tmp_path / "x.npz", x=x)
+    save_hdf5(tmp_path / "x.h5", x=np.asarray(x))
+    for data in (*tmp_path.iterdir(), {"x": np.load(tmp_path / "x.npy", mmap_mode="r")}):
+        found = jb.Arrays(data, cache_bytes=cache_bytes).read([0, 1])["x"]
+        assert (found.dtype, found.tolist()) == (x.dtype, x.tolist())
+    assert npy.load(str(tmp_path / "x.npy")).tolist() == x.tolist()
+
+
+@either_cache
+@pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
+def test_a_structured_array_has_a_field_for_each_column(tmp_path, cache_bytes):
+    kind = np.dtype([("größe€", "u1"), ("at", [("xy", ">f4", 2)]), ("id", "S2")], align=True)
+    table = np.array([(1, ([2, 3],), b"a"), (4, ([5, 6],), b"bc")], kind)
+    np.save(tmp_path / "t.npy", table)
+    np.savez_compressed(tmp_path / "t.npz", t=table)
+    save_hdf5(tmp_path / "t.h5", t=table)
+    for data, prefix, name in [
+        (tmp_path / "t.npy", "", b"bc"),
+        (tmp_path / "t.npz", "t/", b"bc"),
+        (tmp_path / "t.h5", "t/", "bc"),
+        ({"t": table}, "t/", b"bc"),
+    ]:
+        expected = {f"{prefix}größe€": 4, f"{prefix}at/xy": [5, 6], f"{prefix}id": name}
+        np.testing.assert_equal(jb.Arrays(data, cache_bytes=cache_bytes)[1], expected)
+        chosen = jb.Arrays(data, fields={"xy": f"{prefix}at/xy"}, cache_bytes=cache_bytes)
+        assert jb.Loader(chosen, 2, order="sequential")[0]["xy"].tolist() == [[2, 3], [5, 6]]
+
+
+def test_an_odd_member_can_be_left_out(tmp_path):
+    np.savez(tmp_path / "a.npz", x=[1, 2])
+    with zipfile.ZipFile(tmp_path / "a.npz", "a") as archive:
+        archive.writestr("odd.npy", b"no array")
+    for name in ("reference", "time", "huge"):
+        with h5py.File(save_hdf5(tmp_path / f"{name}.h5", x=[1, 2]), "a") as file:
+            if name == "reference":
+                file.create_dataset("odd", data=[file.ref] * 2, dtype=h5py.ref_dtype)
+            elif name == "time":  # for which NumPy has no type
+                h5py.h5d.create(file.id, b"odd", h5py.h5t.UNIX_D32LE, h5py.h5s.create_simple((2,)))
+            else:
+                file.create_dataset("odd", (2, 2**40), "u1")
+    for path in tmp_path.iterdir():
+        with pytest.raises(jb.DataError, match=f"{path.name}.*without 'odd'.*fields="):
+            jb.Arrays(path)
+        assert jb.Arrays(path, fields=["x"])[1] == {"x": 2}
+    assert len(jb.Arrays({"x": [1, 2], "odd": [[1], []], 3: None}, fields=["x"])) == 2

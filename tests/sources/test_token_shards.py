@@ -1,4 +1,6 @@
 import json
+import os
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import h5py
@@ -6,7 +8,10 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
+from jaxbatch.errors import SourceError
+from jaxbatch.sources.request import Request
 from tests.helpers import DATA, plain, random_instances, rows_of, write_shard
+from tests.servers import web  # noqa: F401
 
 INSTANCES = random_instances(50)
 each_cache = pytest.mark.parametrize("cache_bytes", [0, 10**6])
@@ -209,3 +214,48 @@ def test_a_shard_that_is_replaced_is_never_masked(tmp_path):
     write_shard(tmp_path / "a.h5", INSTANCES[::-1])
     with pytest.raises(jb.DataError, match="was changed"):
         list(loader)
+
+
+@pytest.mark.parametrize("layout", [{}, {"every": {"compression": "gzip"}}])
+@each_cache
+def test_shards_at_a_url(web, layout, cache_bytes):  # noqa: F811
+    for name, part in {"a": INSTANCES[:20], "b": INSTANCES[20:]}.items():
+        rewrite(write_shard(web.folder / f"{name}.h5", part), **layout)
+    source = jb.TokenShards(f"{web.url}/*.h5", cache_bytes=cache_bytes)
+    check(source, INSTANCES)
+    assert source.locate(20) == (f"{web.url}/b.h5", 0)
+    assert source.fingerprint() == jb.TokenShards(web.folder).fingerprint()
+    np.testing.assert_equal(source.description.block_rows, [20, 30] if layout else None)
+
+
+@each_cache
+def test_a_copy_is_small_and_notices_a_change_behind_a_link(tmp_path, cache_bytes):
+    instances = random_instances(400)
+    real = write_shard(tmp_path / "real.h5", instances)
+    with h5py.File(real) as old, h5py.File(tmp_path / "front.h5", "w") as new:
+        for name in old:
+            new[name] = h5py.ExternalLink(real, name)
+    source = jb.TokenShards(tmp_path / "front.h5", cache_bytes=cache_bytes)
+    jb.Loader(source, 4)[0]
+    content = pickle.dumps(source)
+    assert len(content) < 1600
+    check(pickle.loads(content), instances)
+    write_shard(real, instances[::-1])
+    for reader in [pickle.loads(content), source][: 1 if cache_bytes else 2]:
+        with pytest.raises(SourceError, match=r"real\.h5' was changed"):
+            reader.read([0])
+
+
+def test_a_shard_that_is_cut_while_it_is_opened(tmp_path, monkeypatch):
+    path, read = write_shard(tmp_path / "a.h5", INSTANCES), h5py.Dataset.__getitem__
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", lambda *a: os.truncate(path, 999) or read(*a))
+    with pytest.raises(SourceError, match="was changed"):
+        jb.TokenShards(path)
+
+
+@each_cache
+def test_only_the_fields_that_are_wanted(tmp_path, cache_bytes):
+    source = jb.TokenShards(write_shard(tmp_path / "a.h5", INSTANCES), cache_bytes=cache_bytes)
+    fields = source.fetch(Request.of(np.array([7]), ["input_ids"]))
+    assert "mlm_targets" not in fields
+    assert fields["input_ids"][0].tolist() == INSTANCES[7]["token_ids"]

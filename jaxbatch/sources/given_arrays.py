@@ -1,0 +1,154 @@
+"""The arrays of a dict. Those that lie in a file go to worker processes as references to it."""
+
+import contextlib
+import mmap
+import os
+from collections.abc import Callable
+from typing import Any
+
+import h5py
+import numpy as np
+
+from jaxbatch.errors import DataError
+from jaxbatch.formats import hdf5
+from jaxbatch.formats.byte_ranges import room_for
+from jaxbatch.formats.decoding import columns_of, with_plain_type
+from jaxbatch.formats.hdf5_dataset import Hdf5Array, fill_by_slices, shape_of
+from jaxbatch.formats.hdf5_fields import fields_of
+from jaxbatch.formats.stored import Counts, RawArray, Reading, StoredArray
+from jaxbatch.offsets import Offsets
+from jaxbatch.sources.access import as_array, spread
+from jaxbatch.sources.gathering import gather
+from jaxbatch.storage.listing import find_file
+from jaxbatch.storage.stored_file import StoredFile
+
+
+def given_fields(name: str, value: Any) -> dict[str, StoredArray]:
+    """Returns the field that a dict's value stands for, or a field for each of its columns."""
+    if isinstance(value, h5py.Dataset):
+        stored = _by_reference(value) if value.file.mode == "r" else None
+        return fields_of(name, StoredArray.of(stored or _OpenDataset(value)))
+    array = as_array(name, value)
+    first = array.flat[0] if array.dtype == object and array.size else None
+    if not (array.ndim or first is None or isinstance(first, str | bytes | os.PathLike)):
+        raise TypeError(f"Field {name!r} is a {type(first).__name__}. Convert it to an array.")
+    if isinstance(first, np.ndarray):
+        raise ValueError(
+            f"Field {name!r} is not one array, but holds arrays. Stack them, or use jb.Sequences "
+            "if their lengths differ."
+        )
+    columns = columns_of(name, StoredArray.of(_mapped(array) or _InMemory(array)))
+    return {name: with_plain_type(column) for name, column in columns.items()}
+
+
+class _InMemory(RawArray):
+    def __init__(self, array: np.ndarray) -> None:
+        super().__init__("", array.shape, array.dtype)
+        self.array, self.nbytes = array, None
+
+    def take(self, rows: Counts, reading: Reading) -> np.ndarray:
+        return gather(self.array, rows)
+
+    def stretches(self, starts: Counts, counts: Counts, reading: Reading) -> np.ndarray:
+        stretch, within = Offsets(counts).locate(np.arange(counts.sum()))
+        return self.take(starts[stretch] + within, reading)
+
+
+class _MapReference(_InMemory):
+    """A view of a file's bytes, which are mapped at the first read."""
+
+    def __init__(self, file: StoredFile, offset: int, like: np.ndarray) -> None:
+        RawArray.__init__(self, file.path, like.shape, like.dtype)
+        self.file, self._offset, self._strides, self.nbytes = file, offset, like.strides, None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "array"}
+
+    def take(self, rows: Counts, reading: Reading) -> np.ndarray:
+        self.file.check()  # first too, since touching a map past the file's end kills the process
+        if not hasattr(self, "array"):
+            self.array = self.view()
+        values = gather(self.array, rows)
+        self.file.check()
+        return values
+
+    def view(self) -> np.ndarray:
+        whole = np.memmap(self.path, mode="r")
+        return np.ndarray(self.shape, self.dtype, whole, self._offset, self._strides)
+
+
+class _Mapped(_InMemory):
+    """The user's own map, which stays valid if its file is removed."""
+
+    def __init__(self, array: np.ndarray, file: StoredFile, offset: int, writable: bool) -> None:
+        super().__init__(array)
+        self._file, self._offset, self._writable = file, offset, writable
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        if not os.path.exists(self._file.path):
+            return _InMemory, (self.array,)
+        # The user may have written through the map since.
+        file = find_file(self._file.path) if self._writable else self._file
+        return _same, (_MapReference(file, self._offset, self.array),)
+
+    def take(self, rows: Counts, reading: Reading) -> np.ndarray:
+        self._check()
+        values = gather(self.array, rows)
+        self._check()
+        return values
+
+    def _check(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.getsize(self._file.path) < self._file.size or not self._writable:
+                self._file.check()
+
+
+class _OpenDataset(RawArray):
+    """Read through the user's handle, since the file is open to write or has no path."""
+
+    def __init__(self, dataset: h5py.Dataset) -> None:
+        super().__init__(dataset.file.filename, shape_of(dataset), dataset.dtype.base)
+        self._dataset, self.nbytes = dataset, None
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        self._dataset.file.flush()
+        return _same, (_by_reference(self._dataset) or _InMemory(self._dataset[()]),)
+
+    def stretches(self, starts: Counts, counts: Counts, reading: Reading) -> np.ndarray:
+        out, _ = room_for(self, starts, counts)
+        fill_by_slices(self._dataset, starts, counts, out)
+        return out
+
+
+def _by_reference(dataset: h5py.Dataset) -> Hdf5Array | None:
+    """Returns `None` unless opening the dataset's file by its name leads to the same dataset."""
+    try:
+        file = find_file(os.path.abspath(dataset.file.filename))
+        with hdf5.opened(file) as again:
+            if again[dataset.name] != dataset:
+                return None
+    except DataError:
+        return None
+    return Hdf5Array(file, dataset.name, dataset, being_written=dataset.file.mode != "r")
+
+
+def _mapped(array: np.ndarray) -> _Mapped | None:
+    """Returns `None` unless the array is a view of a file that still holds its values."""
+    root: Any = array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    is_map = isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap)
+    if not (is_map and root.filename and root.mode != "c" and array.ndim and array.size):
+        return None
+    offset, rows = root.offset + array.ctypes.data - root.ctypes.data, spread(len(array), 3)
+    try:
+        file = find_file(root.filename)
+        there = _MapReference(file, offset, array).view()
+    except (OSError, TypeError, ValueError):
+        return None
+    same = there[rows].tobytes() == array[rows].tobytes()
+    return _Mapped(array, file, offset, root.mode != "r") if same else None
+
+
+def _same(array: RawArray) -> RawArray:
+    return array
