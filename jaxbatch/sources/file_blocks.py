@@ -95,6 +95,8 @@ class FileBlocks(BaseSource):
         self._counts = -(-self._files.sizes // self.block_size)
         self._offsets = Offsets(self._counts)
         row_count(self)
+        # Where each file's bytes would end if all the blocks lay end to end.
+        self._ends = self._offsets.edges[:-1] * self.block_size + self._files.sizes
 
     def __len__(self) -> int:
         return self._offsets.total
@@ -102,13 +104,14 @@ class FileBlocks(BaseSource):
     def fetch(self, request: Request) -> Fields:
         rows, memory = request.rows, self._in_memory()
         files = self._offsets.locate(rows)[0] if memory is None else memory.file_of_row[rows]
+        files = files.astype(np.intp, copy=False)  # or each look-up below would convert it
         fields: Fields = {}
         if request.wants("block") and memory is None:
             fields["block"] = self._read_blocks(rows, files)
         elif request.wants("block") and memory is not None:
             self._load(memory, files)
             fields["block"] = gather(memory.blocks, rows)
-        left = self._files.sizes[files] - (rows - self._offsets.edges[files]) * self.block_size
+        left = self._ends[files] - rows * self.block_size
         lengths = np.minimum(left, self.block_size).astype(np.int32)
         return fields | {"label": self._labels[files], "length": lengths}
 

@@ -6,11 +6,12 @@ import operator
 import posixpath
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
+from jaxbatch.sources.file_choice import FileKind, checked_patterns, choose
 from jaxbatch.sources.split_folders import other_splits
 from jaxbatch.storage.folders import split_pattern, subfolders
 from jaxbatch.storage.listing import File, Listing, Paths, StorageOptions, list_files, spelled_out
@@ -37,6 +38,7 @@ def list_labelled(
     unknown: str,
     *,
     pattern: str | Sequence[str] | None = None,
+    kind: FileKind | None = None,
     by_value: bool = False,
 ) -> Labelled:
     """Lists and labels the files that match `pattern`. With no `label`, all have the class `""`.
@@ -48,18 +50,19 @@ def list_labelled(
         raise ValueError("classes has no use with label=None. Leave one of them out.")
     if label is not None and not callable(label):
         arguments.choice("label", label, ("extension", "folder"))
-    paths, patterns = spelled_out(root), _patterns(pattern)
-    listing = _matching(list_files(paths, options), patterns)
+    paths, patterns = spelled_out(root), checked_patterns(pattern)
+    listing = choose(list_files(paths, options), patterns, kind)
     folder, below = split_pattern(paths[0])
     compare = len(paths) == 1 and classes is None and label is not None
     if compare and label == "folder":
         listing = listing._replace(folders=_class_folders(folder, below, options))
-    found = label_files(listing, label, classes, unknown, by_value)
+    found = label_files(listing, label, classes, unknown, by_value, keep_empty=kind is not None)
     if not found.files:
         reasons = collections.Counter(found.skipped.values()).most_common(4)
         seen = ", ".join(f"{count:,} skipped as {why}" for why, count in reasons) or "empty"
-        unsorted = "not in a class folder" in dict(reasons) and by_value
-        remedy = "Pass label=None" if unsorted else "Name a folder that holds files with data"
+        remedy = "Name a folder that holds files with data"
+        if "not in a class folder" in dict(reasons):
+            remedy = "Sort them into a folder for each class" + ", or pass label=None" * by_value
         raise DataError(f"{listing.root!r} has no files to read ({seen}). {remedy}.")
     for other in other_splits(folder, options) if compare else ():
         theirs: Collection[Class]
@@ -67,7 +70,7 @@ def list_labelled(
             theirs = _class_folders(other, below, options)
         else:
             try:
-                beside = _matching(list_files(f"{other}/{below}", options), patterns)
+                beside = choose(list_files(f"{other}/{below}", options), patterns, kind)
                 theirs = label_files(beside, label, None, "raise").classes
             except Exception:  # If it cannot be labelled like this one, they cannot disagree.
                 continue
@@ -81,6 +84,7 @@ def label_files(
     classes: Sequence[Class] | None,
     unknown: str,
     by_value: bool = False,
+    keep_empty: bool = False,
 ) -> Labelled:
     """Gives each file with data a class. A class folder has its number even if it has no files."""
     fixed = None if classes is None else arguments.distinct("classes", classes)
@@ -88,10 +92,9 @@ def label_files(
     skipped = dict(listing.skipped)
     kept: dict[int, Class] = {}  # by place in the listing
     for place, file in enumerate(listing.files):
-        name = _class_of(file, label) if file.size else None
-        if not file.size:
+        if not (file.size or keep_empty):
             skipped[file.path] = "empty"
-        elif name is None:
+        elif (name := _class_of(file, label)) is None:
             skipped[file.path] = "not in a class folder" if label == "folder" else "labelled None"
         elif numbers is None or name in numbers:
             kept[place] = name
@@ -115,28 +118,6 @@ def label_files(
         numbers = _numbers(_sorted({*kept.values(), *folders}, by_value))
     files = [listing.files[place] for place in kept]
     return Labelled(files, [numbers[c] for c in kept.values()], tuple(numbers), skipped)
-
-
-def _patterns(pattern: str | Sequence[str] | None) -> list[str]:
-    if pattern is None:
-        return []
-    patterns = [pattern] if isinstance(pattern, str) else arguments.distinct("pattern", pattern)
-    if not all(isinstance(one, str) and one for one in patterns):
-        raise TypeError(f'pattern must be like "*.jpg", or a list of such, but it is {pattern!r}.')
-    return [unicodedata.normalize("NFC", one).lower().removeprefix("**/") for one in patterns]
-
-
-def _matching(listing: Listing, patterns: list[str]) -> Listing:
-    """Keeps the files whose names end in a match, in any case: cameras write ".JPG"."""
-    if not patterns:
-        return listing
-    files, skipped = [], dict(listing.skipped)
-    for file in listing.files:
-        if any(map(PurePosixPath(file.name.lower()).match, patterns)):
-            files.append(file)
-        else:
-            skipped[file.path] = "not matching the pattern"
-    return listing._replace(files=files, skipped=skipped)
 
 
 def _class_folders(folder: str, below: str, options: StorageOptions) -> list[str]:

@@ -8,6 +8,7 @@ import numpy as np
 from jaxbatch import arguments
 from jaxbatch.sources.base import BaseSource
 from jaxbatch.sources.description import Description
+from jaxbatch.sources.file_choice import FileKind
 from jaxbatch.sources.file_labels import Class, Label, list_labelled
 from jaxbatch.sources.fingerprints import digest
 from jaxbatch.sources.protocol import Fields
@@ -38,6 +39,7 @@ class Files(BaseSource):
         classes: Fixes the classes and their numbers. By default they are those found, sorted: by
             value, if all are numbers.
         unknown: Whether to `"raise"` on a file whose class is not in `classes`, or `"skip"` it.
+        kind: Keeps only the files that a decoder takes. `Images` and `Audio` set it.
         cache_bytes: How many bytes of remote files are kept in memory.
         cache_dir: The folder that keeps remote files, `None` for the default, or `False` for none.
         storage_options: What fsspec needs to reach a URL, such as credentials.
@@ -60,13 +62,21 @@ class Files(BaseSource):
         label: Label | None = "folder",
         classes: Sequence[Class] | None = None,
         unknown: str = "raise",
+        kind: FileKind | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
         cache_dir: CacheDir = None,
         storage_options: StorageOptions = None,
     ) -> None:
         self._cache = Cache(cache_bytes, cache_dir)
         found = list_labelled(
-            root, storage_options, label, classes, unknown, pattern=pattern, by_value=True
+            root,
+            storage_options,
+            label,
+            classes,
+            unknown,
+            pattern=pattern,
+            kind=kind,
+            by_value=True,
         )
         self._files, self.skipped = FileTable(found.files), found.skipped
         self.names = self._files.names

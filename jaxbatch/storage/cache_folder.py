@@ -10,6 +10,7 @@ started from the first 32 bits of the file's name plus the page's number. Number
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -31,6 +32,7 @@ Part = tuple[int, memoryview]  # an offset in an entry, and the buffer to fill f
 
 DEFAULT_BYTES = 100 * 2**30
 _PAGE, _DATA = 4096, 4092
+_SOUND = 0x2144DF1C  # the CRC-32 of any bytes that are followed by their own
 _SURVEYS = 32  # other processes write too, so the folder is measured this often as it fills
 _ABANDONED_SECONDS = 3600  # a temporary file of this age was left by a killed process
 
@@ -57,7 +59,7 @@ class CacheFolder:
 
     def read(self, key: Key) -> Any:
         """Returns an entry, or `None`."""
-        path, seed = self._locate(key)
+        path, seed = _locate(self._path, key)
         if not (self._private or self._is_private()):
             return None
         try:
@@ -77,16 +79,12 @@ class CacheFolder:
         """Fills each part's buffer. Returns whether the entry is there and sound."""
         if not (self._private or self._is_private()):
             return False
-        path, seed = self._locate(key)
+        path, seed = _locate(self._path, key)
         try:
             descriptor = os.open(path, READ_FLAGS)
             try:
                 for offset, room in parts:
-                    page, within = divmod(offset, _DATA)
-                    pages = memoryview(bytearray(-(-(within + len(room)) // _DATA) * _PAGE))
-                    count = read_at(descriptor, (pages,), page * _PAGE)
-                    data = memoryview(_verified(pages[:count], seed + page))
-                    room[:] = data[within : within + len(room)]
+                    _read_part(descriptor, seed, offset, room)
             finally:
                 os.close(descriptor)
         except (OSError, ValueError):
@@ -100,7 +98,7 @@ class CacheFolder:
         description = json.dumps([len(data), *kind]).encode()
         if not self._reserve((len(data) + len(description)) // _DATA * _PAGE + 2 * _PAGE, displace):
             return
-        path, seed = self._locate(key)
+        path, seed = _locate(self._path, key)
         temporary = f"{path}.{os.urandom(6).hex()}.tmp"
         try:
             with open(temporary, "xb", opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
@@ -111,11 +109,6 @@ class CacheFolder:
         finally:
             with contextlib.suppress(OSError):
                 os.unlink(temporary)
-
-    def _locate(self, key: Key) -> tuple[str, int]:
-        text = "\0".join(map(str, key)).encode("utf-8", "surrogatepass")
-        name = hashlib.sha256(text).hexdigest()[:40]
-        return self._path + name, int(name[:8], 16)
 
     def _is_private(self) -> bool:
         """In a shared place such as /tmp, another user could have made the folder first."""
@@ -180,6 +173,14 @@ def bytes_of(value: bytes | np.ndarray) -> memoryview:
     return memoryview(value)
 
 
+@functools.lru_cache(2**14)  # a full shuffle asks once for each row
+def _locate(folder: str, key: Key) -> tuple[str, int]:
+    """Returns an entry's path, and what its checksums start from."""
+    text = "\0".join(map(str, key)).encode("utf-8", "surrogatepass")
+    name = hashlib.sha256(text).hexdigest()[:40]
+    return folder + name, int(name[:8], 16)
+
+
 def _descr(dtype: np.dtype) -> Any:
     if dtype.names is not None:
         return np.lib.format.drop_metadata(dtype).descr
@@ -205,14 +206,26 @@ def _write_pages(file: Any, data: memoryview, ending: bytes, seed: int) -> None:
         file.write(b"".join(out))
 
 
+def _read_part(descriptor: int, seed: int, offset: int, room: memoryview) -> None:
+    """Fills `room` from `offset` in an entry, or raises `ValueError`."""
+    first, skip = divmod(offset, _DATA)
+    size, place = len(room), 0
+    pages = memoryview(bytearray((skip + size + _DATA - 1) // _DATA * _PAGE))
+    count = read_at(descriptor, (pages,), first * _PAGE)
+    for number, start in enumerate(range(0, count, _PAGE), seed + first):
+        page = pages[start:count][:_PAGE]
+        if zlib.crc32(page, number) != _SOUND:
+            raise ValueError("A page is damaged.")
+        data = page[skip:-4][: size - place]
+        room[place : place + len(data)] = data
+        place, skip = place + len(data), 0
+    if place < size:
+        raise ValueError("The entry is cut short.")
+
+
 def _verified(pages: memoryview, seed: int) -> bytes:
     """Returns the pages without their checksums, or raises `ValueError`."""
-    found = []
-    for start in range(0, len(pages), _PAGE):
-        page = pages[start : start + _PAGE]
-        # Any bytes that are followed by their own CRC-32 have this one.
-        if zlib.crc32(page, seed) != 0x2144DF1C:
-            raise ValueError("A page is damaged.")
-        found.append(page[:-4])
-        seed += 1
-    return b"".join(found)
+    cut = [pages[start : start + _PAGE] for start in range(0, len(pages), _PAGE)]
+    if any(zlib.crc32(page, number) != _SOUND for number, page in enumerate(cut, seed)):
+        raise ValueError("A page is damaged.")
+    return b"".join(page[:-4] for page in cut)

@@ -38,8 +38,9 @@ class FileTable:
     def __getitem__(self, number: int) -> StoredFile:
         if number in self._others:
             return self._others[number]
-        stamp = Stamp(self.sizes.item(number), self._times.item(number, 0))
-        return StoredFile(self._path(self.names[number]), stamp, self._times.item(number, 1))
+        modified, inode_changed = self._times[number].tolist()
+        stamp = Stamp(self.sizes.item(number), modified)
+        return StoredFile(self._path(self.names[number]), stamp, inode_changed)
 
     def _path(self, name: str) -> str:
         return self._root + name.replace("/", os.sep)

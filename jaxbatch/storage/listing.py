@@ -70,6 +70,9 @@ def find_files(
         wanted = [
             f for f in listing.files if f.path in named or f.name.lower().endswith(suffixes or "")
         ]
+        for link, reason in listing.skipped.items():
+            if reason == "a broken link" and link.lower().endswith(suffixes or ""):
+                raise DataError(f"{link!r} is a broken link. Restore its target, or remove it.")
         if not wanted:
             kind = f"{arguments.listed(suffixes)} " if suffixes else ""
             raise DataError(f"{shown(path)!r} has no {kind}files. Check the path.")

@@ -10,7 +10,6 @@ import os
 import time
 from collections.abc import Callable, Sequence
 
-from jaxbatch.cancellation import check_cancelled
 from jaxbatch.errors import DataError, SourceError
 from jaxbatch.storage.spans import Span
 from jaxbatch.storage.stamps import Stamp, changed
@@ -29,14 +28,14 @@ def read(
     Unless it is to `wait`, it stops at the first span that is not in the page cache, asks the
     system to start on all the rest, and returns those. The disk then works on many at once.
     """
-    check_cancelled()
     try:
         descriptor = os.open(path, READ_FLAGS)
         try:
-            rest = spans if wait or not _NO_WAIT else _read_warm(descriptor, buffer, spans)
-            if rest and not wait and _NO_WAIT and _ask_ahead(descriptor, rest):
-                return rest
-            complete = not rest or fill(descriptor, buffer, rest)
+            if _NO_WAIT and not wait:
+                spans = _read_warm(descriptor, buffer, spans)
+                if spans and _ask_ahead(descriptor, spans):
+                    return spans
+            complete = not spans or fill(descriptor, buffer, spans)
             check_descriptor(path, stamp, descriptor)
         finally:
             os.close(descriptor)

@@ -20,7 +20,8 @@ from jaxbatch.storage.stamps import Stamp, check_unchanged
 _OWN_CACHE_BYTES = 2**24  # for the headers that a library reads from a remote file, bit by bit
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
+# It is never changed, but a frozen one is slow to make, and a read makes one for each file.
+@dataclasses.dataclass(slots=True, unsafe_hash=True)
 class StoredFile:
     """Holds no handle, so it can be pickled and used by many threads.
 
@@ -106,6 +107,7 @@ def read_all(reads: Iterable[Read], cache: Cache | None = None, *, single: bool 
 
     `single` tells the cache that what is read serves only one row.
     """
+    check_cancelled()
     cold, remote = [], []
     for file, buffer, spans in reads:
         if file.store is not None:
@@ -118,6 +120,7 @@ def read_all(reads: Iterable[Read], cache: Cache | None = None, *, single: bool 
     if remote:
         fetching.read(remote, cache, single)
     for file, buffer, rest in cold:
+        check_cancelled()
         local.read(file.path, file.stamp, buffer, rest, wait=True)
 
 

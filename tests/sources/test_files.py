@@ -6,6 +6,7 @@ import pytest
 
 import jaxbatch as jb
 from jaxbatch.errors import SourceError
+from jaxbatch.sources.file_choice import FileKind
 from jaxbatch.sources.files import STORED_FILE
 from jaxbatch.sources.request import Request
 from tests.helpers import read_all, write_files
@@ -37,6 +38,13 @@ def test_rows_are_the_files_in_order_of_name(tmp_path):
 def test_patterns(tmp_path, pattern, names):
     source = jb.Files(write_files(tmp_path, PETS), pattern=pattern, label=None)
     assert (source.names, source.classes, source[0].keys()) == (names, None, {"data", "name"})
+
+
+def test_a_kind_is_told_by_name_or_else_by_content(tmp_path):
+    write_files(tmp_path, PETS | {"dog/empty.jpg": b"", "dog/unnamed": b"purring", "dog/x": b""})
+    source = jb.Files(tmp_path, kind=FileKind("a pet", (".jpg",), lambda start: b"urr" in start))
+    assert source.names[2:] == ("dog/c.jpg", "dog/empty.jpg", "dog/unnamed")
+    assert (source[3]["data"], list(source.skipped.values())) == (b"", ["not a pet"] * 2)
 
 
 def test_a_glob_names_files_from_the_folder_before_its_wildcard(tmp_path):

@@ -124,6 +124,13 @@ def test_paths_that_name_nothing_or_a_file_twice(root):
         find_files([f"{root}/s-09.tar", f"{root}/s-*"])
 
 
+def test_a_shard_whose_link_is_broken_is_not_passed_over(tmp_path):
+    (write_files(tmp_path, {"a.tar": b"x"}) / "b.tar").symlink_to("nowhere")
+    for path in (tmp_path, tmp_path / "*.tar"):
+        with pytest.raises(jb.DataError, match=r"b\.tar' (is a broken link|does not exist)"):
+            find_files(path, suffixes=(".tar",))
+
+
 def test_roots_on_two_drives_are_named_in_full(tmp_path, monkeypatch):
     def as_on_windows(paths):
         raise ValueError("Paths don't have the same drive")
