@@ -18,6 +18,7 @@ from jaxbatch.sources.base import DerivedSource
 from jaxbatch.sources.coercion import SourceLike
 from jaxbatch.sources.description import Description, with_time_axes
 from jaxbatch.sources.encoded import Encoded, EncodedField, source_or_folder
+from jaxbatch.sources.file_choice import FileKind
 from jaxbatch.sources.file_labels import Class, Label
 from jaxbatch.sources.fingerprints import digest, fingerprint_of
 from jaxbatch.sources.protocol import Fields
@@ -71,7 +72,7 @@ class Audio(DerivedSource):
         self._cache = Cache(cache_bytes, False)
         self._inner = source_or_folder(
             source,
-            SUFFIXES,
+            FileKind("a recording", SUFFIXES, is_audio),
             label=label,
             classes=classes,
             cache_bytes=0,  # the memory is for decoded samples; remote files go to `cache_dir`

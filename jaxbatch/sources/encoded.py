@@ -11,6 +11,7 @@ from jaxbatch import arguments
 from jaxbatch.errors import DataError
 from jaxbatch.sources.base import BaseSource
 from jaxbatch.sources.coercion import SourceLike, as_source
+from jaxbatch.sources.file_choice import FileKind
 from jaxbatch.sources.files import STORED_FILE, Files
 from jaxbatch.sources.probing import first_results, probe_rows
 from jaxbatch.sources.protocol import Fields
@@ -38,16 +39,14 @@ class Encoded(NamedTuple):
         return io.BytesIO(content) if isinstance(content, bytes) else content.open(cache)
 
 
-def source_or_folder(
-    data: SourceLike | Paths, suffixes: Collection[str], **listing: Any
-) -> BaseSource:
-    """Returns a source as it is, and for a folder the `Files` that have one of `suffixes`.
+def source_or_folder(data: SourceLike | Paths, kind: FileKind, **listing: Any) -> BaseSource:
+    """Returns a source as it is, and for a folder the `Files` of this kind.
 
     `listing` holds the options for `Files`. Those that choose labels are refused with a source.
     """
     paths = data if isinstance(data, list | tuple) else [data]
     if all(isinstance(path, str | os.PathLike) for path in paths):
-        return Files(paths, pattern=[f"*{suffix}" for suffix in suffixes], **listing)
+        return Files(paths, kind=kind, **listing)
     for name, default in (("label", "folder"), ("classes", None), ("storage_options", None)):
         if (given := listing.get(name, default)) is not default and given != default:
             raise ValueError(f"{name} is for a folder. With a source, give it to that source.")

@@ -1,0 +1,192 @@
+import io
+import pickle
+import sys
+import tarfile
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+import jaxbatch as jb
+from jaxbatch.formats import images
+from jaxbatch.sources.request import Request
+from tests.helpers import plain, read_all, rows_of, write_files
+from tests.pictures import encoded, errors, opened, photograph
+
+FILES = {
+    "cat/0.jpg": encoded(photograph(64, 48), "JPEG"),
+    "cat/1.JPG": encoded(photograph(250, 333), "JPEG"),
+    "cat/2.png": encoded(photograph(31, 20), "JPEG"),
+    "dog/3.png": encoded(photograph(200, 150)),
+    "dog/4.webp": encoded(photograph(16, 16), "WEBP"),
+    "dog/5": encoded(photograph(1, 1), "GIF"),
+}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_files(tmp_path / "photos", FILES)
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The names of the files that were decoded."""
+    names, decode = [], images.decode
+    monkeypatch.setattr(images, "decode", lambda *args: names.append(args[1]) or decode(*args))
+    return names
+
+
+def epochs(source, count=2, **options):
+    loader = jb.Loader(source, 4, **options)
+    return [plain(batch) for batch in loader.stream(0, count * len(loader))]
+
+
+def test_a_folder_gives_images_and_labels(folder):
+    write_files(folder, {"LICENSE.txt": b"Free", "cat/labels.csv": b"a,b\n", "dog/notes": b""})
+    source = jb.Images(folder, 8)
+    batch = jb.Loader(source, 6, order="sequential")[0]
+    assert list(batch) == ["image", "label"]
+    assert (batch["image"].shape, batch["image"].dtype) == ((6, 8, 8, 3), np.uint8)
+    assert (source.classes, batch["label"].tolist()) == (("cat", "dog"), [0, 0, 0, 1, 1, 1])
+    assert read_all(source)["name"].tolist() == list(FILES) == list(source.names)
+    others = ("LICENSE.txt", "cat/labels.csv", "dog/notes")
+    assert set(source.skipped) == {str(folder / name) for name in others}
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+@pytest.mark.parametrize("orientation", [1, 3, 6, 8])
+@pytest.mark.parametrize(("size", "channels"), [((24, 24), 3), ((100, 150), 1)])
+def test_center_and_stretch_are_close_to_pillows(format, orientation, size, channels):
+    exif = Image.Exif()
+    exif[274] = orientation
+    data = encoded(photograph(633, 425), format, exif=exif, compress_level=0)
+    image = ImageOps.exif_transpose(opened(data)).convert("RGB" if channels == 3 else "L")
+    for crop, resize in {"center": ImageOps.fit, "stretch": Image.Image.resize}.items():
+        source = jb.Images(jb.Records([{"x": data}]), size, crop=crop, channels=channels)
+        assert errors(source[0]["image"], resize(image, size[::-1], Image.BILINEAR)).mean() < 1.5
+
+
+def test_a_random_crop_is_a_box_of_the_given_area_and_ratio():
+    across, down = np.meshgrid(*[np.arange(256, dtype=np.uint8)] * 2)
+    data = encoded(Image.fromarray(np.dstack([across, down, down])))
+    source = jb.Images(
+        jb.Records([{"x": data}] * 20), 64, crop="random", area=(0.125, 0.125), ratio=(2, 2)
+    )
+    crops = read_all(source)["image"].astype(int)
+    assert np.abs(np.ptp(crops[..., :2], (1, 2)) - (126, 63)).max() <= 1
+    assert len({tuple(crop[0, 0]) for crop in crops}) == 20
+
+
+@pytest.mark.parametrize("crop", ["random", "center"])
+def test_batches_depend_on_neither_cache_nor_workers(folder, crop):
+    expected = epochs(jb.Images(folder, 8, crop=crop), 3)
+    for cache_bytes, workers in [(0, 1), (1500, 3), (30_000, 2)]:
+        source = jb.Images(folder, 8, crop=crop, cache_bytes=cache_bytes)
+        assert epochs(source, 3, workers=workers) == expected
+        assert epochs(pickle.loads(pickle.dumps(source)), 3) == expected
+
+
+def test_crops_are_new_each_epoch_and_the_same_on_resuming(folder):
+    def loader(size=8, **options):
+        return jb.Loader(jb.Images(folder, size, crop="random", **options), 5, order="sequential")
+
+    first = loader()
+    before = [np.array(batch["image"]) for batch in first]
+    state, resumed = first.state_dict(), loader()
+    after = [np.array(batch["image"]) for batch in first]
+    assert (before[0] != after[0]).any((1, 2, 3)).all()
+    resumed.load_state_dict(state)
+    np.testing.assert_array_equal([batch["image"] for batch in resumed], after)
+    for other in (loader(9), loader(area=(0.5, 1)), loader(channels=1)):
+        with pytest.raises(ValueError, match="state"):
+            other.load_state_dict(state)
+
+
+def test_cached_pictures_are_neither_read_nor_decoded(folder, decoded):
+    source = jb.Images(folder, 8, crop="random")
+    source.read([0, 0, 1])
+    first = read_all(source)["image"]
+    assert len(decoded) == 6
+    write_files(folder, dict.fromkeys(FILES, b"changed"))
+    np.testing.assert_array_equal(read_all(source)["image"], first)
+    assert len(pickle.dumps(source)) < 3000
+
+
+def test_a_full_cache_keeps_what_it_has(folder, decoded):
+    source = jb.Images(folder, 100, cache_bytes=65_000)  # room for two
+    for _ in range(3):
+        read_all(source)
+    assert len(decoded) == 6 + 4 + 4
+
+
+def test_labels_need_no_decoding(folder, decoded):
+    source = jb.Images(folder, 8)
+    train, test = jb.split(source, 1 / 3, stratify="label")
+    assert test.fetch(Request.of(np.arange(2), ["label"]))["label"].tolist() == [0, 1]
+    assert (len(train), decoded) == (4, [])
+
+
+@pytest.mark.parametrize("content", [FILES["cat/0.jpg"][:900], b"<html>404</html>", b""])
+def test_a_bad_file_is_named_or_masked(folder, content):
+    write_files(folder, {"cat/0.jpg": content})
+    with pytest.raises(jb.DataError, match=r"photos.cat.0\.jpg' "):
+        list(jb.Loader(jb.Images(folder, 8), 4))
+    with pytest.warns(UserWarning, match=r"0\.jpg"):
+        rows = rows_of(jb.Loader(jb.Images(folder, 8), 4, on_error="mask"))
+    assert sorted(rows) == [1, 2, 3, 4, 5]
+
+
+def test_every_kind_of_source_gives_the_same_pictures(folder, tmp_path, web):
+    with tarfile.open(tmp_path / "shard.tar", "w") as tar:
+        for number, data in enumerate(FILES.values()):
+            for suffix, content in {"jpg": data, "json": b"{}"}.items():
+                member = tarfile.TarInfo(f"{number}.{suffix}")
+                member.size = len(content)
+                tar.addfile(member, io.BytesIO(content))
+    write_files(web.folder, FILES)
+    expected = read_all(jb.Images(folder, 8))["image"]
+    for source in (
+        jb.Images(jb.concat([jb.subset(jb.Files(folder), rows) for rows in np.c_[:3, 3:6].T]), 8),
+        jb.Images(jb.Tars(tmp_path / "shard.tar"), 8),
+        jb.Images(jb.Records([{"file": str(folder / name)} for name in FILES]), 8, field="file"),
+        jb.Images([f"{web.url}/{name}" for name in FILES], 8, cache_dir=tmp_path / "cache"),
+    ):
+        source.read([4, 1])
+        fields = read_all(source)
+        np.testing.assert_array_equal(fields["image"], expected)
+        assert not fields.keys() & {"data", "jpg", "file"}
+
+
+def test_a_row_whose_file_varies_is_not_served_from_the_cache():
+    def draw(row, rng):
+        shade = int(rng.integers(256))
+        return {"png": encoded(Image.new("L", (2, 2), shade)), "shade": shade}
+
+    source = jb.Images(jb.map_rows({"x": [0, 1]}, draw), 1, crop="random", channels=1)
+    for epoch in range(3):
+        fields = source.fetch(Request.of(np.arange(2), epoch=epoch))
+        assert fields["image"].ravel().tolist() == fields["shade"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"size": 0}, "size must be from 1 to 4,096"),
+        ({"size": (8, 8, 3)}, r"\(height, width\)"),
+        ({"crop": "centre"}, "Unknown crop 'centre'"),
+        ({"area": (0.5, 1)}, 'are for crop="random"'),
+        ({"crop": "random", "area": (8, 100)}, "area must be"),
+        ({"crop": "random", "ratio": 1}, "ratio must be"),
+        ({"channels": 4}, "3 for RGB or 1 for grey"),
+        ({"field": "jpg"}, "Unknown field 'jpg'"),
+    ],
+)
+def test_bad_arguments_are_named(folder, options, message):
+    with pytest.raises(ValueError, match=message):
+        jb.Images(folder, **{"size": 8} | options)
+
+
+def test_a_missing_decoder_names_the_extra(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "simplejpeg", None)
+    with pytest.raises(ImportError, match="the extra 'images'"):
+        jb.Images(folder, 8)
