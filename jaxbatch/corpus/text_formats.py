@@ -7,6 +7,7 @@ from typing import IO, NamedTuple
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError, SourceError
+from jaxbatch.extras import extra
 from jaxbatch.storage.stored_file import StoredFile
 
 MAX_CHARACTERS = 4_000_000
@@ -65,12 +66,8 @@ def documents(path: str, file: IO[str], separator: str | None) -> Iterator[Recor
 
 def parquet_column(file: StoredFile, column: str) -> Iterator[Record]:
     """Yields the strings of a column, numbering the rows from 1. A null is a blank."""
-    try:
+    with extra("tables", f"Reading {file.path!r}"):
         import pyarrow.parquet
-    except ImportError as error:
-        raise ImportError(
-            f"Reading {file.path!r} needs the extra 'tables' (pip install 'jaxbatch[tables]')."
-        ) from error
     try:
         with file.open() as stream:
             table = pyarrow.parquet.ParquetFile(stream, buffer_size=_PARQUET_BUFFER)

@@ -12,6 +12,7 @@ from typing import Any
 from jaxbatch import arguments
 from jaxbatch.corpus import special_tokens
 from jaxbatch.errors import DataError
+from jaxbatch.extras import extra
 from jaxbatch.storage.text import open_text
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.json)(?<!\.txt)")
@@ -185,10 +186,6 @@ def _tidy(text: str) -> str:
 
 
 def _package() -> Any:
-    try:
+    with extra("tokenizers", "Preparing a corpus"):
         import tokenizers
-    except ImportError as error:
-        raise ImportError(
-            'Preparing a corpus needs tokenizers. In the clone, run pip install ".[tokenizers]".'
-        ) from error
     return tokenizers
