@@ -11,13 +11,13 @@ from jaxtyping import Int32
 from jaxbatch.errors import DataError
 from jaxbatch.formats.label_lines import bad_line, blocks_of_lines, clean, entries, whole_number
 from jaxbatch.formats.label_mapping import read_mapping as read_mapping
-from jaxbatch.storage.listing import StrPath
+from jaxbatch.storage.text import TextFile, path_of
 
 MAX_NAMES = 2**24
 
 
 def read_labels(
-    path: str,
+    path: TextFile,
     ids: Mapping[str, int] | None,
     frames: int,
     encoding: str | None = None,
@@ -32,8 +32,8 @@ def read_labels(
     for first, lines in blocks_of_lines(path, encoding):
         if len(labels) > most:
             raise DataError(
-                f"{path!r} has at least {len(labels):,} labels, but its features have {frames:,} "
-                "frames. Fix the files, or the axis."
+                f"{path_of(path)!r} has at least {len(labels):,} labels, but its features have "
+                f"{frames:,} frames. Fix the files, or the axis."
             )
         found = _ids_of_lines(path, first, lines, ids)
         kept = [found[line] for line in lines if line in found]
@@ -48,13 +48,13 @@ def read_labels(
     return np.frombuffer(labels, np.int32)
 
 
-def read_names(path: StrPath, encoding: str | None = None) -> list[str]:
+def read_names(path: TextFile, encoding: str | None = None) -> list[str]:
     """Returns the lines that are neither blank nor comments."""
     return [clean(line, spaces=False) for _, line in entries(path, encoding, MAX_NAMES)]
 
 
 def _ids_of_lines(
-    path: str, first: int, lines: list[str], ids: Mapping[str, int] | None
+    path: TextFile, first: int, lines: list[str], ids: Mapping[str, int] | None
 ) -> dict[str, int]:
     """Returns the id of each different line that is not blank."""
     found = {}

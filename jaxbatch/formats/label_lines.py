@@ -1,13 +1,11 @@
 """The lines and values of the text files that describe labels, read in bounded memory."""
 
-import os
 import re
 import unicodedata
 from collections.abc import Iterator
 
 from jaxbatch.errors import DataError
-from jaxbatch.storage.listing import StrPath
-from jaxbatch.storage.text import open_text
+from jaxbatch.storage.text import TextFile, open_text, path_of
 
 MAX_CHARACTERS = 2**28
 MAX_LINE = 2**16
@@ -15,7 +13,7 @@ NUMBER = re.compile(r"[+-]?[0-9]{1,99}(\.[0-9]*(e\+0[0-9])?)?")  # np.savetxt's 
 INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x00"))
 
 
-def blocks_of_lines(path: StrPath, encoding: str | None) -> Iterator[tuple[int, list[str]]]:
+def blocks_of_lines(path: TextFile, encoding: str | None) -> Iterator[tuple[int, list[str]]]:
     """Yields some thousands of lines at a time, each time with the number of the first."""
     first, characters = 1, 0
     with open_text(path, encoding) as file:
@@ -24,7 +22,7 @@ def blocks_of_lines(path: StrPath, encoding: str | None) -> Iterator[tuple[int, 
             characters += len(text) + len(rest)
             if characters > MAX_CHARACTERS:
                 raise DataError(
-                    f"{os.fspath(path)!r} is over the limit of {MAX_CHARACTERS:,} characters."
+                    f"{path_of(path)!r} is over the limit of {MAX_CHARACTERS:,} characters."
                 )
             lines = (text + rest).removesuffix("\n").split("\n")
             if len(lines[-1]) >= MAX_LINE:
@@ -34,14 +32,14 @@ def blocks_of_lines(path: StrPath, encoding: str | None) -> Iterator[tuple[int, 
             first += len(lines)
 
 
-def entries(path: StrPath, encoding: str | None, most: int) -> Iterator[tuple[int, str]]:
+def entries(path: TextFile, encoding: str | None, most: int) -> Iterator[tuple[int, str]]:
     """Yields each line that is neither blank nor a comment, with its number."""
     count = 0
     for first, lines in blocks_of_lines(path, encoding):
         wanted = {line for line in set(lines) if clean(line)[:1] not in ("", "#")}
         found = [(n, line) for n, line in enumerate(lines, first) if line in wanted]
         if (count := count + len(found)) > most:
-            raise DataError(f"{os.fspath(path)!r} is over the limit of {most:,} lines.")
+            raise DataError(f"{path_of(path)!r} is over the limit of {most:,} lines.")
         yield from found
 
 
@@ -64,6 +62,6 @@ def whole_number(text: str) -> int | None:
     return int(value) if value.is_integer() else None
 
 
-def bad_line(path: StrPath, line: int, text: str, remedy: str) -> DataError:
+def bad_line(path: TextFile, line: int, text: str, remedy: str) -> DataError:
     held = f"{text.strip()!r:.80}" if text else "blank"
-    return DataError(f"{os.fspath(path)!r}, line {line}, is {held}. {remedy}.")
+    return DataError(f"{path_of(path)!r}, line {line}, is {held}. {remedy}.")

@@ -3,10 +3,14 @@
 import csv
 import os
 import re
+from collections.abc import Mapping
+from typing import Any
 
+from jaxbatch import arguments
 from jaxbatch.errors import DataError
 from jaxbatch.formats.label_lines import INVISIBLE, NUMBER, bad_line, clean, entries, whole_number
-from jaxbatch.storage.listing import StrPath
+from jaxbatch.storage.listing import StorageOptions
+from jaxbatch.storage.text import TextFile, path_of, text_file
 from jaxbatch.voting import vote
 
 MAX_ID = 2**20
@@ -18,7 +22,7 @@ _BETWEEN = r"\s*[,;:=|]\s*|\s+"
 _MAX_TYPED_LINE = 1_000  # the patterns take quadratic time
 
 
-def read_mapping(path: StrPath, encoding: str | None = None) -> dict[str, int]:
+def read_mapping(path: TextFile, encoding: str | None = None) -> dict[str, int]:
     """Returns the id of each name, from lines of `id name` or of `name id`.
 
     Lines above the first pair are a title or a header. If one was meant as a pair, the label
@@ -37,11 +41,29 @@ def read_mapping(path: StrPath, encoding: str | None = None) -> dict[str, int]:
                 path, number, lines[number], f"Its name already has the id {ids[pair[0]]}"
             )
     if not ids:
-        raise DataError(f"{os.fspath(path)!r} has no labels. Write 'id name' on each line.")
+        raise DataError(f"{path_of(path)!r} has no labels. Write 'id name' on each line.")
     return ids
 
 
-def _table(path: StrPath, lines: Lines) -> Pairs | None:
+def ids_of(mapping: Any, encoding: str | None, options: StorageOptions) -> dict[str, int]:
+    """Returns the id of each name in a user's `mapping`: a path, a URL or a dict."""
+    if isinstance(mapping, str | os.PathLike):
+        return read_mapping(text_file(mapping, options), encoding)
+    if not (isinstance(mapping, Mapping) and mapping and all(isinstance(n, str) for n in mapping)):
+        raise TypeError(f"mapping must be a path or a dict from name to id, not {mapping!r:.80}.")
+    return {
+        clean(name): arguments.integer(f"The id of {name!r}", number, 0, MAX_ID - 1)
+        for name, number in mapping.items()
+    }
+
+
+def names_by_id(ids: Mapping[str, int]) -> tuple[str | None, ...]:
+    """Returns each id's first name, or `None` for an id that has none."""
+    names = {number: name for name, number in reversed(list(ids.items()))}
+    return tuple(names.get(number) for number in range(max(names) + 1))
+
+
+def _table(path: TextFile, lines: Lines) -> Pairs | None:
     """Reads lines that one separator cuts into the same columns. Returns `None` for others."""
     for separator in "\t;|,":  # the comma last, since it may be a decimal one
         rows = {n: _cells(line, separator) for n, line in lines.items() if separator in line}
@@ -71,7 +93,7 @@ def _has_a_pair(row: list[str]) -> bool:
 
 
 def _choose_columns(
-    path: StrPath, header: list[str], columns: list[tuple[str, ...]]
+    path: TextFile, header: list[str], columns: list[tuple[str, ...]]
 ) -> tuple[int, int]:
     """Returns the places of the names and of the ids."""
     words = [set(re.findall("[A-Z]?[a-z]+|[A-Z]+", heading)) for heading in header]
@@ -82,7 +104,7 @@ def _choose_columns(
     found = [at for at in numeric if "id" in words[at]] or numeric
     if len(used) > 2 and len({columns[at] for at in found}) > 1:
         raise DataError(
-            f"{os.fspath(path)!r} has numbers in columns {found[0] + 1} and {found[1] + 1}, so "
+            f"{path_of(path)!r} has numbers in columns {found[0] + 1} and {found[1] + 1}, so "
             "either may hold the ids. Remove one, or add a header row that calls the right one "
             "'id'."
         )

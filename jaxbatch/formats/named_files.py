@@ -7,42 +7,54 @@ from collections.abc import Iterable
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
 from jaxbatch.formats.frame_labels import read_names
-from jaxbatch.storage.listing import StrPath, list_files, portable_name
+from jaxbatch.storage.listing import StorageOptions, StrPath, list_files, portable_name
+from jaxbatch.storage.stored_file import StoredFile
+from jaxbatch.storage.text import path_of, text_file
 
 
 class NamedFiles:
     """Finds `NAME` + `extension`, however the system spells its accents or the extension's case."""
 
-    def __init__(self, root: StrPath, extension: str) -> None:
+    def __init__(self, root: StrPath, extension: str, options: StorageOptions = None) -> None:
         if not isinstance(root, str | os.PathLike) or os.path.isfile(root):
             raise ValueError(f"Expected a folder of {extension} files, but got {root!r:.200}.")
-        listing = list_files(root)
-        self._root, self._extension = listing.root, extension
-        self._spellings: dict[str, str | None] = {}  # None where it is the obvious one
-        broken = [path for path, why in listing.skipped.items() if why == "a broken link"]
+        listing = list_files(root, options)
+        self._root, self._extension, self._options = listing.root, extension, options
+        self._files: dict[str, StoredFile | str] = {}  # a broken link has only its path
         prefix = len(os.path.join(self._root, ""))
-        for path in [*(file.path for file in listing.files), *broken]:
-            if path.lower().endswith(extension):
-                name = portable_name(path[prefix : -len(extension)])
-                if name in self._spellings:
-                    raise DataError(f"{path!r} and {self.path(name)!r} have one name. Remove one.")
-                self._spellings[name] = None if path == self.path(name) else path
-        if not self._spellings:
+        broken = [path for path, why in listing.skipped.items() if why == "a broken link"]
+        found: list[tuple[str, StoredFile | str]] = [(f.name, f.stored) for f in listing.files]
+        for whole_name, file in found + [(portable_name(path[prefix:]), path) for path in broken]:
+            if whole_name.lower().endswith(extension):
+                name = whole_name[: -len(extension)]
+                if name in self._files:
+                    raise DataError(
+                        f"{path_of(file)!r} and {self.path(name)!r} have one name. Remove one."
+                    )
+                self._files[name] = file
+        if not self._files:
             raise DataError(f"{self._root!r} has no {extension} files. Check the path.")
 
     def path(self, name: str) -> str:
         """Returns where the file is, or where it should be."""
-        return self._spellings.get(name) or os.path.join(self._root, name + self._extension)
+        return path_of(self._files.get(name) or os.path.join(self._root, name + self._extension))
+
+    def file(self, name: str) -> StoredFile:
+        """Returns the file as it was when the folder was listed."""
+        if not isinstance(file := self._files.get(name), StoredFile):
+            raise DataError(f"{self.path(name)!r} cannot be read: No such file. Add or restore it.")
+        return file
 
     def choose(
         self, names: StrPath | Iterable[str] | None, encoding: str | None = None
     ) -> tuple[str, ...]:
         """Returns all names in order, or else the given ones, which may have an extension."""
         if names is None:
-            return tuple(sorted(self._spellings))
+            return tuple(sorted(self._files))
         where = "names"
         if isinstance(names, str | os.PathLike):
-            where, names = repr(os.fspath(names)), read_names(names, encoding)
+            file = text_file(names, self._options)
+            where, names = repr(path_of(file)), read_names(file, encoding)
         elif isinstance(names, set | frozenset):
             names = sorted(names)
         chosen = tuple(self._find(name, where) for name in names)
@@ -56,9 +68,9 @@ class NamedFiles:
         name = portable_name(os.fspath(given))
         for spelling in (name, name.replace("\\", "/").removeprefix("./")):
             stem, extension = os.path.splitext(spelling)
-            if spelling in self._spellings:
+            if spelling in self._files:
                 return spelling
-            if extension.lower() in (self._extension, ".txt") and stem in self._spellings:
+            if extension.lower() in (self._extension, ".txt") and stem in self._files:
                 return stem
         raise DataError(
             f"{where} has {name!r}, but {self._root!r} has no such {self._extension} file. "

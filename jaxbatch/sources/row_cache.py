@@ -10,9 +10,10 @@ from jaxtyping import Bool, Integer
 
 from jaxbatch.sources.protocol import Rows
 from jaxbatch.sources.ragged import Framed, Shape, with_time
+from jaxbatch.storage.cache import Cache
 
 
-class Kind(NamedTuple):
+class FieldLayout(NamedTuple):
     """What a field's rows are like, and what it is padded with."""
 
     shape: Shape
@@ -24,19 +25,33 @@ class RowCache:
     """Takes rows as they come, while they fit in `budget` bytes. Any thread may use it."""
 
     def __init__(
-        self, lengths: Integer[np.ndarray, " rows"], kinds: Sequence[Kind], budget: int
+        self, lengths: Integer[np.ndarray, " rows"], layouts: Sequence[FieldLayout], budget: int
     ) -> None:
-        self._lengths, self._kinds, self._lock = lengths, kinds, threading.Lock()
-        step = sum(math.prod(with_time(kind.shape, 1)) * kind.dtype.itemsize for kind in kinds)
+        self._lengths, self._layouts, self._lock = lengths, layouts, threading.Lock()
+        step = _bytes_a_step(layouts)
         self._room = min(int(lengths.sum(dtype=np.int64)), budget // max(step, 1))  # in time steps
         self._used, self._starts = 0, np.full(len(lengths), -1, np.int64)
         self._stores = []
-        for shape, dtype, fill in kinds:
+        for shape, dtype, fill in layouts:
             axis, sizes = shape.index(None), with_time(shape, 1)
             lines, frame = math.prod(sizes[:axis]), sizes[axis + 1 :]
             frames = np.empty((self._room * lines + 1, *frame), dtype)  # untouched pages are free
             frames[-1] = fill
             self._stores.append((frames, lines))
+
+    @classmethod
+    def within(
+        cls,
+        cache: Cache,
+        lengths: Integer[np.ndarray, " rows"],
+        layouts: Sequence[FieldLayout],
+        steps: int,
+    ) -> "RowCache":
+        """Returns the one that `cache` holds. `steps` is the sum of `lengths`."""
+        size = min(steps * _bytes_a_step(layouts), cache.budget)
+        return cache.whole("rows", size, lambda: cls(lengths, layouts, size)) or cls(
+            lengths, layouts, 0
+        )
 
     def has(self, rows: Rows) -> Bool[np.ndarray, " n"]:
         """Says which of the rows are kept."""
@@ -57,6 +72,10 @@ class RowCache:
         """Returns each field of rows that are kept, as views that cannot be written to."""
         starts, lengths = self._starts[rows], self._lengths[rows].astype(np.int64)
         return [
-            Framed(frames, starts * lines, lengths, kind.shape)
-            for (frames, lines), kind in zip(self._stores, self._kinds, strict=True)
+            Framed(frames, starts * lines, lengths, layout.shape)
+            for (frames, lines), layout in zip(self._stores, self._layouts, strict=True)
         ]
+
+
+def _bytes_a_step(layouts: Sequence[FieldLayout]) -> int:
+    return sum(math.prod(with_time(layout.shape, 1)) * layout.dtype.itemsize for layout in layouts)

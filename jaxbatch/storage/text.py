@@ -10,8 +10,11 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from jaxbatch.errors import DataError
-from jaxbatch.storage.listing import StrPath
+from jaxbatch.storage.listing import StorageOptions, StrPath, find_file
 from jaxbatch.storage.stored_file import StoredFile
+from jaxbatch.storage.urls import is_url
+
+TextFile = StrPath | StoredFile
 
 ENCODING_ADVICE = 'Save it as UTF-8, or name its encoding, such as encoding="cp1252"'
 
@@ -21,7 +24,7 @@ _LOCAL_BUFFER, _REMOTE_BUFFER = 2**16, 2**22
 
 @contextlib.contextmanager
 def open_text(
-    source: StrPath | StoredFile, encoding: str | None = None, errors: str = "strict"
+    source: TextFile, encoding: str | None = None, errors: str = "strict"
 ) -> Iterator[IO[str]]:
     """Yields a stream whose lines end in "\\n", without a leading byte-order mark.
 
@@ -60,12 +63,17 @@ def checked_encoding(encoding: Any) -> str | None:
     return encoding
 
 
-def path_of(source: StrPath | StoredFile) -> str:
+def text_file(path: StrPath, options: StorageOptions) -> TextFile:
+    """Returns what `open_text` takes for a user's path, which may be a URL."""
+    return find_file(path, options) if is_url(str(path)) else path
+
+
+def path_of(source: TextFile) -> str:
     """Returns what a message should call the file."""
     return source.path if isinstance(source, StoredFile) else os.fspath(source)
 
 
-def _open(source: StrPath | StoredFile) -> io.BufferedReader:
+def _open(source: TextFile) -> io.BufferedReader:
     if not isinstance(source, StoredFile):
         return open(source, "rb")
     most = _REMOTE_BUFFER if source.is_remote else _LOCAL_BUFFER

@@ -1,5 +1,6 @@
 import io
 import os
+import pickle
 import tracemalloc
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import jaxbatch as jb
 from jaxbatch.errors import SourceError
 from tests.helpers import plain, read_all, rows_of, run_python, slow_pad, write_files
+from tests.servers import WebServer
 
 RNG = np.random.default_rng(0)
 NAMES = ["rest", "wave", "café au lait"]
@@ -284,6 +286,8 @@ def test_a_file_that_changes_later_stops_the_run(tmp_path, data, name, change):
         ({"mapping": {0: "rest"}}, "dict from name to id"),
         ({"names": ["S1", "S9"]}, "has 'S9', but.*no such .npy file"),
         ({"names": ["S1", "S1.npy"]}, "'S1' twice"),
+        ({"label": "truth"}, "goes in labels="),
+        ({"classes": ["a"]}, "no use without label="),
         ({"names": []}, "names is empty"),
     ],
 )
@@ -322,3 +326,57 @@ def test_more_files_than_may_be_open(tmp_path):
         print(sum(map(len, jb.NpyFolder({str(tmp_path)!r}).read(np.arange(600))["features"])))
     """
     assert run_python(code) == "1800\n"
+
+
+def test_it_pickles_without_its_rows(tmp_path):
+    arrays = [RNG.random(50_000 + i) for i in range(3)]
+    write_files(tmp_path, {f"{i}.npy": npy(array) for i, array in enumerate(arrays)})
+    source = jb.NpyFolder(tmp_path)
+    read_all(source)
+    packed = pickle.dumps(source)
+    assert len(packed) < 5_000
+    np.testing.assert_array_equal(pickle.loads(packed)[2]["features"], arrays[2])
+
+
+def test_folders_give_classes(tmp_path):
+    names = ["train/10/a", "train/2/deep/b", "train/2/c", "train/loose", "test/2/d", "test/10/e"]
+    write_files(tmp_path, {f"{n}.npy": npy(np.full(at + 1, at)) for at, n in enumerate(names)})
+    (tmp_path / "train/7").mkdir()
+    source = jb.NpyFolder(tmp_path / "train", label="folder")
+    assert (source.names, source.classes) == (("10/a", "2/c", "2/deep/b"), ("2", "7", "10"))
+    for batch in jb.Loader(source, 3, order="sequential", buckets=[3]).stream(0, 2):
+        assert batch["label"].tolist() == [2, 0, 0]
+        assert batch["features"].tolist() == [[0, 0, 0], [2, 2, 2], [1, 1, 0]]
+    assert jb.NpyFolder(tmp_path / "train", label="folder", names=["10/a"])[0]["label"] == 2
+    with pytest.raises(jb.DataError, match=r"lacks '7'.*classes="):
+        jb.NpyFolder(tmp_path / "test", label="folder")
+    test = jb.NpyFolder(tmp_path / "test", label="folder", classes=source.classes)
+    assert test.read([0, 1])["label"].tolist() == [2, 0]
+    for options in ({"names": ["loose"]}, {"classes": ["2"]}):
+        with pytest.raises(jb.DataError, match="is in none of the class folders"):
+            jb.NpyFolder(tmp_path / "train", label="folder", **options)
+
+
+def test_a_remote_folder_is_fetched_once_and_an_outage_is_no_bad_file(
+    tmp_path, tmp_path_factory, data, monkeypatch
+):
+    monkeypatch.setenv("JAXBATCH_RETRY_SECONDS", "0")
+    write_files(tmp_path, {"list.txt": b"S4\nS0\nS3\nS6", "features/S3.npy": b"damaged"})
+    local = folder(tmp_path, names=tmp_path / "list.txt", stride=2)
+    with WebServer(tmp_path) as web:
+        urls = {"labels": "truth", "mapping": "map.txt", "names": "list.txt"}
+        remote = jb.NpyFolder(
+            f"{web.url}/features",
+            **{option: f"{web.url}/{name}" for option, name in urls.items()},
+            axis=1,
+            stride=2,
+            cache_bytes=0,
+            cache_dir=tmp_path_factory.mktemp("cache"),
+        )
+        assert (remote.fingerprint(), list(remote.faults)) == (local.fingerprint(), [2])
+        for web.down in (None, 503):
+            for name, rows in remote.read([1, 0]).items():
+                for found, expected in zip(rows, local.read([1, 0])[name], strict=True):
+                    np.testing.assert_array_equal(found, expected)
+        with pytest.raises(SourceError, match=r"S6\.npy' cannot be read"):
+            remote.read([3])
