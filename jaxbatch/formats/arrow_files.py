@@ -1,0 +1,129 @@
+"""Reads Arrow files (Feather) and streams, which `save_to_disk` writes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from jaxtyping import Int64
+
+from jaxbatch.formats.arrow_columns import Leaf
+from jaxbatch.formats.parquet import ExactReader
+from jaxbatch.formats.table_parts import LoadedPart, Part
+from jaxbatch.storage.cache import Cache
+from jaxbatch.storage.stored_file import StoredFile
+
+FILE_MAGIC, STREAM_MAGIC = b"ARROW1", b"\xff\xff\xff\xff"
+_STREAM_END = STREAM_MAGIC + bytes(4)
+
+
+def open_arrow(file: StoredFile, cache: Cache) -> Part:
+    """Maps a local file that is not compressed. Any other is decoded by the record batch."""
+    is_stream = file.read(0, len(FILE_MAGIC), cache) != FILE_MAGIC
+    part = (_Stream if is_stream else _Batches)(file, cache)
+    with part.reading():
+        # A stream that is cut between two batches would otherwise pass for a shorter one.
+        if is_stream and file.read(-len(_STREAM_END), None, cache) != _STREAM_END:
+            raise pa.ArrowInvalid("the mark that ends a stream is missing")
+        mapped = None if file.is_remote else _Mapped(file, is_stream)
+        chosen = mapped if mapped is not None and mapped.is_plain() else part
+        chosen.measure()
+    return chosen
+
+
+class _Mapped(LoadedPart):
+    file: StoredFile
+
+    def __init__(self, file: StoredFile, is_stream: bool) -> None:
+        self.file, self.name, self._is_stream = file, repr(file.path), is_stream
+        self.path = file.path
+
+    def is_plain(self) -> bool:
+        """Whether the first batch's values lie in the file as they are."""
+        data = self._map()
+        reader = self._reader(data)
+        batches = (
+            reader if self._is_stream else map(reader.get_batch, range(reader.num_record_batches))
+        )
+        first = next((batch for batch in batches if batch.num_rows), None)
+        buffers = [b for column in (first.columns if first else []) for b in column.buffers() if b]
+        return all(0 <= buffer.address - data.address < data.size for buffer in buffers)
+
+    def load(self) -> Any:
+        table = self._reader(self._map()).read_all()
+        table.validate()
+        return table
+
+    def column(self, leaf: Leaf) -> Any:
+        self.file.check()  # touching the map of a file that has shrunk would kill the process
+        return super().column(leaf)
+
+    def _map(self) -> Any:
+        self.file.check()
+        with pa.memory_map(self.file.path) as mapped:
+            return mapped.read_buffer()
+
+    def _reader(self, data: Any) -> Any:
+        return (pa.ipc.open_stream if self._is_stream else pa.ipc.open_file)(data)
+
+
+class _Batches(Part):
+    """The file format, whose footer says where each record batch is."""
+
+    file: StoredFile
+
+    def __init__(self, file: StoredFile, cache: Cache) -> None:
+        self.file, self.name, self._cache = file, repr(file.path), cache
+        self.path = file.path
+
+    def measure(self) -> None:
+        def count() -> Int64[np.ndarray, " groups"]:
+            narrow = [
+                at for at, field in enumerate(self.schema) if pa.types.is_primitive(field.type)
+            ]
+            reader = self._reader(narrow[:1] or [0])
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+            return np.array([batch.num_rows for batch in batches], np.int64)
+
+        self.schema = self._reader([]).schema
+        self.groups = self._cache.get(("arrow batches 1", self.file.key), count, costly=True)
+
+    def arrays(self, group: int, leaf: Leaf) -> Iterator[Any]:
+        batch = self._reader([self.schema.get_field_index(leaf.path[0])]).get_batch(group)
+        batch.validate(full=True)
+        yield batch.column(0)
+
+    def _reader(self, columns: list[int]) -> Any:
+        options = pa.ipc.IpcReadOptions(included_fields=columns, use_threads=False)
+        return pa.ipc.open_file(ExactReader(self.file, self._cache), options=options)
+
+
+class _Stream(_Batches):
+    """A stream has no footer, so it is read through once to find its record batches."""
+
+    def measure(self) -> None:
+        self.schema = pa.ipc.open_stream(ExactReader(self.file, self._cache)).schema
+        found = self._cache.get(("arrow stream 1", self.file.key), self._messages, costly=True)
+        self._batches, self._preludes = found[found[:, 2] >= 0], found[found[:, 2] < 0]
+        self.groups = self._batches[:, 2]
+
+    def arrays(self, group: int, leaf: Leaf) -> Iterator[Any]:
+        own = self._batches[group]
+        wanted = np.vstack([self._preludes[self._preludes[:, 0] < own[0]], own])
+        data = self.file.read_ranges(wanted[:, 0], wanted[:, 1], self._cache)
+        column = self.schema.get_field_index(leaf.path[0])
+        options = pa.ipc.IpcReadOptions(included_fields=[column], use_threads=False)
+        batch = pa.ipc.open_stream(pa.py_buffer(data), options=options).read_next_batch()
+        batch.validate(full=True)
+        yield batch.column(0)
+
+    def _messages(self) -> Int64[np.ndarray, "messages 3"]:
+        """Returns each one's offset, size and rows, or -1 rows for a schema or a dictionary."""
+        options = pa.ipc.IpcReadOptions(included_fields=[0], use_threads=False)
+        batches = pa.ipc.open_stream(ExactReader(self.file, self._cache), options=options)
+        stream, found, start = ExactReader(self.file, self._cache), [], 0
+        for message in pa.ipc.MessageReader.open_stream(stream):
+            rows = batches.read_next_batch().num_rows if message.type == "record batch" else -1
+            found.append((start, stream.tell() - start, rows))
+            start = stream.tell()
+        return np.array(found, np.int64)

@@ -1,0 +1,178 @@
+"""Gives a CSV column its type, from the way that all of its cells are spelled."""
+
+import contextlib
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from jaxtyping import Bool
+
+from jaxbatch.errors import DataError
+
+_NULLS = ["", "na", "n/a", "#n/a", "nan", "-nan", "null", "none", "<na>", "nat", "?", "-", "\\n"]
+_SPACES = " \t\u00a0\u202f"
+_LOOKS_NUMERIC = (
+    r"^[(+\-\x{2212}$€£¥ ]*[.,]?"
+    r"\d[\d.,'\x{2019} \x{a0}\x{202f}]*([eE][+-]?\d+)?[)%$€£¥ \x{a0}\-]*$"
+)
+_DATE = r"^\d{1,4}[./-]\d{1,2}[./-]\d{1,4}"
+_DAYS = ["%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y"]
+_SAMPLE = 1000
+
+
+def has_text(cells: Any) -> Bool[np.ndarray, " rows"]:
+    """Marks the cells that are not blank."""
+    return np.asarray(pc.not_equal(pc.utf8_trim_whitespace(cells), ""))
+
+
+def are_values(cells: Sequence[str]) -> bool:
+    """Whether a row has too many numbers or dates to be a header."""
+    filled = [cell.strip() for cell in cells if cell.strip()]
+    numbers = [
+        cell for cell in filled if re.fullmatch(r"[+-]?[.,]?\d[\d.,:/ T-]*(e[+-]?\d+)?", cell)
+    ]
+    counts_up = len(numbers) > 2 and numbers == [str(n) for n in range(len(numbers))]  # as pandas
+    return 2 * len(numbers) >= len(filled) and not counts_up
+
+
+def decimal_mark(columns: Sequence[Any], separator: str | None) -> str | None:
+    """Returns the mark that a file's numbers use, or `None` if its first rows do not show it."""
+    cells = pa.concat_arrays([pc.utf8_trim(column[:_SAMPLE], _SPACES) for column in columns])
+    shown = [mark for mark in ".," if _shows(cells, mark)]
+    if len(shown) == 1:
+        return shown[0]
+    return "." if separator == "," and not shown else None
+
+
+def typed(
+    cells: Any, name: str, decimal: str | None, row_name: Callable[[int], str], is_text: bool
+) -> Any:
+    """Returns a column as numbers, booleans or times if all of its cells are, and else as text."""
+    if is_text:
+        return cells
+    with contextlib.suppress(pa.ArrowInvalid):  # most columns are this plain
+        return _plain_numbers(cells, decimal)
+    trimmed = pc.utf8_trim(cells, _SPACES)
+    lower = pc.utf8_lower(trimmed)
+    values = pc.if_else(pc.is_in(lower, pa.array(_NULLS, lower.type)), None, trimmed)
+    if not has_text(trimmed).any():
+        return pa.nulls(len(cells))
+    if values.null_count < len(values):
+        if _all_match(values, "(?i)^(true|false)$"):
+            return pc.equal(pc.utf8_lower(values), "true")
+        if _all_match(values, _DATE) and (times := _times(values)) is not None:
+            return times
+        if (numbers := _numbers(values, name, decimal, row_name)) is not None:
+            return numbers
+    elif _all_match(lower, "^(|na|nan|null|n/a)$"):
+        return pa.nulls(len(cells))
+    return pc.if_else(pc.equal(trimmed, ""), None, trimmed)
+
+
+def _plain_numbers(cells: Any, decimal: str | None) -> Any:
+    """Raises unless Arrow's own reading of the cells is sure to be right."""
+    cells[:_SAMPLE].cast(pa.float64())
+    if _all_match(cells, r"^-?\d+$"):
+        return cells.cast(pa.int64())
+    numbers = cells.cast(pa.float64())
+    if decimal != "." or pc.any(pc.is_nan(numbers)).as_py() or _all_match(cells, r"^[+-]?\d+$"):
+        raise pa.ArrowInvalid
+    return numbers
+
+
+def _numbers(values: Any, name: str, decimal: str | None, row_name: Callable[[int], str]) -> Any:
+    """Returns the numbers, or `None` if the column is text."""
+    looks = np.asarray(pc.match_substring_regex(values, _LOOKS_NUMERIC).fill_null(False))
+    present = np.asarray(values.is_valid())
+    if 2 * looks.sum() <= present.sum() and not _all_match(values, _pattern(".")):
+        return None
+    spelled = pc.replace_substring(values, "\N{MINUS SIGN}", "-")
+    spelled = pc.replace_substring_regex(spelled, r"^\+", "")
+    fits = {
+        mark: np.asarray(pc.match_substring_regex(spelled, _pattern(mark)).fill_null(True))
+        for mark in decimal or ".,"
+    }
+    marks = [mark for mark, fit in fits.items() if fit.all()]
+    keep_text = f"If the column is text, pass dtypes={{{name!r}: str}}."
+    if not marks:
+        fit = max(fits.values(), key=np.sum)
+        words = values.filter(~looks & present)
+        if len(words) > 0.1 * present.sum() and len(words.unique()) > 2:
+            return None  # codes, of which some happen to be digits
+        if not (fit & present).any() and _all_match(values, r"^[\d(+].*[\d)][.\- ]\d+[.\- ]\d+$"):
+            return None  # dates, versions, addresses or telephone numbers
+        row = int(fit.argmin())
+        raise DataError(
+            f"Column {name!r} holds numbers, but {values[row].as_py()!r:.80} in {row_name(row)}. "
+            f"Write it as a plain number with {' or '.join(map(repr, fits))} as its decimal mark, "
+            f"or leave the cell empty. {keep_text}"
+        )
+    marked = np.asarray(pc.match_substring_regex(spelled, "[.,]").fill_null(False))
+    if len(marks) > 1 and marked.any():
+        row = int(marked.argmax())
+        raise DataError(
+            f"Column {name!r} holds {values[row].as_py()!r} in {row_name(row)}, where the mark may "
+            f'be for decimals or for thousands. Pass decimal="." or decimal=",". {keep_text}'
+        )
+    digits = pc.replace_substring_regex(spelled, _grouping(marks[0]), "")
+    if not _all_match(digits, r"^-?\d+$"):
+        return pc.replace_substring(digits, ",", ".").cast(pa.float64())
+    for kind in (pa.int64(), pa.uint64()):
+        with contextlib.suppress(pa.ArrowInvalid):
+            return digits.cast(kind)
+    return None  # ids that no integer holds, and that a float would round
+
+
+def _times(values: Any) -> Any:
+    """Returns dates or times if just one spelling fits them all, and else `None`."""
+    kinds = [pa.timestamp(unit, zone) for zone in (None, "UTC") for unit in ("s", "us", "ns")]
+    for kind in (pa.date32(), *kinds):
+        with contextlib.suppress(pa.ArrowInvalid):
+            return values.cast(kind)
+    found = []
+    for day in _DAYS:
+        parts = re.escape(day).replace("%Y", r"(?P<Y>\d{4})")
+        parts = parts.replace("%m", r"(?P<m>\d\d?)").replace("%d", r"(?P<d>\d\d?)")
+        pattern = rf"^{parts}(?P<time>| \d\d?:\d\d(?::\d\d)?)$"
+        if not _all_match(values, pattern):
+            continue
+        iso = pc.extract_regex(values, pattern)
+        year, month, date, time = (
+            pc.struct_field(iso, n).cast(pa.string()) for n in ["Y", "m", "d", "time"]
+        )
+        text = pc.binary_join_element_wise(
+            year, pc.utf8_lpad(month, 2, "0"), pc.utf8_lpad(date, 2, "0"), "-"
+        )
+        time = pc.replace_substring_regex(time, r"^ (\d):", r" 0\1:")
+        text = pc.binary_join_element_wise(text, time, "")
+        with contextlib.suppress(pa.ArrowInvalid):
+            found.append(text.cast(pa.date32() if _all_match(time, "^$") else pa.timestamp("s")))
+    return found[0] if found and all(other.equals(found[0]) for other in found) else None
+
+
+def _grouping(decimal: str) -> str:
+    """Matches a character that may set off thousands."""
+    return rf"[{'.' if decimal == ',' else ','}'\x{{2019}} \x{{a0}}\x{{202f}}]"
+
+
+def _pattern(decimal: str) -> str:
+    whole = rf"(\d+|[1-9]\d{{0,2}}({_grouping(decimal)}\d{{3}})+)"
+    return rf"(?i)^-?(({whole}(\{decimal}\d*)?|\{decimal}\d+)(e[+-]?\d+)?|inf|infinity)$"
+
+
+def _shows(cells: Any, decimal: str) -> bool:
+    """Whether some cell is a number with this decimal mark, and cannot be one with the other."""
+    other = "," if decimal == "." else "."
+    fits = (pc.match_substring_regex(cells, _pattern(mark)) for mark in (decimal, other))
+    return bool(pc.any(pc.and_not(*fits)).as_py())
+
+
+def _all_match(cells: Any, pattern: str) -> bool:
+    """Nulls do not count. A look at the first cells is enough to rule most columns out."""
+    return all(
+        pc.all(pc.match_substring_regex(some, pattern), min_count=0).as_py()
+        for some in (cells[:_SAMPLE], cells)
+    )

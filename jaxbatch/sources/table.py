@@ -1,0 +1,200 @@
+"""A source over Parquet, Arrow and CSV files, data frames and Hugging Face data sets."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxbatch import arguments
+from jaxbatch.extras import extra
+from jaxbatch.sources.base import BaseSource
+from jaxbatch.sources.description import Description
+from jaxbatch.sources.fingerprints import digest
+from jaxbatch.sources.lengths import as_given, lengths_by_field
+from jaxbatch.sources.protocol import Fields
+from jaxbatch.sources.request import Request
+from jaxbatch.sources.runs import Runs, check_plannable, column_runs
+from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
+from jaxbatch.storage.listing import StorageOptions
+
+_REBUILT = ("_reader", "_labels", "lengths", "faults")  # a worker gets these from the cache
+
+
+class Table(BaseSource):
+    """The rows of a table, with a field for each column.
+
+    Lists that differ in length are variable-length fields, and a struct's members are named
+    `outer/inner`. Text, bytes, dates and integers that need 64 bits are host fields.
+
+    Args:
+        data: Parquet, Arrow, CSV or TSV: a file, a pattern, a folder, a URL or a list of these. Or
+            a `save_to_disk` folder, an Arrow table, a pandas or Polars frame, or a Hugging Face
+            data set.
+        fields: The columns to read. By default, all.
+        label: A column whose values are numbered, as the field `label`. It takes that column's
+            place, unless `fields` names the column too.
+        classes: The values in the order of their numbers. By default they are Hugging Face's class
+            names, or else sorted.
+        missing: The value that takes the place of a null, by field. Any other null is an error.
+        fill: The value that pads a variable-length field, by field. The default is 0.
+        dtypes: A numeric type or `str` to convert to, by field.
+        separator, decimal, skip_lines, names, encoding: For CSV, where the defaults do not do: the
+            character between cells, the decimal mark, the count of lines above the header, the
+            column names of a file without a header, and the encoding.
+        cache_bytes: The most memory that decoded columns take.
+        cache_dir: The folder that keeps them too, or `False` for none.
+        storage_options: Passed to fsspec, for URLs.
+
+    Attributes:
+        fields: The name of each field.
+        files: The path of each file.
+        classes: The name of each number in `label`, or `None`.
+
+    >>> table = Table({"ids": [[5], [6, 7, 8]], "mood": ["sad", "glad"]}, label="mood")
+    >>> batch = jb.Loader(table, 2, order="sequential")[0]
+    >>> batch["ids"].tolist(), batch["label"].tolist(), table.classes
+    ([[5, 0, 0], [6, 7, 8]], [1, 0], ('glad', 'sad'))
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        *,
+        fields: Sequence[str] | None = None,
+        label: str | None = None,
+        classes: Sequence[Any] | None = None,
+        missing: Mapping[str, Any] | None = None,
+        fill: Mapping[str, float] | None = None,
+        dtypes: Mapping[str, Any] | None = None,
+        separator: str | None = None,
+        decimal: str | None = None,
+        skip_lines: int | None = None,
+        names: Sequence[str] | None = None,
+        encoding: str | None = None,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
+        cache_dir: CacheDir = None,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        with extra("tables", "Table"):
+            from jaxbatch.formats.csv_files import CsvOptions
+            from jaxbatch.sources.tables import columns, labels, opening
+
+        missing, dtypes = _by_field("missing", missing), _by_field("dtypes", dtypes)
+        chosen = None if fields is None else [*map(str, arguments.distinct("fields", fields))]
+        if not isinstance(label, str | None):
+            raise TypeError(f"label must be the name of a column, but it is {label!r:.80}.")
+        if classes is not None:
+            classes, label = arguments.distinct("classes", classes), label or "label"
+            classes = [one.item() if isinstance(one, np.generic) else one for one in classes]
+        needed = (
+            chosen if chosen is None or label is None else list(dict.fromkeys([*chosen, label]))
+        )
+        self._cache, self._cache_dir = Cache(cache_bytes, cache_dir), cache_dir
+        csv = CsvOptions.checked(separator, decimal, skip_lines, names, encoding, dtypes)
+        self._parts = opening.open_parts(data, needed, csv, storage_options, self._cache)
+        self._columns = columns.choose_columns(self._parts, needed, missing, dtypes, label)
+        self._label, self._given_classes, self._size = label, classes, self._reader.size
+
+        self.files = tuple(part.path for part in self._parts if part.path is not None)
+        self._plain = [name for name in self._columns if name != label or name in (chosen or ())]
+        self._plain = [name for name in self._plain if not name == label == "label"]
+        if label is not None and "label" in self._plain:
+            raise ValueError(
+                f"label={label!r} would replace the column 'label'. Leave that out of fields."
+            )
+        self.fields = (*self._plain, *["label"] * (label is not None))
+        self.classes: tuple[Any, ...] | None = None
+        if label is not None:
+            self.classes = self._labels.classes
+            if classes is None:
+                labels.check_other_splits(self._reader, label, self.classes, csv)
+        elif "label" in self._columns:
+            self.classes = labels.stored_classes(self._parts, self._columns["label"])
+        self.time_axes = {n: 0 for n in self._plain if self._reader.lengths(n) is not None}
+        lists = [
+            n for n in self._plain if self._columns[n].leaf.depth and self._reader.is_numeric(n)
+        ]
+        fill = {
+            arguments.choice("list column in fill", n, lists): v
+            for n, v in _by_field("fill", fill).items()
+        }
+        self.fill = {name: value for name, value in fill.items() if name in self.time_axes}
+
+    def __len__(self) -> int:
+        return self._size
+
+    @functools.cached_property
+    def lengths(self) -> Any:
+        """Each row's length, or a dict of them by field if the fields differ in length."""
+        found = {name: self._reader.lengths(name) for name in self.time_axes}
+        return as_given(lengths_by_field(found, found, len(self))) if found else None
+
+    @functools.cached_property
+    def faults(self) -> dict[int, str]:
+        """The reason for each row with a null among its numbers, up to 1,000 a column."""
+        found = [item for name in self._plain for item in self._reader.faults(name).items()]
+        return dict(sorted(found))
+
+    def fetch(self, request: Request) -> Fields:
+        """Returns the given rows of the columns that are asked for."""
+        fields = self._reader.read([*filter(request.wants, self._plain)], request.rows)
+        if self._label is not None:
+            fields["label"] = self._labels.numbers[request.rows]
+        return fields
+
+    def runs(self, key: str) -> Runs | None:
+        """Returns a column that has one value a row, without reading the others."""
+        if key == "label" and self._label is not None:
+            return column_runs(key, self._labels.numbers)
+        if key not in self._columns or self._columns[key].leaf.depth:
+            return None
+        check_plannable(len(self))
+        return self._reader.runs(key)
+
+    def fingerprint(self) -> str:
+        """Depends on the size, classes and lengths, and on the first and last row.
+
+        So it is the same wherever the rows lie, in whatever format and in however many files.
+        """
+        parts: list[object] = [len(self), ascii(self.classes)]
+        for name in sorted(self._plain):
+            ends = self._reader.raw(name, np.array([0, len(self) - 1]))
+            parts += [name, self._reader.lengths(name), ends]
+        return digest([*parts, None if self._label is None else self._labels.numbers])
+
+    def describe(self) -> Description:
+        """Adds the row groups, and what a read waits for."""
+        layout = self._reader.layout
+        groups = layout.group_rows[layout.group_rows > 0]
+        return dataclasses.replace(
+            super().describe(),
+            block_rows=None if self._reader.order is not None or not self.files else groups,
+            bottleneck="latency"
+            if layout.is_remote
+            else "memory"
+            if self._reader.fits()
+            else "cpu",
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in super().__getstate__().items() if k not in _REBUILT}
+
+    @functools.cached_property
+    def _reader(self) -> Any:
+        from jaxbatch.sources.tables.reading import Reader
+
+        return Reader(self._parts, self._columns, self._cache, self._cache_dir)
+
+    @functools.cached_property
+    def _labels(self) -> Any:
+        from jaxbatch.sources.tables.labels import number_labels
+
+        return number_labels(self._reader, str(self._label), self._given_classes)
+
+
+def _by_field(argument: str, given: Any) -> dict[str, Any]:
+    if not isinstance(given, Mapping | None):
+        raise TypeError(f"{argument} must be a dict by field, but it is {given!r:.80}.")
+    return dict(given or {})

@@ -1,0 +1,196 @@
+"""Chooses a table's columns, and settles each one's type among its files."""
+
+import collections
+import dataclasses
+import difflib
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxbatch import arguments
+from jaxbatch.casting import checked_cast, is_numeric
+from jaxbatch.errors import DataError
+from jaxbatch.formats.arrow_columns import Leaf, leaves_of
+from jaxbatch.formats.table_parts import Part
+from jaxbatch.voting import vote
+
+_ROW_NUMBERS = re.compile(r"__index_level_\d+__")  # how pandas stores an index without a name
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """One field, as all the parts have it.
+
+    Attributes:
+        leaf: Its type, which holds the values of every part.
+        leaves: Where it is in each part.
+        filled: Whether `missing` takes the place of a null.
+        forced: Whether the user chose its type.
+    """
+
+    leaf: Leaf
+    leaves: tuple[Leaf, ...]
+    filled: bool = False
+    missing: Any = None
+    forced: bool = False
+
+    @property
+    def name(self) -> str:
+        """The name of the field."""
+        return self.leaf.name
+
+    @property
+    def key(self) -> str:
+        """All that its decoded values depend on, besides the file."""
+        return ascii((self.leaf.path, self.leaf.contents, self.filled, self.missing))
+
+
+def is_within(name: str, chosen: str) -> bool:
+    """Whether a field is the chosen one, or a member of it."""
+    return name == chosen or name.startswith(chosen + "/")
+
+
+def choose_columns(
+    parts: Sequence[Part],
+    fields: Sequence[str] | None,
+    missing: Mapping[str, Any],
+    dtypes: Mapping[str, Any],
+    label: str | None,
+) -> dict[str, Column]:
+    """Returns the columns that `fields` names, or all that have a type which can be read."""
+    found = [_by_name(part, fields) for part in parts]
+    every = {name: leaf for leaves in found for name, leaf in leaves.items()}
+    known = dict.fromkeys([*getattr(parts[0], "columns", ()), *every])
+    known = {n: None for n in known if n in every or not any(is_within(e, n) for e in every)}
+    known.pop("", None)
+    if label is not None and label not in _members(label, known, parts[0].name):
+        raise ValueError(f"label={label!r} names a struct. Name a member, as in '{label}/...'.")
+    if fields is None:
+        names = [n for n, leaf in every.items() if leaf.kind != "other"]
+        names = [name for name in names if name and not _ROW_NUMBERS.fullmatch(name)]
+    else:
+        names = [name for field in fields for name in _members(field, known, parts[0].name)]
+    if not names:
+        raise DataError(f"{parts[0].name} has no columns that can be read.")
+    for argument, given in (("missing", missing), ("dtypes", dtypes)):
+        for name in given:
+            arguments.choice(f"field in {argument}", name, names)
+    columns = {}
+    for name in names:
+        leaves = _in_each(name, parts, found)
+        leaf = _with_dtype(_unified(parts, leaves), dtypes.get(name), missing.get(name))
+        value = _checked_missing(leaf, missing[name]) if name in missing else None
+        columns[name] = Column(
+            leaf, leaves, name in missing or leaf.optional, value, name in dtypes
+        )
+    return columns
+
+
+def _by_name(part: Part, fields: Sequence[str] | None) -> dict[str, Leaf]:
+    leaves = leaves_of(part.schema)
+    for name, count in collections.Counter(leaf.name for leaf in leaves).items():
+        if count > 1 and (fields is None or any(is_within(name, field) for field in fields)):
+            raise DataError(
+                f"{part.name} has {count} columns named {name!r}. Rename one, or choose the other "
+                "columns with fields."
+            )
+    return {leaf.name: leaf for leaf in leaves}
+
+
+def _members(field: str, known: Iterable[str], where: str) -> list[str]:
+    if members := [name for name in known if is_within(name, field)]:
+        return members
+    spellings = {name.casefold(): name for name in known}
+    close = difflib.get_close_matches(field.casefold(), spellings, 1)
+    guess = f" Did you mean {spellings[close[0]]!r}?" if close else ""
+    raise DataError(
+        f"{where} has no column {field!r}. It has {arguments.listed(known, 30)}.{guess}"
+    )
+
+
+def _in_each(name: str, parts: Sequence[Part], found: list[dict[str, Leaf]]) -> tuple[Leaf, ...]:
+    owner = next(part for part, leaves in zip(parts, found, strict=True) if name in leaves)
+    for part, leaves in zip(parts, found, strict=True):
+        if name not in leaves:
+            raise DataError(
+                f"{part.name} has no column {name!r}, but {owner.name} has. It has "
+                f"{arguments.listed(leaves)}. Choose the columns that all files have with fields, "
+                "or leave a file out."
+            )
+    return tuple(leaves[name] for leaves in found)
+
+
+def _unified(parts: Sequence[Part], leaves: Sequence[Leaf]) -> Leaf:
+    """A part in which the column has only nulls has no say."""
+    typed = [pair for pair in zip(parts, leaves, strict=True) if pair[1].kind != "nulls"]
+    if not typed:
+        return max(leaves, key=lambda leaf: leaf.depth)
+
+    def form(leaf: Leaf) -> tuple[Any, ...]:
+        return leaf.kind, leaf.depth, leaf.tensor, leaf.kind == "times" and str(leaf.dtype)[0]
+
+    usual = vote(form(leaf) for _, leaf in typed).winner
+    model, leaf = next(pair for pair in typed if form(pair[1]) == usual)
+    for part, own in typed:
+        if form(own) != usual:
+            raise DataError(
+                f"Column {leaf.name!r} holds {own.contents} in {part.name}, but {leaf.contents} in "
+                f"{model.name}. Give it one type in all files, or leave it out of fields."
+            )
+    if leaf.kind == "other":
+        raise DataError(
+            f"Column {leaf.name!r} of {model.name} has the type "
+            f"{model.schema.field(leaf.path[0]).type}, which cannot be read. Leave it out "
+            "of fields."
+        )
+    dtypes = {own.dtype for _, own in typed if own.dtype is not None}
+    if not dtypes:
+        return leaf
+    dtype = np.result_type(*dtypes)
+    if dtype.kind == "f" and all(own.kind != "f" for own in dtypes):  # uint64 beside a signed type
+        dtype = np.dtype(np.int64)
+    return leaf._replace(dtype=dtype)
+
+
+def _with_dtype(leaf: Leaf, given: Any, missing: Any) -> Leaf:
+    if leaf.kind == "nulls":  # only the value that fills it can give it a type
+        if isinstance(missing, int | float | np.number):
+            leaf = leaf._replace(kind="numbers", dtype=np.asarray(missing).dtype)
+        else:
+            leaf = leaf._replace(kind="bytes" if leaf.path[-1] == "bytes" else "text")
+    if given is None:
+        return leaf
+    dtype = np.dtype(given)
+    if dtype.kind == "U" and (leaf.kind == "text" or not leaf.depth):
+        return leaf._replace(kind="text", dtype=None)
+    if leaf.kind != "numbers" or not is_numeric(dtype):
+        raise ValueError(
+            f"dtypes cannot make {dtype.name} of {leaf.name!r}, which holds {leaf.contents}. To "
+            f"number its values, pass label={leaf.name!r}. For anything else, use jb.map_rows."
+        )
+    return leaf._replace(dtype=dtype)
+
+
+def _checked_missing(leaf: Leaf, value: Any) -> Any:
+    """Returns the value as the column holds it. `None` stands for an empty list, in lists."""
+    if leaf.depth and isinstance(value, list | tuple) and not value:
+        return None if leaf.kind == "numbers" else []
+    if leaf.dtype is None or (leaf.depth and leaf.kind == "times"):
+        if value is None or isinstance(value, bytes if leaf.kind == "bytes" else str):
+            return value
+    elif leaf.kind == "times":
+        try:
+            return np.array(value, leaf.dtype)[()]
+        except (TypeError, ValueError):
+            pass
+    elif np.ndim(value) == 0 and is_numeric(np.asarray(value).dtype):
+        cast, lost = checked_cast(np.asarray(value), leaf.dtype)
+        if lost is None:
+            return cast[()]
+    wider = f", or another type with dtypes={{{leaf.name!r}: 'float32'}}" * (leaf.kind == "numbers")
+    raise ValueError(
+        f"missing gives {value!r:.80} for {leaf.name!r}, which holds {leaf.contents}. Give a value "
+        f"that it can hold{wider}."
+    )

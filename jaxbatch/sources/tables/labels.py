@@ -1,0 +1,127 @@
+"""Numbers a column's values as classes."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Int32
+
+from jaxbatch import arguments
+from jaxbatch.errors import DataError
+from jaxbatch.formats.csv_files import CsvOptions
+from jaxbatch.formats.table_parts import Part
+from jaxbatch.sources.tables.columns import Column, choose_columns
+from jaxbatch.sources.tables.opening import open_parts, other_split_files
+from jaxbatch.sources.tables.reading import Reader
+from jaxbatch.storage.cache import Cache
+from jaxbatch.storage.urls import is_url
+
+
+class Labels(NamedTuple):
+    """The classes, and each row's place among them."""
+
+    classes: tuple[Any, ...]
+    numbers: Int32[np.ndarray, " rows"]
+
+
+def stored_classes(parts: Sequence[Part], column: Column) -> tuple[str, ...] | None:
+    """Returns the names that Hugging Face keeps for a column's numbers, if there are any."""
+    found = {names: part for part in parts if (names := _class_names(part, column.leaf.path))}
+    if len(found) > 1:
+        (ours, one), (theirs, other) = list(found.items())[:2]
+        raise DataError(
+            f"The classes of {column.name!r} are [{arguments.listed(ours)}] in {one.name}, but "
+            f"[{arguments.listed(theirs)}] in {other.name}. Make a Table of each with the same "
+            "label and classes, and join them with jb.concat."
+        )
+    return next(iter(found), None) if column.leaf.kind == "numbers" else None
+
+
+def number_labels(reader: Reader, name: str, classes: Sequence[Any] | None) -> Labels:
+    """Numbers the column's values as in `classes`, or else in sorted order."""
+    leaf = reader.columns[name].leaf
+    if leaf.depth or leaf.kind not in ("numbers", "text"):
+        raise ValueError(
+            f"label must name a column with one class a row, but {name!r} holds {leaf.contents}. "
+            "Leave label out to have it as a field."
+        )
+    runs = reader.runs(name)
+    values = runs.values.astype(bool) if leaf.dtype == np.dtype(bool) else runs.values
+    distinct, codes = _distinct(values)
+    names = stored_classes(reader.layout.parts, reader.columns[name])
+    are_names = classes is not None and all(isinstance(one, str) for one in classes)
+    if names is None and are_names and leaf.kind == "numbers":
+        spelled = {str(value) for value in distinct} <= set(classes or ())
+        distinct, names = (
+            ([*map(str, distinct)], None) if spelled else (distinct, tuple(classes or ()))
+        )
+    if names is not None and (classes is None or are_names):
+        distinct = [names[value] if 0 <= value < len(names) else value for value in distinct]
+    classes = tuple(classes or names or _sorted(distinct))
+    numbers = {one: number for number, one in enumerate(classes)}
+    if names is not None or reader.columns[name].missing == -1:
+        numbers.setdefault(-1, -1)  # marks a row without a label, as in a test split
+    for code, value in enumerate(distinct):
+        if value not in numbers or value == "":
+            where = reader.row_name(int(runs.starts()[np.argmax(codes == code)]))
+            if value == "" and (value not in numbers or reader.columns[name].missing != ""):
+                raise DataError(
+                    f"Column {name!r} is empty in {where}. Give the row a class, or name one for "
+                    f"such rows, as in missing={{{name!r}: 'unknown'}}."
+                )
+            if value != "":
+                raise DataError(
+                    f"Column {name!r} holds {value!r} in {where}, but classes is "
+                    f"[{arguments.listed(classes)}]. Add it to classes, or correct the row."
+                )
+    lookup = np.array([numbers[value] for value in distinct], np.int32)
+    return Labels(classes, np.repeat(lookup[codes], runs.counts))
+
+
+def check_other_splits(reader: Reader, name: str, classes: Sequence[Any], csv: CsvOptions) -> None:
+    """Raises if a split beside this one, such as train.csv, would number its classes otherwise."""
+    path, column = reader.layout.parts[0].path, reader.columns[name]
+    if path is None or is_url(path) or stored_classes(reader.layout.parts, column):
+        return
+    own, cache = {part.path for part in reader.layout.parts}, Cache(cache_dir=False)
+    for other in other_split_files(path):
+        if other in own:
+            continue
+        try:
+            parts = open_parts(other, [name], csv, None, cache)
+            missing = {name: column.missing} if column.filled else {}
+            columns = choose_columns(parts, [name], missing, {}, name)
+            theirs = number_labels(Reader(parts, columns, cache, False), name, None).classes
+        except ValueError:  # If it cannot be labelled like this one, they cannot disagree.
+            continue
+        if (lacking := set(theirs) - set(classes)) and set(theirs) & set(classes):
+            raise DataError(
+                f"Column {name!r} of {path!r} lacks {arguments.listed(_sorted([*lacking]))}, which "
+                f"{other!r} beside it has, so the two would number their classes differently. Pass "
+                f"classes=[{arguments.listed(_sorted([*lacking, *classes]), 30)}] for both."
+            )
+
+
+def _distinct(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
+    """Like `np.unique`, which is slow to sort Python objects."""
+    if values.dtype != object:
+        distinct, codes = np.unique(values, return_inverse=True)
+        return distinct.tolist(), codes
+    places = {value: place for place, value in enumerate(dict.fromkeys(values))}
+    return list(places), np.fromiter(map(places.__getitem__, values), np.int64, len(values))
+
+
+def _sorted(values: list[Any]) -> list[Any]:
+    by_value = all(str(value).removeprefix("-").isdecimal() for value in values)
+    return sorted(sorted(values), key=int) if by_value else sorted(values)
+
+
+def _class_names(part: Part, path: tuple[str, ...]) -> tuple[str, ...] | None:
+    try:
+        feature = json.loads((part.schema.metadata or {})[b"huggingface"])["info"]["features"]
+        for name in path:
+            feature = feature[name]
+        return tuple(feature["names"]) if feature["_type"] == "ClassLabel" else None
+    except (LookupError, TypeError, ValueError):
+        return None

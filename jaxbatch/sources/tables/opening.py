@@ -1,0 +1,171 @@
+"""Finds a table's files, and opens each by what it holds."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxbatch import arguments
+from jaxbatch.errors import DataError
+from jaxbatch.formats import arrow_files
+from jaxbatch.formats.csv_files import CsvOptions, CsvPart
+from jaxbatch.formats.data_frames import FramePart, is_frame
+from jaxbatch.formats.parquet import ParquetPart
+from jaxbatch.formats.table_parts import Part
+from jaxbatch.sources.split_folders import are_splits
+from jaxbatch.sources.tables.columns import is_within
+from jaxbatch.storage.cache import Cache
+from jaxbatch.storage.listing import StorageOptions, find_files, spelled_out
+from jaxbatch.storage.parallel import MOST_AT_ONCE, at_once
+from jaxbatch.storage.stored_file import StoredFile
+from jaxbatch.storage.urls import shown
+
+PARQUET, ARROW = (".parquet", ".parq", ".pq"), (".arrow", ".arrows", ".feather", ".ipc")
+TEXT = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
+_STATE, _SPLITS = "state.json", "dataset_dict.json"  # both from `save_to_disk`
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip file or an Excel workbook",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"\x89HDF": "HDF5, which jb.Arrays reads",
+    b"\x93NUM": "a NumPy array, which jb.Arrays reads",
+    b"FEA1": "Feather of version 1",
+    b"version https://git-lfs": "a Git LFS pointer, which `git lfs pull` replaces with the data",
+}
+
+
+def open_parts(
+    data: Any, fields: Sequence[str] | None, csv: CsvOptions, options: StorageOptions, cache: Cache
+) -> list[Part]:
+    """Returns the parts of whatever `Table` was given, without those that have no rows."""
+
+    def wanted(column: str) -> bool:
+        return fields is None or any(is_within(f, column) or is_within(column, f) for f in fields)
+
+    if is_frame(data):
+        parts: list[Part] = [FramePart(data, wanted)]
+    else:
+        files = table_files(data, options)
+        most = MOST_AT_ONCE if files[0].is_remote else 1
+        parts = at_once(lambda file: _open(file, wanted, csv, cache), files, most)
+    order = getattr(parts[0], "order", None)
+    if not any(part.groups.sum() for part in parts) or (order is not None and not order.size):
+        raise DataError(f"There are no rows in {parts[0].name}. A table needs at least one.")
+    return [part for part in parts if part.groups.sum()]
+
+
+def table_files(paths: Any, options: StorageOptions = None) -> list[StoredFile]:
+    """Returns the files that paths name, unless a folder or a pattern mixes splits."""
+    given = spelled_out(paths)
+    if len(given) > 1 and not any(map(os.path.isdir, given)):
+        return find_files(paths, options, suffixes=(*PARQUET, *ARROW, *TEXT))
+    return [file for path in given for file in _files_of(path, options)]
+
+
+def split_words(name: str) -> str:
+    """Returns the words of a path that name a split.
+
+    >>> split_words("en/Test-00000-of-00002.parquet"), split_words("latest.csv")
+    ('test', '')
+    """
+    words = re.findall(r"[a-z]+\d*", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    found = [word for word in words if are_splits(word, "train")]
+    return " ".join(dict.fromkeys(word.rstrip("0123456789") for word in found))
+
+
+def other_split_files(path: str) -> list[str]:
+    """Returns the first file of each other split in a local file's folder."""
+
+    def stem(name: str) -> str:
+        return re.sub(r"-\d+-of-\d+.*|[-_]\d+$", "", name.partition(".")[0])
+
+    folder, name = os.path.split(path)
+    beside = [
+        other for other in os.listdir(folder) if other.partition(".")[2] == name.partition(".")[2]
+    ]
+    firsts = {stem(other): other for other in sorted(beside, reverse=True)}
+    return [
+        os.path.join(folder, other)
+        for other_stem, other in sorted(firsts.items())
+        if other_stem != stem(name) and are_splits(stem(name), other_stem)
+    ]
+
+
+def _files_of(path: str, options: StorageOptions) -> list[StoredFile]:
+    files = find_files(path, options, suffixes=(*PARQUET, *ARROW, *TEXT, ".json"))
+    if len(files) == 1 and not files[0].path.endswith(".json"):
+        return files
+    # `commonpath` would drop one of a URL's two slashes.
+    shared = os.path.dirname(os.path.commonprefix([f.path for f in files]))  # noqa: RUF071
+    by_name = {file.path[len(shared) + 1 :].replace(os.sep, "/"): file for file in files}
+    if _SPLITS in by_name:
+        splits = _listed_in(by_name[_SPLITS], lambda found: list(found["splits"]))
+        raise DataError(
+            f"{shown(path)!r} holds the splits {arguments.listed(splits)}. Name one, as in "
+            f"{shared + '/' + splits[0]!r}."
+        )
+    if _STATE in by_name and "dataset_info.json" in by_name:
+        # The folder may also hold what `map` and `shuffle` have cached.
+        names = _listed_in(by_name[_STATE], lambda s: [f["filename"] for f in s["_data_files"]])
+        if lost := [name for name in names if name not in by_name]:
+            raise DataError(f"{shown(path)!r} lacks {arguments.listed(lost)}. Save it again.")
+        return [by_name[name] for name in names]
+    if any(name.startswith("_delta_log/") or name.endswith(".metadata.json") for name in by_name):
+        raise DataError(
+            f"{shown(path)!r} is a Delta Lake or Iceberg table, whose folder also holds deleted "
+            "rows. Load it with its own library, and give Table the Arrow table."
+        )
+    # Spark and its kin begin the names of what is not data with "_".
+    tables = {n: f for n, f in by_name.items() if not re.search(r"(^|/)_|\.json$", n)}
+    if not tables:
+        raise DataError(
+            f"{shown(path)!r} names no Parquet, Arrow, CSV or TSV file. For JSON lines, give Table "
+            "the result of pyarrow.json.read_json(path)."
+        )
+    _check_one_table(shown(path), list(tables))
+    return list(tables.values())
+
+
+def _check_one_table(path: str, names: list[str]) -> None:
+    examples = {split_words(name): name for name in reversed(names)}
+    if len(examples) > 1:
+        splits = sorted(filter(None, examples)) + ["others"] * ("" in examples)
+        raise DataError(
+            f"{path!r} holds the splits {arguments.listed(splits)}, as in "
+            f"{arguments.listed(sorted(examples.values()), 4)}. Name one with a pattern, such as "
+            f'"**/*{splits[0]}*", or list the files to read them as one table.'
+        )
+    formats = {
+        kind: n for n in names for kind in (PARQUET, ARROW, TEXT) if n.lower().endswith(kind)
+    }
+    if len(formats) > 1:
+        raise DataError(
+            f"{path!r} holds several formats, as in {arguments.listed(formats.values())}, which "
+            'may be copies of one table. Choose with a pattern, such as "*.parquet", or list the '
+            "files."
+        )
+
+
+def _listed_in(file: StoredFile, pick: Callable[[Any], list[str]]) -> list[str]:
+    text = file.read()
+    try:
+        if names := pick(json.loads(text)):
+            return names
+    except (ValueError, LookupError, TypeError):
+        pass
+    raise DataError(f"{file.path!r} lists no data, or is damaged. Save the data set again.")
+
+
+def _open(file: StoredFile, wanted: Callable[[str], bool], csv: CsvOptions, cache: Cache) -> Part:
+    name = file.path.lower()
+    if file.is_remote and name.endswith(PARQUET):  # saves a request
+        return ParquetPart(file, cache)
+    start = file.read(0, 32, cache)
+    for magic, what in _OTHER_FORMATS.items():
+        if start.startswith(magic):
+            raise DataError(f"{file.path!r} is {what}. Table reads Parquet, Arrow, CSV and TSV.")
+    if start.startswith((arrow_files.FILE_MAGIC, arrow_files.STREAM_MAGIC)) or name.endswith(ARROW):
+        return arrow_files.open_arrow(file, cache)
+    if name.endswith(PARQUET) or (start.startswith(b"PAR1") and not name.endswith(TEXT)):
+        return ParquetPart(file, cache)
+    return CsvPart(file, wanted, csv)
