@@ -17,6 +17,7 @@ from jaxbatch.storage.text import checked_encoding, open_text
 
 _PART_CHARACTERS = 400_000_000  # about 100 million tokens
 _JSON_NAME = re.compile(r"\.(json|jsonl|ndjson)(\.gz)?$", re.IGNORECASE)
+_TABLE_NAME = re.compile(r"\.[ct]sv(\.gz)?$", re.IGNORECASE)
 _JSON_START = re.compile(r'\{\s*"')
 
 
@@ -87,6 +88,11 @@ class Corpus:
             return self._format
         if file.path.lower().endswith(".parquet"):
             return "parquet"
+        if _TABLE_NAME.search(file.path) and (self._plain, self._column) != ("lines", "text"):
+            raise DataError(
+                f"{file.path!r} is a table, and all its columns would be taken for text. Save it "
+                "as Parquet or JSON lines, or set format to 'lines'."
+            )
         first = next((record.text or "" for record in self._records(file, "lines")), "")
         return "jsonl" if _JSON_NAME.search(file.path) or _JSON_START.match(first) else self._plain
 

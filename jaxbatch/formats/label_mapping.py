@@ -42,7 +42,17 @@ def read_mapping(path: TextFile, encoding: str | None = None) -> dict[str, int]:
             )
     if not ids:
         raise DataError(f"{path_of(path)!r} has no labels. Write 'id name' on each line.")
+    _check_no_title(path, lines, list(ids.values()))
     return ids
+
+
+def _check_no_title(path: TextFile, lines: Lines, ids: list[int]) -> None:
+    """A title such as "19 actions" reads as a pair too, and would add a class."""
+    first, *rest = lines
+    set_apart = len(rest) > 1 and first + 1 < rest[0] and rest[-1] - rest[0] < len(rest)
+    if set_apart and len(ids) == len(lines) and ids[0] > max(ids[1:]):
+        remedy = "It may be a title. If so, begin it with #, and else remove the blank line below"
+        raise bad_line(path, first, lines[first], remedy)
 
 
 def ids_of(mapping: Any, encoding: str | None, options: StorageOptions) -> dict[str, int]:

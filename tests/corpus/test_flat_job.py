@@ -173,6 +173,13 @@ def test_a_wrong_column_or_a_cut_parquet_file_is_named(tmp_path, flat):
         flat(path)
 
 
+def test_a_csv_file_is_not_taken_for_text_unasked(tmp_path, flat):
+    path = write_lines(tmp_path / "a.csv", ["w1 w2"])
+    with pytest.raises(jb.DataError, match=r"a\.csv' is a table.*set format to 'lines'"):
+        flat(path)
+    assert np.load(flat(path, format="lines").shards[0].path).tolist() == expected(["w1 w2"])
+
+
 def test_a_vocabulary_past_uint16(tmp_path, flat, tokenizer):
     write_tokenizer(tokenizer, [*VOCABULARY, *(f"x{n}" for n in range(len(VOCABULARY), 65_537))])
     summary = flat(write_lines(tmp_path / "a.txt", ["x65536"]))

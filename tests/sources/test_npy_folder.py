@@ -304,6 +304,7 @@ def test_bad_arguments(tmp_path, data, options, message):
         ("0 rest\n1 rest\n", "line 2.*already has the id 0"),
         ("0,rest,1\n1,wave,2\n", "numbers in columns 1 and 3.*header row"),
         ("0,rest\n1,wave\n2,a,b\n", "line 3.*laid out as the other lines"),
+        ("2 actions\n\n0 rest\n1 wave\n", "line 1.*may be a title.*begin it with #"),
         ("999999999 rest\n", "id from 0 to 1,048,575"),
     ],
 )
