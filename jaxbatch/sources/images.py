@@ -105,7 +105,7 @@ class Images(DerivedSource):
         """Decodes the pictures that are not in the cache, and crops them all."""
         if not request.wants("image"):
             return self._field.others(request)
-        shelf = self._cache.whole("shelf", 0, lambda: PictureShelf(self._cache))
+        shelf = self._cache.whole("shelf", 0, PictureShelf)
         assert shelf is not None  # since it asked for no bytes
         keys, files, fields = self._gather(request, shelf)
         crop, stage = self._crop, self._inner.description.random_stages
@@ -113,7 +113,7 @@ class Images(DerivedSource):
         for at, key in enumerate(keys):
             check_cancelled()
             if (pixels := shelf.get(key)) is None:
-                shelf.put(key, pixels := self._decoded(files[at]))
+                shelf.put(key, pixels := self._decoded(files[at]), self._cache)
             if crop.kind == "random":
                 height, width, _ = pixels.shape
                 box = crop.random_box(height, width, request.generator(at, stage))

@@ -22,8 +22,8 @@ class PictureShelf:
     Each is wanted once an epoch, so to replace one by another would gain nothing.
     """
 
-    def __init__(self, cache: Cache) -> None:
-        self._cache, self._lock = cache, threading.Lock()
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
         self._pictures: dict[Hashable, Pixels] = {}
         self._room, self._blocks = np.empty(0, np.uint8), 0
 
@@ -31,10 +31,10 @@ class PictureShelf:
         """Returns the picture, or `None`."""
         return self._pictures.get(key)
 
-    def put(self, key: Hashable, pixels: Pixels) -> None:
-        """Keeps a copy, if there is room."""
+    def put(self, key: Hashable, pixels: Pixels, cache: Cache) -> None:
+        """Keeps a copy, if `cache` has room."""
         with self._lock:
-            if key in self._pictures or not self._make_room(pixels.size + _ENTRY_BYTES):
+            if key in self._pictures or not self._make_room(pixels.size + _ENTRY_BYTES, cache):
                 return
             place, self._room = self._room[: pixels.size], self._room[pixels.size :]
             self._room = self._room[:-_ENTRY_BYTES]  # never touched, so it takes no memory
@@ -42,14 +42,14 @@ class PictureShelf:
         place[...] = pixels
         self._pictures[key] = place
 
-    def _make_room(self, needed: int) -> bool:
+    def _make_room(self, needed: int, cache: Cache) -> bool:
         if needed <= len(self._room):
             return True
-        size = min(max(_BLOCK_BYTES, 8 * needed), self._cache.budget - self._cache.nbytes)
+        size = min(max(_BLOCK_BYTES, 8 * needed), cache.budget - cache.nbytes)
         if size < needed:
             return False
         self._blocks += 1
-        block = self._cache.whole(
+        block = cache.whole(
             ("pictures", self._blocks), size, lambda: np.empty(size, np.uint8)
         )
         self._room = self._room if block is None else block
