@@ -26,7 +26,7 @@ Row = tuple[np.ndarray, int, np.ndarray, np.ndarray]
 
 # Where each part of `prepare` is timed. Building includes the tokenizer, which is taken off.
 PARTS = {
-    "tokenizer": (tokenizer.Tokenizer, "encode_exactly"),
+    "tokenizer": (tokenizer.Tokenizer, "encode_unchecked"),
     "parsing": (masked_job, "parse"),
     "building and masking": (instances.Builder, "build"),
     "writing": (epoch_file.EpochFile, "add"),

@@ -97,15 +97,19 @@ class Tokenizer:
 
     def encode_exactly(self, texts: list[str]) -> list[list[int]]:
         """Encodes texts with nothing added or tidied."""
-        try:
-            rows = [encoding.ids for encoding in self._encode(texts, add_special_tokens=False)]
-        except Exception as error:  # the package raises plain ones
-            raise DataError(f"the tokenizer failed: {error}") from error
+        rows = self.encode_unchecked(texts)
         for row in rows:
             if not self._barred.isdisjoint(row):
                 token = self.tokens[min(self._barred.intersection(row))]
                 raise DataError(f"the tokenizer turns its text into the special token {token!r}.")
         return rows
+
+    def encode_unchecked(self, texts: list[str]) -> list[list[int]]:
+        """All the time that is spent inside the package."""
+        try:
+            return [encoding.ids for encoding in self._encode(texts, add_special_tokens=False)]
+        except Exception as error:  # the package raises plain ones
+            raise DataError(f"the tokenizer failed: {error}") from error
 
     def _template(self) -> tuple[list[int], list[int]]:
         """Returns the ids that the tokenizer itself puts before and after a text."""

@@ -122,13 +122,11 @@ class NpyFolder(BaseSource):
         return len(self.names)
 
     def fetch(self, request: Request) -> Fields:
-        rows, cache = (
-            request.rows,
-            RowCache.within(self._cache, self.lengths, self._layouts, self._steps),
-        )
+        rows, layouts = request.rows, self._layouts
         fixed = {} if self._label is None else {"label": self._label[rows]}
         if not any(map(request.wants, self.time_axes)):
             return fixed
+        cache = RowCache.within(self._cache, self.lengths, layouts, self._steps)
         kept = cache.has(rows)
         cached = cache.get(rows[kept])
         if kept.all():
@@ -137,12 +135,11 @@ class NpyFolder(BaseSource):
         fresh = iter(self._each(lambda row: self._load(row, cache), rows[~kept].tolist()))
         loaded = [next(found if is_kept else fresh) for is_kept in kept.tolist()]
         lengths = self.lengths[rows].astype(np.int64)
-        return {
-            name: Listed.checked([arrays[at] for arrays in loaded], lengths, shape, dtype)
-            for at, (name, (shape, dtype, _)) in enumerate(
-                zip(self.time_axes, self._layouts, strict=True)
-            )
-        } | fixed
+        fields = [
+            Listed.checked([arrays[at] for arrays in loaded], lengths, layout.shape, layout.dtype)
+            for at, layout in enumerate(layouts)
+        ]
+        return dict(zip(self.time_axes, fields, strict=True)) | fixed
 
     def runs(self, key: str) -> Runs | None:
         """Gives each row's `"label"`, if the folders are classes."""
