@@ -15,6 +15,7 @@ from jaxbatch.sources.file_choice import FileKind, checked_patterns, choose
 from jaxbatch.sources.split_folders import other_splits
 from jaxbatch.storage.folders import split_pattern, subfolders
 from jaxbatch.storage.listing import File, Listing, Paths, StorageOptions, list_files, spelled_out
+from jaxbatch.storage.remote import Outage
 from jaxbatch.storage.urls import shown
 
 Class = str | int
@@ -72,6 +73,8 @@ def list_labelled(
             try:
                 beside = choose(list_files(f"{other}/{below}", options), patterns, kind)
                 theirs = label_files(beside, label, None, "raise").classes
+            except Outage:
+                raise
             except Exception:  # If it cannot be labelled like this one, they cannot disagree.
                 continue
         _check_agree(listing.root, found.classes, shown(other), theirs, by_value)

@@ -5,7 +5,7 @@ import re
 
 from jaxbatch.errors import DataError
 from jaxbatch.storage.listing import is_hidden, portable_name
-from jaxbatch.storage.remote import StorageOptions
+from jaxbatch.storage.remote import Outage, StorageOptions
 from jaxbatch.storage.remote_listing import remote_subfolders
 from jaxbatch.storage.urls import is_url
 
@@ -36,6 +36,8 @@ def subfolders(folder: str, options: StorageOptions) -> dict[str, str]:
             names = remote_subfolders(folder, options)
         else:
             names = [entry.name for entry in list(os.scandir(folder)) if entry.is_dir()]
+    except Outage:
+        raise
     except (OSError, DataError):
         return {}
     return {portable_name(name): f"{folder}/{name}" for name in names if not is_hidden(name)}

@@ -6,6 +6,7 @@ type and the status are passed on.
 
 import contextlib
 import datetime
+import functools
 import os
 import random
 import re
@@ -16,7 +17,7 @@ from typing import Any, TypeVar
 
 from jaxbatch.errors import DataError, SourceError
 from jaxbatch.extras import extra
-from jaxbatch.storage import web
+from jaxbatch.storage import hub, web
 from jaxbatch.storage.parallel import check_wanted, pause
 from jaxbatch.storage.stamps import Stamp, changed
 from jaxbatch.storage.urls import is_http, shown
@@ -50,21 +51,28 @@ class Store:
                 "cache, and jb.Tars reads archives."
             )
         self._url, self._options = url, dict(options or {})
-        self.is_http = is_http(url)
+        self.is_http, self._scheme = is_http(url), url.partition("://")[0].lower()
         self._connection: tuple[int, Any, str] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Store, (self._url, self._options)
 
-    @property
+    @functools.cached_property
     def location(self) -> str:
         """What the file system calls the URL."""
-        return self._connect()[2]
+        location = self._connect()[2]
+        if self._scheme != "hf":
+            return location
+        return self.call(shown(self._url), lambda system: hub.pinned(system, location))
+
+    def may_change(self, location: str) -> bool:
+        """Says whether what lies at `location` could ever be something else."""
+        return not (self._scheme == "hf" and hub.is_pinned(location))
 
     def call(self, name: str, request: Callable[[Any], T]) -> T:
         """Returns what `request` does with the fsspec file system. `name` is for messages."""
         system = self._connect()[1]
-        safe = system.async_impl or self._url.partition("://")[0] in _THREAD_SAFE
+        safe = system.async_impl or self._scheme in _THREAD_SAFE
         with contextlib.nullcontext() if safe else _turn:
             return _retrying(name, lambda: request(system))
 
@@ -74,14 +82,16 @@ class Store:
         def ask(system: Any) -> dict[str, Any]:
             if self.is_http:
                 return web.info(system, location)
-            system.invalidate_cache(location)
+            if self.may_change(location):
+                system.invalidate_cache(location)
             return system.info(location)
 
         return self.call(name, ask)
 
     def check(self, location: str, name: str, stamp: Stamp) -> None:
         """Raises unless the object still has this stamp."""
-        _compare(name, self.info(location, name), stamp)
+        if self.may_change(location):
+            _compare(name, self.info(location, name), stamp)
 
     def fetch(self, location: str, name: str, stamp: Stamp, start: int, stop: int) -> bytes:
         """Returns a range of an object. Unless the store `is_http`, `check` it afterwards."""
@@ -91,7 +101,9 @@ class Store:
                 data, info = web.get(system, location, start, stop)
                 _compare(name, info, stamp)
             else:
-                data = system.cat_file(location, start=start, end=stop)
+                # The others open a file for it, which would read 5 MiB ahead.
+                exact = {} if system.async_impl else {"cache_type": "none"}
+                data = system.cat_file(location, start=start, end=stop, **exact)
             if len(data) != stop - start:
                 self.check(location, name, stamp)
                 raise web.BadReply
@@ -109,7 +121,7 @@ class Store:
         with extra("remote", f"Reading {name!r}"):
             import fsspec
         try:
-            fsspec.get_filesystem_class(name.partition("://")[0].lower())
+            fsspec.get_filesystem_class(self._scheme)
         except ImportError as error:  # fsspec names the package, such as s3fs
             raise ImportError(f"Reading {name!r} needs another package: {error}") from None
         except ValueError:
@@ -119,6 +131,10 @@ class Store:
 
 class NotFound(SourceError):
     """The store says that there is no such object."""
+
+
+class Outage(SourceError):
+    """The store kept failing for as long as it was tried."""
 
 
 def stamp_of(info: Mapping[str, Any]) -> Stamp:
@@ -157,7 +173,7 @@ def _retrying(name: str, call: Callable[[], T]) -> T:
             )
         first_fault = first_fault or time.monotonic()
         if (left := first_fault + patience - time.monotonic()) <= 0:
-            raise SourceError(
+            raise Outage(
                 f"{name!r} cannot be read after {tries} tries ({cause}). Check the URL and the "
                 "network, and resume once the store is back. JAXBATCH_RETRY_SECONDS sets how long "
                 f"to keep trying ({patience:g})."

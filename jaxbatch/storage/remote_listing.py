@@ -27,7 +27,10 @@ class Found(NamedTuple):
 def find(url: str, options: StorageOptions) -> Found:
     """Returns the files in no particular order, and none if there is no such object."""
     store, name = Store(url, options), shown(url)
-    location = store.location
+    try:
+        location = store.location
+    except NotFound:
+        return Found(name, [], False)
     wildcard = _WILDCARD.search(name)
     if wildcard is None and (one := _one_file(store, name)):
         return one
@@ -78,7 +81,8 @@ def _afresh(store: Store, name: str, method: str, location: str) -> Any:
     """Lists with one of the file system's methods. It would otherwise recall an earlier answer."""
 
     def request(system: Any) -> Any:
-        system.invalidate_cache()
+        if store.may_change(location):
+            system.invalidate_cache()
         return getattr(system, method)(location, detail=True)
 
     return store.call(name, request)

@@ -4,6 +4,7 @@ import re
 import pytest
 
 import jaxbatch as jb
+from jaxbatch.storage.folders import subfolders
 from tests.helpers import read_all, write_files
 
 
@@ -69,6 +70,12 @@ def test_splits_must_agree_under_any_label(tmp_path, label):
     with pytest.raises(jb.DataError, match=r"lacks 'b'.*classes=\['a', 'b', 'c'\]"):
         jb.FileBlocks(tmp_path / "test", label=label)
     assert jb.FileBlocks(tmp_path / "test" / "*.[ac]", label=label).classes == ("a", "c")
+
+
+def test_an_outage_is_not_taken_for_a_lack_of_folders(web):
+    web.down = 503
+    with pytest.raises(jb.DataError, match="status 503"):
+        subfolders(web.url, None)
 
 
 def test_remote_folders_are_checked_too(web, by_folder):

@@ -3,6 +3,7 @@ import json
 import logging
 import os
 import pickle
+import socket
 import sys
 import traceback
 from pathlib import Path
@@ -20,6 +21,18 @@ from tests.helpers import read_all, write_files
 from tests.servers import WebServer
 
 DATA = np.random.default_rng(0).bytes(600_000)
+
+
+@pytest.fixture(autouse=True)
+def only_loopback(monkeypatch):
+    """Cloud clients have hosts of their own to fall back on, which no test may reach."""
+
+    def resolve(host, *rest, real=socket.getaddrinfo, **options):
+        assert host == "127.0.0.1"
+        return real(host, *rest, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    monkeypatch.setenv("no_proxy", "*")
 
 
 @pytest.fixture
@@ -171,6 +184,25 @@ def test_without_fsspec_the_error_names_the_extra(url, monkeypatch):
     monkeypatch.setitem(sys.modules, "fsspec", None)
     with pytest.raises(ImportError, match="extra 'remote'"):
         find_file(url)
+
+
+def test_the_hub_is_read_at_one_commit_with_a_request_for_each_range(web, monkeypatch):
+    constants = pytest.importorskip("huggingface_hub.constants")
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    commit, api = "0123456789" * 4, "api/datasets/me/set"
+    about = json.dumps({"id": "me/set", "sha": commit}).encode()
+    tree = json.dumps([{"type": "file", "path": "a.x", "size": len(DATA), "oid": "1"}]).encode()
+    files = {f"{api}/revision/{revision}": about for revision in ("main", commit)}
+    files |= {f"{api}/tree/{commit}": tree, f"datasets/me/set/resolve/{commit}/a.x": DATA}
+    write_files(web.folder, files)
+    options = {"endpoint": web.url, "token": False}
+    (file,) = find_files("hf://datasets/me/set@main/*.x", options)
+    assert file == find_file("hf://datasets/me/set@main/a.x", options)
+    assert file.path == "hf://datasets/me/set@main/a.x"
+    web.sent, web.requests = 0, []
+    assert file.read(9, 99) + file.read(-5) == DATA[9:99] + DATA[-5:]
+    assert (len(web.requests), web.sent) == (2, 95)
 
 
 @pytest.fixture
