@@ -1,0 +1,149 @@
+"""Opens whatever `Windows` is given, as rows that follow one another in time."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxbatch import arguments
+from jaxbatch.casting import is_numeric
+from jaxbatch.errors import DataError
+from jaxbatch.sources.access import as_array
+from jaxbatch.sources.arrays import Arrays
+from jaxbatch.sources.base import BaseSource
+from jaxbatch.sources.coercion import as_source
+from jaxbatch.sources.probing import probe
+from jaxbatch.sources.protocol import Fields, Source
+from jaxbatch.sources.table import Table
+from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES
+from jaxbatch.storage.listing import find_files, spelled_out
+from jaxbatch.storage.urls import is_url
+
+Field = tuple[tuple[int, ...], np.dtype]  # a step's shape and type
+
+_ARRAY_SUFFIXES = (".npy", ".npz", ".h5", ".hdf5", ".nc", ".mat")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet", ".pq", ".arrow", ".feather")
+
+
+class Timeline(NamedTuple):
+    """Rows in memory, as a dict of arrays, or those of a source. `name` is a path or a number."""
+
+    name: str | int
+    data: dict[str, np.ndarray] | BaseSource
+
+    @property
+    def size(self) -> int:
+        """Its rows."""
+        data = self.data
+        return len(next(iter(data.values())) if isinstance(data, dict) else data)
+
+
+def open_timelines(given: Any, options: dict[str, Any]) -> list[Timeline]:
+    """Returns a timeline for each item or file. `options` are those of `Table` or `Arrays`."""
+    items = list(given) if _is_several(given) else [given]
+    if not items:
+        raise ValueError("series is an empty list. Windows needs at least one series.")
+    named: list[tuple[str | int, Any]] = []
+    for number, item in enumerate(items):
+        is_path = isinstance(item, str | os.PathLike)
+        named += _files(item, options.get("storage_options")) if is_path else [(number, item)]
+    if paths := [name for name, item in named if isinstance(item, str)]:
+        arguments.distinct("series", paths)
+        budget = arguments.integer(
+            "cache_bytes", options.get("cache_bytes", DEFAULT_CACHE_BYTES), 0
+        )
+        shared = options | {"cache_bytes": budget // len(paths)}
+    return [
+        Timeline(name, _open_file(item, shared) if isinstance(item, str) else _open(item, options))
+        for name, item in named
+    ]
+
+
+def _is_several(given: Any) -> bool:
+    """A list of numbers is one series, and any other list is several."""
+    if isinstance(given, list | tuple):
+        return not (given and isinstance(given[0], int | float | np.number))
+    if isinstance(given, set | frozenset):
+        raise TypeError("series is a set, which has no order. Pass a list.")
+    one = isinstance(given, str | Mapping | Source) or hasattr(given, "__getitem__")
+    return not one and isinstance(given, Iterable)
+
+
+def _files(pattern: Any, storage_options: Any) -> list[tuple[str, str]]:
+    """Returns the name and the path of each file that a path, a pattern or a folder names."""
+    if os.path.isfile(os.path.join(pattern, "dataset_info.json")):  # from `save_to_disk`
+        return [(os.fspath(pattern),) * 2]
+    files = find_files(pattern, storage_options, suffixes=_ARRAY_SUFFIXES + _TABLE_SUFFIXES)
+    if len(files) == 1 and is_url(url := spelled_out(pattern)[0]):
+        return [(files[0].path, url)]  # as it was given, with its signature if it has one
+    return [(file.path, file.path) for file in files]
+
+
+def _open_file(path: str, options: dict[str, Any]) -> BaseSource:
+    plain = (path.partition("?")[0] if is_url(path) else path).lower()
+    if not plain.endswith(_ARRAY_SUFFIXES):
+        return Table(path, **options)
+    if plain.endswith(".npy") and "fields" not in options:  # It holds a bare array.
+        (name,) = Arrays(path, **options | {"cache_bytes": 0})[0]
+        options = options | {"fields": {"features": name}}
+    return Arrays(path, **options)
+
+
+def _open(item: Any, options: dict[str, Any]) -> dict[str, np.ndarray] | BaseSource:
+    if isinstance(item, Source) and not isinstance(item, Mapping):
+        if options:
+            raise ValueError(f"Give {arguments.listed(options)} to the source, not to Windows.")
+        return as_source(item)
+    if hasattr(item, "columns") or hasattr(item, "column_names"):
+        return Table(item, **options)
+    fields = item if isinstance(item, Mapping) else {"features": item}
+    # Such as an open HDF5 data set, which is not to be read whole.
+    lazy = any(hasattr(value, "chunks") or hasattr(value, "keys") for value in fields.values())
+    if options or (lazy and not hasattr(item, "to_numpy")):
+        return Arrays(fields, **options)
+    arrays = {name: as_array(name, value) for name, value in fields.items()}
+    if len(sizes := {array.shape[:1] for array in arrays.values()}) != 1 or () in sizes:
+        shapes = {name: array.shape for name, array in arrays.items()}
+        raise DataError(
+            f"The arrays of a series must share their first axis, which is time, but their shapes "
+            f"are {shapes}. For several series, pass a list of them."
+        )
+    return arrays
+
+
+def shared_fields(lines: list[Timeline]) -> tuple[list[Fields], dict[str, Field]]:
+    """Returns a row of each timeline, and their fields. The numeric ones must agree."""
+    samples = [_sample(line) for line in lines]
+    # An empty list says nothing of the type or of the other axes.
+    told = [pair for pair in zip(lines, samples, strict=True) if pair[0].size]
+    if not told:
+        raise DataError("The series have no steps. A source needs at least one row.")
+    shapes = [{n: a.shape[1:] for n, a in row.items() if is_numeric(a.dtype)} for _, row in told]
+    for (line, _), own in zip(told, shapes, strict=True):
+        if own != shapes[0]:
+            raise DataError(
+                f"A step of series {line.name!r} has the numbers {own}, but one of "
+                f"{told[0][0].name!r} has {shapes[0]}. Make them agree, with time as the first "
+                "axis, or choose among them with fields=[...]."
+            )
+    fields = {}
+    for name, first in told[0][1].items():
+        if all(name in row and row[name].shape[1:] == first.shape[1:] for _, row in told):
+            dtypes = {row[name].dtype for _, row in told}
+            alike = name in shapes[0] or len({dtype.kind for dtype in dtypes}) == 1
+            fields[name] = first.shape[1:], np.result_type(*dtypes) if alike else np.dtype(object)
+    return samples, fields
+
+
+def _sample(line: Timeline) -> Fields:
+    """Returns one row, in types that hold them all."""
+    if isinstance(line.data, dict):
+        return {name: array[:1] for name, array in line.data.items()}
+    if axes := line.data.description.time_axes:
+        raise ValueError(
+            f"The rows of series {line.name!r} differ in length in {arguments.listed(axes)}, but "
+            "each row must be one step. Pass a list of the series, or choose with fields=[...]."
+        )
+    found = probe(line.data)
+    return {name: a.astype(found.dtypes.get(name, a.dtype)) for name, a in found.rows[0].items()}

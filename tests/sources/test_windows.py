@@ -1,0 +1,206 @@
+import itertools
+import pickle
+import tracemalloc
+
+import h5py
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+
+import jaxbatch as jb
+from tests.helpers import plain, read_all, rows_of
+
+DAYS = np.datetime64("2024-01-20") + np.arange(30)
+SALES = np.arange(30) + 0.5
+
+
+def slow_windows(series, length, stride=1):
+    return [
+        (number, start, np.asarray(values[start : start + length]).tolist())
+        for number, values in enumerate(series)
+        for start in range(0, len(values) - length + 1, stride)
+    ]
+
+
+def found(source, field="features"):
+    fields = read_all(source)
+    return list(zip(*(fields[name].tolist() for name in ("series", "start", field)), strict=True))
+
+
+def write_csv(path, rows, header="date,sales"):
+    path.write_text("\n".join([header, *(",".join(map(str, row)) for row in rows)]) + "\n")
+    return path
+
+
+@pytest.mark.parametrize("wrap", [lambda a: a, lambda a: jb.Arrays({"features": a})])
+@pytest.mark.parametrize(("length", "stride"), [(1, 1), (4, 1), (4, 3), (2, 5), (12, 2)])
+def test_matches_a_loop(wrap, length, stride):
+    rng = np.random.default_rng(0)
+    series = [rng.random((size, 2, 3)) for size in (7, 3, 12, 4)]
+    source = jb.Windows([wrap(one) for one in series], length, stride=stride)
+    assert found(source) == slow_windows(series, length, stride)
+    assert found(pickle.loads(pickle.dumps(source))) == found(source)
+    assert list(source.skipped) == [n for n, one in enumerate(series) if len(one) < length]
+    assert source.description.block_edges()[-1] == len(source)
+
+
+def test_whatever_holds_a_series(tmp_path, web):
+    np.save(tmp_path / "a.npy", SALES)
+    np.savez(tmp_path / "a.npz", features=SALES)
+    frame = pd.DataFrame({"date": DAYS, "features": SALES})
+    frame.to_csv(web.folder / "a.csv", index=False)
+    frame.to_parquet(tmp_path / "a.parquet")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("features", data=SALES, chunks=(8,), compression="gzip")
+    with h5py.File(tmp_path / "a.h5") as file:
+        holders = [
+            *(SALES, SALES.tolist(), {"features": SALES}, frame["features"], file["features"]),
+            *(frame, frame.set_index("date"), pl.DataFrame({"features": SALES})),
+            *(tmp_path / f"a.{suffix}" for suffix in ("npy", "npz", "h5", "parquet")),
+            *(f"{web.url}/a.csv", jb.Table(tmp_path / "a.parquet")),
+        ]
+        for holder in holders:
+            assert found(jb.Windows(holder, 5, stride=4)) == slow_windows([SALES], 5, 4)
+        assert found(jb.Windows(holders, 29)) == slow_windows([SALES] * len(holders), 29)
+
+
+def test_each_file_is_a_series_and_a_short_one_keeps_its_number(tmp_path):
+    series = [np.arange(5), np.arange(2), np.arange(4) / 2]
+    for name, values in zip("abc", series, strict=True):
+        np.save(tmp_path / f"{name}.npy", values)
+    for paths in tmp_path, tmp_path / "*.npy":
+        source = jb.Windows(paths, 3)
+        assert found(source) == slow_windows(series, 3)
+        assert source.series[2] == str(tmp_path / "c.npy")
+        assert source.skipped == {1: "2 steps, fewer than a window's 3"}
+    assert found(jb.Windows([[], [1, 2]], 2)) == [(1, 0, [1, 2])]
+
+
+def test_no_more_than_a_batch_is_copied():
+    series = [np.zeros((100_000, 8), np.float32), np.zeros((8, 100_000), np.float32).T]
+    jb.Windows(series, 2).read([0])
+    tracemalloc.start()
+    try:
+        batch = jb.Windows(series, 100).read(np.arange(0, 190_000, 6000))["features"]
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 2 * batch.nbytes < series[0].nbytes / 10
+
+
+@pytest.mark.parametrize("step", [1, -1], ids=["oldest first", "newest first"])
+def test_dates_stay_on_the_host_and_set_the_order(tmp_path, step):
+    source = jb.Windows(write_csv(tmp_path / "a.csv", [*zip(DAYS, SALES, strict=True)][::step]), 7)
+    assert found(source, "sales") == slow_windows([SALES], 7)
+    np.testing.assert_array_equal(source[2]["date"], DAYS[2:9])
+    assert set(jb.Loader(source, 4)[0]) == {"sales", "series", "start"}
+
+
+def test_dates_out_of_order_and_both_remedies():
+    order = [0, 1, 3, 2, *range(4, 30)]
+    data = {"date": DAYS[order], "sales": SALES[order]}
+    with pytest.raises(jb.DataError, match="from 2024-01-23 in row 2 to 2024-01-22 in row 3"):
+        jb.Windows(data, 3)
+    assert found(jb.Windows(data, 3, time="date"), "sales") == slow_windows([SALES], 3)
+    assert found(jb.Windows(data, 3, time=None), "sales") == slow_windows([SALES[order]], 3)
+
+
+@pytest.mark.parametrize("column", ["shop", "series"])
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_a_table_of_several_series(tmp_path, interleaved, column):
+    shops = {"north": SALES, "south": -SALES}
+    rows = [(*row, shop) for shop in shops for row in zip(DAYS, shops[shop], strict=True)]
+    path = write_csv(tmp_path / "a.csv", sorted(rows) if interleaved else rows, f"d,sales,{column}")
+    with pytest.raises(ValueError, match="pass by="):
+        jb.Windows(path, 5)
+    source = jb.Windows(path, 5, by=column)
+    assert found(source, "sales") == slow_windows(shops.values(), 5)
+    assert source.series == ("north", "south")
+
+
+def test_an_empty_cell_fails_early_or_is_masked_or_filled(tmp_path):
+    rows = [(day, "" if at == 9 else SALES[at]) for at, day in enumerate(DAYS)]
+    source = jb.Windows(path := write_csv(tmp_path / "a.csv", rows), 3)
+    with pytest.raises(jb.DataError, match="missing="):
+        jb.Loader(source, 2, order="sequential")[0]
+    with pytest.warns(UserWarning, match="sales"):
+        kept = rows_of(jb.Loader(source, 8, on_error="mask"))
+    assert set(range(28)) - set(kept) == {7, 8, 9}
+    assert jb.Windows(path, 3, missing={"sales": -1})[8]["sales"].tolist() == [8.5, -1, 10.5]
+
+
+def test_random_steps_change_with_the_epoch_alone():
+    noise = jb.map_rows({"x": SALES}, lambda row, rng: {"x": rng.random()})
+    source = jb.Windows(noise, 4)
+    loader = jb.Loader(source, 27, order="sequential")
+    assert len(np.unique(loader[0]["x"][0])) == 4
+    assert plain(loader[0]) == plain(loader[0])
+    assert loader[0]["x"].tolist() != loader[1]["x"].tolist()
+    np.testing.assert_array_equal(source.read([5])["x"][0], read_all(source)["x"][5])
+
+
+def test_the_fingerprint_tells_windows_apart():
+    halves = [SALES[:15], SALES[15:]]
+    given = [(SALES, 3), (SALES, 4), (-SALES, 3), (halves, 3), (halves[::-1], 3), (SALES.copy(), 3)]
+    prints = [jb.Windows(*arguments).fingerprint() for arguments in given]
+    assert (len(set(prints)), prints[0]) == (5, prints[-1])
+
+
+def numbered(*sizes, first=0, **options):
+    """Windows in which every step has a value of its own."""
+    series = [first + 1000 * at + np.arange(size) for at, size in enumerate(sizes)]
+    return jb.Windows(series, 6, **options)
+
+
+def steps_of(source):
+    return set(read_all(source)["features"].ravel().tolist())
+
+
+SOURCES = {
+    "one": lambda: numbered(120),
+    "strided": lambda: numbered(120, stride=4),
+    "one long enough": lambda: numbered(3, 120, 5),
+    "several": lambda: numbered(20, 30, 4, 25, 40),
+    "mapped": lambda: jb.map_rows(numbered(120), lambda row, rng: {"features": row["features"]}),
+    "shuffled": lambda: jb.subset(numbered(120), np.random.default_rng(0).permutation(115)),
+    "one of several": lambda: jb.subset(numbered(10, 120), range(5, 120)),
+    "split twice": lambda: jb.split(numbered(150), 0.1)[0],
+    "concat": lambda: jb.concat([numbered(50), numbered(40, 30, first=5000)]),
+    "concat of one": lambda: jb.concat([numbered(120)]),
+}
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_no_training_window_overlaps_a_validation_one(name):
+    source = SOURCES[name]()
+    folds = jb.folds(source, 3)
+    for train, validation in [jb.split(source, 0.2), jb.split(source, 0.4, seed=1), *folds]:
+        assert not steps_of(train) & steps_of(validation)
+    held = itertools.chain(*(part.source_rows(range(len(part))) for _, part in folds))
+    assert sorted(held) == list(range(len(source)))
+
+
+def test_one_series_is_split_by_time_and_several_by_series():
+    train, validation = jb.split(numbered(105), 0.2)
+    assert (steps_of(train), steps_of(validation)) == (set(range(80)), set(range(80, 105)))
+    train, validation = jb.split(numbered(*[8] * 10), 0.2)
+    assert (len(train), len(validation)) == (24, 6)
+
+
+@pytest.mark.parametrize(
+    ("series", "message"),
+    [
+        (np.zeros((2, 50)), "length is 3, but the longest series has 2 steps.*first axis"),
+        ([], "empty list"),
+        (5, "must share their first axis"),
+        ({"a": [1, 2, 3], "b": [1, 2]}, r"'a': \(3,\), 'b': \(2,\)"),
+        ([np.zeros((5, 2)), np.zeros((5, 3))], r"series 1 has .*\(3,\).*0 has .*\(2,\)"),
+        ({"start": [1, 2, 3]}, "field 'start'.*Rename"),
+        (jb.Sequences([[1], [2, 3]]), "differ in length.*list of the series"),
+        ({"d": np.array(["2024", "NaT", "2025"], "M8[D]")}, "Row 1 .* has no 'd'.*time=None"),
+    ],
+)
+def test_bad_series(series, message):
+    with pytest.raises(ValueError, match=message):
+        jb.Windows(series, 3)
