@@ -5,6 +5,7 @@ from .device.resident import Resident as Resident
 from .errors import DataError as DataError
 from .formats.shard_writer import ShardWriter as ShardWriter
 from .loader.loader import Loader as Loader
+from .loader.prediction import predict as predict
 from .ops.blending import cutmix as cutmix
 from .ops.blending import mixup as mixup
 from .ops.byte_codes import decode as decode
@@ -25,7 +26,10 @@ from .ops.segments import segment_mask as segment_mask
 from .ops.spectrograms import log_mel as log_mel
 from .pickles import load_pickle as load_pickle
 from .pickles import save_pickle as save_pickle
-from .plan.orders import Balanced as Balanced
+from .plan.block_shuffle import BlockShuffle as BlockShuffle
+from .plan.budgets import Budget as Budget
+from .plan.sampling import Balanced as Balanced
+from .plan.sampling import Weighted as Weighted
 from .sources.arrays import Arrays as Arrays
 from .sources.audio import Audio as Audio
 from .sources.concatenation import concat as concat

@@ -1,4 +1,8 @@
-"""The errors for bad data."""
+"""jaxbatch's errors and warnings."""
+
+import os
+import sys
+import warnings
 
 
 class DataError(ValueError):
@@ -7,3 +11,15 @@ class DataError(ValueError):
 
 class SourceError(DataError):
     """A fault in all of a source's rows at once, which is therefore never masked."""
+
+
+class WorkerError(RuntimeError):
+    """A worker process died, or failed in a way that cannot be sent to its parent."""
+
+
+def warn(message: str) -> None:
+    """Gives a warning that points at the user's line, however deep in jaxbatch it arises."""
+    frame, level, package = sys._getframe(), 1, os.path.join(os.path.dirname(__file__), "")
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

@@ -38,6 +38,8 @@ class Use(enum.IntEnum):
     POOLS = 7
     DROP = 8
     MIX = 9
+    BLOCKS = 10
+    CLASSES = 11
 
 
 def permute(

@@ -37,7 +37,7 @@ def plain(batch):
 
 
 def prefetch_threads():
-    return [thread for thread in threading.enumerate() if thread.name == "jaxbatch-prefetch"]
+    return [thread for thread in threading.enumerate() if thread.name == "jaxbatch-worker"]
 
 
 def python_command(code):

@@ -57,7 +57,7 @@ def test_the_five_guarantees(seed):
     assert all(jax.tree.map(lambda a: (a.shape, a.dtype), dict(b)) in known for b in batches)
 
     # 3. The data stays narrow, and the host sends no array but the fields and the tags.
-    (host,) = next(loader._pipeline.reader.reads(0, 1, ahead=False)).batches
+    (host,) = next(loader.pipeline.reads(loader.pipeline.timeline, 0, 1, ahead=False)).batches
     assert host.fields["x"].dtype == batches[0]["x"].dtype == np.uint16
     assert set(host.fields) <= {"x", "label", "length", "start"}
 

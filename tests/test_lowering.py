@@ -44,7 +44,7 @@ CASES = {
     "mlm_inputs": lambda: (jb.mlm_inputs, tokens(pack=32)[0]),
     "segment_mask": lambda: (lambda ids: jb.segment_mask(ids, causal=True), BLOCKS),
     "Batch": lambda: (members, tokens()[0]),
-    "packed delivery": lambda: ((loader := tokens(pack=32))._pipeline.delivery.finish, loader[0]),
+    "packed delivery": lambda: ((loader := tokens(pack=32)).pipeline.transfer.finish, loader[0]),
     "Resident": lambda: resident(order=jb.Balanced(), buckets=[4], too_long="crop"),
 }
 

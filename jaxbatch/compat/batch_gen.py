@@ -15,7 +15,7 @@ from jaxtyping import Array, Float32
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
 from jaxbatch.formats.named_files import NamedFiles
-from jaxbatch.plan.shapes import make_sizing
+from jaxbatch.plan.shapes import ShapeOptions, settle_shapes
 from jaxbatch.read.padding import Places, pad
 from jaxbatch.read.schema import cast
 from jaxbatch.sources.coercion import as_source
@@ -104,7 +104,10 @@ class BatchGenerator:
         source = NpyFolder(
             self.features_path, axis=1, stride=self.sample_rate, names=names, shape=shape
         )
-        widths = () if self._buckets is None else make_sizing(as_source(source), buckets=self._buckets).widths
+        widths: tuple[int, ...] = ()
+        if self._buckets is not None:
+            options = ShapeOptions(buckets=self._buckets)
+            widths = settle_shapes(as_source(source).description, 1, options).public_widths()
         return source, {name: row for row, name in enumerate(source.names)}, widths
 
     def _row(self, name: str) -> int:

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import ItemsView, Iterator, KeysView, ValuesView
-from typing import Any, NamedTuple
+from collections.abc import ItemsView, KeysView, ValuesView
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +11,41 @@ import numpy as np
 from jaxtyping import Array, Bool, Int32, Key, Shaped
 
 from jaxbatch import arguments
+from jaxbatch.device import bookkeeping
 from jaxbatch.ops.padding import length_mask
 
 
-class Timing(NamedTuple):
-    """What a variable-length batch knows while it is traced."""
+class Remark(str):
+    """Text that equals any other, so that batches which differ only in it share compiled code."""
 
-    width: int
-    packed: bool
-    axes: tuple[tuple[str, int | None], ...]  # a row's time axis, or None, for fields it knows
-    windowed: tuple[str, ...] = ()  # the fields whose padding is yet to be zeroed
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Remark)
+
+    def __hash__(self) -> int:
+        return 0
+
+
+class Padding(NamedTuple):
+    """How a variable-length batch is laid out. This is known while the batch is traced.
+
+    Attributes:
+        widths: What each variable-length field was padded to.
+        axes: A row's time axis, or `None`, for each field that has kept its shape since loading.
+        left: Whether the padding comes before the data.
+        unaligned: If each field has its own length and mask, says where their lengths differ.
+        unzeroed: The fields whose padding is yet to be zeroed.
+    """
+
+    widths: tuple[tuple[str, int], ...]
+    axes: tuple[tuple[str, int | None], ...]
+    packed: bool = False
+    left: bool = False
+    unaligned: Remark | None = None
+    unzeroed: tuple[str, ...] = ()
+
+    def length_field(self, name: str) -> str:
+        """Returns the field that holds a variable-length field's lengths."""
+        return "length" if self.unaligned is None else f"{name}_length"
 
 
 @jax.tree_util.register_dataclass
@@ -33,59 +58,122 @@ class Batch:
     ([7, 0], [True, False], [2, -1])
     """
 
-    _fields: dict[str, Any]
-    # Each row's number (several if packed) and the two words of its key. They share a leaf because
-    # every leaf adds to the cost of a transfer and of a call.
-    _tags: Any
-    _timing: Timing | None = dataclasses.field(default=None, metadata={"static": True})
+    fields: dict[str, Any]
+    bookkeeping: Any
+    replaced: dict[str, Any] | None = None  # the members, such as `valid`, that `replace` has set
+    padding: Padding | None = dataclasses.field(default=None, metadata={"static": True})
+    # Pairs of a field of fixed size whose rows end in zeros, and the field that counts the rest.
+    counted: tuple[tuple[str, str], ...] = dataclasses.field(default=(), metadata={"static": True})
 
     def __getitem__(self, name: str) -> Shaped[Array, "batch ..."]:
-        if name not in self._fields:
-            raise KeyError(f"The batch has no field {name!r}, only {arguments.listed(self)}.")
-        return self._fields[name]
+        if name not in self.fields:
+            raise KeyError(
+                f"The batch has no field {name!r}, only {arguments.listed(self.fields)}. Batches "
+                "leave out host fields, such as text and bytes: get those with "
+                "loader.source.read(batch.index[batch.index >= 0]), or turn them into numbers with "
+                "jb.map_rows."
+            )
+        return self.fields[name]
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._fields)
+    def __contains__(self, name: object) -> bool:
+        return name in self.fields
+
+    def __iter__(self) -> NoReturn:
+        taken = ", ".join(f"batch[{name!r}]" for name in list(self.fields)[:3])
+        raise TypeError(
+            "A Batch cannot be unpacked or looped over. Write `for batch in loader:` and take its "
+            f"fields by name, as in {taken}. batch.keys() and batch.items() give them all."
+        )
 
     def keys(self) -> KeysView[str]:
         """The names of the fields."""
-        return self._fields.keys()
+        return self.fields.keys()
 
     def values(self) -> ValuesView[Shaped[Array, "batch ..."]]:
         """The fields."""
-        return self._fields.values()
+        return self.fields.values()
 
     def items(self) -> ItemsView[str, Shaped[Array, "batch ..."]]:
         """The fields with their names."""
-        return self._fields.items()
+        return self.fields.items()
 
     def replace(self, /, **fields: Any) -> "Batch":
-        """Returns a batch of the same rows, with these fields added or replaced."""
-        timing = self._timing
-        if timing is not None:  # a field of another shape may have its time on another axis
-            same = {n for n in self if n not in fields or np.shape(fields[n]) == self[n].shape}
-            timing = timing._replace(axes=tuple(pair for pair in timing.axes if pair[0] in same))
-        return Batch({**self._fields, **fields}, self._tags, timing)
+        """Returns a batch of the same rows, with these fields added or replaced.
+
+        `valid`, `mask`, `index` and `rngs` replace those members, unless a field has that name.
+        A row that is made invalid also loses its index and its mask.
+        """
+        members = {"valid", "index", "rngs", *["mask"] * (self.padding is not None)}
+        given = {name: fields.pop(name) for name in members & fields.keys() - self.keys()}
+        for name, value in given.items():
+            old, given[name] = getattr(self, name), jnp.asarray(value)
+            if given[name].shape != old.shape or (given[name].dtype == bool) != (old.dtype == bool):
+                raise ValueError(
+                    f"batch.{name} is {_describe(old)}, so it cannot be replaced by "
+                    f"{_describe(given[name])}. To add a field, give it another name."
+                )
+        shapes = {n: (np.shape(self[n]), np.shape(fields[n])) for n in fields if n in self}
+        padding = self.padding
+        if padding is not None:  # a field of another shape may have its time on another axis
+            same = {name for name in self.keys() if len(set(shapes.get(name, ()))) < 2}
+            padding = padding._replace(axes=tuple(pair for pair in padding.axes if pair[0] in same))
+        lead = self.bookkeeping.ndim
+        counted = (c for c in self.counted if len({s[:lead] for s in shapes.get(c[0], ())}) < 2)
+        replaced = (self.replaced or {}) | given or None
+        return Batch(self.fields | fields, self.bookkeeping, replaced, padding, tuple(counted))
 
     @property
     def index(self) -> Int32[Array, "batch ..."]:
         """Each row's number in the source, or -1. A packed row has one for each of its segments."""
-        return _index(self._intact_tags(), bool(self._timing and self._timing.packed))
+        if (index := self._replaced("index")) is None:
+            index = bookkeeping.index(self._columns(), bool(self.padding and self.padding.packed))
+        return self._where_valid(index, -1)
 
     @property
     def valid(self) -> Bool[Array, " batch"]:
         """False on filler and on rows that could not be read, which hold only padding."""
-        return _valid(self._intact_tags())
+        valid = self._replaced("valid")
+        return bookkeeping.valid(self._columns()) if valid is None else valid
+
+    @property
+    def rngs(self) -> Key[Array, " batch"]:
+        """A key for each row, from the seed, the epoch and the example alone."""
+        rngs = self._replaced("rngs")
+        return bookkeeping.rngs(self._columns()) if rngs is None else rngs
+
+    @property
+    def step(self) -> Int32[Array, ""]:
+        """The batch's step, as an array, so that using it compiles nothing. -1 from 2**31 on."""
+        return bookkeeping.step(self._columns())
 
     @property
     def mask(self) -> Bool[Array, "batch time"]:
         """False on padding, and so on all of a row that is not valid."""
-        if self._timing is None:
+        if self.padding is None:
             raise AttributeError(
                 "Only a variable-length source gives batch.mask. For whole rows, use batch.valid."
             )
-        lengths = self["length"]
-        return length_mask(lengths.sum(-1) if self._timing.packed else lengths, self._timing.width)
+        if self.padding.unaligned is not None:
+            raise ValueError(f"The fields have no one mask. {self.padding.unaligned}")
+        return self.mask_of(self.padding.widths[0][0])
+
+    def mask_of(self, name: str) -> Bool[Array, "batch time"]:
+        """False on the padding of one variable-length field, for fields that differ in length.
+
+        >>> pairs = jb.Sequences({"source": [[4, 5, 6], [7]], "target": [[8], [9, 9]]})
+        >>> jb.Loader(pairs, 2, order="sequential")[0].mask_of("target").tolist()
+        [[True, False], [True, True]]
+        """
+        widths = dict(self.padding.widths if self.padding else ())
+        if self.padding is None or name not in widths:
+            raise ValueError(
+                f"{name!r} is not among the variable-length fields, which are "
+                f"[{arguments.listed(widths)}]. For whole rows, use batch.valid."
+            )
+        if (mask := self._replaced("mask")) is None:
+            lengths = self[self.padding.length_field(name)]
+            mask = _mask(lengths, widths[name], self.padding.packed, self.padding.left)
+        return self._where_valid(mask, False)
 
     def mask_for(self, name: str) -> Bool[Array, "batch ..."]:
         """Marks a field's real entries, with the field's rank so that it broadcasts against it.
@@ -94,8 +182,8 @@ class Batch:
         >>> jb.Loader(source, 2)[0].mask_for("features").shape
         (2, 1, 8, 1)
         """
-        field, lead = self[name], self._tags.ndim - 1
-        axes = dict(self._timing.axes) if self._timing else {name: None}
+        field, lead = self[name], self.bookkeeping.ndim - 1
+        axes = dict(self.padding.axes) if self.padding else {name: None}
         if name not in axes and field.ndim > lead:
             raise ValueError(
                 f"Field {name!r} was added or reshaped after loading, so its time axis is not "
@@ -103,43 +191,38 @@ class Batch:
             )
         if (axis := axes.get(name)) is not None:
             others = [a for a in range(lead, field.ndim) if a != lead + axis]
-            return jnp.expand_dims(self.mask, others)
-        mask = self.index >= 0 if name in axes else self.valid
+            return jnp.expand_dims(self.mask_of(name), others)
+        if (counts := dict(self.counted).get(name)) is not None:
+            mask = self._where_valid(length_mask(self[counts], field.shape[lead]), False)
+        else:
+            mask = self.index >= 0 if name in axes else self.valid
         return jnp.expand_dims(mask, range(mask.ndim, field.ndim))
 
-    @property
-    def rngs(self) -> Key[Array, " batch"]:
-        """A key for each row, from the seed, the epoch and the example alone."""
-        return _rngs(self._intact_tags())
+    def _replaced(self, member: str) -> Any:
+        return self.replaced.get(member) if self.replaced else None
 
-    def _intact_tags(self) -> Int32[Array, "batch tags"]:
-        if self._tags.dtype != np.int32:
+    def _where_valid(self, values: Array, otherwise: int) -> Array:
+        if (valid := self._replaced("valid")) is None:
+            return values
+        return jnp.where(jnp.expand_dims(valid, range(valid.ndim, values.ndim)), values, otherwise)
+
+    def _columns(self) -> Any:
+        if self.bookkeeping.dtype != np.int32:
             raise TypeError(
-                f"The batch's row numbers and keys were cast to {self._tags.dtype}, as by a "
+                f"The batch's row numbers and keys were cast to {self.bookkeeping.dtype}, as by a "
                 "jax.tree.map over all its leaves. Cast fields with batch.replace(...) instead."
             )
-        return self._tags
+        return self.bookkeeping
 
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}={_describe(value)}" for name, value in self.items())
         return f"Batch({fields})"
 
 
-# Jitted, so that outside `jit` each of these is one call to the device.
-@functools.partial(jax.jit, static_argnums=1)
-def _index(tags: Int32[Array, "*batch tags"], packed: bool) -> Array:
-    return tags[..., :-2] if packed else tags[..., 0]
-
-
-@jax.jit
-def _valid(tags: Int32[Array, "*batch tags"]) -> Array:
-    return (tags[..., :-2] >= 0).any(axis=-1)
-
-
-@jax.jit
-def _rngs(tags: Int32[Array, "*batch tags"]) -> Array:
-    words = jax.lax.bitcast_convert_type(tags[..., -2:], jnp.uint32)
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _mask(lengths: Array, width: int, packed: bool, left: bool) -> Array:
+    lengths = lengths.sum(-1) if packed else lengths
+    return ~length_mask(width - lengths, width) if left else length_mask(lengths, width)
 
 
 def _describe(value: Any) -> str:

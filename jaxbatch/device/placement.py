@@ -1,5 +1,6 @@
 """Says which slots of a batch this process holds, and puts them on its devices."""
 
+import math
 from typing import Any
 
 import jax
@@ -8,65 +9,84 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jaxtyping import Shaped
 
 from jaxbatch.device.batch import Batch
+from jaxbatch.plan.budgets import Budget
+from jaxbatch.sources.protocol import Rows
 
 
 class Placement:
     """Binds the loader's `sharding`. Without one, `jit` moves a batch to the default device.
 
     Attributes:
-        slots: The slots that this process's devices hold, rising.
         mesh: The devices, if several processes have some.
         explicit: Whether the mesh has explicit axes.
     """
 
-    def __init__(self, sharding: Sharding | None, batch_size: int, mask: bool) -> None:
-        self.sharding = None if sharding is None else _of_any_rank(sharding, batch_size)
-        self._batch_size, self._reconcile = batch_size, None
-        self.slots = np.arange(batch_size)
+    def __init__(self, sharding: Sharding | None, batch_size: int | Budget, mask: bool) -> None:
+        self.sharding = None if sharding is None else _of_any_rank(sharding)
         self.explicit = isinstance(sharding, NamedSharding) and bool(sharding.mesh.explicit_axes)
         self.mesh: Mesh | None = None
-        if not isinstance(self.sharding, NamedSharding) or self.sharding.is_fully_addressable:
+        self._parts, self._mine, self._reconcile = 1, [0], None
+        if not isinstance(self.sharding, NamedSharding):
+            return
+        parts = math.prod(self.sharding.mesh.shape[axis] for axis in batch_axes(self.sharding))
+        _check_divides(parts, batch_size)
+        if self.sharding.is_fully_addressable:
             return
         assert isinstance(self.sharding.mesh, Mesh)
-        self.mesh = self.sharding.mesh
-        holders: dict[tuple[int, ...], set[int]] = {}
+        self.mesh, self._parts = self.sharding.mesh, parts
+        holders: dict[int, set[int]] = {}
         device: Any
-        for device, (index,) in self.sharding.devices_indices_map((batch_size,)).items():
-            holders.setdefault(index.indices(batch_size), set()).add(device.process_index)
-        mine = sorted(span for span, held in holders.items() if jax.process_index() in held)
-        if not mine:
+        for device, (index,) in self.sharding.devices_indices_map((parts,)).items():
+            holders.setdefault(index.start or 0, set()).add(device.process_index)
+        self._mine = sorted(part for part, held in holders.items() if jax.process_index() in held)
+        if not self._mine:
             raise ValueError(f"Process {jax.process_index()} has no device in {sharding}.")
-        self.slots = np.concatenate([np.arange(*span) for span in mine])
         if mask and any(len(held) > 1 for held in holders.values()):
             self._reconcile = _first_copy(self.sharding)
+
+    def slots(self, batch_size: int) -> Rows:
+        """Returns the slots of a batch that this process's devices hold, rising."""
+        return np.arange(batch_size).reshape(self._parts, -1)[self._mine].reshape(-1)
 
     @property
     def reconciles(self) -> bool:
         """Whether each batch takes a collective, which all processes must then run."""
         return self._reconcile is not None
 
-    def put(self, batch: Batch) -> Batch:
+    def put(self, batch: Batch, batch_size: int) -> Batch:
         """Turns this process's slots into global arrays, unless `jit` can take them as they are."""
         if self.mesh is None:  # with explicit axes, the sharding must be in the arguments' types
             return jax.device_put(batch, self.sharding) if self.explicit else batch
-        batch = jax.tree.map(self._global, batch)
+        batch = jax.tree.map(lambda local: self._global(local, batch_size), batch)
         if self._reconcile is None:
             return batch
         with jax.set_mesh(self.mesh):
             return self._reconcile(batch)
 
-    def _global(self, local: Shaped[np.ndarray, "slots ..."]) -> jax.Array:
+    def gather(self, tree: Any) -> Any:
+        """Returns the whole of each array on the host. All processes must call this together."""
+        if self.mesh is not None:
+            with jax.set_mesh(self.mesh):
+                whole = NamedSharding(self.mesh, PartitionSpec())
+                tree = jax.jit(_same, out_shardings=whole)(tree)
+        return jax.tree.map(np.asarray, jax.device_get(tree))
+
+    def _global(self, local: Shaped[np.ndarray, "slots ..."], batch_size: int) -> jax.Array:
+        size = batch_size // self._parts
+
         def part(index: Any) -> np.ndarray:
-            start, stop, _ = index[0].indices(self._batch_size)
-            at = np.searchsorted(self.slots, start)
-            return local[at : at + stop - start]
+            at = self._mine.index((index[0].start or 0) // size) * size
+            return local[at : at + size]
 
         assert self.sharding is not None
-        shape = (self._batch_size, *local.shape[1:])
-        return jax.make_array_from_callback(shape, self.sharding, part)
+        return jax.make_array_from_callback((batch_size, *local.shape[1:]), self.sharding, part)
 
 
-def _of_any_rank(sharding: Sharding, batch_size: int) -> Sharding:
+def _same(tree: Any) -> Any:
+    return tree
+
+
+def _of_any_rank(sharding: Sharding) -> Sharding:
     if (
         isinstance(sharding, Sharding)
         and not isinstance(sharding, NamedSharding)
@@ -83,15 +103,22 @@ def _of_any_rank(sharding: Sharding, batch_size: int) -> Sharding:
             f"sharding may split only the batch axis, but its spec is {sharding.spec}. Split "
             "other axes of a field in transform or in your step."
         )
-    parts = int(np.prod([sharding.mesh.shape[axis] for axis in batch_axes(sharding)]))
-    if batch_size % parts:
-        below = batch_size // parts * parts
-        nearest = " or ".join(f"{size:,}" for size in (below, below + parts) if size)
+    return sharding.update(spec=PartitionSpec(*sharding.spec[:1]))
+
+
+def _check_divides(devices: int, batch_size: int | Budget) -> None:
+    if isinstance(batch_size, Budget) and batch_size.multiple_of % devices:
         raise ValueError(
-            f"batch_size is {batch_size:,}, which the {parts:,} devices along the batch axis do "
+            f"The {devices:,} devices along the batch axis must divide the rows of every shape, "
+            f"but batch_size is {batch_size!r}. Use multiple_of={devices}, or a multiple of that."
+        )
+    if isinstance(batch_size, int) and batch_size % devices:
+        below = batch_size // devices * devices
+        nearest = " or ".join(f"{size:,}" for size in (below, below + devices) if size)
+        raise ValueError(
+            f"batch_size is {batch_size:,}, which the {devices:,} devices along the batch axis do "
             f"not divide. It is the size over all of them: use {nearest}."
         )
-    return sharding.update(spec=PartitionSpec(*sharding.spec[:1]))
 
 
 def batch_axes(sharding: NamedSharding) -> tuple[str, ...]:

@@ -12,19 +12,20 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxtyping import Array, ArrayLike, Int32, Integer
 
 from jaxbatch import arguments
-from jaxbatch.device.batch import Batch, Timing
+from jaxbatch.device import bookkeeping
+from jaxbatch.device.batch import Batch, Padding
 from jaxbatch.device.placement import batch_axes
-from jaxbatch.device.traced_orders import TracedOrder, traced_key
-from jaxbatch.ops.padding import length_mask
+from jaxbatch.device.traced_orders import TracedMembers, TracedOrder, traced_key
 from jaxbatch.permutation import Use, crop_starts, fold
 
 
-class Settings(NamedTuple):
+class ResidentSettings(NamedTuple):
     """What a `Resident` knows while it is traced."""
 
     batch_size: int
     steps_per_epoch: int
-    timing: Timing | None
+    padding: Padding | None
+    counted: tuple[tuple[str, str], ...]
     crop: bool
     sharding: Sharding | None
     finish: Callable[[Batch], Any]
@@ -46,17 +47,18 @@ class Resident:
     45
     """
 
-    _order: TracedOrder
-    _dense: dict[str, Array]  # `[rows, ...]`
-    _frames: dict[str, Array]  # all rows' frames end to end, with time first
-    _starts: Int32[Array, " rows"] | None  # each row's first frame
-    _fills: dict[str, Array]
-    _valid: Array | None  # false on the rows that were masked, if any were
-    _settings: Settings = dataclasses.field(metadata={"static": True})
+    order: TracedOrder
+    members: TracedMembers | None
+    dense: dict[str, Array]  # `[rows, ...]`
+    frames: dict[str, Array]  # all rows' frames end to end, with time first
+    starts: dict[str, Int32[Array, " rows"]]  # each row's first frame in those
+    fills: dict[str, Array]
+    valid: Array | None  # false on the rows that were masked, if any were
+    settings: ResidentSettings = dataclasses.field(metadata={"static": True})
 
     def __len__(self) -> int:
         """Returns the number of steps in an epoch."""
-        return self._settings.steps_per_epoch
+        return self.settings.steps_per_epoch
 
     def __getitem__(self, step: Integer[ArrayLike, ""]) -> Any:
         """Returns the batch at a step from 0 up. A traced step below 0 gives only filler."""
@@ -65,7 +67,8 @@ class Resident:
             step = arguments.integer("step", step, 0, limit)
         elif step.shape or not jnp.issubdtype(step.dtype, jnp.integer):
             raise TypeError(f"step must be one integer, but it is {step.dtype}{list(step.shape)}.")
-        return _batch(self, step)
+        with jax.transfer_guard_host_to_device("allow"):
+            return _batch(self, step)
 
     def __iter__(self) -> Any:
         """Refuses, since indexing has no end."""
@@ -78,7 +81,7 @@ class Resident:
 
 @jax.jit
 def _batch(resident: Resident, step: Integer[Array, ""]) -> Any:
-    settings = resident._settings
+    settings = resident.settings
     batch, sharding = _gather(resident, step), settings.sharding
     if isinstance(sharding, NamedSharding):
         batch = _sharded(batch, sharding)
@@ -94,38 +97,41 @@ def _sharded(batch: Batch, sharding: NamedSharding) -> Batch:
 
 
 def _gather(resident: Resident, step: Integer[Array, ""]) -> Batch:
-    settings, order = resident._settings, resident._order
+    settings, order = resident.settings, resident.order
     wide = step if step.dtype.itemsize >= 4 else step.astype(jnp.int32)
     epoch, place = divmod(jnp.maximum(wide, 0), settings.steps_per_epoch)
     slots = jnp.arange(settings.batch_size, dtype=jnp.uint32)
     positions = place.astype(jnp.uint32) * settings.batch_size + slots
     valid = (positions < order.size) & (step >= 0)
     positions = jnp.where(valid, positions, 0)
-    rows = order.rows(epoch, positions)
-    if resident._valid is not None:
-        valid &= resident._valid[rows]
-    keys = fold(traced_key(order.key(Use.ROW_KEYS), epoch), positions if order.repeats else rows)
-    words = (jax.lax.bitcast_convert_type(jnp.where(valid, key, 0), jnp.int32) for key in keys)
-    tags = jnp.stack([jnp.where(valid, rows, -1), *words], axis=-1)
-    fields = {name: _take(array, rows, valid, 0) for name, array in resident._dense.items()}
-    if settings.timing is not None and resident._starts is not None:
-        width, starts = settings.timing.width, resident._starts[rows]
-        lengths = jnp.minimum(fields["length"], width)
+    rows = examples = order.rows(epoch, positions)
+    if resident.members is not None:
+        rows = resident.members.rows(epoch, rows)
+        examples = examples if resident.members.repeats else rows
+    if resident.valid is not None:
+        valid &= resident.valid[rows]
+    keys = fold(
+        traced_key(order.key(Use.ROW_KEYS), epoch), positions if order.repeats else examples
+    )
+    words = jnp.stack([jnp.where(valid, key, 0) for key in keys], axis=-1)
+    columns = bookkeeping.pack_traced(jnp.where(valid, rows, -1), words, wide)
+    dense = {name: _take(array, rows, valid, 0) for name, array in resident.dense.items()}
+    fields, padding = dict(dense), settings.padding
+    for name, width in padding.widths if padding else ():
+        assert padding is not None
+        whole, starts = dense[padding.length_field(name)], resident.starts[name][rows]
+        fields[padding.length_field(name)] = lengths = jnp.minimum(whole, width)
         if settings.crop:
-            spare = (fields["length"] - lengths).astype(jnp.uint32)
+            spare = (whole - lengths).astype(jnp.uint32)
             fields["start"] = crop_starts(keys, spare).astype(jnp.int32)
             starts += fields["start"]
-        at, used = (
-            starts[:, None] + jnp.arange(width, dtype=jnp.int32)[None],
-            length_mask(lengths, width),
-        )
-        for name, axis in settings.timing.axes:
-            if axis is not None:
-                frames = _take(resident._frames[name], at, used, resident._fills[name])
-                fields[name] = jnp.moveaxis(frames, 1, axis + 1)
-        fields["length"] = lengths
-    chex.assert_tree_shape_prefix((fields, tags), (settings.batch_size,))
-    return Batch(fields, tags, settings.timing)
+        offsets = width - lengths if padding.left else 0 * lengths
+        times = jnp.arange(width, dtype=jnp.int32)[None] - offsets[:, None]
+        used = (times >= 0) & (times < lengths[:, None])
+        frames = _take(resident.frames[name], starts[:, None] + times, used, resident.fills[name])
+        fields[name] = jnp.moveaxis(frames, 1, (dict(padding.axes)[name] or 0) + 1)
+    chex.assert_tree_shape_prefix((fields, columns), (settings.batch_size,))
+    return Batch(fields, columns, None, padding, settings.counted)
 
 
 def _take(array: Array, at: Array, used: Array, fill: Any) -> Array:

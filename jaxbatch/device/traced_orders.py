@@ -9,7 +9,49 @@ import numpy as np
 from jaxtyping import Array, Int32, Integer, UInt32
 
 from jaxbatch.permutation import Key, Use, feistel, fold, grid, salts, seed_key
-from jaxbatch.plan.orders import Draws, InTurn, Order
+from jaxbatch.plan.members import Members
+from jaxbatch.plan.orders import Order, Sequential, Shuffle
+from jaxbatch.plan.sampling import WeightedOrder
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TracedMembers:
+    """`Members.rows`, from tables.
+
+    Attributes:
+        rows_at: Each member's row, but for the extra draws of a mixture.
+        turns: For each source that has extra draws: the first of them, their marks, and its rows
+            in the order that they take turns in.
+    """
+
+    rows_at: Int32[Any, " members"]
+    turns: list[tuple[Any, Any, Any]]
+    repeats: bool = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, members: Members) -> "TracedMembers | None":
+        """Makes the tables on the host, unless each member is the row of its own number."""
+        if members.is_source:
+            return None
+        turns, end = [], 0
+        for share in members.shares:
+            end += share.count
+            tables = share.marks(np.arange(share.extra)), share.row_in_turn(np.arange(share.size))
+            if share.extra:
+                turns.append((np.int32(end - share.extra), *(t.astype(np.int32) for t in tables)))
+        rows: Any = members.rows(0, np.arange(members.size)).astype(np.int32)
+        return cls(rows, turns, members.repeats)  # type: ignore[arg-type]
+
+    def rows(self, epoch: Integer[Array, ""], members: Int32[Array, " n"]) -> Int32[Array, " n"]:
+        """Returns each member's row."""
+        rows = self.rows_at[members]
+        for first, marks, ranked in self.turns:
+            moved, extras = (epoch % len(ranked)).astype(jnp.int32), members - first
+            nearest = (extras + jnp.searchsorted(marks, moved)) % len(marks)
+            in_turn = ranked[(marks[nearest] - moved) % len(ranked)]
+            rows = jnp.where((extras >= 0) & (extras < len(marks)), in_turn, rows)
+        return rows
 
 
 @jax.tree_util.register_dataclass
@@ -18,22 +60,27 @@ class TracedOrder:
     """A pytree with all that an order needs. The seed is data, so all seeds share one program."""
 
     keys: UInt32[Any, "uses 2"]
-    groups: dict[str, Any] | None  # the tables of a balanced order
+    groups: dict[str, Any] | None  # the tables of a weighted order
     size: int = dataclasses.field(metadata={"static": True})
     shuffled: bool = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, order: Order, size: int, seed: int) -> "TracedOrder":
+    def of(cls, order: Order, seed: int) -> "TracedOrder":
         """Copies an order's tables, on the host."""
         keys = np.array([np.concatenate(seed_key(seed, use)) for use in Use])
-        if not isinstance(order, Draws):
-            return cls(keys, None, size, not isinstance(order, InTurn))
-        heights, widths = grid(order.sizes)
+        if isinstance(order, Sequential | Shuffle):
+            return cls(keys, None, order.size, isinstance(order, Shuffle))
+        if not isinstance(order, WeightedOrder):
+            raise ValueError(
+                "resident() cannot follow a BlockShuffle, which data on the device has no need of, "
+                "or per_class. Use another order, or loop over the loader on the host."
+            )
+        heights, widths = grid(order.groups.sizes)
         wholes, fractions = np.divmod(order.bounds, 2**32)
-        columns = {"wholes": wholes, "fractions": fractions, "firsts": order.firsts}
-        columns |= {"sizes": order.sizes, "heights": heights, "widths": widths}
-        columns["members"] = order.members.rows(np.arange(size))
-        return cls(keys, {name: c.astype(np.uint32) for name, c in columns.items()}, size, True)
+        columns = {"wholes": wholes, "fractions": fractions, "firsts": order.groups.firsts}
+        columns |= {"sizes": order.groups.sizes, "heights": heights, "widths": widths}
+        columns["members"] = order.groups.members.all_rows()
+        return cls(keys, {n: c.astype(np.uint32) for n, c in columns.items()}, order.size, True)
 
     @property
     def repeats(self) -> bool:
@@ -45,7 +92,7 @@ class TracedOrder:
         return self.keys[use - 1, :1], self.keys[use - 1, 1:]
 
     def rows(self, epoch: Integer[Array, ""], positions: UInt32[Array, " n"]) -> Int32[Array, " n"]:
-        """Returns the row at each position."""
+        """Returns the member at each position."""
         if not self.shuffled:
             return positions.astype(jnp.int32)
         size = np.array([self.size], np.uint32)

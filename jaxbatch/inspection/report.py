@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxbatch.device.dtypes import device_dtype
 from jaxbatch.errors import DataError
 from jaxbatch.inspection import kinds
 from jaxbatch.inspection.found import FileRows, Found
 from jaxbatch.plan.least_padding import choose_widths
-from jaxbatch.plan.packing import Packed
+from jaxbatch.plan.packing import Packing
 from jaxbatch.progress import Progress
-from jaxbatch.read.schema import cast, device_dtype
+from jaxbatch.read.schema import cast
 from jaxbatch.sources.protocol import Fields
 from jaxbatch.sources.ragged import Flat, Ragged, Shape
 from jaxbatch.statistics.mean_std import mean_std
@@ -162,7 +163,7 @@ def _padding(lengths: np.ndarray) -> Report:
         cells = int(np.array(widths)[np.searchsorted(widths, lengths)].sum())
         buckets.append({"buckets": count, "widths": list(widths), "padding": 1 - total / cells})
     width = widths[-1]
-    rows = Packed(lengths, width, None).size
+    rows = Packing(lengths, width).size
     points = {"min": 0, "p10": 10, "median": 50, "p90": 90, "p99": 99, "max": 100}
     spread = np.percentile(lengths, list(points.values()), method="inverted_cdf").tolist()
     return {

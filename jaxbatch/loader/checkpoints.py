@@ -19,7 +19,7 @@ class Checkpointable(abc.ABC):
     def state_dict(self) -> dict[str, Any]: ...
 
     @abc.abstractmethod
-    def _restore(self, state: Mapping[str, Any]) -> None:
+    def restore_alone(self, state: Mapping[str, Any]) -> None:
         """Loads a state with no collective, which could cross those of Orbax."""
 
     async def save(self, directory: Any) -> Awaitable[None]:
@@ -39,7 +39,7 @@ class Checkpointable(abc.ABC):
             state = json.loads((directory / _FILE).read_text())
         except (OSError, ValueError) as error:
             raise DataError(f"{directory} holds no loader's state: {error}.") from error
-        self._restore(state)
+        self.restore_alone(state)
         return _done()
 
 

@@ -1,11 +1,8 @@
-"""The loader, which joins a schedule, a reader and the device."""
+"""The loader, which holds the position in front of a pipeline."""
 
 import contextlib
 import copy
-import functools
-import inspect
 import time
-import warnings
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Self
@@ -15,19 +12,22 @@ import jax
 from jaxbatch import arguments
 from jaxbatch.device.batch import Batch
 from jaxbatch.device.resident import Resident
+from jaxbatch.errors import warn
 from jaxbatch.loader.checkpoints import Checkpointable
-from jaxbatch.loader.pipeline import Pipeline
-from jaxbatch.loader.preloading import make_resident
-from jaxbatch.loader.state import make_state, step_of
+from jaxbatch.loader.loops import Loop
+from jaxbatch.loader.pipeline import Pipeline, ReadOptions
+from jaxbatch.loader.preloading import load_onto_device
+from jaxbatch.loader.resuming import timeline_after
+from jaxbatch.loader.state import make_state, parse_state
 from jaxbatch.loader.stats import Stats
 from jaxbatch.permutation import MAX_SEED, MAX_SIZE
-from jaxbatch.plan.orders import Balanced
-from jaxbatch.plan.schedule import MAX_STEP
-from jaxbatch.read.prefetch import prefetched
-from jaxbatch.read.reader import HostBatch, RowError
+from jaxbatch.plan.budgets import Budget
+from jaxbatch.plan.schedule import OrderArgument, Ordering
+from jaxbatch.plan.shapes import ShapeOptions
+from jaxbatch.plan.timeline import MAX_STEP, Timeline
+from jaxbatch.read.bad_rows import RowError
+from jaxbatch.read.reader import HostBatch
 from jaxbatch.sources.coercion import SourceLike
-
-Batches = Generator[Any, None, None]
 
 
 class Loader(Checkpointable):
@@ -35,24 +35,28 @@ class Loader(Checkpointable):
 
     Args:
         source: A source, or a dict of arrays.
-        batch_size: The rows in every batch. An epoch's last batch is filled up with rows whose
-            `batch.valid` is false.
+        batch_size: The rows in every batch, or a `Budget` of tokens or frames. An epoch's last
+            batch is filled up with rows whose `batch.valid` is false.
         seed: Decides the order and `batch.rngs`.
-        order: `"shuffle"`, `"sequential"` or a `Balanced`.
+        order: `"shuffle"`, `"sequential"`, a `Balanced`, a `Weighted` or a `BlockShuffle`.
         drop_last: Whether to leave out a last batch that would need filler.
         buckets: For a variable-length source, the most widths to pad to, or the widths.
         multiple_of: What every width must be a multiple of.
-        max_width: What no width may exceed.
+        max_width: What no width may exceed, or a dict of that by field.
         pack: A width. Whole sequences then share rows of that width, in place of buckets.
         max_segments: The most sequences in a packed row. It fixes the shape of `batch.index`, which
             otherwise depends on the data.
         too_long: For a sequence longer than the widest width, whether to `"raise"`, `"truncate"`
-            it, or `"crop"` it at a place that changes each epoch.
+            it, `"crop"` it at a place that changes each epoch, or `"drop"` it.
+        padding_side: Whether the padding goes on the `"right"` or, for generation, on the `"left"`.
         transform: A pure function of a `Batch`. The loader jits it and yields its result.
         sharding: How the batch axis lies on devices. Each process reads only its own rows, and
             all must make the loader together.
-        prefetch: How many reads a background thread works ahead. A read holds one batch, or
-            several up to 16 MiB. With 0 there is no thread and nothing is read early.
+        prefetch: How many reads the workers run ahead, at least. A read holds one batch, or
+            several up to 16 MiB. With 0 nothing is read early, and by default there is no thread.
+        workers: How many reads run at once. By default it is chosen from the source and the cores.
+            A data set that is not known to be thread-safe is still read one call at a time.
+        processes: Whether the workers are processes, for rows whose work is done in Python.
         on_error: Whether to `"raise"` on a row that cannot be read, or to `"mask"` it: the row
             becomes invalid, with a warning and an entry in `errors`.
 
@@ -64,94 +68,132 @@ class Loader(Checkpointable):
     def __init__(
         self,
         source: SourceLike,
-        batch_size: int,
+        batch_size: int | Budget,
         *,
         seed: int = 0,
-        order: str | Balanced = "shuffle",
+        order: OrderArgument = "shuffle",
         drop_last: bool = False,
-        buckets: int | Sequence[int] = 8,
+        buckets: int | Sequence[int] | Sequence[Mapping[str, int]] = 8,
         multiple_of: int = 1,
-        max_width: int | None = None,
+        max_width: int | Mapping[str, int] | None = None,
         pack: int | None = None,
         max_segments: int | None = None,
         too_long: str = "raise",
+        padding_side: str = "right",
         transform: Callable[[Batch], Any] | None = None,
         sharding: jax.sharding.Sharding | None = None,
         prefetch: int = 2,
+        workers: int | None = None,
+        processes: bool = False,
         on_error: str = "raise",
     ) -> None:
-        batch_size = arguments.integer("batch_size", batch_size, 1, MAX_SIZE)
-        seed = arguments.integer("seed", seed, 0, MAX_SEED)
-        self._prefetch = arguments.integer("prefetch", prefetch, 0, 1024)
+        if not isinstance(batch_size, Budget):
+            batch_size = arguments.integer("batch_size", batch_size, 1, MAX_SIZE)
+        ordering = Ordering(order, arguments.integer("seed", seed, 0, MAX_SEED), bool(drop_last))
+        shapes = ShapeOptions(
+            buckets, multiple_of, max_width, pack, max_segments, too_long, padding_side
+        )
+        if not isinstance(processes, bool):
+            raise TypeError(
+                f"processes must be True or False, not {processes!r}. workers counts them."
+            )
         mask = arguments.choice("on_error", on_error, ("raise", "mask")) == "mask"
+        reading = ReadOptions(
+            arguments.integer("prefetch", prefetch, 0, 1024), workers, processes, mask
+        )
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be a function of a Batch, but it is {transform!r}.")
-        sizes: dict[str, Any] = {"buckets": buckets, "pack": pack, "too_long": too_long}
-        sizes |= {"multiple_of": multiple_of, "max_width": max_width, "max_segments": max_segments}
-        self._pipeline = Pipeline(
-            source, batch_size, seed, order, bool(drop_last), transform, sharding, mask, **sizes
-        )
-        self._step, self._restored = 0, False
+        self.pipeline = Pipeline(source, batch_size, ordering, shapes, reading, transform, sharding)
+        self._timeline, self._step = self.pipeline.timeline, 0
+        self._mid_epoch = False  # whether the next loop goes on from `_step`, wherever that is
+        self._jumps = 0  # how often `step` has been set, which running loops follow
         self._stats = Stats()
         self._errors: dict[int, RowError] = {}
-        self._iterators: weakref.WeakSet[Batches] = weakref.WeakSet()
+        self._loops: weakref.WeakSet[Loop] = weakref.WeakSet()
 
     def __len__(self) -> int:
-        """Returns the number of steps in an epoch."""
-        return self._pipeline.schedule.steps_per_epoch
+        """Returns the number of steps in a whole epoch."""
+        return self._timeline.epoch_of(self._step).schedule.grouping.steps(0)
 
     def __getitem__(self, step: int) -> Any:
         """Returns the batch at any step from 0 up, and leaves the loader's state as it is."""
         step = arguments.integer("step", step, 0, MAX_STEP - 1)
-        (host,) = next(self._pipeline.reader.reads(step, step + 1, ahead=False)).batches
+        (host,) = self._host_batches(self._timeline, step, step + 1, Stats(), ahead=False)
         return self._deliver(host)
 
-    def __iter__(self) -> Batches:
-        """Yields the next whole epoch or, right after `load_state_dict`, the rest of that one."""
-        return self._track(self._stream(None))
+    def __iter__(self) -> Loop:
+        """Yields the next whole epoch or, right after resuming, the rest of that one."""
+        return self._track(Loop(self._advancing(None)))
 
-    def stream(self, start: int | None = None, stop: int | None = None) -> Batches:
+    def stream(self, start: int | None = None, stop: int | None = None) -> Loop:
         """Yields `self[start]`, `self[start + 1]`, ..., up to but not including `stop`.
 
         `start` defaults to `self.step`. Without `stop`, it goes on from epoch to epoch.
         """
         start = self._step if start is None else arguments.integer("start", start, 0, MAX_STEP)
-        stop = MAX_STEP if stop is None else arguments.integer("stop", stop, 0, MAX_STEP)
-        return self._track(self._stream((start, stop)))
+        end = MAX_STEP if stop is None else arguments.integer("stop", stop, 0, MAX_STEP)
+        count = None if stop is None else max(end - start, 0)
+        return self._track(Loop(self._advancing((start, end)), count))
+
+    def first_epoch(self, timeline: Timeline) -> Loop:
+        """Yields the host's and the device's form of each batch, and leaves the position alone."""
+        stop = timeline.epoch_of(0).stop
+
+        def pairs() -> Generator[tuple[HostBatch, Any], None, None]:
+            with contextlib.closing(self._host_batches(timeline, 0, stop, Stats())) as hosts:
+                for host in hosts:
+                    yield host, self._deliver(host)
+
+        return self._track(Loop(pairs(), stop))
 
     @property
     def source(self) -> Any:
         """The source, with a dict wrapped in `Arrays`."""
-        return self._pipeline.source.original
+        return self.pipeline.source.original
 
     @property
-    def batch_size(self) -> int:
-        """The rows in every batch."""
-        return self._pipeline.batch_size
+    def batch_size(self) -> int | Budget:
+        """The rows in every batch, or the budget."""
+        return self.pipeline.batch_size
 
     @property
-    def widths(self) -> tuple[int, ...]:
-        """The widths that batches are padded to, rising. A fixed-size source has none."""
-        return self._pipeline.sizing.widths
+    def workers(self) -> int:
+        """How many reads run at once."""
+        return self.pipeline.prefetcher.workers
 
-    @functools.cached_property
+    @property
+    def widths(self) -> tuple[Any, ...]:
+        """The widths that batches are padded to, rising. A fixed-size source has none.
+
+        If the fields differ in length, each is a dict by field.
+        """
+        return self.pipeline.shapes.public_widths()
+
+    @property
     def specs(self) -> tuple[Any, ...]:
-        """What the loader yields at each width, with a `jax.ShapeDtypeStruct` for each array.
+        """What the loader yields in each shape, with a `jax.ShapeDtypeStruct` for each array.
 
         `step.lower(params, spec).compile()` for each of them leaves nothing to compile later.
         """
-        reader, delivery = self._pipeline.reader, self._pipeline.delivery
-        return tuple(delivery.spec(reader.filler(width)) for width in self.widths or (0,))
+        return self.pipeline.specs(self._timeline)
 
     @property
     def step(self) -> int:
-        """The step after the last batch that a loop or a stream handed out."""
+        """The step after the last batch that a loop or a stream handed out.
+
+        Set it to skip steps or to go back. A running loop goes on from there, and so does the next.
+        """
         return self._step
+
+    @step.setter
+    def step(self, step: int) -> None:
+        self._step, self._mid_epoch = arguments.integer("step", step, 0, MAX_STEP - 1), True
+        self._jumps += 1
 
     @property
     def epoch(self) -> int:
         """The epoch, counted from 0, that the next loop over the loader will be in."""
-        return self._next_epoch()[0] // len(self)
+        return self._timeline.epoch_of(self._next_epoch()[0]).number
 
     @property
     def errors(self) -> list[RowError]:
@@ -165,23 +207,35 @@ class Loader(Checkpointable):
 
     def state_dict(self) -> dict[str, Any]:
         """Returns `step` and a fingerprint of the data and settings, as a small dict for JSON."""
-        return make_state(self._step, self._pipeline.fingerprint)
+        return make_state(self._step, self._timeline, self.pipeline.fingerprint(self._timeline))
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Goes on from a saved state, or raises if it came from other data or settings."""
-        with self._pipeline.together() as facts:
-            facts["step"] = step_of(state, self._pipeline.fingerprint)
-        self._restore(state)
+    def load_state_dict(self, state: Mapping[str, Any], *, rebatch: bool = False) -> None:
+        """Goes on from a saved state, or raises if it came from other data or settings.
+
+        With `rebatch`, the batch size may differ. The step count goes on, and the rest of the epoch
+        holds exactly the rows that it has not seen.
+        """
+        with self.pipeline.on_all_hosts() as facts:
+            saved = parse_state(state)
+            timeline = timeline_after(saved, self.pipeline, rebatch)
+            facts["step"], facts["origin"] = saved.step, timeline.origin
+        self._timeline, self._step, self._mid_epoch = timeline, saved.step, True
+
+    def restore_alone(self, state: Mapping[str, Any]) -> None:
+        """Loads a state with no collective, which could cross those of Orbax."""
+        saved = parse_state(state)
+        self._timeline = timeline_after(saved, self.pipeline, rebatch=False)
+        self._step, self._mid_epoch = saved.step, True
 
     def resident(self) -> Resident:
         """Reads all the data onto the device, where `resident[step]` is `self[step]`."""
-        return make_resident(self._pipeline, self._report)
+        return load_onto_device(self.pipeline, self._timeline, self._report)
 
     def close(self) -> None:
-        """Ends the iterators that are held but not in use. One that is dropped ends by itself."""
-        for iterator in list(self._iterators):
-            if inspect.getgeneratorstate(iterator) != inspect.GEN_RUNNING:
-                iterator.close()
+        """Ends the workers and any unfinished loops. A loop that is dropped ends by itself."""
+        for loop in list(self._loops):
+            loop.close("its loader was closed")
+        self.pipeline.prefetcher.close()
 
     def __enter__(self) -> Self:
         return self
@@ -190,49 +244,65 @@ class Loader(Checkpointable):
         self.close()
 
     def __repr__(self) -> str:
-        settings = self._pipeline.schedule.settings()
+        settings = self.pipeline.settings(self._timeline)
         shown = ", ".join(f"{n}={value!r}" for n, value in settings.items() if n != "lengths")
         return f"Loader({type(self.source).__name__}, {shown})"
 
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        self._step, self._restored = step_of(state, self._pipeline.fingerprint), True
-
-    def _track(self, iterator: Batches) -> Batches:
-        self._iterators.add(iterator)
-        return iterator
+    def _track(self, loop: Loop) -> Loop:
+        self._loops.add(loop)
+        return loop
 
     def _next_epoch(self) -> tuple[int, int]:
-        start = self._step if self._restored else -(-self._step // len(self)) * len(self)
-        return start, (start // len(self) + 1) * len(self)
+        epoch = self._timeline.epoch_of(self._step)
+        if self._mid_epoch or self._step == epoch.start:
+            return self._step, epoch.stop
+        return epoch.stop, self._timeline.epoch_of(epoch.stop).stop
 
-    def _stream(self, steps: tuple[int, int] | None, *, advance: bool = True) -> Batches:
-        start, stop = steps or self._next_epoch()
-        reads = self._pipeline.reader.reads(start, stop, ahead=self._prefetch > 0)
-        if self._prefetch:
-            reads = prefetched(reads, self._prefetch)
-        stats, clock = self._stats if advance else Stats(), time.perf_counter
-        with contextlib.closing(reads):
-            asked = clock()
-            for read in reads:
-                stats.waiting += clock() - asked
-                stats.reading += read.seconds
-                for host in read.batches:
+    def _advancing(self, steps: tuple[int, int] | None) -> Generator[Any, None, None]:
+        """Yields batches, and keeps the position and the statistics."""
+        (start, stop), timeline = steps or self._next_epoch(), self._timeline
+        stats, clock = self._stats, time.perf_counter
+        drops = self.pipeline.shapes.options.too_long == "drop"
+        while start < stop:
+            jumps = self._jumps
+            with contextlib.closing(self._host_batches(timeline, start, stop, stats)) as hosts:
+                for host in hosts:
                     began = clock()
                     batch = self._deliver(host)
                     stats.transferring += clock() - began
                     stats.batches += 1
-                    stats.cells += len(host.tags) * (host.width or 1)
+                    stats.cells += len(host.slots.rows) * (sum(host.shape.widths) or 1)
                     stats.used += host.used
-                    if advance:
-                        self._step, self._restored = host.step + 1, False
+                    if drops:
+                        epoch = timeline.epoch_of(host.step)
+                        begins = host.step == epoch.start and not epoch.skip
+                        stats.dropped += host.too_long + epoch.schedule.dropped * begins
+                    else:
+                        stats.truncated += host.too_long
+                    self._step, self._mid_epoch = host.step + 1, False
                     yield batch
-                asked = clock()
+                    if jumps != self._jumps:
+                        break
+            start = stop if jumps == self._jumps else self._step
+
+    def _host_batches(
+        self, timeline: Timeline, start: int, stop: int, stats: Stats, ahead: bool = True
+    ) -> Generator[HostBatch, None, None]:
+        with contextlib.closing(self.pipeline.reads(timeline, start, stop, ahead=ahead)) as reads:
+            asked = time.perf_counter()
+            for read in reads:
+                stats.waiting += time.perf_counter() - asked
+                stats.reading += read.seconds
+                yield from read.batches
+                if read.error is not None:
+                    raise read.error
+                asked = time.perf_counter()
 
     def _deliver(self, host: HostBatch) -> Any:
         """Runs in the caller's thread, where JAX's context managers and warning filters apply."""
         if host.errors:
             self._report(host.errors)
-        return self._pipeline.delivery(host)
+        return self.pipeline.transfer(host)
 
     def _report(self, errors: tuple[RowError, ...]) -> None:
         new = {error.row: error for error in errors if error.row not in self._errors}
@@ -240,7 +310,4 @@ class Loader(Checkpointable):
         if new:
             row, step, message = next(iter(new.values()))
             others = f" and {len(new) - 1} more" if len(new) > 1 else ""
-            warnings.warn(
-                f"Masked row {row}{others} at step {step} (see loader.errors). {message}",
-                stacklevel=4,
-            )
+            warn(f"Masked row {row}{others} at step {step} (see loader.errors). {message}")

@@ -2,65 +2,136 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Generator, Iterator
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from jaxbatch.device.dtypes import device_dtype
 from jaxbatch.device.placement import Placement
-from jaxbatch.device.transfer import Delivery, Transform
+from jaxbatch.device.transfer import Transfer, Transform
 from jaxbatch.errors import DataError
 from jaxbatch.loader.agreement import agree
-from jaxbatch.plan.orders import Balanced, make_order
-from jaxbatch.plan.schedule import Schedule
-from jaxbatch.plan.shapes import make_sizing
+from jaxbatch.plan.block_shuffle import BlockShuffle
+from jaxbatch.plan.budgets import Budget
+from jaxbatch.plan.sampling import Balanced, Weighted
+from jaxbatch.plan.schedule import Ordering, Schedule
+from jaxbatch.plan.shapes import BatchShape, ShapeOptions, settle_shapes
+from jaxbatch.plan.slots import Slots
+from jaxbatch.plan.timeline import Timeline
 from jaxbatch.read.collation import Collator
-from jaxbatch.read.reader import Reader
-from jaxbatch.read.schema import Layout
+from jaxbatch.read.prefetch import Prefetcher
+from jaxbatch.read.reader import Read, Reader
+from jaxbatch.read.schema import Schema
 from jaxbatch.sources.coercion import SourceLike, as_source
+from jaxbatch.sources.description import Description
 from jaxbatch.sources.fingerprints import fingerprint_of, sample_of
 from jaxbatch.sources.probing import first_results, probe_rows
-from jaxbatch.sources.protocol import Source
+from jaxbatch.sources.scanning import runs_of
+
+_SLOT_BYTES = 16  # a slot's row number, key and step
+
+
+class ReadOptions(NamedTuple):
+    """The loader's arguments that say how rows are read. `mask` stands for `on_error`."""
+
+    prefetch: int
+    workers: int | None
+    processes: bool
+    mask: bool
 
 
 class Pipeline:
-    """Takes the loader's arguments, with `mask` for `on_error`."""
+    """Takes the loader's arguments.
+
+    Attributes:
+        timeline: The steps of a run that begins with these settings.
+    """
 
     def __init__(
         self,
         source: SourceLike,
-        batch_size: int,
-        seed: int,
-        order: str | Balanced,
-        drop_last: bool,
+        batch_size: int | Budget,
+        ordering: Ordering,
+        shape_options: ShapeOptions,
+        read_options: ReadOptions,
         transform: Transform,
         sharding: Any,
-        mask: bool,
-        **sizes: Any,
     ) -> None:
-        self.batch_size, self.seed = batch_size, seed
+        self.batch_size, mask = batch_size, read_options.mask
         self.placement = Placement(sharding, batch_size, mask)
-        with self.together():
+        with self.on_all_hosts():
             self.source = source = as_source(source)
+            self.description = description = source.description
             if not mask:
-                _raise_known_faults(source)
-            self.layout = layout = Layout(source)
-            self.sizing = sizing = make_sizing(source, **sizes)
-            rows = make_order(order, source, seed)
-            self.schedule = Schedule(rows, sizing, len(source), batch_size, seed, drop_last)
-            self.collator = collator = Collator(source, layout, sizing)
-            if sizing.widths:  # or a fault in every row's length could be masked
-                first_results(collator.read_one, probe_rows(len(source)))
-        self.reader = Reader(self.schedule, collator, self.placement.slots, mask)
-        self.delivery = Delivery(layout, sizing, collator.added, self.placement, transform)
+                _raise_known_faults(description)
+            self.schema = schema = Schema(source, device_dtype)
+            self.shapes = shapes = settle_shapes(description, batch_size, shape_options)
+            self.collator = Collator(source, schema, shapes)
+            self.ordering = self._informed(ordering)
+            self.timeline = self.make_timeline(self.ordering)
+            if shapes.axes:  # or a fault in every row's length could be masked
+                first_results(self._read_one, probe_rows(len(source)))
+        self._held = {shape.rows: self.placement.slots(shape.rows) for shape in shapes.shapes}
+        # A row that is cut short is still fetched whole.
+        pairs = zip(shapes.lengths or (), shapes.shapes[-1].widths, strict=False)
+        self._spare = [np.maximum(own - width, 0).mean() for own, width in pairs]
+        self._reader = Reader(self.collator, mask)
+        sizes = functools.partial(_slot_bytes, self.collator, self._spare)
+        self.prefetcher = Prefetcher(self._reader, description, sizes, *read_options[:3])
+        self.transfer = Transfer(
+            description, schema, shapes, self.collator, self.placement, transform
+        )
 
-    @functools.cached_property
-    def fingerprint(self) -> dict[str, Any]:
-        """The data and the settings that decide the batches."""
-        data = {"data": fingerprint_of(self.source.description), "sample": sample_of(self.source)}
-        fills = {name: str(fill) for name, fill in self.layout.fills.items() if fill}
-        return self.schedule.settings() | data | ({"fill": fills} if fills else {})
+    def make_timeline(self, ordering: Ordering, take_turns: bool = True) -> Timeline:
+        """Plans a run. Without `take_turns`, a mixture repeats the same rows in every epoch."""
+        shares = self.description.shares
+        sampled = isinstance(ordering.order, Balanced | Weighted)
+        if shares is not None and len(shares.counts) > 1 and sampled:
+            raise ValueError(
+                "This mixture's weights change with the step, and a Balanced or Weighted order "
+                "would override them. Use one or the other."
+            )
+        counts: Any = shares.counts if shares and take_turns and not sampled else {0: None}
+        plan = functools.partial(Schedule, self.description, self.shapes, ordering)
+        return Timeline({step: plan(own) for step, own in counts.items()})
+
+    def reads(
+        self, timeline: Timeline, start: int, stop: int, *, ahead: bool = True
+    ) -> Generator[Read, None, None]:
+        """Yields this host's share of the steps from `start` up to `stop`."""
+        return self.prefetcher.reads(timeline.plans(start, stop, self._held), ahead=ahead)
+
+    def specs(self, timeline: Timeline) -> tuple[Any, ...]:
+        """Describes what the loader yields in each shape."""
+        segments = timeline.schedules[0].grouping.segments
+        return tuple(
+            self.transfer.spec(
+                self._reader.filler(shape, Slots.empty(len(self._held[shape.rows]), segments))
+            )
+            for shape in self.shapes.shapes
+        )
+
+    def settings(self, timeline: Timeline) -> dict[str, Any]:
+        """Returns all that decides the plans, as a saved state holds it."""
+        schedule, size = timeline.schedules[0], self.batch_size
+        settings = {
+            "rows": self.description.size,
+            "batch_size": size if isinstance(size, int) else repr(size),
+            "seed": self.ordering.seed,
+            "order": schedule.name,
+            "drop_last": self.ordering.drop_last,
+        }
+        takes_turns = any(own.members.repeats for own in timeline.schedules.values())
+        return settings | self.shapes.settings() | ({"take_turns": True} if takes_turns else {})
+
+    def fingerprint(self, timeline: Timeline) -> dict[str, Any]:
+        """Returns the settings and the data that decide the batches."""
+        fills = {name: str(fill) for name, fill in self.schema.fills.items() if fill}
+        return self.settings(timeline) | self._data | ({"fill": fills} if fills else {})
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[dict[str, Any]]:
+    def on_all_hosts(self) -> Iterator[dict[str, Any]]:
         """Makes all processes fail if the block does in one, so that none is left waiting.
 
         They also fail if they differ in their fingerprints, or in the facts that the block adds.
@@ -70,7 +141,7 @@ class Pipeline:
         try:
             yield facts
             if mesh is not None:
-                facts |= self.fingerprint | {"fields": str(self.layout)}
+                facts |= self.fingerprint(self.timeline) | {"fields": str(self.schema)}
                 facts["copies are reconciled"] = self.placement.reconciles
         except Exception as error:
             if mesh is not None:
@@ -79,9 +150,37 @@ class Pipeline:
         if mesh is not None:
             agree(mesh, facts)
 
+    @functools.cached_property
+    def _data(self) -> dict[str, Any]:
+        return {"data": fingerprint_of(self.description), "sample": sample_of(self.source)}
 
-def _raise_known_faults(source: Source) -> None:
-    if faults := source.description.faults:
+    def _informed(self, ordering: Ordering) -> Ordering:
+        """Adds what the order needs to know of the source, since the plan itself reads nothing."""
+        if isinstance(order := ordering.order, Balanced):
+            if not isinstance(order.key, str):
+                raise TypeError(
+                    f'Balanced takes a field\'s name, such as "label", not {order.key!r}.'
+                )
+            return ordering._replace(runs=runs_of(self.source, order.key))
+        if isinstance(order, BlockShuffle):
+            means = [int(own.sum(dtype=np.int64)) / len(own) for own in self.shapes.lengths or ()]
+            size = self.collator.slot_bytes(means or self.shapes.shapes[-1].widths)
+            return ordering._replace(row_bytes=size)
+        return ordering
+
+    def _read_one(self, row: int) -> object:
+        slots = Slots.empty(1, 1)
+        slots.rows[0] = row
+        return self.collator.read(slots, self.shapes.shapes[-1].widths)
+
+
+def _slot_bytes(collator: Collator, spare: list[float], shape: BatchShape) -> float:
+    widths = np.add(shape.widths, spare or 0).tolist()
+    return collator.slot_bytes(widths) + _SLOT_BYTES
+
+
+def _raise_known_faults(source: Description) -> None:
+    if faults := source.faults:
         others = f"source.faults lists all {len(faults):,} bad rows. " if len(faults) > 1 else ""
         raise DataError(
             f'{faults[min(faults)]} {others}With on_error="mask", bad rows are skipped.'

@@ -11,119 +11,161 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxtyping import Bool, Int64
 
-from jaxbatch.device.resident import Resident, Settings
-from jaxbatch.device.traced_orders import TracedOrder
+from jaxbatch.device.resident import Resident, ResidentSettings
+from jaxbatch.device.traced_orders import TracedMembers, TracedOrder
 from jaxbatch.loader.pipeline import Pipeline
 from jaxbatch.permutation import MAX_SIZE
-from jaxbatch.plan.shapes import Sizing
+from jaxbatch.plan.shapes import BatchShape, Shapes
+from jaxbatch.plan.slots import Slots, Steps
+from jaxbatch.plan.timeline import Timeline
 from jaxbatch.progress import Progress
-from jaxbatch.read.reader import RowError
+from jaxbatch.read.bad_rows import RowError
+from jaxbatch.read.reader import HostBatch
 from jaxbatch.sources.fingerprints import digest
 from jaxbatch.sources.protocol import Fields, Rows
+from jaxbatch.sources.request import Request
+from jaxbatch.sources.scanning import Scan
 from jaxbatch.storage.buffers import aligned_empty
 
-_READ_BYTES = 2**22
-
 Report = Callable[[tuple[RowError, ...]], None]
+Room = list[Int64[np.ndarray, " rows"]]  # the frames that each row needs, on each length axis
 
 
-def make_resident(pipeline: Pipeline, report: Report) -> Resident:
+def load_onto_device(pipeline: Pipeline, timeline: Timeline, report: Report) -> Resident:
     """Reads every row. Those that are masked go to `report`."""
-    rows, layout, sharding = len(pipeline.source), pipeline.layout, pipeline.placement.sharding
-    with pipeline.together() as facts:
-        layout.check_transferable()
-        lengths = _kept_lengths(pipeline.sizing, rows)
-        arrays = _allocate(pipeline, lengths)
-        valid = _fill(arrays, pipeline, lengths, report)
+    shapes, schema, transfer = pipeline.shapes, pipeline.schema, pipeline.transfer
+    schedule, sharding = timeline.schedules[0], pipeline.placement.sharding
+    with pipeline.on_all_hosts() as facts:
+        if len(timeline.schedules) > 1 or timeline.origin is not None:
+            raise ValueError(
+                "resident() needs epochs that are all alike, and this run's weights or batch size "
+                "change. Loop over the loader on the host."
+            )
+        transfer.check_types()
+        room = _room_for_rows(shapes, pipeline.description.size)
+        order = TracedOrder.of(schedule.order, pipeline.ordering.seed)
+        arrays = _allocate(pipeline, room)
+        valid = _fill(arrays, pipeline, room, report)
         facts["masked rows"] = digest([np.flatnonzero(~valid)])
-    frames = {name: arrays.pop(name) for name in layout.time_axes}
-    settings = Settings(
-        pipeline.batch_size,
-        pipeline.schedule.steps_per_epoch,
-        next(iter(pipeline.delivery.timings.values()), None),
-        pipeline.sizing.too_long == "crop",
+    frames = {name: arrays.pop(name) for name in schema.time_axes}
+    settings = ResidentSettings(
+        shapes.shapes[0].rows,
+        schedule.grouping.steps(0),
+        transfer.paddings.get(shapes.shapes[0]),
+        transfer.counted,
+        shapes.options.too_long == "crop",
         sharding,
-        pipeline.delivery.finish,
+        transfer.finish,
     )
-    order = TracedOrder.of(pipeline.schedule.order, rows, pipeline.seed)
-    starts: Any = None if lengths is None else (lengths.cumsum() - lengths).astype(np.int32)
-    fills: Any = {name: layout.fills[name] for name in frames}
+    firsts = [(own.cumsum() - own).astype(np.int32) for own in room]
+    starts: Any = {n: own for names, own in zip(shapes.axes, firsts, strict=True) for n in names}
+    fills: Any = {name: schema.fills[name] for name in frames}
     masked: Any = None if valid.all() else valid
-    return _replicate(Resident(order, arrays, frames, starts, fills, masked, settings), sharding)
+    members = TracedMembers.of(schedule.members)
+    resident = Resident(order, members, arrays, frames, starts, fills, masked, settings)
+    with jax.transfer_guard_host_to_device("allow"):
+        return _replicate(resident, sharding)
 
 
-def _kept_lengths(sizing: Sizing, rows: int) -> Int64[np.ndarray, " rows"] | None:
-    """Returns the frames that each row needs room for, or raises if it cannot be resident."""
-    if sizing.packed or len(sizing.widths) > 1:
-        kind = "is packed" if sizing.packed else f"has {len(sizing.widths)} widths"
+def _room_for_rows(shapes: Shapes, rows: int) -> Room:
+    """Raises if the rows cannot be resident."""
+    if shapes.packed or len(shapes.shapes) > 1:
+        kind = "is packed" if shapes.packed else f"has {len(shapes.shapes)} widths"
         raise ValueError(
             f"resident() needs one sequence a row and one width, and this loader {kind}. Make it "
             "with buckets=1, or loop over it on the host."
         )
-    if not sizing.widths:
-        return None
-    if sizing.lengths is None and sizing.too_long == "crop":
+    crop, room = shapes.options.too_long == "crop", []
+    if shapes.lengths is None and crop:
         raise ValueError('resident() with too_long="crop" needs lengths. Give the source them.')
-    lengths = np.broadcast_to(sizing.widths[0] if sizing.lengths is None else sizing.lengths, rows)
-    limit = MAX_SIZE if sizing.too_long == "crop" else sizing.widths[0]
-    lengths = np.minimum(lengths, limit).astype(np.int64)
-    if lengths.sum() > MAX_SIZE - sizing.widths[0]:
-        raise ValueError(
-            f"resident() holds at most {MAX_SIZE:,} frames or tokens, and this source has "
-            f"{lengths.sum():,}. Loop over the loader on the host."
-        )
-    return lengths
+    for axis, width in enumerate(shapes.shapes[0].widths):
+        lengths = np.broadcast_to(width if shapes.lengths is None else shapes.lengths[axis], rows)
+        room.append(np.minimum(lengths, MAX_SIZE if crop else width).astype(np.int64))
+        if room[-1].sum() > MAX_SIZE - width:
+            raise ValueError(
+                f"resident() holds at most {MAX_SIZE:,} frames or tokens, and this source has "
+                f"{room[-1].sum():,}. Loop over the loader on the host."
+            )
+    return room
 
 
-def _allocate(pipeline: Pipeline, lengths: Int64[np.ndarray, " rows"] | None) -> Fields:
+def _allocate(pipeline: Pipeline, room: Room) -> Fields:
     """Returns an empty array for each field, with a row's or else a frame's shape."""
-    rows, layout = len(pipeline.source), pipeline.layout
-    frames = 0 if lengths is None else max(int(lengths.sum()), 1)
-    kinds = {
-        name: (
-            (frames if None in shape else rows, *(size for size in shape if size is not None)),
-            layout.fills[name].dtype,
-        )
-        for name, shape in layout.shapes.items()
+    rows, schema, axes = pipeline.description.size, pipeline.schema, pipeline.shapes.axes
+    frames = {
+        n: max(int(own.sum()), 1) for names, own in zip(axes, room, strict=True) for n in names
     }
-    kinds |= {} if lengths is None else {"length": ((rows,), np.dtype(np.int32))}
+    kinds = {
+        name: ((frames.get(name, rows), *(s for s in shape if s is not None)), schema.dtypes[name])
+        for name, shape in schema.shapes.items()
+    }
+    for names in pipeline.collator.length_fields:
+        kinds |= dict.fromkeys(names, ((rows,), np.dtype(np.int32)))
     size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in kinds.values())
-    if size > (room := _room_on(pipeline.placement.sharding)):
+    if size > (free := _room_on(pipeline.placement.sharding)):
         raise ValueError(
-            f"The data takes {size:,} bytes, and a device has room for {room:,}. Loop over the "
+            f"The data takes {size:,} bytes, and a device has room for {free:,}. Loop over the "
             "loader on the host, which needs room only for a few batches."
         )
     return {name: aligned_empty(*kind) for name, kind in kinds.items()}
 
 
 def _fill(
-    arrays: Fields, pipeline: Pipeline, lengths: Int64[np.ndarray, " rows"] | None, report: Report
+    arrays: Fields, pipeline: Pipeline, room: Room, report: Report
 ) -> Bool[np.ndarray, " rows"]:
     """Reads the source in turn, as the loader would, and returns which rows could be read."""
-    valid, axes, at = np.zeros(len(pipeline.source), bool), pipeline.layout.time_axes, 0
-    row_bytes = sum(array.nbytes for array in arrays.values()) / len(valid)
-    row_bytes *= 1 if lengths is None else lengths.max() / max(lengths.mean(), 1)  # when padded
-    for part in _parts(len(valid), int(_READ_BYTES / max(row_bytes, 1))):
-        counts = 0 * part if lengths is None else lengths[part]
-        width = 0 if lengths is None else max(int(counts.max()), 1)
-        tags = np.zeros((len(part), 3), np.int32)
-        tags[:, 0] = part
-        host = pipeline.reader.read_alone(0, tags, width)
+    shapes, valid = pipeline.shapes, np.zeros(pipeline.description.size, bool)
+    filled = [0] * len(room)  # the frames on each axis
+    for rows, host in _chunks(pipeline, room):
         report(host.errors)
-        valid[part] = tags[:, 0] >= 0
-        for name, array in arrays.items():
-            if name in axes:
-                frames = np.moveaxis(host.fields[name], axes[name] + 1, 1)
-                array[at : at + counts.sum()] = frames[np.arange(width) < counts[:, None]]
-            else:
-                array[part[0] : part[-1] + 1] = host.fields[name]
-        at += counts.sum()
+        valid[rows] = host.slots.rows[:, 0] >= 0
+        for name in arrays.keys() - pipeline.schema.time_axes.keys():
+            arrays[name][rows] = host.fields[name]
+        for axis, (names, width) in enumerate(zip(shapes.axes, host.shape.widths, strict=True)):
+            times, counts = np.arange(width)[None], room[axis][rows]
+            slots, times = np.nonzero(times < counts[:, None])
+            if shapes.options.padding_side == "left":
+                times = (times - host.fields[shapes.length_fields(axis)[0]][slots]) % width
+            for name in names:
+                frames = np.moveaxis(host.fields[name], pipeline.schema.time_axes[name] + 1, 1)
+                arrays[name][filled[axis] : filled[axis] + len(slots)] = frames[slots, times]
+            filled[axis] += len(slots)
     return valid
+
+
+def _chunks(pipeline: Pipeline, room: Room) -> Iterator[tuple[Rows, HostBatch]]:
+    def read(rows: Rows, epoch: int) -> HostBatch:
+        shape = BatchShape(len(rows), tuple(max(int(own[rows].max()), 1) for own in room))
+        slots = Slots(rows.astype(np.int32)[:, None], Request.of(rows, epoch=epoch).keys[:, None])
+        (done,) = pipeline.prefetcher.reads([Steps(0, [shape], slots, [0, len(rows)])], ahead=False)
+        if done.error is not None:
+            raise done.error
+        return done.batches[0]
+
+    def values(host: HostBatch) -> str:
+        return digest(array for name, array in sorted(host.fields.items()) if name != "start")
+
+    # A chunk is padded to its longest row, which could be the longest of all.
+    widest = pipeline.collator.slot_bytes([int(own.max()) for own in room])
+    scan = Scan(range(pipeline.description.size))
+    with Progress(total=pipeline.description.size, desc="Loading") as bar:
+        for rows in scan:
+            host = read(rows, 0)
+            if pipeline.description.random_stages and values(read(rows, 1)) != values(host):
+                raise ValueError(
+                    "resident() holds each row once, but this source's rows change from epoch to "
+                    "epoch, as with a random crop. Move that work into transform, with batch.rngs."
+                )
+            yield rows, host
+            scan.note_bytes(int(widest * len(rows)))
+            bar.update(len(rows))
 
 
 def _room_on(sharding: Sharding | None) -> int:
     """Returns the free bytes on each device that would hold the data."""
-    devices = jax.device_put(0).devices() if sharding is None else sharding.addressable_devices
+    devices = (
+        jax.device_put(np.int32(0)).devices() if sharding is None else sharding.addressable_devices
+    )
     rooms = []
     for device in devices:
         stats = device.memory_stats() or {}
@@ -141,11 +183,3 @@ def _replicate(tree: Any, sharding: Sharding | None) -> Any:
         return jax.device_put(tree, sharding)
     whole = sharding.update(spec=PartitionSpec())
     return jax.tree.map(lambda a: jax.make_array_from_callback(a.shape, whole, a.__getitem__), tree)
-
-
-def _parts(rows: int, most: int) -> Iterator[Rows]:
-    most = min(max(most, 1), 2**14)
-    with Progress(total=rows, desc="Loading") as bar:
-        for start in range(0, rows, most):
-            yield (part := np.arange(start, min(start + most, rows)))
-            bar.update(len(part))

@@ -2,54 +2,61 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxbatch import arguments
-from jaxbatch.plan.schedule import MAX_STEP
+from jaxbatch.plan.timeline import MAX_STEP, Position, Timeline
 from jaxbatch.sources.fingerprints import differing_fields
 
-VERSION = 1
+VERSION = 2
 
 
-def make_state(step: int, fingerprint: Mapping[str, Any]) -> dict[str, Any]:
+class State(NamedTuple):
+    """A saved state of any version.
+
+    Attributes:
+        position: Where `step` stands. Version 1 leaves it to be worked out from the batch size.
+        origin: Where the run last changed its batch size, if it did.
+    """
+
+    step: int
+    position: Position | None
+    origin: Position | None
+    fingerprint: Mapping[str, Any]
+
+
+def make_state(step: int, timeline: Timeline, fingerprint: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a state that JSON can hold."""
-    return {"version": VERSION, "step": step, "fingerprint": copy.deepcopy(fingerprint)}
+    state = {"version": VERSION, **timeline.position(step)._asdict()}
+    origin = {} if timeline.origin is None else {"origin": timeline.origin._asdict()}
+    return state | origin | {"fingerprint": copy.deepcopy(fingerprint)}
 
 
-def step_of(state: Any, fingerprint: Mapping[str, Any]) -> int:
-    """Returns the state's step, if it was saved by a loader with this fingerprint."""
+def parse_state(state: Any) -> State:
+    """Checks what `make_state` of this or an earlier release returned."""
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict from state_dict(), not a {type(state).__name__}.")
-    version = state.get("version", VERSION)
-    if version != VERSION:
+    version, saved = state.get("version", VERSION), state.get("fingerprint")
+    if version not in (1, VERSION):
         raise ValueError(
-            f"The state has format version {version!r}, and this jaxbatch reads version "
+            f"The state has format version {version!r}, and this jaxbatch reads versions up to "
             f"{VERSION}. Upgrade jaxbatch."
         )
-    saved = state.get("fingerprint")
     if "version" not in state or "step" not in state or not isinstance(saved, Mapping):
         raise ValueError(
             f"This is not a loader's state: its keys are [{arguments.listed(state)}]. Pass all of "
             "what state_dict() returned, with 'version', 'step' and 'fingerprint'."
         )
-    try:
-        step = arguments.integer("The state's step", state["step"], 0, MAX_STEP)
-    except TypeError as error:  # the state is damaged, and the call is not at fault
-        raise ValueError(str(error)) from None
-    sample = {} if saved.get("sample") is None else saved["sample"]
+    step, sample = _number(state, "step"), {} if saved.get("sample") is None else saved["sample"]
     if not (
         isinstance(sample, Mapping) and all(isinstance(h, str | None) for h in sample.values())
     ):
         raise ValueError(
             f"The state is damaged: its sample is {sample!r:.80}, not a dict of hashes. Use an "
-            f"earlier state, or loader.stream({step})."
+            f"earlier state, or set loader.step = {step}."
         )
-    if unlike := differences(saved, fingerprint, "was {} and is now {}"):
-        raise ValueError(
-            f"The state was saved from other data or settings: {'; '.join(unlike)}. Make the "
-            f"loader as it was, or use loader.stream({step}) to go on with different batches."
-        )
-    return step
+    position = None if version == 1 else _position(state)
+    return State(step, position, _position(state["origin"]) if "origin" in state else None, saved)
 
 
 def differences(one: Mapping[str, Any], other: Mapping[str, Any], wording: str) -> list[str]:
@@ -62,3 +69,15 @@ def differences(one: Mapping[str, Any], other: Mapping[str, Any], wording: str) 
     if fields := differing_fields(one.get("sample"), other.get("sample")):
         found.append(f"a sample of the rows differs in {arguments.listed(fields)}")
     return found
+
+
+def _position(saved: Any) -> Position:
+    return Position(*(_number(saved, name) for name in Position._fields))
+
+
+def _number(saved: Any, name: str) -> int:
+    value = saved.get(name) if isinstance(saved, Mapping) else None
+    try:
+        return arguments.integer(f"The state's {name}", value, 0, MAX_STEP)
+    except TypeError as error:  # the state is damaged, and the call is not at fault
+        raise ValueError(str(error)) from None

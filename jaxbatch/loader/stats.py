@@ -12,10 +12,13 @@ class Stats:
     Attributes:
         batches: How many there were.
         waiting: The seconds that the loop stood still because no batch had been read yet.
-        reading: The seconds of planning, reading and padding, mostly in the background.
+        reading: The seconds of reading and padding, added up over the workers.
         transferring: The seconds of handing batches to JAX, with compiling `transform`.
         cells: The rows or, for a variable-length source, the frames or tokens that had room.
         used: Those of them that held data.
+        truncated: The rows that were truncated or cropped for being too long.
+        dropped: The rows that were left out for being too long. Those whose lengths are known
+            beforehand count at each epoch's first step, on every host.
     """
 
     batches: int = 0
@@ -24,6 +27,8 @@ class Stats:
     transferring: float = 0.0
     cells: int = 0
     used: int = 0
+    truncated: int = 0
+    dropped: int = 0
 
     @property
     def padding(self) -> float:
@@ -35,7 +40,8 @@ class Stats:
         return Stats(*(now - then for now, then in pairs))
 
     def __str__(self) -> str:
+        lost = {"truncated": self.truncated, "dropped": self.dropped}
         return (
             f"{self.batches:,} batches: {self.waiting:.3f} s waiting, {self.reading:.3f} s "
             f"reading, {self.transferring:.3f} s transferring, {self.padding:.1%} padding"
-        )
+        ) + "".join(f", {count:,} rows {what}" for what, count in lost.items() if count)

@@ -1,11 +1,11 @@
 """Brings the arguments of device functions onto the device."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, Shaped
+
+from jaxbatch.casting import checked_cast
 
 
 def as_numbers(x: Shaped[ArrayLike, "*shape"]) -> Shaped[Array, "*shape"]:
@@ -37,19 +37,6 @@ def as_integers(name: str, x: Shaped[ArrayLike, "*shape"]) -> Int[Array, "*shape
     return jnp.asarray(array.astype(np.int64 if wide else np.int32))
 
 
-def fill_value(name: str, value: Any, dtype: np.dtype) -> Shaped[np.ndarray, ""]:
-    """Returns a number as `dtype`. It may round, but not wrap or lose a fraction."""
-    number = np.asarray(value)
-    if number.shape or not (jnp.issubdtype(number.dtype, jnp.number) or number.dtype == bool):
-        raise TypeError(f"{name} must be a number, but it is {value!r:.80}.")
-    with np.errstate(invalid="ignore", over="ignore"):
-        cast = number.astype(dtype)
-    if np.isinf(cast) != np.isinf(number) if jnp.issubdtype(dtype, jnp.inexact) else cast != number:
-        raise ValueError(f"{name} is {value}, which {dtype} cannot hold. Change either of them.")
-    return cast
-
-
 def _check_range(name: str, x: np.ndarray, dtype: np.dtype) -> None:
-    for bound in (int(x.min(initial=0)), int(x.max(initial=0))):
-        if not np.iinfo(dtype).min <= bound <= np.iinfo(dtype).max:
-            raise ValueError(f"{name} holds {bound:,}, which would wrap in the device's {dtype}.")
+    if (lost := checked_cast(x, dtype)[1]) is not None:
+        raise ValueError(f"{name} holds {x[lost][0]:,}, which would wrap in the device's {dtype}.")

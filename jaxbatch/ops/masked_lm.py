@@ -28,7 +28,7 @@ def mlm_inputs(batch: Any, *, ignore_index: int = -100) -> dict[str, Shaped[Arra
     >>> {name: array.shape for name, array in inputs.items()}  # doctest: +NORMALIZE_WHITESPACE
     {'attention_mask': (8, 32), 'input_ids': (8, 32), 'labels': (8, 32), 'token_type_ids': (8, 32)}
     """
-    if not ("input_ids" in batch and getattr(batch, "_timing", None)):
+    if not ("input_ids" in batch and getattr(batch, "padding", None)):
         raise TypeError(
             f"mlm_inputs takes a Batch of a variable-length source with the field 'input_ids', "
             f"such as jb.TokenShards, but it got {batch!r:.200}."
@@ -84,9 +84,9 @@ def mask_tokens(
 @functools.partial(jax.jit, static_argnums=1)
 def _mlm_inputs(batch: Any, ignore_index: int) -> dict[str, Array]:
     def by_token(name: str) -> bool:
-        return name in batch and dict(batch._timing.axes).get(name, 0) is not None
+        return name in batch and dict(batch.padding.axes).get(name, 0) is not None
 
-    mask, ids, packed = batch.mask, as_integers("ids", batch["input_ids"]), batch._timing.packed
+    mask, ids, packed = batch.mask, as_integers("ids", batch["input_ids"]), batch.padding.packed
     if by_token("attention_mask"):  # the records came padded
         mask &= batch["attention_mask"] != 0
     inputs = {name: batch[name] for name in ("segment_ids", "position_ids") if packed}

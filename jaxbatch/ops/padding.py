@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Integer, Shaped
 
 from jaxbatch import arguments
-from jaxbatch.ops.inputs import as_exact, as_integers, fill_value
+from jaxbatch.ops.inputs import as_exact, as_integers
 
 
 def length_mask(lengths: Integer[ArrayLike, "*batch"], width: int) -> Bool[Array, "*batch width"]:
@@ -46,7 +46,7 @@ def pad_ragged(
             f"add up to {np.sum(lengths):,}, and the least is {np.min(lengths):,}."
         )
     width = arguments.integer("width", width, 0)
-    return _pad_ragged(array, counts, fill_value("fill", fill, array.dtype), width)
+    return _pad_ragged(array, counts("fill", fill, array.dtype), width)
 
 
 @functools.partial(jax.jit, static_argnums=1)

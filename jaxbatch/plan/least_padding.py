@@ -3,56 +3,112 @@
 Saved states depend on the choice, ties included, so it may never change.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Int64, Integer
 
 from jaxbatch import arguments
 from jaxbatch.permutation import MAX_SIZE
+from jaxbatch.plan.budgets import Budget
+from jaxbatch.sources.access import spread
 
 MAX_BUCKETS = 256
 
-Buckets = int | Sequence[int]
 Column = Int64[np.ndarray, " distinct"]
+Widths = tuple[int, ...]  # one for each length axis
+
+_SAMPLE_ROWS = 2**16  # with several axes, the rows that the choice goes by
+_WEIGHTS = (0, 4, 8, 12, 14, 18, 22, 32, 64)  # tried for each axis, where 16 is neutral
 
 
-def choose_widths(
-    lengths: Integer[np.ndarray, " rows"],
-    buckets: Buckets,
-    multiple_of: int = 1,
-    max_width: int | None = None,
-) -> tuple[int, ...]:
-    """Returns the given widths or, for a count, those that leave the least padding.
+def choose_widths(lengths: Integer[np.ndarray, " rows"], buckets: int) -> tuple[int, ...]:
+    """Returns the widths that leave the least padding on one axis.
 
     >>> choose_widths(np.array([3, 4, 4, 9, 30]), 2)
     (9, 30)
     """
-    multiple = arguments.integer("multiple_of", multiple_of, 1, MAX_SIZE)
-    limit = MAX_SIZE if max_width is None else max_width
-    limit = arguments.integer("max_width", limit, multiple, MAX_SIZE) // multiple * multiple
-    if isinstance(buckets, Iterable) and np.shape(buckets) != ():
-        return _given(buckets, multiple, limit)
+    return tuple(width for (width,) in best_widths([lengths], buckets, 1, (MAX_SIZE,)))
+
+
+def best_widths(
+    lengths: Sequence[Integer[np.ndarray, " rows"]],
+    buckets: int,
+    multiple: int,
+    limits: Widths,
+    budget: Budget | None = None,
+) -> list[Widths]:
+    """Returns at most `buckets` shapes for rows with these lengths on each axis.
+
+    On one axis they are exactly those that take the fewest cells, or the fewest steps of a budget.
+    """
     count = arguments.integer("buckets", buckets, 1, MAX_BUCKETS)
-    values, counts = np.unique(lengths, return_counts=True)
-    rounded = np.clip(-(-values.astype(np.int64) // multiple) * multiple, multiple, limit)
-    last = np.diff(rounded, append=-1) != 0
-    return _best(rounded[last], np.cumsum(counts)[last], count)
+
+    def rounded(values: np.ndarray, limit: int) -> Column:
+        return np.clip(-(-values.astype(np.int64) // multiple) * multiple, multiple, limit)
+
+    if len(lengths) == 1:
+        values, counts = np.unique(lengths[0], return_counts=True)
+        return _best_chain(rounded(values, limits[0])[None], np.cumsum(counts), count, budget)[1]
+    rows = np.append(spread(len(lengths[0]), _SAMPLE_ROWS), [own.argmax() for own in lengths])
+    sample = np.stack([rounded(own[rows], most) for own, most in zip(lengths, limits, strict=True)])
+    return _best_on_several_axes(sample, count, budget)
 
 
-def _given(buckets: Iterable[int], multiple: int, limit: int) -> tuple[int, ...]:
-    widths = sorted({arguments.integer("A width in buckets", w, 1, limit) for w in buckets})
-    if not 0 < len(widths) <= MAX_BUCKETS:
-        raise ValueError(f"buckets must have 1 to {MAX_BUCKETS} widths, but has {len(widths):,}.")
-    if odd := [width for width in widths if width % multiple]:
-        raise ValueError(f"buckets has the width {odd[0]}, which is no multiple of {multiple}.")
-    return tuple(widths)
+def checked_widths(given: Sequence[Widths], multiple: int, limits: Widths) -> list[Widths]:
+    """Returns the shapes that a user listed, from the narrowest up."""
+    shapes = sorted(set(given))
+    if not 0 < len(shapes) <= MAX_BUCKETS:
+        raise ValueError(f"buckets must have 1 to {MAX_BUCKETS} widths, but has {len(shapes):,}.")
+    for widths, limit in zip(zip(*shapes, strict=True), limits, strict=True):
+        arguments.integer("A width in buckets", max(widths), 1, limit)
+        if odd := [width for width in widths if width % multiple]:
+            raise ValueError(f"buckets has the width {odd[0]}, which is no multiple of {multiple}.")
+        if list(widths) != sorted(widths):
+            raise ValueError(
+                f"buckets has the shapes {arguments.listed(shapes)}. Make each at least as wide as "
+                "the one before in every field, since a bucket's leftover rows move up to the next."
+            )
+    return shapes
 
 
-def _best(values: Column, rows_up_to: Column, count: int) -> tuple[int, ...]:
-    """Picks `count` of the rising `values`, so that all rows pad to the fewest cells."""
+def _best_on_several_axes(
+    lengths: Int64[np.ndarray, "axes rows"], count: int, budget: Budget | None
+) -> list[Widths]:
+    """Ranks the rows by their longest axis, relative to its mean, and cuts that order best.
+
+    It tries several weights for each axis in turn, since one may matter far more than another.
+    """
+    relative = (lengths << 10) // (lengths.sum(axis=1, keepdims=True) // lengths.shape[1])
+
+    def attempt(weights: list[int]) -> tuple[int, list[Widths], list[int]]:
+        order = np.argsort((relative * np.array(weights)[:, None]).max(axis=0), kind="stable")
+        widths = np.maximum.accumulate(lengths[:, order], axis=1)
+        return *_best_chain(widths, np.arange(1, len(order) + 1), count, budget), weights
+
+    best = attempt([16] * len(lengths))
+    for axis in range(len(lengths)):
+        others = ([*best[2][:axis], weight, *best[2][axis + 1 :]] for weight in _WEIGHTS)
+        best = min(best, *map(attempt, others))
+    return best[1]
+
+
+def _best_chain(
+    widths: Int64[np.ndarray, "axes shapes"], rows_up_to: Column, count: int, budget: Budget | None
+) -> tuple[int, list[Widths]]:
+    """Picks `count` of some shapes that never narrow. Returns the rows' cost, and those shapes."""
+    costs = widths.sum(axis=0) if budget is None else budget.costs(widths.sum(axis=0))
+    last = np.diff(costs, append=-1) != 0  # of the shapes that cost the same, it holds the most
+    widths, costs, rows_up_to = widths[:, last], costs[last], rows_up_to[last]
+    chosen = _best(costs, rows_up_to, count)
+    total = int(costs[chosen] @ np.diff(rows_up_to[chosen], prepend=0))
+    return total, [tuple(shape) for shape in widths[:, chosen].T.tolist()]
+
+
+def _best(values: Column, rows_up_to: Column, count: int) -> list[int]:
+    """Returns the places of `count` of the rising `values`, so that rows take the fewest cells."""
     if count >= len(values):
-        return tuple(values.tolist())
+        return list(range(len(values)))
     # cells[j] is the least that the rows up to values[j] take, with that as their widest width.
     cells, choices = values * rows_up_to, []
     for _ in range(count - 1):
@@ -60,8 +116,8 @@ def _best(values: Column, rows_up_to: Column, count: int) -> tuple[int, ...]:
         choices.append(below)
     chosen = [len(values) - 1]
     for below in reversed(choices):
-        chosen.append(below[chosen[-1]])
-    return tuple(sorted(set(values[chosen].tolist())))
+        chosen.append(int(below[chosen[-1]]))
+    return sorted(set(chosen))
 
 
 def _add_width(cells: Column, values: Column, rows_up_to: Column) -> tuple[Column, Column]:

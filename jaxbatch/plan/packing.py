@@ -5,71 +5,103 @@ Saved states depend on the plan, ties included, so it may never change.
 
 import bisect
 import collections
+import itertools
 
 import numpy as np
 from jaxtyping import Int32, Int64
 
+from jaxbatch.offsets import Offsets
 from jaxbatch.permutation import Use, fold, make_key, permute
+from jaxbatch.plan.grouping import Unbucketed
+from jaxbatch.plan.orders import Order
 from jaxbatch.sources.protocol import Rows
 
 # Rows that are packed alike: how many there are, and each length in them with its count.
 _Kind = tuple[int, tuple[tuple[int, int], ...]]
 
 
-class Packed:
-    """A plan that says which lengths share a row, and leaves open which sequences have them.
+class Packing:
+    """Says which lengths share a row, and leaves open which sequences have them.
 
-    With a `seed`, each epoch shuffles the rows and deals the sequences of each length anew.
+    Args:
+        segments: The most sequences that a row may hold.
+        edges: Where each stretch of sequences that is packed by itself begins, and then their
+            count. By default all are packed together.
 
     Attributes:
-        size: The packed rows in an epoch.
-        segments: The most sequences in one of them, which may be given.
+        size: The packed rows.
+        segments: The most sequences in one of them.
+        stretches: How many packed rows each stretch makes.
     """
 
     def __init__(
         self,
         lengths: Int32[np.ndarray, " rows"],
         width: int,
-        seed: int | None,
         segments: int | None = None,
+        edges: Rows | None = None,
     ) -> None:
-        self._width, self._seed = width, seed
         lengths = np.clip(lengths, 1, width).astype(np.min_scalar_type(width))  # sorts faster
-        self._by_length = np.argsort(lengths, kind="stable").astype(np.int32)
-        values, self._counts = np.unique(lengths, return_counts=True)
-        self._firsts = np.cumsum(self._counts) - self._counts
-        free = dict(zip(values.tolist(), self._firsts.tolist(), strict=True))
-        places, sizes = [], []  # of each kind's sequences in `_by_length`, and of its rows
-        counts = dict(zip(free, self._counts.tolist(), strict=True))
-        for rows, items in _best_fit(counts, width, segments or width):
-            columns = []
-            for length, count in items:
-                taken = np.arange(free[length], free[length] + rows * count, dtype=np.int32)
-                columns.append(taken.reshape(rows, count))
-                free[length] += rows * count
-            places.append(np.concatenate(columns, axis=1).reshape(-1))
-            sizes.append(np.full(rows, len(places[-1]) // rows, np.int32))
-        self._places = np.concatenate(places)
+        by_length, alike, places, sizes, made = [], [], [], [], []
+        for first, stop in itertools.pairwise(
+            [0, len(lengths)] if edges is None else edges.tolist()
+        ):
+            by_length.append(
+                first + np.argsort(lengths[first:stop], kind="stable").astype(np.int32)
+            )
+            values, counts = np.unique(lengths[first:stop], return_counts=True)
+            firsts = first + np.cumsum(counts) - counts
+            free = dict(zip(values.tolist(), firsts.tolist(), strict=True))
+            kinds = _best_fit(
+                dict(zip(free, counts.tolist(), strict=True)), width, segments or width
+            )
+            for rows, items in kinds:
+                columns = []
+                for length, count in items:
+                    taken = np.arange(free[length], free[length] + rows * count, dtype=np.int32)
+                    columns.append(taken.reshape(rows, count))
+                    free[length] += rows * count
+                places.append(np.concatenate(columns, axis=1).reshape(-1))
+                sizes.append(np.full(rows, len(places[-1]) // rows, np.int32))
+            alike.append(counts)
+            made.append(sum(rows for rows, _ in kinds))
+        self._by_length, self._alike = np.concatenate(by_length), Offsets(np.concatenate(alike))
+        self._places = np.concatenate(places)  # of each row's sequences, in `_by_length`
         self._offsets = np.concatenate([[0], *sizes]).cumsum(dtype=np.int32)
-        self.size = len(self._offsets) - 1
+        self.size, self.stretches = len(self._offsets) - 1, Offsets(made)
         self.segments = segments or max(int(size[0]) for size in sizes)
 
-    def deal(
-        self, epoch: int, steps: Rows, positions: Rows
-    ) -> tuple[Int64[np.ndarray, "n segments"], list[int]]:
-        """Returns each position's sequences and then -1s, and each step's width."""
-        if self._seed is not None:
-            positions = permute(positions, self.size, make_key(self._seed, Use.ORDER, epoch))
-        at = self._offsets[positions, None] + np.arange(self.segments)
-        used = at < self._offsets[positions + 1, None]
+    def sequences(
+        self, rows: Rows, seed: int | None, epoch: int
+    ) -> Int64[np.ndarray, "n segments"]:
+        """Returns each packed row's sequences, then -1s. A seed shuffles those of one length."""
+        at = self._offsets[rows, None] + np.arange(self.segments)
+        used = at < self._offsets[rows + 1, None]
         places = self._places[at[used]].astype(np.int64)
-        if self._seed is not None:
-            group = np.searchsorted(self._firsts, places, "right") - 1
-            keys, firsts = fold(make_key(self._seed, Use.POOLS, epoch), group), self._firsts[group]
-            places = firsts + permute(places - firsts, self._counts[group], keys)
-        draws = np.full(at.shape, -1)
-        draws[used] = self._by_length[places]
-        return draws, [self._width] * len(steps)
+        if seed is not None:
+            group, within = self._alike.locate(places)
+            keys, edges = fold(make_key(seed, Use.POOLS, epoch), group), self._alike.edges
+            places = edges[group] + permute(within, edges[group + 1] - edges[group], keys)
+        found = np.full(at.shape, -1)
+        found[used] = self._by_length[places]
+        return found
+
+
+class Packed(Unbucketed):
+    """Batches packed rows in the given `order` of them. Its draws are the members themselves."""
+
+    def __init__(
+        self, packing: Packing, order: Order, seed: int | None, batch_size: int, drop_last: bool
+    ) -> None:
+        super().__init__(order, None, batch_size, drop_last)
+        self._packing, self._seed, self.segments = packing, seed, packing.segments
+
+    def draws_at(self, epoch: int, steps: Rows, at: Rows, slots: Rows, skip: int) -> Rows:
+        positions = super().draws_at(epoch, steps, at, slots, skip)
+        draws, real = np.full((len(positions), self.segments), -1), positions >= 0
+        rows = self._order.rows(epoch, positions[real])
+        draws[real] = self._packing.sequences(rows, self._seed, epoch)
+        return draws
 
 
 def _best_fit(counts: dict[int, int], width: int, most: int) -> list[_Kind]:

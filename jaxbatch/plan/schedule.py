@@ -1,120 +1,202 @@
-"""Says which rows make up each step. It is pure, and reads no data."""
+"""Says which rows make up each step of an epoch."""
 
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Int32, Int64
 
+from jaxbatch.offsets import Offsets
 from jaxbatch.permutation import Use, fold, make_key
-from jaxbatch.plan.buckets import Bucketed
-from jaxbatch.plan.orders import InTurn, Order
-from jaxbatch.plan.packing import Packed
-from jaxbatch.plan.shapes import Sizing
+from jaxbatch.plan.block_shuffle import BlockOrder, BlockShuffle
+from jaxbatch.plan.buckets import Bucketed, Queued
+from jaxbatch.plan.grouping import Grouping, InOrderOnBudget, Unbucketed
+from jaxbatch.plan.members import Members
+from jaxbatch.plan.orders import Order, Sequential, Shuffle
+from jaxbatch.plan.packing import Packed, Packing
+from jaxbatch.plan.sampling import (
+    Balanced,
+    ClassBatchOrder,
+    Groups,
+    Weighted,
+    WeightedOrder,
+    class_weights,
+)
+from jaxbatch.plan.shapes import Shapes
+from jaxbatch.plan.slots import Slots, Steps
+from jaxbatch.sources.description import Description
+from jaxbatch.sources.fingerprints import digest
 from jaxbatch.sources.protocol import Rows
+from jaxbatch.sources.runs import Runs
 
-MAX_STEP = 2**63 - 1
+OrderArgument = str | Balanced | Weighted | BlockShuffle
 
-# For each slot: its row (several if packed), with -1 for none, and the two words of its key.
-Tags = Int32[np.ndarray, "slots segments+2"]
-
-
-class Plan(NamedTuple):
-    """Some consecutive steps. The width of a fixed-size source is 0."""
-
-    tags: Int32[np.ndarray, "steps slots segments+2"]
-    widths: list[int]
+_MIN_PACKED_TOGETHER = 2048  # sequences. Fewer would leave more padding
 
 
-class _Grouping(Protocol):
-    """Arranges an epoch's draws, which the order turns into rows, at `size` positions."""
+class Ordering(NamedTuple):
+    """The loader's arguments that decide the order, with what they need to know of the source.
 
-    size: int
+    Attributes:
+        runs: Every row's value of a `Balanced` order's key.
+        row_bytes: The size of an average row, for a `BlockShuffle`.
+    """
 
-    def deal(
-        self, epoch: int, steps: Rows, positions: Rows
-    ) -> tuple[Int64[np.ndarray, "n ..."], list[int]]:
-        """Returns the draws at some positions of these consecutive steps, and the steps' widths."""
+    order: OrderArgument
+    seed: int
+    drop_last: bool
+    runs: Runs | None = None
+    row_bytes: float = 0
 
 
 class Schedule:
-    """Cuts each epoch into steps of `batch_size` slots.
+    """A slot holds a draw, the order turns that into a member, and the member stands for a row.
+
+    Args:
+        counts: How many rows to draw from each source of a mixture whose repeats take turns.
 
     Attributes:
-        order: Turns a draw into a row.
-        size: The slots that an epoch fills, unless its last batch is dropped.
-        segments: The most source rows in one slot.
+        name: The order's, as a saved state holds it.
+        dropped: How many rows are left out for being too long.
     """
 
     def __init__(
-        self, order: Order, sizing: Sizing, rows: int, batch_size: int, seed: int, drop_last: bool
+        self,
+        source: Description,
+        shapes: Shapes,
+        ordering: Ordering,
+        counts: tuple[int, ...] | None = None,
     ) -> None:
-        self._batch_size, self._seed, self._sizing = batch_size, seed, sizing
-        self._settings = {
-            "rows": rows,
-            "batch_size": batch_size,
-            "seed": seed,
-            "order": order.name,
-            "drop_last": drop_last,
-        }
-        self.order, self.segments, in_turn = order, 1, isinstance(order, InTurn)
-        self._grouping: _Grouping
-        if sizing.packed:
-            if order.repeats or sizing.lengths is None:
-                raise ValueError(
-                    "pack plans for every row once an epoch, so it cannot take a Balanced order. "
-                    "To weight data sets, use jb.mix."
-                )
-            self._grouping = packed = Packed(
-                sizing.lengths, sizing.widths[0], None if in_turn else seed, sizing.max_segments
-            )
-            self.order, self.segments = InTurn(), packed.segments
-        elif len(sizing.widths) > 1 and not in_turn:
-            self.order = order if order.repeats else InTurn()  # the buckets shuffle by themselves
-            size = rows - rows % batch_size if drop_last and rows >= batch_size else rows
-            self._grouping = Bucketed(
-                self.order, sizing.bucket_of(), sizing.widths, size, batch_size, seed
-            )
-        else:
-            self._grouping = _AsDrawn(sizing, rows, batch_size)
-        self.size = size = self._grouping.size
-        if drop_last and size < batch_size:
+        self._shapes, self._seed = shapes, ordering.seed
+        too_long = (
+            shapes.too_long() if shapes.lengths and shapes.options.too_long == "drop" else None
+        )
+        self.dropped = 0 if too_long is None else int(too_long.sum())
+        edges = ordering.order.edges(source) if isinstance(ordering.order, BlockShuffle) else None
+        dropped = too_long if self.dropped else None
+        self.members = Members(source, dropped, shapes.lengths, counts, edges)
+        order = _bind(ordering, source, shapes, self.members)
+        self.name = order.name
+        self.order, self.grouping = _compose(order, self.members, shapes, ordering)
+        if not self.grouping.steps(0):
             raise ValueError(
-                f"drop_last=True leaves no batch of {batch_size:,}, since the source has only "
-                f"{size:,} rows{' when packed' * sizing.packed}. Lower batch_size, or keep the "
-                "last batch."
+                f"drop_last=True leaves no batch of {shapes.shapes[0].rows:,}, since the source "
+                f"has only {self.grouping.size or order.size:,} rows"
+                f"{' when packed' * shapes.packed}. Lower batch_size, or keep the last batch."
             )
-        self.steps_per_epoch = size // batch_size if drop_last else -(-size // batch_size)
 
-    def settings(self) -> dict[str, Any]:
-        """Returns all that decides the plans, as a saved state holds it."""
-        return self._settings | self._sizing.settings()
+    def plan(
+        self, first: int, epoch: int, steps: Rows, skip: int, held: Mapping[int, Rows]
+    ) -> Steps:
+        """Plans consecutive `steps` of an epoch, the first of which has the number `first`.
 
-    def plan(self, step: int, most: int, slots: Rows) -> Plan:
-        """Plans these rising slots of up to `most` steps, stopping at the end of the epoch."""
-        epoch, first = divmod(step, self.steps_per_epoch)
-        steps = np.arange(first, min(first + most, self.steps_per_epoch))
-        positions = (steps[:, None] * self._batch_size + slots).reshape(-1)
-        tags = np.zeros((len(positions), self.segments + 2), np.int32)
-        count = int(np.searchsorted(positions, self.size))
-        tags[count:, :-2] = -1
-        draws, widths = self._grouping.deal(epoch, steps, positions[:count])
-        tags[:count, :-2] = self.order.rows(epoch, draws).reshape(count, self.segments)
+        Args:
+            skip: The slots that were used before this epoch's step 0, at another batch size.
+            held: The slots that this host holds, by the rows of a batch.
+        """
+        shapes = [
+            self._shapes.shapes[s] for s in self.grouping.shapes_at(epoch, steps, skip).tolist()
+        ]
+        own = [held[shape.rows] for shape in shapes]
+        counts = [len(slots) for slots in own]
+        at = np.arange(len(steps)).repeat(counts)
+        draws = self.grouping.draws_at(epoch, steps, at, np.concatenate(own), skip).reshape(-1)
+        slots = Slots.empty(len(at), self.grouping.segments)
+        real = slice(None) if draws.min() >= 0 else np.flatnonzero(draws >= 0)
+        members = self.order.rows(epoch, draws[real])
+        slots.rows.reshape(-1)[real] = rows = self.members.rows(epoch, members)
         # Repeats of a row get keys of their own, or they would all be augmented alike.
-        examples = draws if self.order.repeats else tags[:count, 0]
-        high, low = fold(make_key(self._seed, Use.ROW_KEYS, epoch), examples)
-        tags[:count, -2], tags[:count, -1] = high.view(np.int32), low.view(np.int32)
-        return Plan(tags.reshape(len(steps), len(slots), -1), widths)
+        examples = draws[real] if self.order.repeats else members if self.members.repeats else rows
+        keys = slots.keys.reshape(-1, 2)
+        keys[real, 0], keys[real, 1] = fold(make_key(self._seed, Use.ROW_KEYS, epoch), examples)
+        return Steps(first, shapes, slots, Offsets(counts).edges.tolist())
 
 
-class _AsDrawn:
-    """Keeps the order. With several widths, which it has only in turn, a step takes the least."""
+def _bind(ordering: Ordering, source: Description, shapes: Shapes, members: Members) -> Order:
+    """Binds the loader's `order` argument to an epoch's members."""
+    order, seed = ordering.order, ordering.seed
+    if isinstance(order, BlockShuffle):
+        edges = members.block_edges()
+        window = order.window_for(edges, ordering.row_bytes)
+        name = f"windows of {window} blocks ({digest([edges])[:16]})"
+        return BlockOrder(edges, window, seed, name)
+    if isinstance(order, str) and order in ("shuffle", "sequential"):
+        return Shuffle(members.size, seed) if order == "shuffle" else Sequential(members.size)
+    if isinstance(order, Weighted):
+        weights, numbers = order.of_rows(source.size), np.arange(members.size)
+        groups = Groups(Runs(numbers, np.ones_like(numbers)))
+        return WeightedOrder("weighted", groups, weights[members.rows(0, numbers)], seed)
+    if not isinstance(order, Balanced) or (runs := ordering.runs) is None:
+        raise ValueError(
+            f"Unknown order {order!r}. Use 'shuffle', 'sequential', or a jb.Balanced, jb.Weighted "
+            "or jb.BlockShuffle."
+        )
+    classes = [] if source.classes is None or order.key != "label" else list(source.classes)
+    whole = groups = Groups(runs)
+    if not members.is_source:
+        values = runs.at(members.rows(0, np.arange(members.size)))
+        groups = Groups(Runs(values, np.ones(members.size, np.int64)))
+    if order.per_class is not None:
+        sizes = {shape.rows for shape in shapes.shapes}
+        return ClassBatchOrder(order, groups, sizes.pop() if len(sizes) == 1 else sizes, seed)
+    weights = class_weights(order, whole.values, classes)
+    kept = np.searchsorted(whole.values, groups.values)
+    return WeightedOrder(f"balanced by {order.key}", groups, weights[kept], seed)
 
-    def __init__(self, sizing: Sizing, rows: int, batch_size: int) -> None:
-        self.size, self._widths = rows, np.array(sizing.widths or [0])
-        self._buckets = None
-        if len(self._widths) > 1:
-            self._buckets = np.maximum.reduceat(sizing.bucket_of(), np.arange(0, rows, batch_size))
 
-    def deal(self, epoch: int, steps: Rows, positions: Rows) -> tuple[Rows, list[int]]:
-        buckets = 0 * steps if self._buckets is None else self._buckets[steps]
-        return positions, self._widths[buckets].tolist()
+def _compose(
+    order: Order, members: Members, shapes: Shapes, ordering: Ordering
+) -> tuple[Order, Grouping]:
+    """Returns the order that turns draws into members, and how the draws form batches."""
+    sizes, (_, seed, drop_last, *_) = [shape.rows for shape in shapes.shapes], ordering
+    as_they_are = Sequential(members.size)  # for a grouping that does the shuffling itself
+    if shapes.packed:
+        return as_they_are, _packed(order, members, shapes, ordering)
+    if len(sizes) == 1:
+        return order, Unbucketed(order, None, sizes[0], drop_last)
+    bucket_of, on_budget = shapes.bucket_of(members.lengths()), len(set(sizes)) > 1
+    if on_budget and order.repeats:
+        raise ValueError(
+            "With a Budget, an order that draws rows by chance would give each epoch another "
+            "number of steps. Use a fixed batch_size, or weight data sets with jb.mix."
+        )
+    if on_budget and drop_last:
+        raise ValueError(
+            "With a Budget, the last batch holds the longest rows, so drop_last would bias the "
+            "data. Leave it out: that batch's filler is flagged in batch.valid."
+        )
+    size = order.size - order.size % sizes[0] * drop_last
+    match order:
+        case Sequential() if on_budget:
+            return order, InOrderOnBudget(bucket_of, sizes)
+        case Sequential() | ClassBatchOrder():
+            return order, Unbucketed(order, bucket_of, sizes[0], drop_last)
+        case Shuffle():
+            return as_they_are, Bucketed(as_they_are, bucket_of, sizes, size, seed)
+        case WeightedOrder():
+            return order, Bucketed(order, bucket_of, sizes, size, seed)
+        case BlockOrder():
+            return order, Queued(order, bucket_of, sizes, size, seed)
+    raise ValueError(f"The order {order.name!r} cannot be bucketed. Use buckets=1.")
+
+
+def _packed(order: Order, members: Members, shapes: Shapes, ordering: Ordering) -> Packed:
+    (batch_size, (width,)), seed = shapes.shapes[0], ordering.seed
+    plan: Any = members.lengths()[0], width, shapes.options.max_segments
+    rows: Order
+    match order:
+        case Sequential() | Shuffle():
+            packing, in_order = Packing(*plan), isinstance(order, Sequential)
+            rows = Sequential(packing.size) if in_order else Shuffle(packing.size, seed)
+        case BlockOrder():
+            # Neighbouring blocks are packed together, and their packed rows make one new block.
+            joined = -(-_MIN_PACKED_TOGETHER * (len(order.edges) - 1) // order.size)
+            joined = max(min(joined, order.window // 4), 1)
+            packing = Packing(*plan, np.append(order.edges[:-1:joined], order.size))
+            rows = BlockOrder(packing.stretches.edges, order.window // joined, seed)
+        case _:
+            raise ValueError(
+                "pack plans for every row once an epoch, so it cannot take a Balanced or Weighted "
+                "order. To weight data sets, use jb.mix."
+            )
+    shuffle = None if isinstance(order, Sequential) else seed
+    return Packed(packing, rows, shuffle, batch_size, ordering.drop_last)

@@ -1,111 +1,221 @@
-"""Checks the loader's options for variable-length rows against a source, and settles them."""
+"""Settles the shapes of a loader's batches, from its options and the source's lengths."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import UInt8
+from jaxtyping import Bool, UInt8
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
 from jaxbatch.permutation import MAX_SIZE
-from jaxbatch.plan.least_padding import Buckets, choose_widths
+from jaxbatch.plan import least_padding
+from jaxbatch.plan.budgets import Budget
+from jaxbatch.sources.description import Description
 from jaxbatch.sources.fingerprints import digest
-from jaxbatch.sources.lengths import Lengths, as_given
-from jaxbatch.sources.protocol import Source
+from jaxbatch.sources.lengths import Lengths
 
-_DEFAULTS: dict[str, Any] = {
-    "buckets": 8,
-    "multiple_of": 1,
-    "max_width": None,
-    "pack": None,
-    "max_segments": None,
-    "too_long": "raise",
-}
+Widths = tuple[int, ...]  # one for each length axis
+Axes = tuple[tuple[str, ...], ...]  # the fields that lie along each length axis
+
+
+class BatchShape(NamedTuple):
+    """The rows of a batch, and what it is padded to. A fixed-size source has no widths."""
+
+    rows: int
+    widths: Widths = ()
 
 
 @dataclasses.dataclass(frozen=True)
-class Sizing:
-    """How rows of any length come to fit a batch. For a fixed-size source it has no widths."""
+class ShapeOptions:
+    """The loader's options for variable-length rows."""
 
-    widths: tuple[int, ...] = ()
-    lengths: Lengths | None = None  # None if they show only as rows are read
-    packed: bool = False
-    too_long: str = "raise"
+    buckets: Any = 8
+    multiple_of: int = 1
+    max_width: int | Mapping[str, int] | None = None
+    pack: int | None = None
     max_segments: int | None = None
+    too_long: str = "raise"
+    padding_side: str = "right"
 
-    def bucket_of(self) -> UInt8[np.ndarray, " rows"]:
-        """Returns the narrowest width that each row fits in, or else the widest, by its place."""
-        assert self.lengths is not None
-        return np.searchsorted(np.array(self.widths[:-1], np.int32), self.lengths).astype(np.uint8)
+    def given(self) -> list[str]:
+        """Returns the names of those that are not at their defaults."""
+        fields = dataclasses.fields(self)
+        return [f.name for f in fields if not np.array_equal(getattr(self, f.name), f.default)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Shapes:
+    """How rows of any length come to fit a batch.
+
+    Attributes:
+        shapes: Each is at least as wide as the one before, on every axis.
+        lengths: Each row's length on each axis, unless they show only as rows are read.
+        by_field: Whether each field has its own length and mask, as with several axes.
+    """
+
+    shapes: tuple[BatchShape, ...]
+    options: ShapeOptions = dataclasses.field(default_factory=ShapeOptions)
+    axes: Axes = ()
+    lengths: tuple[Lengths, ...] | None = None
+    by_field: bool = False
+
+    @property
+    def packed(self) -> bool:
+        """Whether several sequences share a row."""
+        return self.options.pack is not None
+
+    def length_fields(self, axis: int) -> list[str]:
+        """Returns the fields in which a batch holds the lengths along an axis."""
+        return [f"{name}_length" for name in self.axes[axis]] if self.by_field else ["length"]
+
+    def public_widths(self) -> tuple[Any, ...]:
+        """Returns each shape's width, or its widths by field, as `buckets` takes them."""
+        if not self.by_field:
+            return tuple(width for shape in self.shapes for width in shape.widths)
+        return tuple(
+            {name: w for names, w in zip(self.axes, shape.widths, strict=True) for name in names}
+            for shape in self.shapes
+        )
+
+    def bucket_of(self, lengths: Sequence[Lengths]) -> UInt8[np.ndarray, " rows"]:
+        """Returns the place of the narrowest shape that each row fits in, or else of the widest."""
+        widths = np.array([shape.widths for shape in self.shapes[:-1]], np.int32).T
+        each = (
+            np.searchsorted(*pair).astype(np.uint8) for pair in zip(widths, lengths, strict=True)
+        )
+        return np.maximum.reduce(list(each))
+
+    def too_long(self) -> Bool[np.ndarray, " rows"]:
+        """Says which rows exceed the widest shape."""
+        return _exceeding(self.lengths or (), self.shapes[-1].widths)
 
     def settings(self) -> dict[str, Any]:
         """Returns what decides the batches, as a saved state holds it."""
-        if not self.widths:
+        if not self.axes:
             return {}
+        newer = {"max_segments", "padding_side"}.intersection(self.options.given())
         return {
-            "widths": list(self.widths),
+            "widths": list(self.public_widths()),
             "packed": self.packed,
-            "too_long": self.too_long,
-            "lengths": digest([self.lengths]),
-        } | ({"max_segments": self.max_segments} if self.max_segments else {})
+            "too_long": self.options.too_long,
+            "lengths": digest(self.lengths or [None]),
+        } | {name: getattr(self.options, name) for name in sorted(newer)}
 
 
-def make_sizing(source: Source, **options: Any) -> Sizing:
-    """Takes those of the loader's options that `_DEFAULTS` names."""
-    options = _DEFAULTS | options
-    given = [name for name, value in options.items() if not np.array_equal(value, _DEFAULTS[name])]
-    too_long = arguments.choice("too_long", options.pop("too_long"), ("raise", "truncate", "crop"))
-    pack, lengths = options.pop("pack"), as_given(source.description.lengths)
-    if not source.description.time_axes:
-        if given:
-            raise ValueError(
-                f"{given[0]} is for variable-length sources, and the rows of this "
-                f"{source.description.kind} have a fixed size. Leave it out, or use jb.Sequences."
-            )
-        return Sizing()
-    if (segments := options.pop("max_segments")) is not None:
-        if pack is None:
-            raise ValueError("max_segments has no use without pack=, the width of a packed row.")
-        segments = arguments.integer(
-            "max_segments", segments, 1, arguments.integer("pack", pack, 1)
+def settle_shapes(source: Description, batch_size: int | Budget, options: ShapeOptions) -> Shapes:
+    """Checks the options against the source, and chooses the widths."""
+    options = _checked(source, batch_size, options)
+    if not source.time_axes:
+        assert isinstance(batch_size, int)
+        return Shapes((BatchShape(batch_size),))
+    budget = batch_size if isinstance(batch_size, Budget) else None
+    fields, multiple = sorted(source.time_axes), options.multiple_of
+    buckets = options.buckets if options.pack is None else [options.pack]
+    listed = isinstance(buckets, Iterable) and np.shape(buckets) != ()
+    buckets = list(buckets) if listed else buckets
+    by_name = [options.max_width, source.width, *(buckets if listed else ())]
+    axes = _axes(source, [value for value in by_name if isinstance(value, Mapping)])
+    by_field = len(axes) > 1 or any(isinstance(value, Mapping) for value in by_name)
+    if len(axes) > 1 and (options.pack is not None or options.too_long == "crop"):
+        raise ValueError(
+            f"{arguments.listed(fields)} differ in length, so they cannot be packed or cropped "
+            'together. Use buckets, with too_long="truncate" or too_long="drop".'
         )
-    if lengths is None:
-        return Sizing(_only_width(source, given, **options), None, False, too_long)
-    if pack is None:
-        known_bad = [row for row in source.description.faults if not lengths[row]]
-        usable = np.delete(lengths, known_bad) if 0 < len(known_bad) < len(lengths) else lengths
-        widths = choose_widths(usable, **options)
-    elif clash := [name for name in given if name in options]:
-        raise ValueError(f"pack sets the one width of all batches, so leave out {clash[0]}.")
+
+    def per_axis(name: str, value: Any, low: int) -> Widths:
+        values = [value.get(names[0]) if isinstance(value, Mapping) else value for names in axes]
+        return tuple(arguments.integer(name, own, low, MAX_SIZE) for own in values)
+
+    most: Any = MAX_SIZE if options.max_width is None else options.max_width
+    if isinstance(most, Mapping):
+        most = dict.fromkeys(fields, MAX_SIZE) | dict(most)
+    limits = tuple(w // multiple * multiple for w in per_axis("max_width", most, multiple))
+    lengths = source.lengths and tuple(source.lengths[names[0]] for names in axes)
+    usable = lengths or [np.array([width]) for width in per_axis("width", source.width, 1)]
+    if listed:
+        given = [per_axis("A width in buckets", own, 1) for own in buckets]
+        widths = least_padding.checked_widths(given, multiple, limits)
     else:
-        widths = (arguments.integer("pack", pack, 1, MAX_SIZE),)
-    if too_long == "raise" and lengths.max() > widths[-1]:
-        row, others = int(lengths.argmax()), int((lengths > widths[-1]).sum()) - 1
-        raise too_long_error(source, row, int(lengths[row]), widths[-1], others)
-    return Sizing(widths, lengths, pack is not None, too_long, segments)
+        limits = limits if budget is None else budget.limits(usable, limits, multiple)
+        usable = _deciding_rows(source, usable, limits, options) if lengths else usable
+        widths = least_padding.best_widths(usable, buckets, multiple, limits, budget)
+    if not lengths and (options.pack is not None or len(widths) > 1):
+        raise ValueError(
+            f"Packing and buckets need every row's length, and this {source.kind} has only a "
+            "width. Give it lengths instead."
+        )
+    rows: list[Any] = [batch_size if budget is None else budget.rows(sum(own)) for own in widths]
+    shapes = Shapes(tuple(map(BatchShape, rows, widths)), options, axes, lengths or None, by_field)
+    if lengths and options.too_long == "raise":
+        for own, width in zip(lengths, widths[-1], strict=True):
+            if count := int((own > width).sum()):
+                row = int(own.argmax())
+                raise too_long_error(source, row, int(own[row]), width, count - 1, budget)
+    return shapes
 
 
-def too_long_error(source: Source, row: int, length: int, width: int, others: int = 0) -> DataError:
+def too_long_error(
+    source: Description, row: int, length: int, width: int, others: int = 0, budget: Any = None
+) -> DataError:
     """Says that a row does not fit the widest batch."""
     more = f", and so do {others:,} other rows" if others else ""
+    room = f" (a batch of {budget!r} has at least {budget.multiple_of} rows)" if budget else ""
     return DataError(
-        f"{source.description.name_of(row)} has length {length:,}, which exceeds the width {width:,}{more}. "
-        'Allow a larger width, or pass too_long="truncate" or too_long="crop".'
+        f"{source.name_of(row)} has length {length:,}, which exceeds the width {width:,}{more}. "
+        f'Allow a larger width{room}, or pass too_long="truncate", "crop" or "drop".'
     )
 
 
-def _only_width(
-    source: Source, given: list[str], buckets: Buckets, multiple_of: int, max_width: int | None
-) -> tuple[int]:
-    kind, width = source.description.kind, source.description.width
-    if width is None:
-        raise TypeError(f"This {kind} has time_axes, so it needs lengths or a width as well.")
-    width = arguments.integer("The source's width", width, 1, MAX_SIZE)
-    widths = choose_widths(np.array([width]), buckets, multiple_of, max_width)
-    if "pack" in given or len(widths) > 1:
+def _checked(source: Description, batch_size: int | Budget, options: ShapeOptions) -> ShapeOptions:
+    """Refuses options that clash, and returns them with plain integers."""
+    given = options.given()
+    arguments.choice("too_long", options.too_long, ("raise", "truncate", "crop", "drop"))
+    arguments.choice("padding_side", options.padding_side, ("right", "left"))
+    if not source.time_axes and (given or isinstance(batch_size, Budget)):
         raise ValueError(
-            f"Packing and buckets need every row's length, and this {kind} has only a width. "
-            "Give it lengths instead."
+            f"{[*given, 'A Budget'][0]} is for variable-length sources, and the rows of this "
+            f"{source.kind} have a fixed size. Leave it out, or use jb.Sequences."
         )
-    return (widths[0],)
+    multiple = arguments.integer("multiple_of", options.multiple_of, 1, MAX_SIZE)
+    if options.pack is None:
+        if options.max_segments is not None:
+            raise ValueError("max_segments has no use without pack=, the width of a packed row.")
+        return dataclasses.replace(options, multiple_of=multiple)
+    if clash := [n for n in given if n in ("buckets", "multiple_of", "max_width", "padding_side")]:
+        raise ValueError(f"pack sets the one width of all batches, so leave out {clash[0]}.")
+    pack, segments = arguments.integer("pack", options.pack, 1, MAX_SIZE), options.max_segments
+    segments = None if segments is None else arguments.integer("max_segments", segments, 1, pack)
+    return dataclasses.replace(options, pack=pack, max_segments=segments)
+
+
+def _axes(source: Description, widths: list[Mapping[str, Any]]) -> Axes:
+    """Groups the fields that have the same lengths, and that no option tells apart."""
+    for name in (name for own in widths for name in own):
+        arguments.choice("variable-length field", name, source.time_axes)
+    groups: dict[Any, tuple[str, ...]] = {}
+    for name in sorted(source.time_axes):
+        # Without lengths, a width for each field says that they differ.
+        unknown = name if isinstance(source.width, Mapping) else None
+        key = (
+            id(source.lengths[name]) if source.lengths else unknown,
+            *(w.get(name) for w in widths),
+        )
+        groups[key] = (*groups.get(key, ()), name)
+    return tuple(groups.values())
+
+
+def _deciding_rows(
+    source: Description, lengths: Sequence[Lengths], limits: Widths, options: ShapeOptions
+) -> Sequence[Lengths]:
+    """Leaves out the rows that will be dropped, and the bad ones whose length is not known."""
+    ignored = np.zeros(source.size, bool)
+    ignored[[row for row in source.faults if not any(own[row] for own in lengths)]] = True
+    if options.too_long == "drop":
+        ignored |= _exceeding(lengths, limits)
+    return [own[~ignored] for own in lengths] if ignored.any() and not ignored.all() else lengths
+
+
+def _exceeding(lengths: Sequence[Lengths], widths: Widths) -> Bool[np.ndarray, " rows"]:
+    return np.logical_or.reduce([own > w for own, w in zip(lengths, widths, strict=True)])

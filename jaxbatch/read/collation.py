@@ -1,134 +1,183 @@
 """Turns the rows that a step plans into the dense host arrays of its batch."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int64
 
 from jaxbatch.errors import DataError
 from jaxbatch.permutation import crop_starts
-from jaxbatch.plan.schedule import Tags
-from jaxbatch.plan.shapes import Sizing, too_long_error
+from jaxbatch.plan.shapes import Shapes, Widths, too_long_error
+from jaxbatch.plan.slots import Slots
 from jaxbatch.read.padding import Places, pad, windows
-from jaxbatch.read.schema import Layout
-from jaxbatch.sources.protocol import Fields, Rows, Source
-from jaxbatch.sources.ragged import Ragged, with_time
+from jaxbatch.read.schema import Schema
+from jaxbatch.sources.base import BaseSource
+from jaxbatch.sources.protocol import Fields, Rows
+from jaxbatch.sources.ragged import Listed, Ragged, with_time
 from jaxbatch.sources.request import Request
+
+Column = Int64[np.ndarray, " n"]
+
+
+class Collated(NamedTuple):
+    """The fields of some slots.
+
+    Attributes:
+        slots: As planned, but for rows that turned out to be too long and were dropped.
+        too_long: Which slots had a row that was cut or dropped, if any did.
+    """
+
+    fields: Fields
+    slots: Slots
+    too_long: Bool[np.ndarray, " slots"] | None = None
 
 
 class Collator:
     """Reads rows, checks them, pads or packs them, and adds filler.
 
     Attributes:
+        length_fields: For each length axis, the fields that hold its lengths.
         added: The `int32` fields that it adds to the source's, with a value for each sequence.
-        sizes: About how many bytes a slot takes, and how many more for each unit of width.
+        unzeroed: The fields whose padding holds other rows' values, for the device to zero.
     """
 
-    def __init__(self, source: Source, layout: Layout, sizing: Sizing) -> None:
-        self._source, self._layout, self._sizing = source, layout, sizing
-        self.added = ["length"] * bool(sizing.widths) + ["start"] * (sizing.too_long == "crop")
-        fields = [(shape, layout.fills[name].itemsize) for name, shape in layout.shapes.items()]
-        fixed, frame = (
-            sum(size * math.prod(filter(None, s)) for s, size in fields if (None in s) == timed)
-            for timed in (False, True)
-        )
-        # A row that is cut short is still fetched whole.
-        lengths = sizing.lengths
-        spare = 0 if lengths is None else np.maximum(lengths - sizing.widths[-1], 0).mean()
-        self.sizes = fixed + int(frame * spare) + 12, frame  # with the tags
-        for name in [*self.added[1:], *["segment_ids", "position_ids"] * sizing.packed]:
-            if name in layout.shapes:
+    def __init__(self, source: BaseSource, schema: Schema, shapes: Shapes) -> None:
+        self._source, self._schema, self._shapes = source, schema, shapes
+        self._too_long, self._left = shapes.options.too_long, shapes.options.padding_side == "left"
+        self._wanted = frozenset(schema.shapes)
+        self.length_fields = [shapes.length_fields(axis) for axis in range(len(shapes.axes))]
+        own = ["start"] * (self._too_long == "crop")
+        self.added = [*(name for names in self.length_fields for name in names), *own]
+        self.unzeroed = () if shapes.packed or self._left else schema.flat
+        for name in [*own, *["segment_ids", "position_ids"] * shapes.packed]:
+            if name in schema.shapes:
                 raise ValueError(
                     f"The source has a field {name!r}, and with these options the loader adds one "
                     "of that name. Rename the source's."
                 )
 
-    def read(self, tags: Tags, width: int) -> Fields:
+    def slot_bytes(self, widths: Widths | list[float]) -> float:
+        """Returns the size of one slot's fields at these widths."""
+        size = {
+            name: self._schema.dtypes[name].itemsize * math.prod(with_time(shape, 1))
+            for name, shape in self._schema.shapes.items()
+        }
+        for names, width in zip(self._shapes.axes, widths, strict=True):
+            size |= {name: size[name] * width for name in names}
+        return sum(size.values())
+
+    def read(self, slots: Slots, widths: Widths) -> Collated:
         """Returns the fields of these slots."""
-        rows = tags[:, :-2]
-        rows = rows[rows >= 0].astype(np.int64)
-        return self.collate(self.fetch(rows), tags, width)
+        return self.collate(self.fetch(slots), slots, widths)
 
-    def read_one(self, row: int) -> Fields:
-        """Returns a batch of one variable-length row, at the widest width."""
-        return self.read(np.array([[row, 0, 0]], np.int32), self._sizing.widths[-1])
-
-    def fetch(self, rows: Rows) -> Fields:
-        """Returns the rows as the source has them, once their shapes are known to be right."""
+    def fetch(self, slots: Slots, suspect: bool = False) -> Fields:
+        """Returns the slots' rows as the source has them, once their shapes are known to fit."""
+        rows, keys = slots.rows.reshape(-1), slots.keys.reshape(-1, 2)
+        if rows.min() < 0:
+            rows, keys = rows[rows >= 0], keys[rows >= 0]
         if not rows.size:
             return {}
-        fields = self._source.serve(Request.of(rows, self._layout.shapes))
-        return self._layout.check({n: a for n, a in fields.items() if n in self._layout.shapes})
+        request = Request(rows.astype(np.int64), keys, self._wanted, suspect)
+        return self._schema.check(self._source.serve(request))
 
-    def collate(self, fields: Fields, tags: Tags, width: int) -> Fields:
-        """Lays out `fields`, which has an entry for each row that `tags` names."""
-        real = tags[:, :-2] >= 0 if self._sizing.packed else tags[:, 0] >= 0
+    def collate(self, fields: Fields, slots: Slots, widths: Widths) -> Collated:
+        """Lays out `fields`, which has an entry for each row that the slots hold."""
+        real = slots.rows >= 0 if self._shapes.packed else slots.rows[:, 0] >= 0
         if not fields:
-            return self.filler(real.shape, width)
-        ragged = {name: fields[name] for name in self._layout.time_axes}
-        dense = {n: self._layout.cast(n, a) for n, a in fields.items() if n not in ragged}
-        if not ragged:
-            return {name: _spread(array, real) for name, array in dense.items()}
-        places = self._places(ragged, dense.get("length"), tags, real, width)
-        added = zip(self.added, (places.counts, places.starts), strict=False)
-        dense |= {name: values.astype(np.int32) for name, values in added}
-        out = {name: _spread(array, real) for name, array in dense.items()}
-        for name, field in ragged.items():
-            fill = self._layout.fills[name]
-            if name in self._layout.windowed and len(field) == len(tags) and real.ndim == 1:
-                copied = windows(field, places.starts, width)
-                if copied is not None:
-                    out[name] = self._layout.cast(name, copied)
-                    continue
+            return Collated(self._filler(real.shape, widths), slots)
+        schema = self._schema
+        dense = {n: schema.cast(n, a) for n, a in fields.items() if n not in schema.time_axes}
+        if not widths:
+            return Collated({name: _spread(array, real) for name, array in dense.items()}, slots)
+        rows = slots.rows.reshape(real.shape)[real].astype(np.int64)
+        lengths = [self._lengths(axis, fields, rows, w) for axis, w in enumerate(widths)]
+        over = np.logical_or.reduce([own > w for own, w in zip(lengths, widths, strict=True)])
+        too_long = _spread(over, real).reshape(len(real), -1).any(axis=1) if over.any() else None
+        if too_long is not None and self._too_long == "drop":
+            kept = {} if over.all() else {n: _without(n, a, over) for n, a in fields.items()}
+            return self.collate(kept, slots.without(too_long), widths)._replace(too_long=too_long)
+        out = {}
+        for axis, width in enumerate(widths):
+            places = self._places(lengths[axis], slots, real, width)
+            dense |= dict.fromkeys(self.length_fields[axis], places.counts.astype(np.int32))
+            if self._too_long == "crop":
+                dense["start"] = places.starts.astype(np.int32)
+            for name in self._shapes.axes[axis]:
+                out[name] = self._padded(name, fields[name], places, len(real), width)
+        return Collated({n: _spread(a, real) for n, a in dense.items()} | out, slots, too_long)
+
+    def _filler(self, slots: tuple[int, ...], widths: Widths) -> Fields:
+        """Returns fields with no rows. `slots` is their count, and then segments if packed."""
+        width_of = {n: w for names, w in zip(self._shapes.axes, widths, strict=True) for n in names}
+        fields = {name: np.zeros(slots, np.int32) for name in self.added}
+        for name, shape in self._schema.shapes.items():
+            leading = slots[:1] if name in width_of else slots
+            whole = (*leading, *with_time(shape, width_of.get(name, 0)))
+            fields.setdefault(name, np.broadcast_to(self._schema.fills[name], whole))
+        return fields
+
+    def _padded(
+        self, name: str, field: Ragged, places: Places, slots: int, width: int
+    ) -> np.ndarray:
+        fill, whole = self._schema.fills[name], name in self.unzeroed and len(field) == slots
+        if not whole or (padded := windows(field, places.starts, width)) is None:
             if not np.can_cast(field.dtype, fill.dtype):  # then `cast` must see the real values
                 fill = fill.astype(np.result_type(field.dtype, fill.dtype))
-            out[name] = self._layout.cast(name, pad(field, places, len(tags), width, fill))
-        return out
-
-    def filler(self, slots: tuple[int, ...], width: int) -> Fields:
-        """Returns a batch with no rows. `slots` is its size, and then its segments if packed."""
-        layout, fields = self._layout, {}
-        for name, shape in layout.shapes.items():
-            leading = slots[:1] if name in layout.time_axes else slots
-            fields[name] = np.broadcast_to(layout.fills[name], (*leading, *with_time(shape, width)))
-        return fields | {name: np.zeros(slots, np.int32) for name in self.added}
+            padded = pad(field, places, slots, width, fill)
+        return self._schema.cast(name, padded)
 
     def _places(
-        self,
-        ragged: dict[str, Ragged],
-        stated: np.ndarray | None,
-        tags: Tags,
-        real: Bool[np.ndarray, "slots ..."],
-        width: int,
+        self, lengths: Column, slots: Slots, real: Bool[np.ndarray, "slots ..."], width: int
     ) -> Places:
-        slots, rows = np.nonzero(real)[0], tags[:, :-2].reshape(real.shape)[real]
-        lengths = next(iter(ragged.values())).lengths
-        if self._sizing.lengths is not None:
-            self._agree(rows, lengths, self._sizing.lengths[rows], "the source's lengths")
-        if stated is not None:
-            self._agree(rows, lengths, stated, "its field 'length'")
-        counts = np.minimum(lengths, width)
-        starts = lengths - counts
-        if self._sizing.too_long == "raise" and starts.any():
-            at = starts.argmax()
-            raise too_long_error(self._source, int(rows[at]), int(lengths[at]), width)
-        if self._sizing.too_long == "crop":
-            high, low = tags[slots, -2:].view(np.uint32).T
-            starts = crop_starts((high, low), starts.astype(np.uint32)).astype(np.int64)
-        else:
-            starts[:] = 0
-        offsets = _spread(counts, real).cumsum(axis=1)[real] - counts if real.ndim > 1 else None
-        return Places(slots, offsets, starts, counts)
+        at, counts = np.nonzero(real)[0], np.minimum(lengths, width)
+        starts, offsets = np.zeros_like(counts), None
+        if self._too_long == "crop":
+            high, low = slots.keys[at, 0].T
+            starts = crop_starts((high, low), (lengths - counts).astype(np.uint32)).astype(np.int64)
+        if self._shapes.packed:
+            offsets = _spread(counts, real).cumsum(axis=1)[real] - counts
+        return Places(at, width - counts if self._left else offsets, starts, counts)
 
-    def _agree(
-        self, rows: Rows, lengths: Int64[np.ndarray, " n"], stated: np.ndarray, where: str
-    ) -> None:
-        if not np.array_equal(lengths, stated):
-            at = (lengths != stated).argmax() if stated.shape == lengths.shape else 0
-            raise DataError(
-                f"{self._source.description.name_of(int(rows[at]))} has length {lengths[at]:,}, but "
-                f"{stated[at]} according to {where}. Make them agree."
-            )
+    def _lengths(self, axis: int, fields: Fields, rows: Rows, width: int) -> Column:
+        """Returns the rows' lengths along an axis, once all that states them is known to agree."""
+        source, (first, *others) = self._source.description, self._shapes.axes[axis]
+        lengths = fields[first].lengths
+        for name in others:
+            if fields[name].lengths is not lengths and (fields[name].lengths != lengths).any():
+                raise self._misaligned(fields, rows, first, name)
+        stated = {f"its field {n!r}": fields[n] for n in self.length_fields[axis] if n in fields}
+        if self._shapes.lengths is not None:
+            stated = {"the source's lengths": self._shapes.lengths[axis][rows]} | stated
+        for where, claim in stated.items():
+            if not np.array_equal(lengths, claim):
+                at = (lengths != claim).argmax() if claim.shape == lengths.shape else 0
+                raise DataError(
+                    f"{source.name_of(int(rows[at]))} has length {lengths[at]:,} in {first!r}, but "
+                    f"{claim[at]} according to {where}. Make them agree."
+                )
+        if self._too_long == "raise" and lengths.max() > width:
+            raise too_long_error(source, int(rows[lengths.argmax()]), int(lengths.max()), width)
+        return lengths
+
+    def _misaligned(self, fields: Fields, rows: Rows, one: str, other: str) -> DataError:
+        at = (fields[one].lengths != fields[other].lengths).argmax()
+        axes, steady = self._schema.time_axes, self._schema.steady
+        varying = {name: axis for name, axis in axes.items() if name not in steady}
+        remedy = "If they are meant to differ, give lengths or width as a dict by field."
+        if varying and (fixed := [name for name in (one, other) if name in steady]):
+            remedy = f"If {fixed[0]!r} has one shape in all rows, pass axis={varying}. {remedy}"
+        return DataError(
+            f"{self._source.description.name_of(int(rows[at]))} has length "
+            f"{fields[one].lengths[at]:,} in {one!r}, but {fields[other].lengths[at]:,} in "
+            f"{other!r}. {remedy}"
+        )
+
+
+def _without(name: str, field: np.ndarray | Ragged, left_out: Bool[np.ndarray, " n"]) -> object:
+    if isinstance(field, np.ndarray):
+        return field[~left_out]
+    return Listed(name, [field[at] for at in np.flatnonzero(~left_out).tolist()], field.axis)
 
 
 def _spread(array: np.ndarray, real: Bool[np.ndarray, "slots ..."]) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int64, Shaped
 
-from jaxbatch.sources.ragged import Flat, Framed, Ragged, with_time
+from jaxbatch.sources.ragged import Deferred, Flat, Framed, Listed, Ragged, with_time
 from jaxbatch.storage.buffers import aligned_empty
 
 # A gather costs a few ns a frame. It beats copying each row if frames are this large or this few.
@@ -16,7 +16,7 @@ class Places(NamedTuple):
     """For each sequence: `counts` frames from `starts` on go to row `slots`, at `offsets`."""
 
     slots: Int64[np.ndarray, " n"]
-    offsets: Int64[np.ndarray, " n"] | None  # None if each sequence has a row to itself
+    offsets: Int64[np.ndarray, " n"] | None  # None if each sequence begins its own row
     starts: Int64[np.ndarray, " n"]
     counts: Int64[np.ndarray, " n"]
 
@@ -25,6 +25,13 @@ def pad(
     ragged: Ragged, places: Places, rows: int, width: int, fill: Shaped[np.ndarray, ""]
 ) -> Shaped[np.ndarray, "rows ..."]:
     """Returns an array of `fill`'s type, which holds it wherever no sequence goes."""
+    if isinstance(ragged, Deferred):
+        wanted = zip(
+            range(len(ragged)), places.starts.tolist(), places.counts.tolist(), strict=True
+        )
+        arrays = [ragged.window(*window) for window in wanted]
+        ragged = Listed.checked(arrays, places.counts, ragged.row_shape, ragged.dtype)
+        places = places._replace(starts=0 * places.starts)
     out = aligned_empty((rows, *with_time(ragged.row_shape, width)), fill.dtype)
     one_each = places.offsets is None and len(ragged) == rows
     if one_each and isinstance(ragged, Framed) and _can_gather(ragged, width, fill):

@@ -1,53 +1,154 @@
-"""Runs an iterator in a background thread that ends when its consumer does."""
+"""Cuts planned steps into tasks, keeps the workers busy, and hands out results in step order."""
 
-import queue
-import threading
-import weakref
-from collections.abc import Generator, Iterator
-from typing import Any, TypeVar
+import collections
+import itertools
+import math
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any
 
-from jaxbatch.cancellation import CancellableThread
+from jaxbatch import arguments
+from jaxbatch.errors import warn
+from jaxbatch.plan.shapes import BatchShape
+from jaxbatch.plan.slots import Steps
+from jaxbatch.read.processes import Processes
+from jaxbatch.read.reader import Read, Reader, merged
+from jaxbatch.read.threads import Threads
+from jaxbatch.sources.description import Description
 
-T = TypeVar("T")
+MAX_WORKERS = 1024
+_MAX_DEFAULT_WORKERS, _WAITING_WORKERS = 32, 8
 
-# Only a source's own code can outlast a cancellation. Past this wait the thread, a daemon, is
-# left to end when that call returns, so that a stuck read cannot hang Ctrl-C or the exit.
-_JOIN_SECONDS = 3.0
+# Reading and waking a thread each have a fixed cost, which a task of several steps shares. The
+# limits keep such a task small in memory, and quick to deliver or abandon.
+_MAX_TASK_STEPS, _MAX_TASK_BYTES, _MAX_TASK_SECONDS = 128, 2**24, 0.1
+_MAX_BYTES_AHEAD = 2**29
+# A slow step is shared out into tasks of about this long, or shorter ones if the loop is waiting.
+_SHARE_SECONDS, _URGENT_SHARE_SECONDS = 0.04, 0.002
 
 
-def prefetched(items: Iterator[T], depth: int) -> Generator[T, None, None]:
-    """Yields `items`, working up to `depth` ahead. An error is raised in its item's place."""
-    # SimpleQueue, since Ctrl-C cannot leave it locked and a finaliser may use it at any point.
-    permits: queue.SimpleQueue[None] = queue.SimpleQueue()
-    results: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+class Prefetcher:
+    """Runs a loader's reads.
 
-    def work() -> None:
-        try:
-            while permits.get() is None and not thread.cancelled:
-                results.put((next(items), None))
-        except BaseException as error:
-            results.put((None, error))
+    Args:
+        slot_bytes: Gives the memory that reading one slot of a shape takes.
+        prefetch, workers, processes: The loader's arguments.
 
-    def stop() -> None:
-        thread.cancelled = True
-        permits.put(None)
-        if thread.is_alive() and thread is not threading.current_thread():
-            thread.join(_JOIN_SECONDS)
+    Attributes:
+        workers: How many tasks run at once.
+    """
 
-    thread = CancellableThread(target=work, name="jaxbatch-prefetch", daemon=True)
-    # Runs `stop` once: below or, if this generator is still suspended then, at exit.
-    finish = weakref.finalize(thread, stop)
-    try:
-        for _ in range(depth):
-            permits.put(None)
-        thread.start()
-        while True:
-            item, error = results.get()
-            if isinstance(error, StopIteration):
-                return
-            if error is not None:
-                raise error
-            permits.put(None)
-            yield item
-    finally:
-        finish()
+    def __init__(
+        self,
+        reader: Reader,
+        source: Description,
+        slot_bytes: Callable[[BatchShape], float],
+        prefetch: int,
+        workers: int | None,
+        processes: bool,
+    ) -> None:
+        self._reader, self._slot_bytes, self._prefetch = reader, slot_bytes, prefetch
+        self.workers = _count_workers(source, prefetch, workers, processes)
+        self._processes = Processes(reader, self.workers) if processes else None
+        self._tasks_ahead = 2 * self.workers if self.workers > 1 else 0
+        self._task_bytes = min(_MAX_TASK_BYTES, _MAX_BYTES_AHEAD // (2 * self.workers))
+        self._slot_seconds: float | None = None  # as the latest read took
+
+    def reads(self, plans: Iterable[Steps], *, ahead: bool = True) -> Generator[Read, None, None]:
+        """Yields the planned steps in order. Unless `ahead`, none is read until it is due."""
+        depth = self._prefetch * ahead
+        pending: collections.deque[list[Future[Read]]] = collections.deque()
+        tasks = self._tasks(plans, depth > 0, lambda: not pending)
+        run = self._reader.read if self._processes is None else self._processes.read
+
+        def submit(parts: list[Steps]) -> None:
+            pending.append([threads.submit(run, part) for part in parts])
+
+        def top_up() -> None:
+            while depth and (len(pending) < depth or sum(map(len, pending)) < self._tasks_ahead):
+                if (parts := next(tasks, None)) is None:
+                    return
+                submit(parts)
+
+        with Threads(self.workers) as threads:
+            while True:
+                if not pending:
+                    if (parts := next(tasks, None)) is None:
+                        return
+                    if len(parts) == 1 and not depth and self._processes is None:
+                        yield self._timed(run(parts[0]))
+                        continue
+                    submit(parts)
+                    top_up()
+                results = [future.result() for future in pending[0]]
+                read = self._timed(results[0] if len(results) == 1 else merged(results))
+                del results, pending[0]
+                if read.error is None:
+                    top_up()
+                yield read
+
+    def close(self) -> None:
+        """Ends any worker processes."""
+        if self._processes is not None:
+            self._processes.close()
+
+    def _timed(self, read: Read) -> Read:
+        if slots := sum(len(batch.slots.rows) for batch in read.batches):
+            self._slot_seconds = read.seconds / slots
+        return read
+
+    def _tasks(
+        self, plans: Iterable[Steps], several: bool, urgent: Callable[[], bool]
+    ) -> Iterator[list[Steps]]:
+        """Yields the tasks of each read: one with one or more steps, or the shares of one step."""
+        most = 1  # it grows, so that the first batch comes soon
+        for plan in plans:
+            at, counts = 0, [stop - start for start, stop in itertools.pairwise(plan.edges)]
+            sizes = {shape: self._slot_bytes(shape) for shape in set(plan.shapes)}
+            while at < len(counts):
+                slot_seconds = math.inf if self._slot_seconds is None else self._slot_seconds
+                # The last steps are spread over all workers too.
+                stop = at + min(most, -(-(len(counts) - at) // self.workers))
+                slots = itertools.accumulate(counts[at:stop])
+                size = (
+                    n * sizes[s] for n, s in zip(counts[at:stop], plan.shapes[at:], strict=False)
+                )
+                totals = zip(slots, itertools.accumulate(size), strict=True)
+                count = sum(
+                    n * slot_seconds <= _MAX_TASK_SECONDS / min(self.workers, 2)
+                    and total <= self._task_bytes
+                    for n, total in totals
+                )
+                task, shares = plan.part(at, at + max(count, 1)), 1.0
+                if count <= 1:
+                    target = _URGENT_SHARE_SECONDS if urgent() else _SHARE_SECONDS
+                    by_size = counts[at] * sizes[plan.shapes[at]] / self._task_bytes
+                    shares = max(counts[at] * slot_seconds / target, math.ceil(by_size), 1)
+                    shares = min(shares, self.workers, counts[at])
+                yield task.shared_out(int(shares)) if shares >= 2 else [task]
+                at += len(task.shapes)
+                most = min(4 * len(task.shapes), _MAX_TASK_STEPS) if several else 1
+
+
+def usable_cores() -> int:
+    """Returns how many cores this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _count_workers(source: Description, prefetch: int, workers: Any, processes: bool) -> int:
+    cores = min(usable_cores(), _MAX_DEFAULT_WORKERS)
+    if workers is None:
+        if processes:
+            return cores
+        useful = {"memory": 1, "cpu": cores, "latency": max(cores, _WAITING_WORKERS)}
+        return useful[source.bottleneck] if prefetch else 1
+    count = arguments.integer("workers", workers, 1, MAX_WORKERS)
+    if count > 1 and source.takes_turns and not processes:
+        warn(
+            f"workers={count} has no effect, since this {source.kind} is not known to be "
+            "thread-safe and is read one call at a time. If it is, give it thread_safe=True. If "
+            "not, pass processes=True."
+        )
+        return 1
+    return count

@@ -45,6 +45,8 @@ class Description:
             aligned share one array.
         width: Failing that, the width to pad to: one for aligned fields, or one for each field.
         fill: The value that pads a field, where it is not 0.
+        counted_by: For a field of fixed size whose rows end in padding, the field that counts
+            the real values.
         dtypes: Types that fields need, though a few rows might not show it.
         classes: The name of each number in the field `label`.
         names: A name for each row.
@@ -69,6 +71,7 @@ class Description:
     lengths: Mapping[str, Lengths] | None = None
     width: int | Mapping[str, int] | None = None
     fill: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    counted_by: Mapping[str, str] = dataclasses.field(default_factory=dict)
     dtypes: Mapping[str, np.dtype] = dataclasses.field(default_factory=dict)
     classes: Any = None
     names: Sequence[str] | None = None
@@ -106,6 +109,7 @@ def read_members(source: Source) -> Description:
         size,
         lambda key: checked_runs(kind, size, key, runs(key) if callable(runs) else None),
         lambda: str(fingerprint()) if callable(fingerprint) else None,
+        counted_by=member("counted_by") or {},
         classes=member("classes"),
         names=names if hasattr(names, "__len__") and len(names) == size else None,
         faults=member("faults") or {},

@@ -152,11 +152,11 @@ class Mixture(DerivedSource):
         return Runs(values, np.ones(len(values), np.int64))
 
     def _blocks(self, edges: Rows) -> Rows:
-        """Repeats each source's blocks with its rows, and shrinks them for a short last round."""
+        """Keeps each source's blocks for its first round. The plan lays out the repeats."""
         firsts, blocks = Offsets(self._sizes).edges, []
         for first, size, count in zip(firsts, self._sizes, self.counts, strict=False):
-            own = edges[(edges >= first) & (edges <= first + size)] - first
-            blocks += [np.tile(np.diff(own), count // size), np.diff(own * (count % size) // size)]
+            own = edges[(edges >= first) & (edges <= first + size)]
+            blocks += [np.diff(own), [count - size]] if count else []
         counts = np.concatenate(blocks)
         return counts[counts > 0]
 

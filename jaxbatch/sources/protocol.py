@@ -29,6 +29,8 @@ class Source(Protocol):
       touches an array that it has returned. Without it, reads take turns and are copied.
     - `faults` maps each row that is known to be bad to the reason, so that a loader fails early.
     - `names` holds a name for each row, for messages and for a stable split.
+    - `counted_by` maps a field of fixed size whose rows end in padding to the field that counts
+      the real values, for `batch.mask_for` and `mean_std`.
     - `block_rows` says how many rows are stored together, for `BlockShuffle`: one count, or a
       count for each block.
 

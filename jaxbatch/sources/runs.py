@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Int64, Integer, Shaped
+from jaxtyping import Int32, Int64, Integer, Shaped
 
 from jaxbatch.casting import checked_cast, is_numeric
 from jaxbatch.offsets import Offsets, part_of
@@ -57,6 +57,12 @@ class Ranges:
         """Returns the row at each position."""
         run, within = self.offsets.locate(positions)
         return self.starts[run] + within
+
+    def all_rows(self) -> Int32[np.ndarray, " rows"]:
+        """Returns the row at every position."""
+        edges = self.offsets.edges
+        shifts = (self.starts - edges[:-1]).astype(np.int32).repeat(np.diff(edges))
+        return shifts + np.arange(len(self), dtype=np.int32)
 
     def pieces(self, firsts: Rows) -> tuple[Rows, Rows]:
         """Cuts the ranges where parts that begin at the rising rows `firsts` do.

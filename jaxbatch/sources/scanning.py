@@ -29,7 +29,10 @@ class Scan:
 
     def note(self, fields: Fields) -> None:
         """Takes what the latest chunk held."""
-        size = sum(_nbytes(values) for values in fields.values())
+        self.note_bytes(sum(_nbytes(values) for values in fields.values()))
+
+    def note_bytes(self, size: int) -> None:
+        """Takes the size of the latest chunk."""
         fitting = _CHUNK_BYTES * self._count // (size + 1) + 1
         self._count = min(fitting, 16 * self._count, _CHUNK_ROWS)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxbatch import arguments
 from jaxbatch.casting import is_numeric
 from jaxbatch.errors import DataError
 from jaxbatch.sources.access import as_array, check_numeric, spread
@@ -54,6 +55,11 @@ class Sequences(BaseSource):
         if len(set(counts.values())) > 1:
             raise ValueError(f"All fields must have the same number of rows, but have {counts}.")
         host = {name: _objects(columns.pop(name)) for name in counts if _is_text(columns[name])}
+        if not columns:
+            raise TypeError(
+                f"{arguments.listed(host)} holds strings or other objects, and no field holds "
+                "numbers. To tokenise text as it is read, use jb.map_rows."
+            )
         ranks = {name: max(row.ndim for row in rows) for name, rows in columns.items()}
         self.time_axes, self.fill = choose_axes(axis, ranks), fill
         self._ragged = {n: Listed(n, columns.pop(n), axis) for n, axis in self.time_axes.items()}
@@ -71,7 +77,7 @@ class Sequences(BaseSource):
         """Returns the given rows, unpadded."""
         rows = request.rows
         fields: Fields = {name: ragged.take(rows) for name, ragged in self._ragged.items()}
-        return fields if self._fixed is None else fields | self._fixed.read(rows)
+        return fields if self._fixed is None else fields | self._fixed.serve(request)
 
     def runs(self, key: str) -> Runs | None:
         """Returns a field of fixed size without reading the others."""

@@ -23,14 +23,14 @@ def stack(records: Iterable[Record], request: Request, time_axes: Mapping[str, i
     """Copies each record before the next is made, in case both lie in one buffer."""
     rows, columns = request.rows, dict[str, Any]()
     for at, record in enumerate(records):
-        wanted = [name for name in record if request.wants(name)]
-        if at and columns.keys() != set(wanted):
+        arrays = {name: numbers_of(name, value) for name, value in record.items()}
+        wanted = {n: array for n, array in arrays.items() if array is not None or request.wants(n)}
+        if at and columns.keys() != wanted.keys():
             raise DataError(
                 f"Record {rows[at]} has the fields {arguments.listed(wanted)}, but record "
                 f"{rows[0]} has {arguments.listed(columns)}. Give all records the same."
             )
-        for name in wanted:
-            array = numbers_of(name, record[name])
+        for name, array in wanted.items():
             if name not in time_axes:
                 columns[name] = _put(columns.get(name), at, array, record[name], name, request)
             elif array is None:

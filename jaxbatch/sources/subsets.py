@@ -89,9 +89,7 @@ class Subset(DerivedSource):
             fingerprint=lambda: digest(
                 [fingerprint_of(whole), ranges.starts, ranges.offsets.edges]
             ),
-            lengths=map_lengths(
-                lambda all_: all_[ranges.rows(np.arange(len(self)))], whole.lengths
-            ),
+            lengths=map_lengths(lambda all_: all_[ranges.all_rows()], whole.lengths),
             names=None
             if names is None
             else Names(len(self), lambda row: names[self.source_rows(row).item()]),

@@ -16,9 +16,10 @@ from jaxbatch.formats.tensors import from_torch
 from jaxbatch.loader.loader import Loader
 from jaxbatch.ops.channels import channel_axis_of
 from jaxbatch.progress import Progress
+from jaxbatch.sources.protocol import Source
 from jaxbatch.statistics.tallies import Tally, tallies
 
-_ADDED_FIELDS = ("length", "start", "segment_ids", "position_ids")  # by the loader
+_ADDED_FIELDS = ("start", "segment_ids", "position_ids")  # by the loader
 
 
 def mean_std(
@@ -48,7 +49,7 @@ def mean_std(
     ddof = arguments.integer("ddof", ddof, 0)
     if isinstance(batches, Batch | Mapping) or hasattr(batches, "ndim"):
         batches = [batches]
-    elif isinstance(batches, str | bytes) or not (
+    elif isinstance(batches, str | bytes | Source) or not (
         hasattr(batches, "__iter__") or hasattr(batches, "__getitem__")
     ):
         raise TypeError(
@@ -60,9 +61,9 @@ def mean_std(
     with contextlib.ExitStack() as stack:
         steps = None
         if isinstance(batches, Loader):
-            steps = len(batches)
-            epoch = batches._stream((0, steps), advance=False)
-            batches = stack.enter_context(contextlib.closing(epoch))
+            epoch = batches.first_epoch(batches.pipeline.timeline)
+            steps = len(stack.enter_context(contextlib.closing(epoch)))
+            batches = (batch for _, batch in epoch)
         progress = stack.enter_context(Progress(batches, desc="mean_std", total=steps))
         for number, batch in enumerate(progress):
             if steps is not None and not isinstance(batch, Batch):
@@ -104,9 +105,10 @@ def _include(total: Tally | None, number: int, x: Any, mask: Any, axis: int | No
 def _read(batch: Any, field: Any, channel_axis: int | None) -> tuple[Any, Any, int | None]:
     """Returns the values, their mask if they have one, and their channel axis."""
     if isinstance(batch, Batch | Mapping):
-        padded = isinstance(batch, Batch) and batch._timing is not None
-        passed_over = _ADDED_FIELDS if padded and field is None else ()
-        field = _name([name for name in batch if name not in passed_over], field)
+        passed_over = []
+        if isinstance(batch, Batch) and batch.padding is not None and field is None:
+            passed_over = [*_ADDED_FIELDS, *(batch.padding.length_field(n) for n in batch.fields)]
+        field = _name([name for name in batch.keys() if name not in passed_over], field)  # noqa: SIM118
     x = from_torch(_part(batch, field))
     if np.ma.is_masked(x):
         raise TypeError("A batch is a masked array. Use jb.moments, and give it the mask.")

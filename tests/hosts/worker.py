@@ -61,7 +61,7 @@ def pieces(array):
 
 @jax.jit
 def members(batch):
-    extra = {"mask": batch.mask} if "length" in batch and batch._timing else {}
+    extra = {"mask": batch.mask} if "length" in batch and batch.padding else {}
     keys = jax.random.key_data(batch.rngs)
     return {**batch, **extra, "index": batch.index, "valid": batch.valid, "keys": keys}
 

@@ -52,7 +52,7 @@ def test_rows_are_as_full_as_a_plain_best_fit_makes_them():
     for _ in range(60):
         width = int(rng.integers(1, 40))
         lengths = rng.choice(rng.integers(1, width + 1, 6), rng.integers(1, 80))
-        packed = jb.Loader(numbered(lengths), 1, pack=width)._pipeline.schedule
+        packed = jb.Loader(numbered(lengths), 1, pack=width).pipeline.timeline.schedules[0].grouping
         rows = packed.plan(0, 99, np.arange(1)).tags[:, 0, :-2]
         rooms = width - np.where(rows >= 0, lengths[rows], 0).sum(axis=1)
         assert sorted(rooms) == sorted(slow_best_fit(lengths, width))

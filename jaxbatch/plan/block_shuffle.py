@@ -1,0 +1,92 @@
+"""A shuffle that reads only a window of the data at a time."""
+
+import dataclasses
+
+import numpy as np
+from jaxtyping import Int64
+
+from jaxbatch import arguments
+from jaxbatch.offsets import Offsets
+from jaxbatch.permutation import MAX_SIZE, Use, fold, make_key, permute
+from jaxbatch.plan.orders import Order
+from jaxbatch.sources.description import Description
+from jaxbatch.sources.protocol import Rows
+from jaxbatch.sources.runs import Ranges
+
+_DEFAULT_BLOCK_ROWS, _MAX_BLOCKS = 256, 2**24
+_WINDOW_BYTES, _MIN_WINDOW = 2**28, 8
+
+Edges = Int64[np.ndarray, " blocks+1"]  # each block's first row, and then the size
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockShuffle:
+    """An order for data that outgrows the cache: it shuffles blocks, then rows within windows.
+
+    Every row comes once an epoch, and a block is needed only during its window.
+
+    Args:
+        block: The neighbouring rows in a block. By default the blocks are those that the data is
+            stored in, such as HDF5 chunks or Parquet row groups, or else 256 rows.
+        window: The blocks whose rows are shuffled together. By default about 256 MiB of rows, and
+            at least 8 blocks.
+
+    >>> loader = jb.Loader({"x": np.arange(12)}, 4, order=BlockShuffle(block=2, window=2))
+    >>> len(set((loader[0]["x"] // 2).tolist()))
+    2
+    """
+
+    block: int | None = None
+    window: int | None = None
+
+    def edges(self, source: Description) -> Edges:
+        """Returns the blocks of a source."""
+        block: int | Rows | None = source.block_rows if self.block is None else self.block
+        if not isinstance(block, np.ndarray):
+            block = arguments.integer("block", _DEFAULT_BLOCK_ROWS if block is None else block, 1)
+            if source.size // block > _MAX_BLOCKS:
+                raise ValueError(
+                    f"Blocks of {block:,} rows make more than the limit of {_MAX_BLOCKS:,} blocks. "
+                    f"Use block={-(-source.size // _MAX_BLOCKS)} or more."
+                )
+        edges = dataclasses.replace(source, block_rows=block).block_edges()
+        assert edges is not None
+        if source.shares is None:
+            return edges
+        ends = np.add(source.shares.firsts[:-1], source.shares.sizes).clip(max=source.size)
+        return np.unique([*edges, *source.shares.firsts, *ends])  # no block spans two sources
+
+    def window_for(self, edges: Edges, row_bytes: float) -> int:
+        """Returns the blocks in a window."""
+        if self.window is not None:
+            return arguments.integer("window", self.window, 1, MAX_SIZE)
+        block_bytes = max(row_bytes * int(edges[-1]) / (len(edges) - 1), 1)
+        return max(int(_WINDOW_BYTES / block_bytes), _MIN_WINDOW)
+
+
+class BlockOrder(Order):
+    """`BlockShuffle`, bound to some blocks. It holds a table with an entry for each block."""
+
+    def __init__(self, edges: Edges, window: int, seed: int, name: str = "") -> None:
+        self.edges, self.window, self.size, self.name = edges, window, int(edges[-1]), name
+        self._seed = seed
+        self._latest: tuple[int, Ranges, Offsets] | None = None
+
+    def rows(self, epoch: int, positions: Rows) -> Rows:
+        blocks, windows = self._layout(epoch)
+        window, places = windows.locate(positions)
+        keys = fold(make_key(self._seed, Use.ORDER, epoch), window)
+        firsts = windows.edges[window]
+        return blocks.rows(firsts + permute(places, windows.edges[window + 1] - firsts, keys))
+
+    def _layout(self, epoch: int) -> tuple[Ranges, Offsets]:
+        latest = self._latest  # read once, since another thread may replace it
+        if latest is None or latest[0] != epoch:
+            count = len(self.edges) - 1
+            order = permute(np.arange(count), count, make_key(self._seed, Use.BLOCKS, epoch))
+            blocks = Ranges(self.edges[order], self.edges[order + 1] - self.edges[order])
+            # Windows of nearly equal size, since a small last one would hardly be shuffled.
+            windows = -(-count // self.window)
+            cuts = blocks.offsets.edges[np.arange(windows + 1) * count // windows]
+            self._latest = latest = epoch, blocks, Offsets(np.diff(cuts))
+        return latest[1:]

@@ -1,0 +1,75 @@
+"""What a plan is made of."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from jaxtyping import Bool, Int32, UInt32
+
+from jaxbatch.plan.shapes import BatchShape
+
+
+class Slots(NamedTuple):
+    """Places in batches. Each holds one of the source's rows, or several if it is packed.
+
+    Attributes:
+        rows: The source's rows, with -1 for none.
+        keys: Each one's random bits. The first in a slot are also the slot's.
+    """
+
+    rows: Int32[np.ndarray, "slots segments"]
+    keys: UInt32[np.ndarray, "slots segments 2"]
+
+    @classmethod
+    def empty(cls, count: int, segments: int) -> Self:
+        """Returns filler."""
+        return cls(
+            np.full((count, segments), -1, np.int32), np.zeros((count, segments, 2), np.uint32)
+        )
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """Returns the slots of all parts, in order."""
+        return cls(np.concatenate([p.rows for p in parts]), np.concatenate([p.keys for p in parts]))
+
+    def without(self, lost: Bool[np.ndarray, "slots ..."]) -> Self:
+        """Empties these slots or segments. A slot that is left with no row loses its key too."""
+        rows = np.where(lost.reshape(len(lost), -1), -1, self.rows)
+        return type(self)(rows, self.keys * (rows >= 0).any(axis=1)[:, None, None])
+
+    def take(self, places: Any) -> Self:
+        """Returns the slots that a slice or an array chooses."""
+        return type(self)(self.rows[places], self.keys[places])
+
+
+class Steps(NamedTuple):
+    """Consecutive steps, or some slots of one. This is the task that a worker is given.
+
+    Attributes:
+        first: The number of the first step.
+        shapes: Each step's shape.
+        slots: The slots of one step after another's. They are only those that this host holds.
+        edges: Where each step's slots begin, and then their count.
+    """
+
+    first: int
+    shapes: list[BatchShape]
+    slots: Slots
+    edges: list[int]
+
+    def part(self, start: int, stop: int) -> "Steps":
+        """Returns the steps from place `start` up to `stop`."""
+        edges = self.edges[start : stop + 1]
+        slots = self.slots.take(slice(edges[0], edges[-1]))
+        return Steps(
+            self.first + start, self.shapes[start:stop], slots, [e - edges[0] for e in edges]
+        )
+
+    def shared_out(self, count: int) -> list["Steps"]:
+        """Cuts the slots of a single step into `count` tasks."""
+        cuts = [self.edges[-1] * at // count for at in range(count + 1)]
+        return [
+            self._replace(slots=self.slots.take(slice(start, stop)), edges=[0, stop - start])
+            for start, stop in itertools.pairwise(cuts)
+        ]
