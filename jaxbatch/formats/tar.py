@@ -50,8 +50,13 @@ def index_of(file: StoredFile, cache: Cache) -> Index:
     return Index([(name, {e: Member(*m) for e, m in s.items()}) for name, s in samples], gzipped)
 
 
-def read_members(wanted: Sequence[tuple[StoredFile, bool, int, int]], cache: Cache) -> list[bytes]:
-    """Reads members, each given by its shard, whether that is gzipped, its offset and its size."""
+def read_members(
+    wanted: Sequence[tuple[StoredFile, bool, int, int]], cache: Cache, large: bool
+) -> list[bytes]:
+    """Reads members, each given by its shard, whether that is gzipped, its offset and its size.
+
+    If the samples are `large`, each is worth a request. Others are fetched with their neighbours.
+    """
     edges = list(itertools.accumulate((size for *_, size in wanted), initial=0))
     buffer = np.empty(edges[-1], np.uint8).data
     by_shard = collections.defaultdict(list)
@@ -63,7 +68,7 @@ def read_members(wanted: Sequence[tuple[StoredFile, bool, int, int]], cache: Cac
             cache.read_into(_inflated_key(file), partial(_inflate, file), buffer, spans)
         else:
             plain.append(Read(file, buffer, spans))
-    read_all(plain, cache)
+    read_all(plain, cache, single=large)
     return [bytes(buffer[start:stop]) for start, stop in itertools.pairwise(edges)]
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import threading
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int32, Int64, UInt8
@@ -71,6 +71,7 @@ class FileBlocks(BaseSource):
     """
 
     split_by = "file"
+    counted_by: ClassVar = {"block": "length"}
 
     def __init__(
         self,

@@ -27,6 +27,7 @@ from jaxbatch.storage.stored_file import StoredFile
 from jaxbatch.voting import Vote, vote
 
 _SHARDS_AT_ONCE = 8
+_LARGE_BYTES = 2**14
 _BLOCK_BYTES = 2**22  # how much of a shard `BlockShuffle` keeps together
 
 
@@ -90,6 +91,7 @@ class Tars(BaseSource):
                 self._settle_labels([about for t in tables for about in t.about[extension]])
             elif tar.kind_of(extension) == "npy":
                 self._settle_arrays(extension, [a for t in tables for a in t.about[extension]])
+        self._row_bytes = sum(int(p[:, 1].sum()) for p in self._places.values()) // len(self)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -108,7 +110,8 @@ class Tars(BaseSource):
             )
             if offset >= 0
         }
-        found = dict(zip(wanted, tar.read_members([*wanted.values()], self._cache), strict=True))
+        data = tar.read_members([*wanted.values()], self._cache, self._row_bytes >= _LARGE_BYTES)
+        found = dict(zip(wanted, data, strict=True))
         fields: Fields = {}
         for extension in extensions:
             members = [found.get((extension, at)) for at in range(len(rows))]
@@ -118,8 +121,7 @@ class Tars(BaseSource):
         return fields | {"name": np.array([self.names[row] for row in rows], object)}
 
     def describe(self) -> Description:
-        row_bytes = sum(int(places[:, 1].sum()) for places in self._places.values()) // len(self)
-        blocks: int | np.ndarray = max(_BLOCK_BYTES // (row_bytes + 1024), 1)
+        blocks: int | np.ndarray = max(_BLOCK_BYTES // (self._row_bytes + 1024), 1)
         if any(self._gzipped):
             counts = np.diff(self._offsets.edges)
             blocks = counts[counts > 0]

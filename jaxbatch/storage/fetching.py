@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jaxbatch.storage.cache import Cache, Key
+from jaxbatch.storage.cache_folder import Part
 from jaxbatch.storage.local import past_the_end
 from jaxbatch.storage.parallel import MOST_AT_ONCE, at_once
 from jaxbatch.storage.remote import Store
@@ -28,66 +29,81 @@ class Object(NamedTuple):
     key: str
     only_whole: bool  # whether its server ignores ranges
 
-    @property
-    def block_bytes(self) -> int:
-        """How much of it the cache keeps in an entry."""
-        return max(self.stamp.size, 1) if self.only_whole else BLOCK_BYTES
-
-    def block(self, number: int) -> "Range":
-        """Returns the range of one entry."""
-        start = number * self.block_bytes
-        return self, start, min(start + self.block_bytes, self.stamp.size)
-
     def __repr__(self) -> str:
         return f"Object({self.path!r})"
 
 
-Range = tuple[Object, int, int]  # with a start and a stop
+class Range(NamedTuple):
+    """Some of an object's bytes."""
+
+    source: Object
+    start: int
+    stop: int
+
+    @property
+    def key(self) -> Key:
+        """What the cache keeps them under."""
+        return self.source.key, self.start, self.stop
 
 
 def read(
     reads: Sequence[tuple[Object, memoryview, Sequence[Span]]], cache: Cache | None, single: bool
 ) -> None:
-    """Fills the spans of each buffer: with whole blocks through `cache`, or else exactly."""
-    objects = {source.key: source for source, _, _ in reads}
-    wanted: dict[tuple[str, int], list[tuple[int, memoryview]]] = collections.defaultdict(list)
+    """Fills the spans of each buffer.
+
+    With a cache, whole blocks are fetched, since other rows will want the rest. If each span
+    serves a `single` row, or there is no cache, only the spans are.
+    """
+    wanted = _by_block(reads)
+    if cache is not None:
+        wanted = {at: parts for at, parts in wanted.items() if not cache.copy_parts(at.key, parts)}
+    if cache is None or single:
+        wanted = _exact(wanted, keep_whole=cache is not None)
+    by_key = {at.key: at for at in wanted}
+    keys = sorted(by_key)
+
+    def load(missing: Sequence[Key]) -> list[bytes]:
+        return _fetch([by_key[key] for key in missing])
+
+    for part in _rounds([by_key[key].stop - by_key[key].start for key in keys]):
+        some = keys[part]
+        found = cache.get_many(some, load, costly=True, single=single) if cache else load(some)
+        for key, data in zip(some, found, strict=True):
+            for offset, room in wanted[by_key[key]]:
+                room[:] = memoryview(data)[offset : offset + len(room)]
+
+
+def _by_block(
+    reads: Sequence[tuple[Object, memoryview, Sequence[Span]]],
+) -> dict[Range, list[Part]]:
+    """Cuts the spans where blocks begin."""
+    wanted = collections.defaultdict(list)
     for source, buffer, spans in reads:
+        size = source.stamp.size
+        step = size if source.only_whole else BLOCK_BYTES
         for offset, place, stop in spans:
-            if place < stop and not 0 <= offset <= source.stamp.size - (stop - place):
-                raise past_the_end(source.path, source.stamp.size)
+            if place < stop and not 0 <= offset <= size - (stop - place):
+                raise past_the_end(source.path, size)
             while place < stop:
-                block, within = divmod(offset, source.block_bytes)
-                count = min(stop - place, source.block_bytes - within)
-                wanted[source.key, block].append((within, buffer[place : place + count]))
+                within = offset % step
+                block = Range(source, offset - within, min(offset - within + step, size))
+                count = min(stop - place, step - within)
+                wanted[block].append((within, buffer[place : place + count]))
                 offset, place = offset + count, place + count
+    return wanted
 
-    def load(keys: Sequence[Key]) -> list[bytes]:
-        return _fetch([objects[str(key[0])].block(int(key[1])) for key in keys])
 
-    if cache is None:
-        pieces = [
-            (
-                (objects[key], start := objects[key].block(block)[1] + within, start + len(room)),
-                room,
-            )
-            for (key, block), rooms in wanted.items()
-            for within, room in rooms
-        ]
-        for part in _rounds([len(room) for _, room in pieces]):
-            fetched = _fetch([where for where, _ in pieces[part]])
-            for (_, room), data in zip(pieces[part], fetched, strict=True):
-                room[:] = data
-        return
-    # The size of a block is in its key, since a server may ignore ranges on one day only.
-    parts: dict[Key, list[tuple[int, memoryview]]] = {
-        (key, block, objects[key].block_bytes): wanted[key, block] for key, block in sorted(wanted)
-    }
-    missing = [key for key, rooms in parts.items() if not cache.copy_parts(key, rooms)]
-    for part in _rounds([int(key[2]) for key in missing]):
-        blocks = cache.get_many(missing[part], load, costly=True, single=single)
-        for key, data in zip(missing[part], blocks, strict=True):
-            for within, room in parts[key]:
-                room[:] = memoryview(data)[within : within + len(room)]
+def _exact(blocks: dict[Range, list[Part]], keep_whole: bool) -> dict[Range, list[Part]]:
+    """Gives each part a range of its own. What comes only whole may as well be kept whole."""
+    wanted = collections.defaultdict(list)
+    for block, parts in blocks.items():
+        if keep_whole and block.source.only_whole:
+            wanted[block] = parts
+            continue
+        for offset, room in parts:
+            start = block.start + offset
+            wanted[Range(block.source, start, start + len(room))].append((0, room))
+    return wanted
 
 
 def _rounds(sizes: Sequence[int]) -> Iterator[slice]:
@@ -103,23 +119,23 @@ def _fetch(ranges: Sequence[Range]) -> list[bytes]:
     """Returns the bytes of each range, once its object is known not to have changed."""
     requests: list[Range] = []
     request_of = {}
-    for place in sorted(range(len(ranges)), key=lambda at: (ranges[at][0].key, ranges[at][1])):
+    for place in sorted(range(len(ranges)), key=lambda at: ranges[at].key):
         source, start, stop = ranges[place]
-        if requests and requests[-1][0].key == source.key:
+        if requests and requests[-1].source.key == source.key:
             _, first, end = requests[-1]
             near = start <= end + _GAP_BYTES and stop - first <= _REQUEST_BYTES
             if near or source.only_whole:
                 start, stop = first, max(stop, end)
                 requests.pop()
         request_of[place] = len(requests)
-        requests.append((source, start, stop))
+        requests.append(Range(source, start, stop))
     replies = at_once(_request, requests)
     # A web server's reply names its version. Other stores have to be asked.
     unchecked = {source.key: source for source, _, _ in requests if not source.store.is_http}
     at_once(lambda o: o.store.check(o.location, o.path, o.stamp), unchecked.values())
     found = []
     for place, (_, start, stop) in enumerate(ranges):
-        first = requests[request_of[place]][1]
+        first = requests[request_of[place]].start
         found.append(replies[request_of[place]][start - first : stop - first])
     return found
 

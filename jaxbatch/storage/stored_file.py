@@ -105,7 +105,7 @@ class Read(NamedTuple):
 def read_all(reads: Iterable[Read], cache: Cache | None = None, *, single: bool = False) -> None:
     """Does many reads, and waits for a cold disk or a remote store for all of them at once.
 
-    `single` tells the cache that what is read serves only one row.
+    `single` says that each span serves only one row, so that no more than that is fetched.
     """
     check_cancelled()
     cold, remote = [], []

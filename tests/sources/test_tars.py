@@ -82,15 +82,16 @@ def test_a_folder_packed_by_tar_in_any_order(tmp_path):
     assert fields == {"name": ["a", "b"], "label": [0, 1], "jpg": [b"A"] * 2, "json": [None, b"{}"]}
 
 
-def test_the_index_is_made_once_and_a_read_fetches_only_its_blocks(web, monkeypatch):
+def test_the_index_is_made_once_and_a_read_fetches_only_its_sample(web):
     samples = write_shards(web.folder, size=600_000)
     jb.Tars(f"{web.url}/*.tar")
     for entry in web.folder.parent.glob("cache/*/*"):
-        if entry.stat().st_size > 20_000:  # all but the indexes
+        if not entry.read_bytes().startswith(b'[[["v1.0/'):  # all but the indexes
             entry.unlink()
     web.sent = 0
     assert jb.Tars(f"{web.url}/*.tar")[8]["jpg"] == samples[8]["jpg"]
-    assert 600_000 < web.sent < 1_100_000
+    assert jb.Tars(f"{web.url}/*.tar")[8]["jpg"] == samples[8]["jpg"]
+    assert 600_000 < web.sent < 620_000
 
 
 def test_a_rewritten_shard_is_an_error_and_then_indexed_again(tmp_path):
