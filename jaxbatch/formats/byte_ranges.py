@@ -40,7 +40,9 @@ class ByteRanges(NamedTuple):
         ([0, 1], [(7, 0, 3), (0, 3, 5)])
         """
         stops = self.offsets + self.sizes
-        firsts = self.offsets // block_bytes
+        firsts, within = np.divmod(self.offsets, block_bytes)
+        if (within + self.sizes <= block_bytes).all():
+            return firsts, self._replace(offsets=within)
         counts = (stops - 1) // block_bytes - firsts + 1
         owners = np.arange(len(counts)).repeat(counts)
         blocks = (firsts - (np.cumsum(counts) - counts))[owners] + np.arange(len(owners))

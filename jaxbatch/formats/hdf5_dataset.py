@@ -89,8 +89,9 @@ class Hdf5Array(RawArray):
             with self._dataset(cache) as dataset:
                 fill_by_slices(dataset, starts, counts, out)
         elif not chunks.filters and chunks.shape[1:] == self.shape[1:]:
-            with unchanged(self.files[:-1]):  # The read checks the file that holds the bytes.
-                reading.pending.append(self._plain_read(chunks, ranges, out))
+            for link in self.files[:-1]:  # The read checks the file that holds the bytes.
+                link.check()
+            reading.pending.append(self._plain_read(chunks, ranges, out))
         else:  # Each row has chunks of its own.
             with unchanged(self.files[:-1]):
                 places = np.cumsum(counts) - counts

@@ -5,6 +5,8 @@ import dataclasses
 import h5py
 import numpy as np
 
+from jaxbatch.casting import checked_cast
+
 _PLACEHOLDER = b"This is a netCDF dimension but not a netCDF variable"
 _RENAMED = "_nc4_non_coord_"  # goes before the name of a variable that a dimension has too
 # What an unwritten value holds. Bytes have none here, since every value of theirs is in use.
@@ -75,10 +77,9 @@ def unpacking(dataset: h5py.Dataset) -> Unpack | None:
     dtype = np.dtype(f"u{stored.itemsize}") if unsigned else stored
 
     def typed(values: np.ndarray) -> np.ndarray:
-        """Like netCDF4, this ignores a number that the stored type cannot hold."""
-        with np.errstate(over="ignore", invalid="ignore"):
-            cast = values.astype(stored)
-        return cast[cast == values].astype(dtype)
+        """A float may round. Like netCDF4, this ignores a number that an integer cannot hold."""
+        cast, lost = checked_cast(values, stored)
+        return (cast if lost is None else cast[~lost]).astype(dtype)
 
     missing = np.concatenate([typed(fill), typed(_numbers(attrs, "missing_value"))])
     low, high = (_first(typed(_numbers(attrs, name))) for name in ("valid_min", "valid_max"))

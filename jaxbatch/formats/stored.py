@@ -66,10 +66,12 @@ class RawArray(abc.ABC):
     Attributes:
         nbytes: The memory that loading it takes, or `None` if it is never to be loaded.
         block_rows: The rows that are stored together, if reading one costs as much as all.
+        in_memory: All its values, if they need no reading and no checks.
     """
 
     block_rows: int | None = None
     is_remote = False
+    in_memory: np.ndarray | None = None
 
     def __init__(self, path: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self.path, self.shape, self.dtype = path, shape, dtype

@@ -20,6 +20,7 @@ class Column:
 
     Attributes:
         item_dtype: The type of each row's values, if its rows are arrays of different lengths.
+        in_memory: The user's own array, if a read is just a gather from it.
         nbytes: The memory that loading it takes, or `None` if it is never to be loaded.
     """
 
@@ -37,6 +38,7 @@ class Column:
         self.dtype = _common([part.dtype for part in self.parts])
         items = [part.item_dtype for part in self.parts if part.item_dtype is not None]
         self.item_dtype = _common(items) if items else None
+        self.in_memory = None if first.steps else first.raw.in_memory
         self.nbytes: int | None = None
         if first.raw.nbytes is not None:
             stored = sum(part.raw.nbytes or 0 for part in self.parts)

@@ -30,6 +30,7 @@ _SUFFIXES = (".npy", ".npz", ".h5", ".hdf5", ".nc", ".mat")
 # A field's fingerprint covers this many windows of rows, which is all of it up to 64 MiB.
 _WINDOWS, _WINDOW_BYTES = 64, 2**20
 _SAMPLED_ROWS = 256  # or else this many rows, if they have no fixed size
+_PIECE_BYTES = 2**24
 
 
 class Arrays(BaseSource):
@@ -121,17 +122,33 @@ class Arrays(BaseSource):
         check_key_shape(key, (None,) if key in self.time_axes else column.shape[1:])
         check_plannable(len(self))
         rows = np.arange(len(self))
-        return column_runs(key, column.check_present(rows, self._take([key], rows)[key]))
+        return column_runs(key, column.check_present(rows, self._take_many(key, rows)))
 
     def fingerprint(self) -> str:
         """Depends on names, shapes and values, and not on where or how they are stored."""
         return digest(part for name in sorted(self._columns) for part in self._sample(name))
 
     def _take(self, names: Sequence[str], rows: Rows) -> dict[str, np.ndarray]:
-        loaded = self._loaded()
-        others = {name: self._columns[name] for name in names if name not in loaded}
-        read = read_columns(others, rows, self._cache) if others else {}
-        return {name: read[name] if name in read else gather(loaded[name], rows) for name in names}
+        loaded, fields, others = self._loaded(), {}, {}
+        for name in names:
+            column = self._columns[name]
+            array = loaded.get(name, column.in_memory)
+            if array is None:
+                others[name] = column
+            else:
+                fields[name] = gather(array, rows)
+        if not others:
+            return fields
+        fields |= read_columns(others, rows, self._cache)
+        return {name: fields[name] for name in names}
+
+    def _take_many(self, name: str, rows: Rows) -> np.ndarray:
+        """Reads in pieces, since a column of a table comes with all the others."""
+        stored = len(rows) * self._columns[name].parts[0].raw.row_bytes
+        pieces = np.array_split(rows, min(stored // _PIECE_BYTES + 1, len(rows)))
+        values = [self._take([name], piece)[name].copy() for piece in pieces]
+        masked = any(map(np.ma.is_masked, values))
+        return np.ma.concatenate(values) if masked else np.concatenate(values)
 
     @functools.cached_property
     def _load_plan(self) -> dict[str, int]:
@@ -148,11 +165,12 @@ class Arrays(BaseSource):
         return plan
 
     def _loaded(self) -> dict[str, np.ndarray]:
-        def load() -> dict[str, np.ndarray]:
-            return load_columns({name: self._columns[name] for name in plan}, self._cache)
+        if not (plan := self._load_plan):
+            return {}
+        return self._cache.whole("arrays", sum(plan.values()), self._load) or {}
 
-        plan = self._load_plan
-        return (plan and self._cache.whole("arrays", sum(plan.values()), load)) or {}
+    def _load(self) -> dict[str, np.ndarray]:
+        return load_columns({name: self._columns[name] for name in self._load_plan}, self._cache)
 
     def _scan_lengths(self, name: str) -> Iterator[np.ndarray]:
         """HDF5 tells a row's length only by reading the row."""
@@ -171,7 +189,7 @@ class Arrays(BaseSource):
         row_bytes = math.prod(column.shape[1:]) * column.dtype.itemsize
         size = min(-(-_WINDOW_BYTES // max(row_bytes, 1)), len(self))
         for start in spread(len(self) - size + 1, min(_WINDOWS, -(-len(self) // size))):
-            yield np.asarray(self._take([name], np.arange(start, start + size))[name])
+            yield np.asarray(self._take_many(name, np.arange(start, start + size)))
 
 
 def _text_of(value: object) -> str:

@@ -44,7 +44,8 @@ def given_fields(name: str, value: Any) -> dict[str, StoredArray]:
 class _InMemory(RawArray):
     def __init__(self, array: np.ndarray) -> None:
         super().__init__("", array.shape, array.dtype)
-        self.array, self.nbytes = array, None
+        self.array = self.in_memory = array
+        self.nbytes = None
 
     def take(self, rows: Counts, reading: Reading) -> np.ndarray:
         return gather(self.array, rows)
@@ -83,6 +84,7 @@ class _Mapped(_InMemory):
     def __init__(self, array: np.ndarray, file: StoredFile, offset: int, writable: bool) -> None:
         super().__init__(array)
         self._file, self._offset, self._writable = file, offset, writable
+        self.in_memory = None
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         if not os.path.exists(self._file.path):

@@ -70,6 +70,12 @@ def test_a_missing_netcdf_integer_is_a_bad_row(netcdf, tmp_path, cache_bytes):
     assert source.fingerprint() == jb.Arrays(tmp_path / "a.nc", cache_bytes=1).fingerprint()
 
 
+def test_a_missing_value_given_in_double_precision(tmp_path):
+    with h5py.File(save_hdf5(tmp_path / "a.h5", x=np.float32([1, 1e20])), "a") as file:
+        file["x"].attrs["_FillValue"] = 1e20
+    np.testing.assert_equal(jb.Arrays(tmp_path / "a.h5").read([0, 1])["x"], [1, np.nan])
+
+
 def test_an_images_zoom_is_not_taken_for_packing(tmp_path):
     with h5py.File(save_hdf5(tmp_path / "a.h5", x=[3], y=[3]), "a") as file:
         file["x"].attrs["scale_factor"], file["y"].attrs["scale_factor"] = 4, 0.5
