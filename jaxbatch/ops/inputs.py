@@ -7,6 +7,8 @@ from jaxtyping import Array, ArrayLike, Int, Shaped
 
 from jaxbatch.casting import checked_cast
 
+INT32_RANGE = (-(2**31), 2**31 - 1)
+
 
 def as_numbers(x: Shaped[ArrayLike, "*shape"]) -> Shaped[Array, "*shape"]:
     """Like `jnp.asarray`, but 64-bit integers on the host become `float32` rather than wrap."""

@@ -9,31 +9,30 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Int, Integer, Shaped
 
 from jaxbatch import arguments
-from jaxbatch.ops.inputs import as_integers, as_numbers
+from jaxbatch.ops.inputs import INT32_RANGE, as_integers, as_numbers
 from jaxbatch.ops.segments import per_position
-
-_INT32 = (-(2**31), 2**31 - 1)
+from jaxbatch.ops.token_fields import columns, ids_field, real_tokens, token_field
 
 
 def mlm_inputs(batch: Any, *, ignore_index: int = -100) -> dict[str, Shaped[Array, "batch time"]]:
-    """Expands a `Batch` from `TokenShards`, or from any variable-length source of `input_ids`.
+    """Expands a `Batch` from `TokenShards`, or from any source of `input_ids`.
 
     Returns:
         `input_ids`, `token_type_ids` and `labels` as `int32`, and `attention_mask` as `bool`. A
-        packed batch also gives `segment_ids` and `position_ids`. All are 0 on padding, but for
-        `labels`, which is `ignore_index` wherever there is nothing to predict. The ids keep the
-        source's `fill`, if it has one.
+        batch that is packed, or padded on the left, also gives `segment_ids` and `position_ids`.
+        All are 0 on padding, but for `labels`, which is `ignore_index` wherever there is nothing
+        to predict. The ids keep the source's `fill`, if it has one.
 
     >>> inputs = mlm_inputs(jb.Loader(jb.TokenShards("tokens.h5"), 8, buckets=[32])[0])
     >>> {name: array.shape for name, array in inputs.items()}  # doctest: +NORMALIZE_WHITESPACE
     {'attention_mask': (8, 32), 'input_ids': (8, 32), 'labels': (8, 32), 'token_type_ids': (8, 32)}
     """
-    if not ("input_ids" in batch and getattr(batch, "padding", None)):
+    if ids_field(batch) is None:
         raise TypeError(
-            f"mlm_inputs takes a Batch of a variable-length source with the field 'input_ids', "
-            f"such as jb.TokenShards, but it got {batch!r:.200}."
+            "mlm_inputs takes a Batch with the field 'input_ids', which holds a list of ids for "
+            f"each row, as jb.TokenShards does, but it got {batch!r:.200}."
         )
-    return _mlm_inputs(batch, arguments.integer("ignore_index", ignore_index, *_INT32))
+    return _mlm_inputs(batch, arguments.integer("ignore_index", ignore_index, *INT32_RANGE))
 
 
 def mask_tokens(
@@ -75,42 +74,44 @@ def mask_tokens(
         )
     if not isinstance(rate, jax.Array) and not 0 <= rate <= 1:
         raise ValueError(f"rate must be a share from 0 to 1, but it is {rate!r}.")
-    vocab_size = arguments.integer("vocab_size", vocab_size, 1, _INT32[1])
-    mask_id = arguments.integer("mask_id", mask_id, 0, _INT32[1])
-    ignore_index = arguments.integer("ignore_index", ignore_index, *_INT32)
+    vocab_size = arguments.integer("vocab_size", vocab_size, 1, INT32_RANGE[1])
+    mask_id = arguments.integer("mask_id", mask_id, 0, INT32_RANGE[1])
+    ignore_index = arguments.integer("ignore_index", ignore_index, *INT32_RANGE)
     return _mask_tokens(key, ids, maskable, rate, mask_id, vocab_size, ignore_index)
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _mlm_inputs(batch: Any, ignore_index: int) -> dict[str, Array]:
-    def by_token(name: str) -> bool:
-        return name in batch and dict(batch.padding.axes).get(name, 0) is not None
+    ids, real = as_integers("input_ids", batch["input_ids"]), real_tokens(batch, "input_ids")
+    field = functools.partial(token_field, batch, ids="input_ids")
+    packed, left = (batch.padding.packed, batch.padding.left) if batch.padding else (False, False)
+    segments, positions = 1, columns(ids)
+    if packed:
+        segments, positions = batch["segment_ids"], batch["position_ids"]
+    elif left and "input_ids" in dict(batch.padding.widths):
+        positions += batch[batch.padding.length_field("input_ids")][..., None] - ids.shape[-1]
 
-    mask, ids, packed = batch.mask, as_integers("ids", batch["input_ids"]), batch.padding.packed
-    if by_token("attention_mask"):  # the records came padded
-        mask &= batch["attention_mask"] != 0
-    inputs = {name: batch[name] for name in ("segment_ids", "position_ids") if packed}
-    types, labels = jnp.zeros_like(ids), jnp.full_like(ids, ignore_index)
     if "segment_a_length" in batch:
         first = batch["segment_a_length"].astype(jnp.int32)
         if "start" in batch:
             first -= batch["start"]
-        if packed:
-            types = batch["position_ids"] >= per_position(first, batch["segment_ids"])
-        else:
-            types = jax.lax.broadcasted_iota(jnp.int32, ids.shape, ids.ndim - 1) >= first[..., None]
-    elif by_token("token_type_ids"):
-        types = batch["token_type_ids"]
-    if "mlm_targets" in batch:
-        labels = jnp.where(
-            batch["mlm_targets"] > 0, (batch["mlm_targets"] - 1).astype(jnp.int32), labels
-        )
-    elif by_token("labels"):
-        given = as_integers("labels", batch["labels"])
-        labels = jnp.where(mask & (given >= 0), given, labels)
-    types = jnp.where(mask, types, 0).astype(jnp.int32)
-    named = {"input_ids": ids, "attention_mask": mask, "token_type_ids": types, "labels": labels}
-    return inputs | named
+        types = positions >= (per_position(first, segments) if packed else first[..., None])
+    elif (types := field("token_type_ids")) is None:
+        types = 0
+
+    if (targets := field("mlm_targets")) is not None:
+        labels = jnp.where(real & (targets > 0), (targets - 1).astype(jnp.int32), ignore_index)
+    elif (given := field("labels")) is not None:
+        given = as_integers("labels", given)
+        labels = jnp.where(real & (given >= 0), given, ignore_index)
+    else:
+        labels = jnp.full_like(ids, ignore_index)
+
+    numbers = {"token_type_ids": types}
+    if packed or left:  # otherwise a token's position is its column
+        numbers |= {"segment_ids": segments, "position_ids": positions}
+    zeroed = {name: (real * values).astype(jnp.int32) for name, values in numbers.items()}
+    return {"input_ids": ids, "attention_mask": real, "labels": labels} | zeroed
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5, 6))

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Integer, Shaped
 
 from jaxbatch import arguments
+from jaxbatch.casting import fill_value
 from jaxbatch.ops.inputs import as_exact, as_integers
 
 
@@ -46,7 +47,7 @@ def pad_ragged(
             f"add up to {np.sum(lengths):,}, and the least is {np.min(lengths):,}."
         )
     width = arguments.integer("width", width, 0)
-    return _pad_ragged(array, counts("fill", fill, array.dtype), width)
+    return _pad_ragged(array, fill_value("fill", fill, array.dtype), width)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -5,23 +5,46 @@ import functools
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int32, Integer
 
 from jaxbatch.ops.inputs import as_integers
 
 
+def attention_mask(
+    segment_ids: Integer[ArrayLike, "*batch time"] | Bool[ArrayLike, "*batch time"],
+    *,
+    causal: bool = False,
+) -> Bool[Array, "*batch 1 time time"]:
+    """Lets each query see the keys of its own sequence, with an axis for the heads.
+
+    It is the `mask` that Flax and `jax.nn.dot_product_attention` take. A query on padding sees only
+    itself: with no key at all, a softmax gives NaN or else averages every key, later ones too.
+
+    Args:
+        segment_ids: 0 on padding. For rows of one sequence, `batch.mask` will do.
+        causal: Whether to hide later keys.
+
+    >>> attention_mask(jnp.array([[1, 1, 2, 0]]), causal=True).astype(int).tolist()
+    [[[[1, 0, 0, 0], [1, 1, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]]]]
+    """
+    return _with_diagonal_and_heads(segment_mask(segment_ids, causal=causal))
+
+
 def segment_mask(
-    segment_ids: Integer[ArrayLike, "*batch time"], *, causal: bool = False
+    segment_ids: Integer[ArrayLike, "*batch time"] | Bool[ArrayLike, "*batch time"],
+    *,
+    causal: bool = False,
 ) -> Bool[Array, "*batch time time"]:
     """Marks the pairs of a query and a key that lie in one sequence. Padding, 0, is in none.
 
-    With `causal`, a query sees no later key. Attention layers want an axis for their heads too,
-    as in `segment_mask(ids)[:, None]`.
+    With `causal`, a query sees no later key. For an attention layer, use `attention_mask`.
 
     >>> segment_mask(jnp.array([1, 1, 2, 0])).astype(int).tolist()
     [[1, 1, 0, 0], [1, 1, 0, 0], [0, 0, 1, 0], [0, 0, 0, 0]]
     """
-    ids = as_integers("segment_ids", segment_ids)
+    given = segment_ids if isinstance(segment_ids, jax.Array) else np.asarray(segment_ids)
+    ids = jnp.asarray(given) if given.dtype == bool else as_integers("segment_ids", given)
     if not ids.ndim:
         raise ValueError("segment_ids is a single number, but it must have a time axis.")
     return _segment_mask(ids, bool(causal))
@@ -31,6 +54,12 @@ def segment_mask(
 def _segment_mask(ids: Array, causal: bool) -> Array:
     same = (ids[..., :, None] == ids[..., None, :]) & (ids[..., :, None] != 0)
     return jnp.tril(same) if causal else same
+
+
+@jax.jit
+def _with_diagonal_and_heads(pairs: Array) -> Array:
+    diagonal = jnp.expand_dims(jnp.eye(pairs.shape[-1], dtype=bool), range(pairs.ndim - 2))
+    return (pairs | diagonal)[..., None, :, :]
 
 
 def ids_and_positions(

@@ -27,6 +27,7 @@ def slow_inputs(instance, start, count):
         {"buckets": 2},
         {"buckets": [9], "too_long": "truncate"},
         {"buckets": [9], "too_long": "crop"},
+        {"buckets": [9], "too_long": "crop", "padding_side": "left"},
         {"pack": 40},
         {"pack": 20, "too_long": "crop"},
     ],
@@ -37,7 +38,9 @@ def test_mlm_inputs_match_a_loop(tmp_path, options, x64):
     with jax.enable_x64(x64):
         batches = [(b, jb.mlm_inputs(b, ignore_index=-1)) for b in jb.Loader(source, 16, **options)]
     for batch, inputs in batches:
-        assert set(inputs) == {*names, *["segment_ids", "position_ids"] * ("pack" in options)}
+        left = "padding_side" in options
+        placed = ["segment_ids", "position_ids"] * (left or "pack" in options)
+        assert set(inputs) == {*names, *placed}
         assert {str(array.dtype) for array in inputs.values()} == {"int32", "bool"}
         rows, width = np.reshape(batch.index.tolist(), (16, -1)), inputs["labels"].shape[1]
         starts = np.reshape(batch["start"].tolist(), (16, -1)) if "start" in batch else 0 * rows
@@ -45,7 +48,23 @@ def test_mlm_inputs_match_a_loop(tmp_path, options, x64):
             kept = [(r, s) for r, s in zip(rows[slot], starts[slot], strict=True) if r >= 0]
             expected = [token for r, s in kept for token in slow_inputs(INSTANCES[r], s, width)]
             found = zip(*(np.asarray(inputs[name])[slot].tolist() for name in names), strict=True)
-            assert list(found) == expected + [(0, False, 0, -1)] * (width - len(expected))
+            padding = [(0, False, 0, -1)] * (width - len(expected))
+            assert list(found) == (padding + expected if left else expected + padding)
+            if left:
+                positions = [0] * len(padding) + list(range(len(expected)))
+                assert inputs["position_ids"].tolist()[slot] == positions
+
+
+@pytest.mark.parametrize("member", ["valid", "mask"])
+def test_what_a_replaced_member_hides_is_padding(tmp_path, member):
+    batch = jb.Loader(jb.TokenShards(write_shard(tmp_path / "a.h5", INSTANCES)), 2, pack=64)[0]
+    hidden = np.array(getattr(batch, member))
+    hidden[0] = False
+    before, after = jb.mlm_inputs(batch), jb.mlm_inputs(batch.replace(**{member: hidden}))
+    for name in before.keys() - {"input_ids"}:
+        padding = [-100 if name == "labels" else 0] * 64
+        assert before[name].tolist()[0] != padding
+        assert after[name].tolist() == [padding, before[name].tolist()[1]]
 
 
 def test_mlm_inputs_take_any_source_of_input_ids():

@@ -1,0 +1,176 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxbatch as jb
+
+EOS = 3
+NAMES = ["input_ids", "labels", "attention_mask", "segment_ids", "position_ids"]
+PADDING = (0, -100, False, 0, 0)
+RNG = np.random.default_rng(0)
+IDS = [RNG.integers(1, 12, length, np.uint16) for length in RNG.integers(1, 14, 21)]
+MAY_BE_LABEL = [RNG.random(len(ids)) < 0.7 for ids in IDS]
+
+
+def slow_inputs(sequences, eos_id=None):
+    """A tuple in the order of NAMES for each token of some `(ids, may_be_label)` in one row."""
+    tokens, segment = [], 0
+    for ids, may_be_label in sequences:
+        for at, token in enumerate(ids):
+            if at == 0 or ids[at - 1] == eos_id:
+                segment, position = segment + 1, 0
+            has_label = at + 1 < len(ids) and token != eos_id and may_be_label[at + 1]
+            tokens.append((token, ids[at + 1] if has_label else -100, True, segment, position))
+            position += 1
+    return tokens
+
+
+def by_token(inputs):
+    arrays = [inputs[name].tolist() for name in NAMES]
+    return [list(zip(*row, strict=True)) for row in zip(*arrays, strict=True)]
+
+
+def first_batch(fields, kind=jb.Sequences, **options):
+    size = len(fields["input_ids"])
+    return jb.Loader(kind(fields), size, order="sequential", **options)[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "marked_by", "eos_id"),
+    [
+        ({"buckets": 1}, "loss_mask", None),
+        ({"buckets": 1, "padding_side": "left"}, "labels", EOS),
+        ({"buckets": [6], "too_long": "crop"}, "labels", None),
+        ({"pack": 20}, "labels", None),
+        ({"pack": 10, "too_long": "crop"}, "loss_mask", EOS),
+    ],
+)
+def test_sequences_match_a_loop(options, marked_by, eos_id):
+    labels = [np.where(m, i.astype(int), -100) for i, m in zip(IDS, MAY_BE_LABEL, strict=True)]
+    marks = {"labels": labels, "loss_mask": MAY_BE_LABEL}[marked_by]
+    for batch in jb.Loader(jb.Sequences({"input_ids": IDS, marked_by: marks}), 8, **options):
+        inputs = jb.lm_inputs(batch, eos_id=eos_id)
+        assert [str(inputs[name].dtype) for name in NAMES] == [
+            *["int32"] * 2,
+            "bool",
+            *["int32"] * 2,
+        ]
+        rows, width = np.reshape(batch.index.tolist(), (8, -1)), inputs["labels"].shape[1]
+        starts = np.reshape(batch["start"].tolist(), (8, -1)) if "start" in batch else 0 * rows
+        for slot, found in enumerate(by_token(inputs)):
+            kept = [(r, s) for r, s in zip(rows[slot], starts[slot], strict=True) if r >= 0]
+            sequences = [(IDS[r][s : s + width], MAY_BE_LABEL[r][s:]) for r, s in kept]
+            tokens = slow_inputs(sequences, eos_id)
+            padding = [PADDING] * (width - len(tokens))
+            assert found == (padding + tokens if "padding_side" in options else tokens + padding)
+
+
+@pytest.mark.parametrize(("eos_id", "x64"), [(None, False), (EOS, False), (None, True)])
+def test_a_token_file_matches_a_loop(tmp_path, eos_id, x64):
+    tokens = np.concatenate(IDS)[:100] % 11  # 0 is a real token here
+    np.save(tmp_path / "a.npy", tokens)
+    with jax.enable_x64(x64):
+        batch = jb.Loader(jb.TokenFile(tmp_path / "a.npy", 7), 16, order="sequential")[0]
+        inputs = jb.lm_inputs(batch, eos_id=eos_id)
+    assert {str(array.dtype) for array in inputs.values()} == {"int32", "bool"}
+    for row, found in enumerate(by_token(inputs)):
+        expected = slow_inputs([(tokens[7 * row :][:8], [True] * 8)], eos_id)
+        assert found == (expected + [PADDING] * 7)[:7]
+    if eos_id is None:
+        assert np.asarray(inputs["labels"])[inputs["labels"] >= 0].tolist() == tokens[1:].tolist()
+
+
+def test_a_token_file_takes_a_loss_mask_and_a_replaced_valid(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(7))
+    batch = jb.Loader(jb.TokenFile(tmp_path / "a.npy", 3), 2, order="sequential")[0]
+    inputs = jb.lm_inputs(batch.replace(loss_mask=batch["tokens"] != 2, valid=[True, False]))
+    assert inputs["labels"].tolist() == [[1, -100, 3], [-100] * 3]
+    assert inputs["segment_ids"].tolist() == [[1] * 3, [0] * 3]
+    with pytest.raises(ValueError, match=r"'loss_mask' must .* each token.* It has shape \(2, 3\)"):
+        jb.lm_inputs(batch.replace(loss_mask=np.ones((2, 3))))
+
+
+@pytest.mark.parametrize("kind", [jb.Sequences, jb.Arrays])
+def test_records_that_came_padded_with_the_end_token(kind):
+    ids, mask = np.array([[3, 3, 5, 6], [5, 3, 3, 3]]), np.array([[0, 0, 1, 1], [1, 1, 0, 0]])
+    batch = first_batch({"input_ids": ids, "attention_mask": mask, "labels": np.arange(2)}, kind)
+    inputs = jax.vmap(lambda row: jb.lm_inputs(row, eos_id=EOS, ignore_index=-1))(batch)
+    assert inputs["labels"].tolist() == [[-1, -1, 6, -1], [3, -1, -1, -1]]
+    assert inputs["position_ids"].tolist() == [[0, 0, 0, 1], [0, 1, 0, 0]]
+    assert inputs["segment_ids"].tolist() == mask.tolist()
+
+
+@pytest.mark.parametrize("name", ["segment_ids", "position_ids"])
+def test_records_that_came_packed(name):
+    given = {"segment_ids": [[1, 1, 2, 2]], "position_ids": [[0, 1, 0, 1]]}
+    inputs = jb.lm_inputs(first_batch({"input_ids": [[5, 6, 7, 8]], name: given[name]}))
+    assert inputs["labels"].tolist() == [[6, -100, 8, -100]]
+    assert {key: inputs[key].tolist() for key in given} == given
+
+
+def test_no_label_lies_on_or_follows_what_a_replaced_mask_hides():
+    batch = first_batch({"input_ids": [[4, 5, 6, 7, 8]]})
+    inputs = jb.lm_inputs(batch.replace(mask=batch["input_ids"] != 6))
+    assert inputs["labels"].tolist() == [[5, -100, -100, 8, -100]]
+    assert inputs["position_ids"].tolist() == [[0, 1, 0, 2, 3]]
+
+
+@pytest.mark.parametrize("function", [jb.lm_inputs, jb.mlm_inputs])
+def test_other_fields_may_differ_in_length_but_labels_may_not(function):
+    ids = [[5, 6, 7], [8, 9]]
+    alone = function(first_batch({"input_ids": ids, "labels": ids}, padding_side="left"))
+    fields = {"input_ids": ids, "labels": ids, "audio": [[0.5], [0.5] * 3]}
+    beside = function(first_batch(fields, padding_side="left"))
+    jax.tree.map(np.testing.assert_array_equal, alone, beside)
+    for others in ({}, {"audio": fields["audio"]}):
+        with pytest.raises(ValueError, match="'labels' must have a value for each token"):
+            function(first_batch({"input_ids": ids, "labels": [[6, 7], [9]]} | others))
+    with pytest.raises(ValueError, match=r"1 has length . in '\w+', but . in"):
+        function(first_batch({"input_ids": ids, "labels": [[5, 6, 7], [9]]}))
+
+
+def test_bad_input():
+    batch = first_batch({"input_ids": [[5, 6]]})
+    for wrong in (dict(batch.items()), jb.Loader({"input_ids": [1]}, 1)[0]):
+        with pytest.raises(TypeError, match="lm_inputs takes a Batch"):
+            jb.lm_inputs(wrong)
+    with pytest.raises(TypeError, match="eos_id must be an integer"):
+        jb.lm_inputs(batch, eos_id="</s>")
+    with pytest.raises(TypeError, match="input_ids must hold integers"):
+        jb.lm_inputs(batch.replace(input_ids=batch["input_ids"] / 2))
+    with pytest.raises(ValueError, match="its padding is not known"):
+        jb.lm_inputs(batch.replace(input_ids=batch["input_ids"][:, 1:]))
+    with pytest.raises(ValueError, match="one for each sequence"):
+        jb.lm_inputs(batch.replace(loss_mask=batch.valid))
+
+
+class Decoder(nnx.Module):
+    def __init__(self, rngs):
+        self.tokens, self.positions = nnx.Embed(12, 8, rngs=rngs), nnx.Embed(32, 8, rngs=rngs)
+        self.attention = nnx.MultiHeadAttention(4, 8, decode=False, rngs=rngs)
+
+    def __call__(self, inputs):
+        x = self.tokens(inputs["input_ids"]) + self.positions(inputs["position_ids"])
+        x += self.attention(x, mask=jb.attention_mask(inputs["segment_ids"], causal=True))
+        return self.tokens.attend(x)
+
+
+def test_a_flax_decoder_has_the_same_loss_packed_and_unpacked():
+    rng = np.random.default_rng(0)
+    graph, shapes = nnx.split(nnx.eval_shape(lambda: Decoder(nnx.Rngs(0))))
+    weights = jax.tree.map(lambda leaf: rng.normal(0, 0.5, leaf.shape).astype("f4"), shapes)
+
+    @jax.jit
+    def summed_loss(batch):
+        inputs = jb.lm_inputs(batch)
+        log_odds = jax.nn.log_softmax(nnx.merge(graph, weights)(inputs))
+        return -jnp.sum(log_odds * jax.nn.one_hot(inputs["labels"], 12))
+
+    # There are as many rows as heads, so a mask without an axis for the heads would be misread.
+    source = jb.Sequences({"input_ids": IDS})
+    layouts = [{"buckets": 1}, {"pack": 32}, {"buckets": 1, "padding_side": "left"}]
+    losses = [sum(map(summed_loss, jb.Loader(source, 4, **layout))) for layout in layouts]
+    assert losses[0] > 100
+    np.testing.assert_allclose(losses[1:], losses[0], rtol=1e-5)
