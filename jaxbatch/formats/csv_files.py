@@ -1,66 +1,23 @@
-"""Finds the separator and the header of a CSV file, and has pyarrow parse its cells."""
+"""Has pyarrow parse the cells of a CSV file, and refuses rows that do not fit its header."""
 
-import collections
-import csv
-import io
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
 from jaxbatch.formats import csv_values
+from jaxbatch.formats.csv_header import CsvOptions, find_header
 from jaxbatch.formats.table_parts import LoadedPart
 from jaxbatch.storage.stored_file import StoredFile
-from jaxbatch.storage.text import checked_encoding, open_text
+from jaxbatch.storage.text import open_text
 
-_SEPARATORS = "\t;,|"  # of two that fit equally well, the first is the rarer inside a cell
-_SAMPLE_CHARACTERS, _SAMPLE_ROWS = 2**17 - 1, 200  # the `csv` module takes no longer cell
 _BLOCK_BYTES = 2**24
-_HINT = re.compile(r'"?sep=(.)"?\n', re.IGNORECASE)  # Excel's own way to name the separator
-
-
-class CsvOptions(NamedTuple):
-    """What a user has said of a file. `texts` are the columns that must stay text."""
-
-    separator: str | None = None
-    decimal: str | None = None
-    skip_lines: int | None = None
-    names: tuple[str, ...] | None = None
-    encoding: str | None = None
-    texts: tuple[str, ...] = ()
-
-    @classmethod
-    def checked(
-        cls,
-        separator: Any,
-        decimal: Any,
-        skip: Any,
-        names: Any,
-        encoding: Any,
-        dtypes: Mapping[str, Any],
-    ) -> Self:
-        """Takes the arguments of `Table`."""
-        is_character = isinstance(separator, str) and len(separator.encode()) == 1
-        if separator is not None and (not is_character or separator in '"\r\n'):
-            raise ValueError(f'separator must be one character, such as ";", not {separator!r}.')
-        return cls(
-            separator,
-            None if decimal is None else arguments.choice("decimal", decimal, (".", ",")),
-            None if skip is None else arguments.integer("skip_lines", skip, 0),
-            None if names is None else tuple(map(str, arguments.distinct("names", names))),
-            checked_encoding(encoding),
-            tuple(name for name, dtype in dtypes.items() if np.dtype(dtype).kind == "U"),
-        )
-
-
-class _Row(NamedTuple):
-    cells: list[str]
-    lines: int  # in the file, up to its end
 
 
 class CsvPart(LoadedPart):
@@ -70,62 +27,43 @@ class CsvPart(LoadedPart):
         self, file: StoredFile, wanted: Callable[[str], bool], options: CsvOptions
     ) -> None:
         self.path, self.name, self._file, self._options = file.path, repr(file.path), file, options
-        with open_text(file, options.encoding) as stream:
-            skipped = [stream.readline() for _ in range(options.skip_lines or 0)]
-            sample = stream.read(_SAMPLE_CHARACTERS)
-            if len(sample) == _SAMPLE_CHARACTERS:
-                sample += stream.readline()
-        self._skip, self._separator = len(skipped), options.separator
-        if hint := _HINT.match(sample):
-            sample, self._skip = sample[hint.end() :], self._skip + 1
-            self._separator = self._separator or hint[1]
-        self._header = self._find_header(sample)
+        self._separator, self._skip, self._header = find_header(file, options)
         self.columns = [name for name in self._header if name]
-        self._wanted = [at for at, name in enumerate(self._header) if name and wanted(name)]
+        # pandas and R write their index first, without a name.
+        self._has_index = not self._header[0] and "index" not in self._header
+        names = ["index", *self._header[1:]] if self._has_index else self._header
+        self._wanted = {at: name for at, name in enumerate(names) if name and wanted(name)}
         self.measure()
 
     def load(self) -> Any:
-        cells = self._cells()
+        cells, options = self._cells(), self._options
         for at, name in enumerate(self._header):
             if not name and at and csv_values.has_text(cells[at]).any():
                 raise DataError(
                     f"Column {at + 1} of {self.name} has values, but no name in the header. Name "
                     "it or remove it."
                 )
-        names = [self._header[at] for at in self._wanted]
-        mark = self._options.decimal or csv_values.decimal_mark(cells, self._separator)
-        columns = [
-            csv_values.typed(cells[at], name, mark, self.row_name, name in self._options.texts)
-            for at, name in zip(self._wanted, names, strict=True)
-        ]
-        return pa.table(columns, names) if names else pa.table({"": cells[0]})
+        mark = options.decimal or csv_values.decimal_mark(cells, self._separator)
+        if csv_values.ends_in_totals(cells, mark):
+            raise DataError(
+                f"The last row of {self.name} holds the totals of the others. Remove that row."
+            )
+        names, columns = [], []
+        for at, name in self._wanted.items():
+            column = cells[at]
+            if name not in options.texts:
+                column = csv_values.typed(column, name, mark, self.row_name)
+            if column.type == pa.large_string() and len(cells) == 1:  # lines of text
+                column = column.filter(csv_values.has_text(column))
+            elif column.type == pa.large_string() and name in options.nullable:
+                column = pc.if_else(csv_values.has_text(column), column, None)
+            if not (self._has_index and at == 0 and pa.types.is_integer(column.type)):
+                names.append(name)
+                columns.append(column)
+        return pa.table(columns, names) if names else pa.table({"": cells[0]}).select([])
 
     def row_name(self, row: int) -> str:
         return f"row {row:,} of {self.name} (the first below the header is row 0)"
-
-    def _find_header(self, sample: str) -> list[str]:
-        """Also settles the separator, and how many lines come before the first row."""
-        if "\0" in sample or re.match(r'\s*(\{\s*"|\[\s*[{\[]|<[?!a-z])', sample):
-            raise DataError(f"{self.name} is not Parquet, Arrow, CSV or TSV. Convert it to one.")
-        tried = {mark: _rows(sample, mark) for mark in self._separator or _SEPARATORS}
-        self._separator = max(tried, key=lambda mark: _fit(tried[mark]))
-        rows = tried[self._separator]
-        if not self._options.separator and not _fit(rows)[0]:  # one column, so nothing separates
-            self._separator, rows = "\x1f", _rows(sample, "\x1f")
-        if not rows:
-            raise DataError(f"{self.name} has no rows. Check the file.")
-        if self._options.names is not None:
-            return list(self._options.names)
-        first = 0 if self._options.skip_lines is not None else _header_place(rows)
-        self._skip += rows[first].lines
-        header = [cell.strip() for cell in rows[first].cells]
-        if self._options.skip_lines is None and csv_values.are_values(header):
-            raise DataError(
-                f"{self.name} seems to have no header: line {self._skip:,} is "
-                f"[{arguments.listed(header, 6)}]. Name its columns with names=[...]. If that line "
-                f"is the header, pass skip_lines={self._skip - 1}."
-            )
-        return header
 
     def _cells(self) -> list[Any]:
         """Returns each column as text, without the rows that are blank."""
@@ -133,7 +71,9 @@ class CsvPart(LoadedPart):
             for _ in range(self._skip):
                 stream.readline()
             data = b"".join(text.encode() for text in iter(lambda: stream.read(_BLOCK_BYTES), ""))
-        odd = []
+        # With one column, a blank line between two others is how an empty cell is saved.
+        is_narrow = len(self._header) == 1
+        data, odd = data.strip() if is_narrow else data, []
 
         def judge(row: Any) -> str:
             if row.text.strip(f'{self._separator}" \t'):
@@ -143,7 +83,7 @@ class CsvPart(LoadedPart):
 
         numbers = [str(at) for at in range(len(self._header))]
         # A last row of nothing but separators, which an unclosed quote would swallow.
-        ending = "\n" + str(self._separator).join(['""'] * len(numbers)) + "\n"
+        ending = "\n" + self._separator.join(['""'] * len(numbers)) + "\n"
         try:
             table = pyarrow.csv.read_csv(
                 pa.py_buffer(data + ending.encode()),
@@ -154,6 +94,7 @@ class CsvPart(LoadedPart):
                     delimiter=self._separator,
                     quote_char=self._quote(data),
                     newlines_in_values=True,
+                    ignore_empty_lines=not is_narrow,
                     invalid_row_handler=judge,
                 ),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(numbers, pa.large_string())),
@@ -175,13 +116,13 @@ class CsvPart(LoadedPart):
                 f"has {len(numbers)}: {text!r:.120}. Correct or remove the line. If the header is "
                 f"not [{arguments.listed(self._header, 6)}], pass separator or skip_lines."
             ) from error
-        if table.column(-1 % len(numbers))[-1].as_py() not in ("", '""'):
+        if table.column(len(numbers) - 1)[-1].as_py() not in ("", '""'):
             raise DataError(
                 f"A quote in {self.row_name(len(table) - 1)} is never closed. Close it, or double "
                 "it and put quotes around its cell."
             )
         table = table.slice(0, len(table) - 1)
-        blank = np.arange(len(table))
+        blank = np.arange(0 if is_narrow and data else len(table))
         for column in table.columns:
             blank = blank[~csv_values.has_text(column.take(blank))] if blank.size else blank
         if blank.size:
@@ -194,47 +135,3 @@ class CsvPart(LoadedPart):
             return '"'
         unquoted = re.sub(rb'(?<![^\t\n])"(?:[^"]++|"")*+"(?![^\t\n])', b"", data)
         return False if re.search(rb'(?<![^\t\n])"', unquoted) else '"'
-
-
-def _rows(sample: str, separator: str) -> list[_Row]:
-    """Returns the first rows that are not blank."""
-    reader, rows = csv.reader(io.StringIO(sample), delimiter=separator), []
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                rows.append(_Row(cells, reader.line_num))
-            if len(rows) == _SAMPLE_ROWS:
-                break
-    except csv.Error:  # a very long cell, which pyarrow will judge
-        pass
-    return rows
-
-
-def _usual_width(rows: Sequence[_Row]) -> int:
-    counts = collections.Counter(len(row.cells) for row in rows)
-    return max(counts, key=lambda width: (counts[width] * min(width, 2), width), default=1)
-
-
-def _fit(rows: Sequence[_Row]) -> tuple[float, bool]:
-    """Scores a separator by the share of rows that it cuts alike, if it cuts out a header."""
-    width = _usual_width(rows)
-    if width == 1:
-        return 0, False
-    place = _header_place(rows)
-    is_named = not csv_values.are_values(rows[place].cells)
-    if not is_named and place:  # as for one column of numbers with decimal commas
-        return 0, False
-    return sum(len(row.cells) == width for row in rows) / len(rows), is_named
-
-
-def _header_place(rows: Sequence[_Row]) -> int:
-    """Passes over titles and comments, which fill fewer cells than a header does."""
-    width = _usual_width(rows)
-    for place, row in enumerate(rows[:-1]):
-        filled = [at for at, cell in enumerate(row.cells) if cell.strip()]
-        is_comment = row.cells[0].startswith("#") and len(row.cells) != width
-        is_title = len(filled) == 1 and (width > 2 or (width == 2 and filled == [0]))
-        is_note = len(filled) == 2 and width > 3
-        if not (is_comment or is_title or is_note):
-            return place
-    return 0 if len(rows) < 2 else len(rows) - 1

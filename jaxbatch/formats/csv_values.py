@@ -20,6 +20,7 @@ _LOOKS_NUMERIC = (
 )
 _DATE = r"^\d{1,4}[./-]\d{1,2}[./-]\d{1,4}"
 _DAYS = ["%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y"]
+_TOTAL = re.compile(r"(grand |sub)?(total[es]?|totaal|sum|summ[ae]|somme|gesamt):?", re.IGNORECASE)
 _SAMPLE = 1000
 
 
@@ -28,14 +29,17 @@ def has_text(cells: Any) -> Bool[np.ndarray, " rows"]:
     return np.asarray(pc.not_equal(pc.utf8_trim_whitespace(cells), ""))
 
 
-def are_values(cells: Sequence[str]) -> bool:
-    """Whether a row has too many numbers or dates to be a header."""
-    filled = [cell.strip() for cell in cells if cell.strip()]
-    numbers = [
-        cell for cell in filled if re.fullmatch(r"[+-]?[.,]?\d[\d.,:/ T-]*(e[+-]?\d+)?", cell)
-    ]
-    counts_up = len(numbers) > 2 and numbers == [str(n) for n in range(len(numbers))]  # as pandas
-    return 2 * len(numbers) >= len(filled) and not counts_up
+def ends_in_totals(columns: Sequence[Any], decimal: str | None) -> bool:
+    """Whether the last row says "Total" or the like, and has the sum of a column."""
+    last = [column[-1].as_py().strip() for column in columns] if len(columns[0]) > 2 else []
+    for column in columns if any(map(_TOTAL.fullmatch, last)) else ():
+        with contextlib.suppress(DataError):
+            numbers = typed(column, "", decimal, str)
+            if pa.types.is_integer(numbers.type) or pa.types.is_floating(numbers.type):
+                values = numbers.fill_null(0).to_numpy()
+                if values[-1] and np.isclose(values[:-1].sum(), values[-1], rtol=1e-3):
+                    return True
+    return False
 
 
 def decimal_mark(columns: Sequence[Any], separator: str | None) -> str | None:
@@ -44,15 +48,12 @@ def decimal_mark(columns: Sequence[Any], separator: str | None) -> str | None:
     shown = [mark for mark in ".," if _shows(cells, mark)]
     if len(shown) == 1:
         return shown[0]
-    return "." if separator == "," and not shown else None
+    has_commas = pc.any(pc.match_substring_regex(cells, r"^-?[\d.]+,\d+$")).as_py()
+    return "." if separator == "," and not shown and not has_commas else None
 
 
-def typed(
-    cells: Any, name: str, decimal: str | None, row_name: Callable[[int], str], is_text: bool
-) -> Any:
+def typed(cells: Any, name: str, decimal: str | None, row_name: Callable[[int], str]) -> Any:
     """Returns a column as numbers, booleans or times if all of its cells are, and else as text."""
-    if is_text:
-        return cells
     with contextlib.suppress(pa.ArrowInvalid):  # most columns are this plain
         return _plain_numbers(cells, decimal)
     trimmed = pc.utf8_trim(cells, _SPACES)
@@ -65,11 +66,12 @@ def typed(
             return pc.equal(pc.utf8_lower(values), "true")
         if _all_match(values, _DATE) and (times := _times(values)) is not None:
             return times
+        _check_not_dates(values, name, row_name)
         if (numbers := _numbers(values, name, decimal, row_name)) is not None:
             return numbers
     elif _all_match(lower, "^(|na|nan|null|n/a)$"):
         return pa.nulls(len(cells))
-    return pc.if_else(pc.equal(trimmed, ""), None, trimmed)
+    return trimmed
 
 
 def _plain_numbers(cells: Any, decimal: str | None) -> Any:
@@ -105,6 +107,7 @@ def _numbers(values: Any, name: str, decimal: str | None, row_name: Callable[[in
         if not (fit & present).any() and _all_match(values, r"^[\d(+].*[\d)][.\- ]\d+[.\- ]\d+$"):
             return None  # dates, versions, addresses or telephone numbers
         row = int(fit.argmin())
+        keep_text += " If that row belongs to the header, pass skip_lines." * (row < 2)
         raise DataError(
             f"Column {name!r} holds numbers, but {values[row].as_py()!r:.80} in {row_name(row)}. "
             f"Write it as a plain number with {' or '.join(map(repr, fits))} as its decimal mark, "
@@ -124,6 +127,20 @@ def _numbers(values: Any, name: str, decimal: str | None, row_name: Callable[[in
         with contextlib.suppress(pa.ArrowInvalid):
             return digits.cast(kind)
     return None  # ids that no integer holds, and that a float would round
+
+
+def _check_not_dates(values: Any, name: str, row_name: Callable[[int], str]) -> None:
+    """Raises if the column would be dates but for a few cells, such as a footer's."""
+    if 2 * pc.sum(pc.match_substring_regex(values[:_SAMPLE], _DATE), min_count=0).as_py() > len(
+        values[:_SAMPLE]
+    ):
+        fits = np.asarray(pc.match_substring_regex(values, _DATE).fill_null(True))
+        if not fits.all() and _times(values.filter(fits)) is not None:
+            row = int(fits.argmin())
+            raise DataError(
+                f"Column {name!r} holds dates, but {values[row].as_py()!r:.80} in {row_name(row)}. "
+                f"Correct or remove that row. If the column is text, pass dtypes={{{name!r}: str}}."
+            )
 
 
 def _times(values: Any) -> Any:

@@ -1,10 +1,11 @@
 """Reads a Parquet file, one column of one row group at a time."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from jaxbatch.formats.arrow_columns import Leaf
@@ -18,22 +19,28 @@ _FOOTER_GROWTH = 8  # about how much larger a footer is once it is parsed
 
 
 class ParquetPart(Part):
-    """Its groups are the file's row groups."""
+    """Its groups are the row groups. `constants` are further columns, with one value each."""
 
     file: StoredFile
 
-    def __init__(self, file: StoredFile, cache: Cache) -> None:
+    def __init__(self, file: StoredFile, cache: Cache, constants: Mapping[str, Any]) -> None:
         self.file, self.name, self._cache = file, repr(file.path), cache
         self.path = file.path
         with self.reading():
             footer = self._footer()
             self.schema = pq.ParquetFile(ExactReader(file), metadata=footer).schema_arrow
             groups = [footer.row_group(group) for group in range(footer.num_row_groups)]
+        self._constants = {n: v for n, v in constants.items() if n not in self.schema.names}
+        for name, value in self._constants.items():
+            self.schema = self.schema.append(pa.field(name, pa.scalar(value).type))
         self.groups = np.array([group.num_rows for group in groups], np.int64)
         size = sum(group.total_byte_size for group in groups)
         self.piece_rows = min(_PIECE_BYTES * footer.num_rows // max(size, 1) + 1, PIECE_ROWS)
 
     def arrays(self, group: int, leaf: Leaf) -> Iterator[Any]:
+        if leaf.name in self._constants:
+            yield pa.repeat(self._constants[leaf.name], self.groups[group])
+            return
         footer = self._footer()
         # Arrow's own threads stay out of it, since they could not be cancelled.
         reader = pq.ParquetFile(
@@ -48,6 +55,8 @@ class ParquetPart(Part):
             yield batch.column(leaf.path[0])
 
     def bounds(self, leaf: Leaf) -> tuple[Any, Any] | None:
+        if leaf.name in self._constants:
+            return None
         footer, values = self._footer(), []
         for group in np.flatnonzero(self.groups).tolist():
             found = footer.row_group(group).column(leaf.number).statistics

@@ -78,7 +78,7 @@ class Table(BaseSource):
         storage_options: StorageOptions = None,
     ) -> None:
         with extra("tables", "Table"):
-            from jaxbatch.formats.csv_files import CsvOptions
+            from jaxbatch.formats.csv_header import CsvOptions
             from jaxbatch.sources.tables import columns, labels, opening
 
         missing, dtypes = _by_field("missing", missing), _by_field("dtypes", dtypes)
@@ -92,7 +92,10 @@ class Table(BaseSource):
             chosen if chosen is None or label is None else list(dict.fromkeys([*chosen, label]))
         )
         self._cache, self._cache_dir = Cache(cache_bytes, cache_dir), cache_dir
-        csv = CsvOptions.checked(separator, decimal, skip_lines, names, encoding, dtypes)
+        texts = [name for name, dtype in dtypes.items() if np.dtype(dtype).kind == "U"]
+        csv = CsvOptions(
+            separator, decimal, skip_lines, names, encoding, texts, [*missing, label]
+        ).checked()
         self._parts = opening.open_parts(data, needed, csv, storage_options, self._cache)
         self._columns = columns.choose_columns(self._parts, needed, missing, dtypes, label)
         self._label, self._given_classes, self._size = label, classes, self._reader.size

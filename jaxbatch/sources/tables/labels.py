@@ -1,6 +1,7 @@
 """Numbers a column's values as classes."""
 
 import json
+import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from jaxtyping import Int32
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
-from jaxbatch.formats.csv_files import CsvOptions
+from jaxbatch.formats.csv_header import CsvOptions
 from jaxbatch.formats.table_parts import Part
 from jaxbatch.sources.tables.columns import Column, choose_columns
 from jaxbatch.sources.tables.opening import open_parts, other_split_files
@@ -58,23 +59,26 @@ def number_labels(reader: Reader, name: str, classes: Sequence[Any] | None) -> L
         )
     if names is not None and (classes is None or are_names):
         distinct = [names[value] if 0 <= value < len(names) else value for value in distinct]
+    is_guess = not (classes or names)
     classes = tuple(classes or names or _sorted(distinct))
     numbers = {one: number for number, one in enumerate(classes)}
     if names is not None or reader.columns[name].missing == -1:
         numbers.setdefault(-1, -1)  # marks a row without a label, as in a test split
-    for code, value in enumerate(distinct):
-        if value not in numbers or value == "":
-            where = reader.row_name(int(runs.starts()[np.argmax(codes == code)]))
-            if value == "" and (value not in numbers or reader.columns[name].missing != ""):
-                raise DataError(
-                    f"Column {name!r} is empty in {where}. Give the row a class, or name one for "
-                    f"such rows, as in missing={{{name!r}: 'unknown'}}."
-                )
-            if value != "":
-                raise DataError(
-                    f"Column {name!r} holds {value!r} in {where}, but classes is "
-                    f"[{arguments.listed(classes)}]. Add it to classes, or correct the row."
-                )
+
+    def where(value: Any) -> str:
+        return reader.row_name(int(runs.starts()[np.argmax(codes == distinct.index(value))]))
+
+    for value in distinct:
+        if value not in numbers:
+            raise DataError(
+                f"Column {name!r} holds {value!r} in {where(value)}, but classes is "
+                f"[{arguments.listed(classes)}]. Add it to classes, or correct the row."
+            )
+    if is_guess and (alike := _alike(distinct)):
+        raise DataError(
+            f"Column {name!r} holds both {alike[0]!r} and {alike[1]!r}, as in {where(alike[1])}. "
+            "Spell the class one way or, if they are two, list all in classes."
+        )
     lookup = np.array([numbers[value] for value in distinct], np.int32)
     return Labels(classes, np.repeat(lookup[codes], runs.counts))
 
@@ -110,6 +114,17 @@ def _distinct(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
         return distinct.tolist(), codes
     places = {value: place for place, value in enumerate(dict.fromkeys(values))}
     return list(places), np.fromiter(map(places.__getitem__, values), np.int64, len(values))
+
+
+def _alike(values: list[Any]) -> tuple[str, str] | None:
+    """Finds two spellings of one word. Single letters, as in handwriting, may differ in case."""
+    seen: dict[str, str] = {}
+    for value in values:
+        if isinstance(value, str) and len(value) > 1:
+            word = unicodedata.normalize("NFKC", value).casefold().strip().removesuffix(".")
+            if seen.setdefault(word, value) != value:
+                return seen[word], value
+    return None
 
 
 def _sorted(values: list[Any]) -> list[Any]:

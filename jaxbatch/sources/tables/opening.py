@@ -1,25 +1,28 @@
 """Finds a table's files, and opens each by what it holds."""
 
+import collections
 import json
 import os
 import re
+import urllib.parse
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
 from jaxbatch.formats import arrow_files
-from jaxbatch.formats.csv_files import CsvOptions, CsvPart
+from jaxbatch.formats.csv_files import CsvPart
+from jaxbatch.formats.csv_header import CsvOptions
 from jaxbatch.formats.data_frames import FramePart, is_frame
 from jaxbatch.formats.parquet import ParquetPart
 from jaxbatch.formats.table_parts import Part
 from jaxbatch.sources.split_folders import are_splits
 from jaxbatch.sources.tables.columns import is_within
 from jaxbatch.storage.cache import Cache
-from jaxbatch.storage.listing import StorageOptions, find_files, spelled_out
+from jaxbatch.storage.listing import StorageOptions, find_files, portable_name, spelled_out
 from jaxbatch.storage.parallel import MOST_AT_ONCE, at_once
 from jaxbatch.storage.stored_file import StoredFile
-from jaxbatch.storage.urls import shown
+from jaxbatch.storage.urls import is_url, shown
 
 PARQUET, ARROW = (".parquet", ".parq", ".pq"), (".arrow", ".arrows", ".feather", ".ipc")
 TEXT = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
@@ -45,21 +48,27 @@ def open_parts(
     if is_frame(data):
         parts: list[Part] = [FramePart(data, wanted)]
     else:
-        files = table_files(data, options)
+        given = spelled_out(data)
+        if not isinstance(data, str | bytes | os.PathLike | Sequence):  # a set has no order
+            given.sort(key=portable_name)
+        listed = at_once(
+            lambda path: _files_of(path, options), given, MOST_AT_ONCE if is_url(given[0]) else 1
+        )
+        files = [file for own in listed for file in own]
+        if len(set(files)) < len(files):
+            twice = collections.Counter(files).most_common(1)[0][0]
+            raise ValueError(f"data has {twice.path!r} twice. Name each file once.")
+        named = {
+            name
+            for path in given
+            for name in _folders(path if is_url(path) else os.path.abspath(path))
+        }
         most = MOST_AT_ONCE if files[0].is_remote else 1
-        parts = at_once(lambda file: _open(file, wanted, csv, cache), files, most)
+        parts = at_once(lambda file: _open(file, wanted, csv, cache, named), files, most)
     order = getattr(parts[0], "order", None)
     if not any(part.groups.sum() for part in parts) or (order is not None and not order.size):
         raise DataError(f"There are no rows in {parts[0].name}. A table needs at least one.")
     return [part for part in parts if part.groups.sum()]
-
-
-def table_files(paths: Any, options: StorageOptions = None) -> list[StoredFile]:
-    """Returns the files that paths name, unless a folder or a pattern mixes splits."""
-    given = spelled_out(paths)
-    if len(given) > 1 and not any(map(os.path.isdir, given)):
-        return find_files(paths, options, suffixes=(*PARQUET, *ARROW, *TEXT))
-    return [file for path in given for file in _files_of(path, options)]
 
 
 def split_words(name: str) -> str:
@@ -156,10 +165,33 @@ def _listed_in(file: StoredFile, pick: Callable[[Any], list[str]]) -> list[str]:
     raise DataError(f"{file.path!r} lists no data, or is damaged. Save the data set again.")
 
 
-def _open(file: StoredFile, wanted: Callable[[str], bool], csv: CsvOptions, cache: Cache) -> Part:
-    name = file.path.lower()
+def _folders(path: str) -> list[str]:
+    return path.replace(os.sep, "/").split("/")
+
+
+def _partitions(file: StoredFile, named: set[str]) -> dict[str, Any]:
+    """Returns the columns that folders such as `year=2024` stand for, but not those `named`."""
+    found: dict[str, Any] = {}
+    for folder in _folders(file.path)[:-1]:
+        if "=" in folder and folder not in named:
+            key, value = map(urllib.parse.unquote, folder.split("=", 1))
+            is_number = re.fullmatch(r"-?\d{1,18}", value)
+            found[key] = (
+                None
+                if value == "__HIVE_DEFAULT_PARTITION__"
+                else int(value)
+                if is_number
+                else value
+            )
+    return found
+
+
+def _open(
+    file: StoredFile, wanted: Callable[[str], bool], csv: CsvOptions, cache: Cache, named: set[str]
+) -> Part:
+    name, partitions = file.path.lower(), _partitions(file, named)
     if file.is_remote and name.endswith(PARQUET):  # saves a request
-        return ParquetPart(file, cache)
+        return ParquetPart(file, cache, partitions)
     start = file.read(0, 32, cache)
     for magic, what in _OTHER_FORMATS.items():
         if start.startswith(magic):
@@ -167,5 +199,5 @@ def _open(file: StoredFile, wanted: Callable[[str], bool], csv: CsvOptions, cach
     if start.startswith((arrow_files.FILE_MAGIC, arrow_files.STREAM_MAGIC)) or name.endswith(ARROW):
         return arrow_files.open_arrow(file, cache)
     if name.endswith(PARQUET) or (start.startswith(b"PAR1") and not name.endswith(TEXT)):
-        return ParquetPart(file, cache)
+        return ParquetPart(file, cache, partitions)
     return CsvPart(file, wanted, csv)

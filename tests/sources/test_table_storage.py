@@ -1,0 +1,132 @@
+"""What a table fetches, inflates and keeps."""
+
+import collections
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import jaxbatch as jb
+from jaxbatch.errors import DataError, SourceError
+from jaxbatch.formats.parquet import ParquetPart
+from tests.servers import web  # noqa: F401
+
+ROWS = 20_000
+
+
+@pytest.fixture(scope="module")
+def table():
+    rng = np.random.default_rng(0)
+    offsets = np.append(0, rng.integers(40, size=ROWS).cumsum())
+    ids = pa.ListArray.from_arrays(offsets, rng.integers(2**30, size=offsets[-1], dtype=np.int32))
+    return pa.table({"ids": ids, "x": np.arange(ROWS), "text": [f"row {n}" for n in range(ROWS)]})
+
+
+@pytest.fixture
+def inflated(monkeypatch):
+    counts, arrays = collections.Counter(), ParquetPart.arrays
+
+    def counting(self, group, leaf):
+        counts[leaf.name, group] += 1
+        return arrays(self, group, leaf)
+
+    monkeypatch.setattr(ParquetPart, "arrays", counting)
+    return counts
+
+
+def check(source, table, rows):
+    for name, values in source.read(rows).items():
+        found = [value if isinstance(value, str) else value.tolist() for value in values]
+        assert found == table[name].take(rows).to_pylist()
+
+
+@pytest.mark.parametrize("group_rows", [1000, ROWS])
+@pytest.mark.parametrize(("cache_bytes", "folder"), [(2**16, True), (2**24, True), (2**24, False)])
+def test_a_shuffle_inflates_each_group_once(
+    table, tmp_path, inflated, group_rows, cache_bytes, folder
+):
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=group_rows)
+    cache_dir = folder and tmp_path / "cache"
+    source = jb.Table(tmp_path / "a.parquet", cache_bytes=cache_bytes, cache_dir=cache_dir)
+    batches = np.random.default_rng(0).permutation(ROWS)[:1280].reshape(-1, 64)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda rows: check(source, table, rows), batches))
+    assert (len(inflated), set(inflated.values())) == (3 * ROWS // group_rows, {1})
+
+
+def test_only_the_chosen_columns_are_fetched_and_only_once(table, tmp_path, web):  # noqa: F811
+    wide = table.append_column("unused", table["ids"]).append_column("also", table["ids"])
+    pq.write_table(wide, web.folder / "a.parquet", row_group_size=2000)
+    options = {"fields": table.column_names, "cache_bytes": 2**16, "cache_dir": tmp_path / "cache"}
+    source = jb.Table(f"{web.url}/a.parquet", **options)
+    check(source, table, np.arange(0, ROWS, 97))
+    assert web.sent < 0.45 * (web.folder / "a.parquet").stat().st_size
+    assert source.description.bottleneck == "latency"
+    assert source.description.block_rows.tolist() == [2000] * 10
+    sent = web.sent
+    for again in jb.Table(f"{web.url}/a.parquet", **options), pickle.loads(pickle.dumps(source)):
+        assert again.lengths.tolist() == source.lengths.tolist()
+        check(again, table, np.arange(5, ROWS, 89))
+    assert web.sent - sent < 100
+
+
+@pytest.mark.parametrize("opener", [pa.ipc.new_file, pa.ipc.new_stream])
+def test_remote_arrow_and_csv(table, web, opener):  # noqa: F811
+    small = table.slice(0, 300)
+    small = small.set_column(2, "text", small["text"].dictionary_encode())
+    with opener(web.folder / "a.arrow", small.schema) as writer:
+        writer.write_table(small, max_chunksize=70)
+    check(jb.Table(f"{web.url}/a.arrow"), small, [299, 0, 70, 69])
+    (web.folder / "a.csv").write_text("x;text\n0;row 0\n1;row 1\n")
+    check(jb.Table(f"{web.url}/a.csv"), small, [1, 0])
+
+
+def test_an_outage_is_not_blamed_on_the_file(table, web, monkeypatch):  # noqa: F811
+    pq.write_table(table, web.folder / "a.parquet")
+    source = jb.Table(f"{web.url}/a.parquet", fields=["text"], cache_dir=False)
+    web.down = 404
+    with pytest.raises(SourceError):
+        source.read([0])
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.arrow", "a.csv"])
+def test_it_pickles_small_and_notices_a_changed_file(table, tmp_path, name):
+    path = tmp_path / name
+    if name == "a.csv":
+        path.write_text("text\n" + "\n".join(table["text"].to_pylist()))
+    elif name == "a.arrow":
+        with pa.ipc.new_stream(path, table.schema) as writer:
+            writer.write_table(table)
+    else:
+        pq.write_table(table, path)
+    source = jb.Table(path, cache_bytes=0, cache_dir=False)
+    check(source, table, [7])
+    assert source.description.size == ROWS
+    saved = pickle.dumps(source)
+    assert len(saved) < 4000
+    path.write_bytes(path.read_bytes()[:100])
+    for stale in [pickle.loads(saved), *[source] * (name != "a.csv")]:
+        with pytest.raises(SourceError):
+            stale.read([7])
+
+
+def test_a_damaged_row_group_spoils_only_its_own_rows(table, tmp_path):
+    path = tmp_path / "a.parquet"
+    pq.write_table(table.select(["text"]), path, row_group_size=5000, write_page_checksum=True)
+    data = bytearray(path.read_bytes())
+    data[pq.read_metadata(path).row_group(1).column(0).data_page_offset + 500] ^= 1
+    path.write_bytes(data)
+    source = jb.Table(path)
+    check(source, table, [0, 10_000])
+    with pytest.raises(DataError, match=r"a\.parquet' is cut off or damaged"):
+        source.read([5000])
+
+
+def test_a_cached_column_depends_on_its_options(tmp_path):
+    pq.write_table(pa.table({"v": [[1, None], [2]]}), tmp_path / "a.parquet")
+    for value, dtype in (7, "int64"), (8, "int64"), (8, "float32"):
+        source = jb.Table(tmp_path / "a.parquet", missing={"v": value}, dtypes={"v": dtype})
+        assert source[0]["v"].tolist() == [1, value]
