@@ -9,8 +9,6 @@ import jax
 
 from jaxbatch.errors import DataError
 
-_FILE = "state.json"
-
 
 class Checkpointable(abc.ABC):
     """Follows the `StatefulCheckpointable` protocol of Orbax's v1 API."""
@@ -28,15 +26,17 @@ class Checkpointable(abc.ABC):
 
         async def write() -> None:
             folder = await directory.await_creation()
-            if jax.process_index() == 0:  # all have the same state
-                (folder / _FILE).write_text(text)
+            # All have the same state, but with primary_host=None each may have a disk of its own.
+            process = jax.process_index()
+            (folder / (f"state.{process}.json" if process else "state.json")).write_text(text)
 
         return write()
 
     async def load(self, directory: Any) -> Awaitable[None]:
         """For Orbax to call."""
         try:
-            state = json.loads((directory / _FILE).read_text())
+            file = next(iter(directory.glob("state*.json")), directory / "state.json")
+            state = json.loads(file.read_text())
         except (OSError, ValueError) as error:
             raise DataError(f"{directory} holds no loader's state: {error}.") from error
         self.restore_alone(state)
