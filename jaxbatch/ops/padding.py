@@ -47,7 +47,7 @@ def pad_ragged(
             f"add up to {np.sum(lengths):,}, and the least is {np.min(lengths):,}."
         )
     width = arguments.integer("width", width, 0)
-    return _pad_ragged(array, fill_value("fill", fill, array.dtype), width)
+    return _pad_ragged(array, counts, fill_value("fill", fill, array.dtype), width)
 
 
 @functools.partial(jax.jit, static_argnums=1)
