@@ -32,10 +32,11 @@ def test_so_is_any_box():
         assert errors(resized(image, size, box), image.resize(size, Image.BILINEAR, box)).mean() < 2
 
 
-@pytest.mark.parametrize("side", [1, 2, 3])
-def test_a_whole_scale_gives_pillows_values(side):
-    noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(60, 60), dtype=np.uint8))
-    size = (60 // side, 60 // side)
+@pytest.mark.parametrize("side", [60, 1200])  # the larger is worked on in bands
+@pytest.mark.parametrize("scale", [1, 2, 3])
+def test_a_whole_scale_gives_pillows_values(side, scale):
+    noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(side, side), dtype="u1"))
+    size = (side // scale, side // scale)
     assert errors(resized(noise, size), noise.resize(size, Image.BILINEAR))[1:-1, 1:-1].max() <= 1
 
 

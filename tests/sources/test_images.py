@@ -45,7 +45,7 @@ def test_a_folder_gives_images_and_labels(folder):
     write_files(folder, {"LICENSE.txt": b"Free", "cat/labels.csv": b"a,b\n", "dog/notes": b""})
     source = jb.Images(folder, 8)
     batch = jb.Loader(source, 6, order="sequential")[0]
-    assert list(batch) == ["image", "label"]
+    assert list(batch.keys()) == ["image", "label"]
     assert (batch["image"].shape, batch["image"].dtype) == ((6, 8, 8, 3), np.uint8)
     assert (source.classes, batch["label"].tolist()) == (("cat", "dog"), [0, 0, 0, 1, 1, 1])
     assert read_all(source)["name"].tolist() == list(FILES) == list(source.names)
@@ -155,6 +155,18 @@ def test_every_kind_of_source_gives_the_same_pictures(folder, tmp_path, web):
         fields = read_all(source)
         np.testing.assert_array_equal(fields["image"], expected)
         assert not fields.keys() & {"data", "jpg", "file"}
+
+
+def test_a_hugging_face_column_holds_bytes_or_paths(folder, tmp_path):
+    datasets = pytest.importorskip("datasets")
+    cells = [{"bytes": data, "path": None} for data in FILES.values()]
+    cells[1] = {"bytes": None, "path": str(folder / "cat/1.JPG")}
+    kinds = {"image": datasets.Image(), "label": datasets.ClassLabel(names=["cat", "dog"])}
+    columns = {"image": cells, "label": [0, 0, 0, 1, 1, 1]}
+    datasets.Dataset.from_dict(columns, datasets.Features(kinds)).to_parquet(tmp_path / "a.parquet")
+    source = jb.Images(jb.Table(tmp_path / "a.parquet"), 8, crop="random")
+    assert tuple(source.classes) == ("cat", "dog")
+    assert epochs(source) == epochs(jb.Images(folder, 8, crop="random"))
 
 
 def test_a_row_whose_file_varies_is_not_served_from_the_cache():
