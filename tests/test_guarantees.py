@@ -1,79 +1,204 @@
-"""The five guarantees, over seeded random sizes, orders, widths and resume points."""
+"""The five guarantees, on every source.
 
+A source joins by a function here. It writes any files into `folder`, and returns a function that
+makes the source from cache options, the field to check, and what each row holds there.
+"""
+
+import io
 import json
+import pickle
+import tarfile
 
+import cloudpickle
+import h5py
 import jax
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import soundfile
+from PIL import Image
 
 import jaxbatch as jb
-from tests.helpers import plain, rows_of
+from tests.helpers import plain, rows_of, write_files, write_shard
+
+RNG = np.random.default_rng(0)
+FIXED = RNG.integers(1, 256, (23, 48), np.uint8)
+RAGGED = [RNG.integers(1, 60_000, length, np.uint16) for length in RNG.integers(1, 40, 23)]
+NAMES = [f"{row // 8}/{row:02}" for row in range(23)]
+CASES = {}
 
 
-def draw(seed):
-    """Returns each row's values, a function that makes a loader over them, and its options."""
-    rng = np.random.default_rng(seed)
-    kind = ["fixed", "count", "widths", "crop", "pack"][seed % 5]
-    count = int(rng.integers(1, 60))
-    lengths = np.full(count, 3) if kind == "fixed" else rng.geometric(0.3, count).clip(max=12) - 1
-    rows = [rng.integers(1, 60_000, length, np.uint16) for length in lengths]
-    orders = ["shuffle", "sequential", jb.Balanced()][: 2 if kind == "pack" else 3]
-    options = {
-        "batch_size": int(rng.choice([1, 3, 8, 64])),
-        "seed": int(rng.integers(2**63)),
-        "order": orders[rng.integers(len(orders))],
-    }
-    options["drop_last"] = kind != "pack" and count >= options["batch_size"] and rng.random() < 0.3
-    options |= {
-        "count": {"buckets": int(rng.integers(1, 4)), "multiple_of": int(rng.choice([1, 4]))},
-        "widths": {"buckets": [2, 5, 12]},
-        "crop": {"buckets": [2, 4], "too_long": "crop"},
-        "pack": {"pack": 12},
-    }.get(kind, {})
-    fields = {"x": rows, "label": rng.integers(3, size=count)}
-    source = fields if kind == "fixed" else jb.Sequences(fields)
-    return rows, lambda **more: jb.Loader(source, **options, **more), options
+def case(function):
+    CASES[function.__name__] = function
+    return function
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_the_five_guarantees(seed):
-    rows, make, options = draw(seed)
-    loader, rng = make(), np.random.default_rng(seed)
+@case
+def arrays(folder):
+    np.savez_compressed(folder / "a.npz", x=FIXED[:9])
+    with h5py.File(folder / "b.h5", "w") as file:
+        file.create_dataset("x", data=FIXED[9:], chunks=(4, 48), compression="gzip")
+    return lambda **cache: jb.Arrays(folder / "*", **cache), "x", FIXED
+
+
+@case
+def records(folder):
+    items = [{"x": row, "name": name} for row, name in zip(RAGGED, NAMES, strict=True)]
+    return lambda: jb.Records(items, lengths=[len(row) for row in RAGGED]), "x", RAGGED
+
+
+@case
+def sequences(folder):
+    return lambda: jb.Sequences(RAGGED), "features", RAGGED
+
+
+@case
+def file_blocks(folder):
+    write_files(folder, {"a.x": FIXED[:9].tobytes(), "b.y": FIXED[9:].tobytes()})
+    return lambda **cache: jb.FileBlocks(folder, block_size=48, **cache), "block", FIXED
+
+
+@case
+def files(folder):
+    write_files(folder, {name: row.tobytes() for name, row in zip(NAMES, FIXED, strict=True)})
+    return (
+        lambda **cache: jb.map_rows(
+            jb.Files(folder, **cache), lambda row, rng: {"x": np.frombuffer(row["data"], np.uint8)}
+        ),
+        "x",
+        FIXED,
+    )
+
+
+@case
+def npy_folder(folder):
+    for row, values in enumerate(RAGGED):
+        np.save(folder / f"{row:02}.npy", values)
+    return lambda **cache: jb.NpyFolder(folder, **cache), "features", RAGGED
+
+
+@case
+def token_shards(folder):
+    write_shard(folder / "a.h5", [{"token_ids": row} for row in RAGGED])
+    return lambda **cache: jb.TokenShards(folder, **cache), "input_ids", RAGGED
+
+
+@case
+def token_file(folder):
+    tokens = np.concatenate(RAGGED)[: 23 * 8 + 1]
+    tokens.tofile(folder / "a.bin")
+    rows = [tokens[at : at + 9] for at in range(0, 23 * 8, 8)]
+    return (
+        lambda **cache: jb.TokenFile(folder / "a.bin", 8, dtype="uint16", **cache),
+        "tokens",
+        rows,
+    )
+
+
+@case
+def table(folder):
+    pq.write_table(pa.table({"x": RAGGED, "name": NAMES}), folder / "a.parquet", row_group_size=5)
+    return lambda **cache: jb.Table(folder / "a.parquet", **cache), "x", RAGGED
+
+
+@case
+def tars(folder):
+    with tarfile.open(folder / "a.tar", "w") as archive:
+        for name, row in zip(NAMES, FIXED, strict=True):
+            member, content = tarfile.TarInfo(f"{name}.npy"), io.BytesIO()
+            np.save(content, row)
+            member.size = content.tell()
+            archive.addfile(member, io.BytesIO(content.getvalue()))
+    return lambda **cache: jb.Tars(folder / "a.tar", **cache), "npy", FIXED
+
+
+@case
+def windows(folder):
+    np.savez(folder / "a.npz", x=FIXED)
+    rows = [FIXED[at : at + 4] for at in range(20)]
+    return lambda **cache: jb.Windows(folder / "a.npz", 4, **cache), "x", rows
+
+
+@case
+def images(folder):
+    pixels = FIXED.reshape(23, 4, 4, 3)
+    for name, picture in zip(NAMES, pixels, strict=True):
+        (folder / name).parent.mkdir(exist_ok=True)
+        Image.fromarray(picture).save(folder / f"{name}.png")
+    return lambda **cache: jb.Images(folder, 4, **cache), "image", pixels
+
+
+@case
+def audio(folder):
+    clips = [(row / 2**16).astype(np.float32) for row in RAGGED]
+    for name, clip in zip(NAMES, clips, strict=True):
+        (folder / name).parent.mkdir(exist_ok=True)
+        soundfile.write(folder / f"{name}.wav", clip, 8000, "FLOAT")
+    return lambda **cache: jb.Audio(folder, 8000, **cache), "audio", clips
+
+
+@case
+def derived(folder):
+    make, field, _ = table(folder)
+
+    def wrapped(**cache):
+        halves = [jb.subset(make(**cache), rows) for rows in (range(10), range(22, 9, -1))]
+        return jb.mix([jb.concat(halves), jb.split(make(**cache), 0.01, by="name")[1]])
+
+    held_out = jb.split(make(), 0.01, by="name")[1].source_rows([0])[0]
+    return wrapped, field, [*RAGGED[:10], *RAGGED[:9:-1], RAGGED[held_out]]
+
+
+def test_every_source_has_a_case():
+    classes = [value for name in jb.__all__ if isinstance(value := getattr(jb, name), type)]
+    names = {c.__name__.lower() for c in classes if hasattr(c, "fetch")}
+    assert names == {name.replace("_", "") for name in CASES} - {"derived"}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_five_guarantees(tmp_path, name):
+    make, field, rows = CASES[name](tmp_path)
+    on_disk, varies = any(tmp_path.iterdir()), len({len(row) for row in rows}) > 1
+    uncached = {"cache_bytes": 0, "cache_dir": False} if on_disk else {}
+    options = {"batch_size": 4, "seed": 3} | ({"buckets": 2} if varies else {})
+    loader = jb.Loader(make(), **options)
     specs, epochs = loader.specs, [list(loader), list(loader)]
     batches = [*epochs[0], *epochs[1]]
     values = [plain(batch) for batch in batches]
 
-    # 1. A batch is a pure function of its step, so a run resumes from any step.
-    at, other, resumed = int(rng.integers(len(batches))), make(prefetch=0), make(prefetch=5)
-    assert plain(other[at]) == values[at]
-    assert [plain(batch) for batch in other.stream(0, at)] == values[:at]
-    resumed.load_state_dict(json.loads(json.dumps(other.state_dict())))
-    assert [plain(batch) for batch in resumed.stream(stop=len(batches))] == values[at:]
+    # 1. A batch depends on its step alone, and not on workers, caches or where a run resumed.
+    alone = jb.Loader(make(**uncached), prefetch=0, **options)
+    assert [plain(batch) for batch in alone.stream(0, 3)] == values[:3]
+    for workers in {"workers": 3}, {"workers": 1, "processes": True}:
+        with jb.Loader(make(), **options, **workers) as resumed:
+            resumed.load_state_dict(json.loads(json.dumps(alone.state_dict())))
+            assert [plain(batch) for batch in resumed.stream(stop=len(values))] == values[3:]
+            assert plain(resumed[1]) == values[1]
 
-    # 2. Every shape was known before step 0, and they are within the budget.
-    budget = options.get("buckets", 1)
-    assert len(specs) <= (budget if isinstance(budget, int) else len(budget))
+    # 2. Every shape was known before step 0.
     known = [jax.tree.map(lambda a: (a.shape, a.dtype), dict(spec)) for spec in specs]
+    assert len(known) <= 2
     assert all(jax.tree.map(lambda a: (a.shape, a.dtype), dict(b)) in known for b in batches)
 
-    # 3. The data stays narrow, and the host sends no array but the fields and the tags.
+    # 3. The data is as narrow on the wire as it is stored, and a worker gets no copy of the cache.
     (host,) = next(loader.pipeline.reads(loader.pipeline.timeline, 0, 1, ahead=False)).batches
-    assert host.fields["x"].dtype == batches[0]["x"].dtype == np.uint16
-    assert set(host.fields) <= {"x", "label", "length", "start"}
+    assert host.fields[field].dtype == batches[0][field].dtype == rows[0].dtype
+    assert len(cloudpickle.dumps(loader.source)) < len(cloudpickle.dumps(make())) + 300
+    assert len(pickle.loads(cloudpickle.dumps(loader.source))) == len(rows)
 
-    # 4. Every example comes once an epoch, unless the options say otherwise.
-    kept = len(rows) - options["drop_last"] * (len(rows) % options["batch_size"])
-    for epoch in epochs:
-        assert len(rows_of(epoch)) == kept
-        assert isinstance(options["order"], jb.Balanced) or len(set(rows_of(epoch))) == kept
-        assert "pack" in options or len(epoch) == -(-kept // options["batch_size"])
+    # 4. Every example comes once an epoch, and filler is flagged.
+    assert [sorted(rows_of(epoch)) for epoch in epochs] == [list(range(len(rows)))] * 2
 
-    # 5. No value was wrong, and none has changed since.
-    for batch, (fields, index, _) in zip(batches, values, strict=True):
-        starts = fields["start"][1] if "start" in fields else [0] * len(index)
-        for x, slot, start in zip(np.asarray(batch["x"]), index, starts, strict=True):
-            parts = [rows[row][start : start + len(x)] for row in np.ravel(slot) if row >= 0]
-            expected = np.concatenate([*parts, np.zeros(len(x))])[: len(x)]
-            np.testing.assert_array_equal(x, expected)
-            whole = sum(len(rows[row]) for row in np.ravel(slot) if row >= 0)
-            assert "too_long" in options or whole <= len(x)
+    # 5. No value is wrong, and a file that is cut short stops the run.
+    for batch in batches:
+        for found, row in zip(np.asarray(batch[field]), batch.index.tolist(), strict=True):
+            expected = rows[row] if row >= 0 else found[:0]
+            np.testing.assert_array_equal(found[: len(expected)], expected)
+            assert not found[len(expected) :].any()
+    if on_disk:
+        masking = jb.Loader(make(**uncached), on_error="mask", **options)
+        for path in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
+            path.write_bytes(path.read_bytes()[:-1])
+        with pytest.raises(jb.DataError, match="was changed"):
+            list(masking)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from tests.helpers import Counting, plain
+from tests.helpers import Counting, numbered, plain
 
 
 def keys_by_row(batches):
@@ -26,7 +26,7 @@ def test_is_a_pytree_of_device_arrays_with_a_batch_axis():
 def test_reads_like_a_dict():
     batch = jb.Loader(Counting(4), 4)[0]
     more = batch.replace(y=jnp.zeros((4, 2)))
-    assert (list(batch), list(dict(more)), "y" in more) == (["x"], ["x", "y"], True)
+    assert (list(batch.keys()), list(dict(more)), "y" in more) == (["x"], ["x", "y"], True)
     assert plain(more)[1:] == plain(batch)[1:]
     assert repr(more) == "Batch(x=int32[4], y=float32[4, 2])"
     with pytest.raises(KeyError, match="no field 'y', only 'x'"):
@@ -63,3 +63,52 @@ def test_a_cast_of_every_leaf_is_found_out(member):
     assert [value.dtype for value in batch.values()] == [jnp.bfloat16]
     with pytest.raises(TypeError, match=r"cast to bfloat16.*batch\.replace"):
         getattr(batch, member)
+
+
+def test_unpacking_says_how_to_take_the_fields():
+    with pytest.raises(TypeError, match=r"for batch in loader.*batch\['x'\], batch\['y'\]"):
+        [x for x, y in jb.Loader({"x": [1], "y": [2]}, 1)]
+
+
+def test_replacing_valid_reaches_all_that_depends_on_it():
+    def keep_long(batch):
+        return batch.replace(valid=batch.valid & (batch["length"] > 1))
+
+    loader = jb.Loader(numbered([2, 1, 3]), 4, order="sequential", buckets=1, transform=keep_long)
+    batch = loader[0]
+    assert "valid" not in batch
+    assert (batch.valid.tolist(), batch.index.tolist()) == ([1, 0, 1, 0], [0, -1, 2, -1])
+    assert (
+        batch.mask.sum(axis=1).tolist() == batch.mask_for("x").sum(axis=1).tolist() == [2, 0, 3, 0]
+    )
+    assert jb.mean_std(loader, "x", channel_axis=None)[0] == np.mean([1, 2, 2001, 2002, 2003])
+
+
+def test_replacing_the_mask_the_keys_or_the_index():
+    batch = jb.Loader(numbered([2, 3]), 2, order="sequential", buckets=1)[0]
+    mask, keys = batch.mask.at[:, 0].set(False), batch.rngs[::-1]
+    new = jax.jit(lambda b: b.replace(mask=mask, rngs=keys).replace(index=b.index + 5))(batch)
+    assert new.mask.tolist() == new.mask_for("x").tolist() == mask.tolist()
+    assert ((new.rngs == keys).all(), new.index.tolist()) == (True, [5, 6])
+    with pytest.raises(ValueError, match=r"batch.valid is bool\[2\], so it cannot be replaced"):
+        batch.replace(valid=mask)
+
+
+def test_a_field_with_a_members_name_stays_a_field():
+    batch = jb.Loader({"valid": [1, 1]}, 2)[0].replace(valid=jnp.zeros(2), mask=jnp.ones((2, 3)))
+    assert (batch["valid"].sum(), batch["mask"].sum(), batch.valid.sum()) == (0, 6, 2)
+
+
+def test_a_transform_sees_the_step_and_is_traced_once():
+    traces = []
+    loader = jb.Loader(Counting(8), 4, transform=lambda batch: traces.append(0) or batch.step)
+    assert [int(step) for step in loader.stream(3, 8)] == [3, 4, 5, 6, 7]
+    assert (loader[2**31 - 1], loader[2**31], len(traces)) == (2**31 - 1, -1, 1)
+
+
+def test_batches_come_under_a_transfer_guard():
+    loader = jb.Loader(numbered([2, 1, 3]), 2, buckets=1)
+    with jax.transfer_guard("disallow"):
+        batches = [*loader, loader[0], loader.resident()[0]]
+        members = [(batch.valid, batch.index, batch.mask, batch.rngs) for batch in batches]
+    assert sum(int(mask.sum()) for _, _, mask, _ in members[:2]) == 6

@@ -34,7 +34,7 @@ class Views:
 @pytest.mark.parametrize("transform", [None, lambda batch: {"x": batch["x"], "v": batch.valid}])
 def test_a_large_field_is_not_copied(transform):
     source = Views()
-    batch = jb.Loader(source, 2, order="sequential", transform=transform)[1]
+    batch = jb.Loader(source, 2, order="sequential", transform=transform, workers=1)[1]
     assert batch["x"].unsafe_buffer_pointer() == source.x[2:].ctypes.data
 
 

@@ -14,11 +14,19 @@ POSES = jb.Sequences(
     axis=1,
     fill={"labels": -100},
 )
+PAIRS = jb.Sequences({"a": [range(n) for n in LENGTHS], "b": [range(n) for n in LENGTHS[::-1]]})
 LOADERS = {
     "shuffle": lambda: jb.Loader(FIXED, 8, seed=2**40 + 1),
     "sequential": lambda: jb.Loader(FIXED, 8, order="sequential", drop_last=True),
     "balanced": lambda: jb.Loader(FIXED, 8, order=jb.Balanced("label", [0.3, 0, 1, 0.01])),
     "mixture": lambda: jb.Loader(jb.mix([FIXED, FIXED], [2, 1]), 32),
+    "turns": lambda: jb.Loader(
+        jb.mix([numbered(LENGTHS), numbered([4, 9, 2, 6, 1])], [3, 1]), 16, buckets=1
+    ),
+    "weighted": lambda: jb.Loader(FIXED, 8, order=jb.Weighted(FIXED["x"][:, 0, 0])),
+    "drop": lambda: jb.Loader(POSES, 4, buckets=[6], too_long="drop", padding_side="left"),
+    "pairs": lambda: jb.Loader(PAIRS, 8, buckets=1, max_width={"a": 7}, too_long="truncate"),
+    "mapped": lambda: jb.Loader(jb.map_rows(FIXED, lambda row, rng: {"x": 2 * row["x"]}), 8),
     "one row": lambda: jb.Loader({"x": [True]}, 3),
     "poses": lambda: jb.Loader(POSES, 4, buckets=1),
     "truncate": lambda: jb.Loader(numbered(LENGTHS), 4, buckets=[5], too_long="truncate"),
@@ -39,6 +47,7 @@ def assert_same(loader, resident, steps, dtype=np.int32):
         batch, host = jax.tree.map(lambda leaf, at=at: leaf[at], stacked), loader[step]
         assert jax.tree.structure(batch) == jax.tree.structure(host)
         assert plain(batch) == plain(host)
+        assert batch.step == host.step == (step if step < 2**31 else -1)
 
 
 @pytest.mark.parametrize("name", LOADERS)
@@ -57,8 +66,9 @@ def test_with_64_bits_any_step_will_do():
 
 def test_masked_rows_stay_masked():
     loader = jb.Loader(Counting(30, bad=[4, 29]), 8, on_error="mask")
-    with pytest.warns(UserWarning, match="Masked row 4 and 1 more"):
+    with pytest.warns(UserWarning, match="Masked row"):
         resident = loader.resident()
+    assert [error.row for error in loader.errors] == [4, 29]
     assert_same(loader, resident, range(8))
     with pytest.raises(OSError, match="sector 4 is gone"):
         jb.Loader(Counting(30, bad=[4]), 8).resident()
@@ -100,3 +110,21 @@ class Huge(Counting):
 def test_what_cannot_be_resident_is_refused(source, options, message):
     with pytest.raises(ValueError, match=message):
         jb.Loader(source, 4, **options).resident()
+
+
+@pytest.mark.parametrize(
+    ("source", "order", "message"),
+    [
+        (FIXED, jb.BlockShuffle(4, 2), "cannot follow a BlockShuffle"),
+        (FIXED, jb.Balanced(per_class=2), "or per_class"),
+        (jb.mix([FIXED, FIXED], {0: [1, 1], 9: [1, 2]}), "shuffle", "weights or batch size change"),
+        (
+            jb.map_rows(FIXED, lambda row, rng: {"x": rng.random() < 0.2}),
+            "shuffle",
+            "from epoch to",
+        ),
+    ],
+)
+def test_what_it_cannot_follow_is_refused(source, order, message):
+    with pytest.raises(ValueError, match=message):
+        jb.Loader(source, 4, order=order).resident()

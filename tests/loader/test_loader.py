@@ -143,7 +143,7 @@ def test_values_at_the_edge_are_kept():
     data = {"i": np.array([-(2**31), 2**31 - 1]), "f": np.array([np.nan, -np.inf])}
     batch = jb.Loader(data, 2, order="sequential")[0]
     assert (batch["i"].dtype, batch["f"].dtype) == (jnp.int32, jnp.float32)
-    np.testing.assert_equal({name: np.asarray(batch[name]) for name in batch}, data)
+    np.testing.assert_equal({name: np.asarray(batch[name]) for name in data}, data)
 
 
 @pytest.mark.parametrize(

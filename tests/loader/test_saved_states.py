@@ -1,6 +1,6 @@
 """States that users have saved must keep resuming to the same batches.
 
-Never record `data/state_v1.json` again: a failure here means that the code must be mended.
+Never record `data/state_v*.json` again: a failure here means that the code must be mended.
 """
 
 import json
@@ -46,10 +46,34 @@ LOADERS = {
 }
 
 
-@pytest.mark.parametrize("name", LOADERS)
-def test_version_1(tmp_path, name):
-    recorded = json.loads((DATA / "state_v1.json").read_text())[name]
-    loader = LOADERS[name](tmp_path)
-    loader.load_state_dict(recorded["state"])
+PAIRS = {"a": [range(n) for n in LENGTHS], "b": [range(n) for n in np.roll(LENGTHS, 3)]}
+BLOCKS = jb.BlockShuffle(3, 4)
+UNEVEN = [numbered(LENGTHS), numbered(LENGTHS[:7])]
+NEWER = {
+    "rebatched": lambda folder: jb.Loader(ARRAYS, 6),
+    "budget": lambda folder: jb.Loader(numbered(LENGTHS), jb.Budget(24, multiple_of=2), buckets=3),
+    "pairs": lambda folder: jb.Loader(jb.Sequences(PAIRS), 4, buckets=3),
+    "left": lambda folder: jb.Loader(
+        numbered(LENGTHS), 4, max_width=6, too_long="drop", padding_side="left"
+    ),
+    "block shuffle": lambda folder: jb.Loader(ARRAYS, 4, order=BLOCKS),
+    "block buckets": lambda folder: jb.Loader(numbered(LENGTHS), 4, order=BLOCKS, buckets=2),
+    "block packed": lambda folder: jb.Loader(numbered(LENGTHS), 2, order=BLOCKS, pack=13),
+    "by row": lambda folder: jb.Loader(ARRAYS, 4, order=jb.Weighted(np.arange(25))),
+    "per class": lambda folder: jb.Loader(ARRAYS, 4, order=jb.Balanced(per_class=2)),
+    "turns": lambda folder: jb.Loader(jb.mix(UNEVEN, [1, 1], by="tokens"), 8, pack=13),
+    "new weights": lambda folder: jb.Loader(jb.mix(UNEVEN, {0: [1, 1], 10: [1, 3]}), 4, buckets=1),
+    "folds": lambda folder: jb.Loader(jb.concat(jb.folds(ARRAYS, 3)[1]), 4),
+}
+
+
+@pytest.mark.parametrize(
+    ("version", "name"), [*((1, name) for name in LOADERS), *((2, name) for name in NEWER)]
+)
+def test_a_recorded_state(tmp_path, version, name):
+    recorded = json.loads((DATA / f"state_v{version}.json").read_text())[name]
+    first, loader = ((LOADERS | NEWER)[name](tmp_path) for _ in range(2))
+    first.load_state_dict(recorded["state"])
+    loader.load_state_dict(json.loads(json.dumps(first.state_dict())))  # saved again, as of today
     batches = [plain(batch) for batch in loader.stream(stop=loader.step + 3)]
     assert json.loads(json.dumps(batches)) == recorded["batches"]

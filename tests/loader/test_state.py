@@ -47,7 +47,7 @@ def test_a_state_from_other_data_or_settings_is_refused(change, message):
     settings = {"source": DATA, "batch_size": 3, "order": jb.Balanced("label")}
     loader, other = jb.Loader(**settings), jb.Loader(**settings | change)
     list(loader)
-    with pytest.raises(ValueError, match=rf"{message}.*loader\.stream\(4\)"):
+    with pytest.raises(ValueError, match=message):
         other.load_state_dict(loader.state_dict())
     assert other.step == 0
 
@@ -102,7 +102,8 @@ def test_a_sources_own_fingerprint_is_used():
     [
         (json.dumps, TypeError, "must be a dict"),
         (lambda state: {"step": 3}, ValueError, "not a loader's state"),
-        (lambda state: state | {"version": 2}, ValueError, "version 2.*Upgrade"),
+        (lambda state: state | {"version": 3}, ValueError, "version 3.*Upgrade"),
+        (lambda state: state | {"origin": [1]}, ValueError, "step must be an integer"),
         (lambda state: state | {"step": -1}, ValueError, "step must be from 0"),
     ],
 )

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from jaxbatch.plan.least_padding import choose_widths
+from jaxbatch.plan.least_padding import best_widths, choose_widths
 from tests.helpers import numbered
 
 
@@ -19,7 +19,7 @@ def test_no_other_widths_leave_less_padding(count, multiple):
     for _ in range(40):
         top = 11 * multiple
         lengths = rng.choice(rng.integers(top + 1, size=9), rng.integers(1, 30)).tolist()
-        widths = choose_widths(np.array(lengths), count, multiple)
+        widths = [w for (w,) in best_widths([np.array(lengths)], count, multiple, (1000,))]
         options = itertools.combinations(range(multiple, top + 1, multiple), count)
         best = min(cells(lengths, option) for option in options if option[-1] >= max(lengths))
         assert cells(lengths, widths) == best

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
+from jaxbatch.plan.packing import Packing
 from tests.helpers import numbered, plain, rows_of
 
 LENGTHS = np.random.default_rng(0).integers(1, 20, 150)
@@ -52,8 +53,8 @@ def test_rows_are_as_full_as_a_plain_best_fit_makes_them():
     for _ in range(60):
         width = int(rng.integers(1, 40))
         lengths = rng.choice(rng.integers(1, width + 1, 6), rng.integers(1, 80))
-        packed = jb.Loader(numbered(lengths), 1, pack=width).pipeline.timeline.schedules[0].grouping
-        rows = packed.plan(0, 99, np.arange(1)).tags[:, 0, :-2]
+        packing = Packing(lengths, width)
+        rows = packing.sequences(np.arange(packing.size), 0, 0)
         rooms = width - np.where(rows >= 0, lengths[rows], 0).sum(axis=1)
         assert sorted(rooms) == sorted(slow_best_fit(lengths, width))
 

@@ -2,6 +2,7 @@ import signal
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -54,7 +55,43 @@ def test_close_ends_held_iterators_and_leaves_the_loader_usable():
         next(held[0]), next(held[1])
         assert len(prefetch_threads()) == 2
     assert not prefetch_threads()
+    for loop in held:
+        with pytest.raises(RuntimeError, match=r"loader was closed before its end.*loader.stream"):
+            next(loop)
     assert next(iter(loader)).valid.all()
+
+
+def test_closing_from_another_thread_is_an_error_in_the_running_loop():
+    reading, closed = threading.Event(), threading.Event()
+
+    class Waiting(Counting):
+        def read(self, rows):
+            if len(rows) > 1:
+                reading.set()
+                closed.wait(60)
+            return super().read(rows)
+
+    loader = jb.Loader(Waiting(100), 4)
+    with ThreadPoolExecutor(1) as pool:
+        epoch = pool.submit(list, loader)
+        assert reading.wait(60)
+        loader.close()
+        closed.set()
+        with pytest.raises(RuntimeError, match="loader was closed"):
+            epoch.result()
+    assert not prefetch_threads()
+
+
+def test_a_loop_that_failed_does_not_then_end_as_if_whole():
+    loader = jb.Loader(Counting(100, bad=[5]), 4, order="sequential")
+    finished, loop = loader.stream(0, 1), loader.stream(1)
+    with pytest.raises(OSError, match="sector 5"):
+        next(loop)
+    with pytest.raises(RuntimeError, match="it raised OSError"):
+        next(loop)
+    assert len(list(finished)) == 1
+    loader.close()
+    assert next(finished, None) is None
 
 
 def test_a_slow_read_is_abandoned_between_records():

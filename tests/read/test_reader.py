@@ -83,3 +83,52 @@ def test_a_changed_array_file_is_not_masked(tmp_path):
     np.save(tmp_path / "x.npy", np.arange(8))
     with pytest.raises(jb.DataError, match="was changed"):
         list(loader)
+
+
+class Store(Counting):
+    """Fails on every row once it is down."""
+
+    down = None
+
+    def read(self, rows):
+        if self.down is not None:
+            raise self.down()
+        return super().read(rows)
+
+
+def wrapped_timeout():
+    try:
+        raise TimeoutError("timed out")
+    except TimeoutError as cause:
+        error = KeyError("no such object")
+        error.__cause__ = cause
+        return error
+
+
+@pytest.mark.parametrize("down", [ConnectionError, wrapped_timeout, FileNotFoundError, KeyError])
+@pytest.mark.parametrize("wrap", [lambda s: s, lambda s: jb.mix([Counting(900), s])])
+def test_an_outage_is_never_masked(down, wrap):
+    store = Store(100)
+    loader = jb.Loader(wrap(store), 8, on_error="mask", prefetch=0)
+    batches = [loader[0]]
+    store.down = down
+    with pytest.raises((ConnectionError, KeyError, jb.DataError), match="never masked"):
+        batches.extend(loader)
+    assert all(batch.valid.all() for batch in batches)
+    assert loader.errors == []
+    store.down = None
+    batches.extend(loader.stream(stop=len(loader)))
+    assert sorted(rows_of(batches[1:])) == list(range(len(loader.source)))
+
+
+def test_a_row_that_fails_only_for_a_moment_is_not_masked():
+    failures = [OSError("busy")] * 3  # as the read is halved from 4 rows to 1
+
+    class Busy(Counting):
+        def read(self, rows):
+            if 5 in rows and failures:
+                raise failures.pop()
+            return super().read(rows)
+
+    loader = jb.Loader(Busy(100), 4, order="sequential", on_error="mask")
+    assert (loader[1]["x"].tolist(), failures) == ([4, 5, 6, 7], [])

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from tests.helpers import Counting, numbered, plain, read_all
+from tests.helpers import Counting, numbered, plain, read_all, rows_of, write_files
 
 
 def sources(*sizes):
@@ -108,3 +108,74 @@ def test_balanced_draws_by_source():
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_a_mixture_keeps_names_and_labels(tmp_path):
+    write_files(tmp_path, {f"{root}/{kind}/{root}.x": b"1" for root in "pq" for kind in "ab"})
+    mixture = jb.mix([jb.Files(tmp_path / "p"), jb.Files(tmp_path / "q")], [2, 1])
+    rows = read_all(mixture)
+    assert list(mixture.names) == rows["name"].tolist()
+    assert np.repeat(*mixture.runs("label")).tolist() == rows["label"].tolist()
+
+
+def test_weights_by_tokens():
+    short, long = numbered([2, 4] * 50), numbered([20, 40] * 4)
+    batches = list(jb.Loader(jb.mix([short, long], [1, 3], by="tokens"), 8, pack=64))
+    sources, lengths = (
+        np.concatenate([b[n] for b in batches]).ravel() for n in ("source", "length")
+    )
+    assert np.bincount(sources, lengths) == pytest.approx([300, 900], abs=20)
+    with pytest.raises(ValueError, match="only a width"):
+        jb.mix([jb.Records([[1]], width=2)], [1], by="tokens")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"buckets": 1},
+        {"buckets": 4},
+        {"pack": 64},
+        {"batch_size": jb.Budget(512)},
+        {"order": jb.BlockShuffle(8, 4), "pack": 64},
+        {"order": jb.BlockShuffle(8, 4), "buckets": 3},
+    ],
+)
+def test_the_rows_that_repeat_take_turns(options):
+    lengths = np.random.default_rng(0).permutation(30) + 1
+    mixture = jb.mix([numbered([5] * 50), numbered(lengths)], [1, 1])
+    loader, counts = jb.Loader(mixture, **{"batch_size": 32} | options), np.zeros(30)
+    for epoch in range(1, 7):
+        batches = list(loader)
+        found = [mixture.locate(row) for row in rows_of(batches)]
+        own = [row for source, row in found if source == 1]
+        assert sum(int(batch.mask.sum()) for batch in batches) == 250 + lengths[own].sum()
+        assert (len(found), len(own), len(set(own))) == (100, 50, 30)
+        counts += np.bincount(own)
+        assert np.abs(counts - epoch * 50 / 30).max() < 1
+
+
+def test_a_row_that_comes_twice_has_two_keys():
+    batch = jb.Loader(jb.mix([Counting(5), Counting(3)], [1, 1]), 10)[0]
+    assert len({tuple(key) for key in plain(batch)[2]}) == 10
+
+
+def test_weights_change_at_the_stated_steps():
+    def make():
+        weights = {0: [3, 1], 25: [1, 0], 31: [1, 4]}
+        return jb.Loader(jb.mix([Counting(30), Counting(10)], weights), 4)
+
+    loader = make()
+    epochs = [list(loader) for _ in range(5)]
+    assert [len(epoch) for epoch in epochs] == [10, 10, 5, 6, 38]
+    shares = [
+        np.bincount([s for b in e for s in b["source"][b.valid]], minlength=2) for e in epochs
+    ]
+    assert [shares[n].tolist() for n in (0, 3, 4)] == [[30, 10], [24, 0], [30, 120]]
+    assert (loader.epoch, len(loader)) == (5, 38)
+    batches, resumed = [plain(b) for epoch in epochs for b in epoch], make()
+    list(loader.stream(0, 23))
+    resumed.load_state_dict(loader.state_dict())
+    assert [plain(batch) for batch in resumed.stream(stop=40)] == batches[23:40]
+    assert plain(make()[33]) == batches[33]
+    with pytest.raises(ValueError, match="weights at step 0 too"):
+        jb.mix([Counting(3)], {5: [1]})

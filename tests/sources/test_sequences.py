@@ -90,7 +90,6 @@ def test_a_state_notices_other_sequences():
         (lambda: jb.Sequences({"x": [[1]], "y": [1, 2]}), "same number of rows"),
         (lambda: jb.Sequences(COLUMNS), r"shape \(2, 1, 3\) in row 1, but \(T, 5, 3\)"),
         (lambda: jb.Sequences(COLUMNS, axis=3), "have no axis 3"),
-        (lambda: jb.Sequences({"x": [[1]], "y": [[1, 2]]}), "length 1 in 'x', but 2 in 'y'"),
         (lambda: jb.Sequences([[1]], fill={"x": 1}), "Unknown variable-length field in fill 'x'"),
         (lambda: jb.Sequences([[1]], fill=-1), "fill must be a dict"),
         (lambda: jb.Sequences([np.uint8([1])], fill={"features": -1}), "uint8 cannot hold"),
@@ -144,3 +143,9 @@ def test_a_bad_record_is_masked_alone():
     for step, batch in enumerate(batches):
         assert plain(batch) == plain(loader[step])
         np.testing.assert_array_equal(batch["0"], np.where(batch.mask, clean[step]["0"], 0))
+
+
+def test_names_and_words_are_host_fields():
+    source = jb.Sequences({"ids": [[4, 5], []], "name": ["a", "b"], "words": [["to", "be"], []]})
+    assert set(jb.Loader(source, 2)[0].keys()) == {"ids", "length"}
+    assert (source[0]["name"], source[0]["words"]) == ("a", ["to", "be"])

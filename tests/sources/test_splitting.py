@@ -108,3 +108,59 @@ def test_source_rows_keeps_filler_and_refuses_other_rows():
 def test_bad_splits(source, options, error, message):
     with pytest.raises(error, match=message):
         jb.split(source, **options)
+
+
+def test_text_groups_stay_together():
+    data = {"x": np.arange(60), "speaker": [f"s{i % 10}" for i in range(60)]}
+    for source in data, jb.Records([{"x": i, "speaker": f"s{i % 10}"} for i in range(60)]):
+        parts = [set(read_all(part)["speaker"]) for part in jb.split(source, 0.3, by="speaker")]
+        assert (len(parts[0]), len(parts[1]), parts[0] & parts[1]) == (7, 3, set())
+
+
+@pytest.mark.parametrize("kind", [jb.Files, lambda root: jb.FileBlocks(root, block_size=1)])
+def test_a_stable_split_moves_no_file_when_others_are_added(tmp_path, kind):
+    def held_out():
+        part = jb.split(kind(tmp_path), 0.25, stable=True)[1]
+        return set(part.runs("name").values)
+
+    write_files(tmp_path, {f"c{i % 3}/{i}.x": b"ab" for i in range(0, 400, 2)})
+    before = held_out()
+    write_files(tmp_path, {f"c{i % 3}/{i}.x": b"ab" for i in range(1, 400, 2)})
+    after = held_out()
+    assert {name for name in after if int(name[3:-2]) % 2 == 0} == before
+    assert 75 < len(after) < 125
+
+
+def test_a_stable_split_of_rows_and_of_groups():
+    def held_out(count, **options):
+        data = {
+            "x": np.arange(count),
+            "id": np.arange(count)[::-1] * 7,
+            "name": np.arange(count).astype(str),
+        }
+        field = options.get("by", "x")
+        data = {field: data[field], "x": data["x"]}
+        return read_all(jb.split(data, 0.2, stable=True, **options)[1])[field].tolist()
+
+    assert held_out(20) == [0, 3, 10, 12, 13]  # these must never change
+    assert held_out(20, by="name") == ["4", "11"]
+    for options in {}, {"by": "id"}, {"by": "name"}:
+        few, many = set(held_out(1000, **options)), set(held_out(2000, **options))
+        assert few < many
+        assert 340 < len(many) < 460
+        assert few != set(held_out(1000, seed=1, **options))
+    with pytest.raises(ValueError, match="leave out stratify"):
+        jb.split({"label": [0, 1]}, stable=True, stratify="label")
+
+
+def test_folds_hold_each_row_out_once_in_even_shares():
+    data = {"patient": np.arange(92) // 2, "label": np.arange(92) // 2 % 5 == 0}
+    pairs = jb.folds(data, 4, by="patient", stratify="label", seed=3)
+    held = [validation.source_rows(np.arange(len(validation))) for _, validation in pairs]
+    assert sorted(np.concatenate(held)) == list(range(92))
+    for train, validation in pairs:
+        assert (len(train) + len(validation), len(validation) in (22, 24)) == (92, True)
+        assert not set(read_all(train)["patient"]) & set(read_all(validation)["patient"])
+        assert read_all(validation)["label"].sum() in (4, 6)
+    with pytest.raises(ValueError, match="k is 47, but the source has only 46 patients"):
+        jb.folds(data, 47, by="patient")

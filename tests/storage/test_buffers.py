@@ -26,18 +26,14 @@ def test_memory_is_used_again_only_once_nothing_refers_to_it(hold):
     assert address % 64 == 0
 
 
-def test_memory_is_used_again():
-    first = aligned_empty((2**20,), BYTES)
-    first[:] = 7
-    del first
-    assert (aligned_empty((2**20,), BYTES) == 7).all()
-
-
-def test_all_the_buffers_of_several_reads_are_used_again():
-    first = [aligned_empty((2**20,), BYTES) for _ in range(20)]
-    while first:
-        first.pop()[:] = 9
-    assert all((array == 9).all() for array in [aligned_empty((2**20,), BYTES) for _ in range(20)])
+@pytest.mark.parametrize("count", [1, 20])
+def test_memory_is_used_again(count):
+    arrays = [aligned_empty((2**20,), BYTES) for _ in range(count)]
+    # Holding the blocks keeps the allocator from handing out the same addresses by itself.
+    blocks = [array.base.base.obj for array in arrays]
+    del arrays
+    again = [aligned_empty((2**20,), BYTES) for _ in range(count)]
+    assert all(any(np.shares_memory(array, block) for block in blocks) for array in again)
 
 
 def test_at_most_256_mib_is_kept():
