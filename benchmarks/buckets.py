@@ -38,6 +38,9 @@ def run(settings: Settings) -> Iterator[Result]:
         yield from _training(Sequences(folder), settings)
     yield from _padding(sequence_lengths(8000 * settings.scale))
     yield from _packing(token_lengths(100_000 * settings.scale))
+    yield from _budget(token_lengths(100_000 * settings.scale))
+    yield from _pairs(token_lengths(100_000 * settings.scale))
+    yield from _balanced(round(10**6 * settings.scale))
     yield from _planning(sequence_lengths(10**7 * settings.scale))
     files = round(100_000 * settings.scale)
     seconds, peak = in_new_process(_many_files, files)
@@ -120,6 +123,42 @@ def _packing(lengths: np.ndarray) -> Iterator[Result]:
             stream = records.to_iter_dataset(grain.ReadOptions(0, 0))
             rows = sum(1 for _ in packer(stream, length_struct={"x": 512}, num_packing_bins=bins))
             yield Target(f"Grain's {name}, {bins:,} bins", 100 * lengths.sum() / (512 * rows), "%")
+
+
+def _budget(lengths: np.ndarray) -> Iterator[Result]:
+    loader = jb.Loader(Blank(lengths), jb.Budget(16_384))
+    tokens = sum(int(batch["length"].sum()) for batch in loader)
+    share = 100 * tokens / (len(loader) * 16_384)
+    yield Target("Real tokens in a budget of 16,384, with 8 shapes", share, "%", least=84)
+
+
+def _pairs(lengths: np.ndarray) -> Iterator[Result]:
+    targets = (lengths * np.random.default_rng(1).lognormal(0, 0.2, len(lengths))).round()
+    columns = {"source": lengths, "target": targets.astype(int)}
+    source = jb.Sequences({n: [np.zeros(k, np.uint8) for k in own] for n, own in columns.items()})
+    for size in 64, jb.Budget(16_384):
+        loader = jb.Loader(source, size, buckets=12)
+        for _ in loader:
+            pass
+        share = 100 * loader.stats.padding
+        yield Target(f"Padding of pairs in 12 shapes, batch size {size}", share, "%", most=20)
+
+
+def _balanced(rows: int) -> Iterator[Result]:
+    """Times an epoch's first batch, for which every draw of the epoch is bucketed."""
+    for count in rows, 10 * rows:
+        source, labels = (
+            Blank(sequence_lengths(count)),
+            np.random.default_rng(0).integers(100, size=count),
+        )
+        source.runs = lambda key, labels=labels: (labels, np.ones_like(labels))
+        loader, seconds = jb.Loader(source, 32, order=jb.Balanced()), []
+        loader.specs  # noqa: B018
+        for epoch in range(3):
+            began = time.perf_counter()
+            loader[epoch * len(loader)]
+            seconds.append(time.perf_counter() - began)
+        yield Target(f"Starting a balanced, bucketed epoch of {count:,} rows", min(seconds), " s")
 
 
 def _planning(lengths: np.ndarray) -> Iterator[Result]:

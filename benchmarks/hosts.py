@@ -12,7 +12,6 @@ import numpy as np
 import jaxbatch as jb
 from benchmarks.peers import cyreal_loader, cyreal_valid
 from benchmarks.timing import Contender, Missing, Result, Settings, Target, race
-from jaxbatch.read.reader import Reader
 
 BATCH = 128
 
@@ -128,10 +127,8 @@ class _Numbers:
 def _one_host(rows: int, hosts: int, batch_size: int) -> float:
     """Runs the last host's reader for an epoch, with the slots that its devices would hold."""
     loader = jb.Loader(source := _Numbers(rows), batch_size)
-    slots, stages = np.arange(batch_size).reshape(hosts, -1)[-1], loader._pipeline
-    source.rows_read = 0
-    for _ in Reader(stages.schedule, stages.collator, slots, False).reads(
-        0, len(loader), ahead=True
-    ):
+    held = {batch_size: np.arange(batch_size).reshape(hosts, -1)[-1]}
+    plans, source.rows_read = loader.pipeline.timeline.plans(0, len(loader), held), 0
+    for _ in loader.pipeline.prefetcher.reads(plans):
         pass
     return source.rows_read / rows

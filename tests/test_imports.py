@@ -10,7 +10,17 @@ PACKAGE = ROOT / "jaxbatch"
 BASE = {path.stem for path in PACKAGE.glob("[!_]*.py")} - {"pickles"}
 HOST = BASE | {"numpy", "jaxtyping", "ml_dtypes"}
 DEVICE = HOST | {"jax", "chex"}
-FORMAT_LIBRARIES = {"h5py", "hdf5plugin", "pyarrow", "PIL", "cv2", "simplejpeg", "soundfile", "soxr"}
+FORMAT_LIBRARIES = {
+    "h5py",
+    "hdf5plugin",
+    "pyarrow",
+    "PIL",
+    "cv2",
+    "simplejpeg",
+    "soundfile",
+    "soxr",
+}
+FORMAT_LIBRARIES |= {"miniaudio"}
 # The way that a batch goes. Each folder may import those before it.
 WAY = ["storage", "formats", "sources", "plan", "read", "ops", "device", "loader"]
 
@@ -23,7 +33,7 @@ def before(folder):
 ALLOWED = {
     **dict.fromkeys(BASE, HOST),
     "progress": {"tqdm"},
-    "storage": HOST | {"fsspec", "aiohttp"},
+    "storage": HOST | {"fsspec", "aiohttp", "huggingface_hub"},
     "formats": HOST | before("formats") | FORMAT_LIBRARIES,
     "sources": HOST | before("sources") | {"h5py", "pyarrow"},
     "plan": HOST | {"sources"},

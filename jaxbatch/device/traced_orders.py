@@ -36,7 +36,7 @@ class TracedMembers:
             return None
         turns, end = [], 0
         for share in members.shares:
-            end += share.count
+            end += share.draws
             tables = share.marks(np.arange(share.extra)), share.row_in_turn(np.arange(share.size))
             if share.extra:
                 turns.append((np.int32(end - share.extra), *(t.astype(np.int32) for t in tables)))

@@ -52,7 +52,7 @@ def predict(fn: Callable[[Any], Any], loader: Loader) -> Any:
             pieces.append([_by_row(leaf, rows, lengths, host) for leaf in leaves])
     left = pipeline.shapes.options.padding_side == "left"
     size = pipeline.description.size
-    return tree.unflatten(_assembled(own, size, left) for own in zip(*pieces, strict=True))
+    return jax.tree.unflatten(tree, [_assembled(p, size, left) for p in zip(*pieces, strict=True)])
 
 
 def _whole_batch(pipeline: Pipeline, host: HostBatch) -> tuple[np.ndarray, np.ndarray | None]:
@@ -97,8 +97,8 @@ def _assembled(pieces: tuple[Piece, ...], size: int, left: bool) -> np.ndarray:
     result, missing = np.zeros((size, *shape), pieces[0][1].dtype), np.ones(size, bool)
     for rows, values in pieces:
         sizes = zip(values.shape[1:], shape, strict=True)
-        place = (slice(most - own, None) if left else slice(own) for own, most in sizes)
-        result[(rows, *place)], missing[rows] = values, False
+        place: Any = rows, *(slice(most - own, None) if left else slice(own) for own, most in sizes)
+        result[place], missing[rows] = values, False
     if not missing.any():
         return result
     whole_rows = np.broadcast_to(missing.reshape(-1, *[1] * len(shape)), result.shape)

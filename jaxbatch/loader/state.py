@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxbatch import arguments
+from jaxbatch.loader.state_tree import StateDict, unpacked
 from jaxbatch.plan.timeline import MAX_STEP, Position, Timeline
 from jaxbatch.sources.fingerprints import differing_fields
 
@@ -29,11 +30,12 @@ def make_state(step: int, timeline: Timeline, fingerprint: Mapping[str, Any]) ->
     """Returns a state that JSON can hold."""
     state = {"version": VERSION, **timeline.position(step)._asdict()}
     origin = {} if timeline.origin is None else {"origin": timeline.origin._asdict()}
-    return state | origin | {"fingerprint": copy.deepcopy(fingerprint)}
+    return StateDict(state | origin | {"fingerprint": copy.deepcopy(fingerprint)})
 
 
 def parse_state(state: Any) -> State:
     """Checks what `make_state` of this or an earlier release returned."""
+    state = unpacked(state)
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict from state_dict(), not a {type(state).__name__}.")
     version, saved = state.get("version", VERSION), state.get("fingerprint")

@@ -22,7 +22,7 @@ class Share(NamedTuple):
         laid_out: How many whole rounds of them have row numbers of their own.
         kept: Which of them may be drawn, counted from `first`, unless all may.
         size: How many that is.
-        count: The draws.
+        draws: How many an epoch takes.
         ranked: The kept rows' places in the order that they take turns in, if not their own.
     """
 
@@ -31,13 +31,13 @@ class Share(NamedTuple):
     laid_out: int
     kept: Rows | None
     size: int
-    count: int
+    draws: int
     ranked: Rows | None = None
 
     @property
     def extra(self) -> int:
         """The draws after the whole rounds."""
-        return self.count % self.size
+        return self.draws % self.size
 
     def row_at(self, places: Rows) -> Rows:
         """Returns the row at each place among the kept ones."""
@@ -57,7 +57,7 @@ class Share(NamedTuple):
         rows = self.row_at(places) + np.where(rounds < self.laid_out, rounds, 0) * self.span
         # The marks move by one row each epoch, so all rows take turns. Each extra draw takes the
         # mark that has come to lie nearest its own, and so always gets a row of about one length.
-        moved, is_extra = epoch % self.size, rounds == self.count // self.size
+        moved, is_extra = epoch % self.size, rounds == self.draws // self.size
         nearest = (places[is_extra] + -(-moved * self.extra // self.size)) % max(self.extra, 1)
         rows[is_extra] = self.row_in_turn((self.marks(nearest) - moved) % self.size)
         return rows
@@ -100,9 +100,9 @@ class Members:
                 self.shares.append(share._replace(ranked=self._ranked(share)))
         if not self.shares:
             raise DataError('Every row is too long, so too_long="drop" leaves none. Allow more.')
-        self._offsets = Offsets([share.count for share in self.shares])
+        self._offsets = Offsets([share.draws for share in self.shares])
         self.size = self._offsets.total
-        self.repeats = any(share.count > share.laid_out * share.size for share in self.shares)
+        self.repeats = any(share.draws > share.laid_out * share.size for share in self.shares)
         self.is_source = self.size == source.size and dropped is None and not self.repeats
 
     def rows(self, epoch: int, members: Rows) -> Rows:
@@ -128,7 +128,7 @@ class Members:
         for share in self.shares:
             own = np.unique(np.clip(self._edges - share.first, 0, share.span))
             own = own if share.kept is None else np.searchsorted(share.kept, own)
-            blocks += [np.diff(own)] * (share.count // share.size)
+            blocks += [np.diff(own)] * (share.draws // share.size)
             blocks.append(np.diff(own * share.extra // share.size))
         return np.unique(Offsets(np.concatenate(blocks)).edges)
 
@@ -137,13 +137,13 @@ class Members:
         if self._lengths is None or not share.extra:
             return None
         rows = share.row_at(np.arange(share.size))
-        keys = [sum(own[rows].astype(np.int64) for own in self._lengths)]
+        keys = [np.sum([own[rows] for own in self._lengths], axis=0, dtype=np.int64)]
         return np.lexsort(keys if self._edges is None else [*keys, part_of(self._edges, rows)])
 
 
 def _room(share: Share, lengths: Lengths) -> Lengths:
     places = np.arange(share.size)
-    rounds = np.tile(lengths[share.row_at(places)], share.count // share.size)
+    rounds = np.tile(lengths[share.row_at(places)], share.draws // share.size)
     if not share.extra:
         return rounds
     ranked, marks = lengths[share.row_in_turn(places)], share.marks(np.arange(share.extra))

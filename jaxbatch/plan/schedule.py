@@ -1,7 +1,8 @@
 """Says which rows make up each step of an epoch."""
 
+import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -181,17 +182,17 @@ def _compose(
 
 def _packed(order: Order, members: Members, shapes: Shapes, ordering: Ordering) -> Packed:
     (batch_size, (width,)), seed = shapes.shapes[0], ordering.seed
-    plan: Any = members.lengths()[0], width, shapes.options.max_segments
+    pack = functools.partial(Packing, members.lengths()[0], width, shapes.options.max_segments)
     rows: Order
     match order:
         case Sequential() | Shuffle():
-            packing, in_order = Packing(*plan), isinstance(order, Sequential)
+            packing, in_order = pack(), isinstance(order, Sequential)
             rows = Sequential(packing.size) if in_order else Shuffle(packing.size, seed)
         case BlockOrder():
             # Neighbouring blocks are packed together, and their packed rows make one new block.
             joined = -(-_MIN_PACKED_TOGETHER * (len(order.edges) - 1) // order.size)
             joined = max(min(joined, order.window // 4), 1)
-            packing = Packing(*plan, np.append(order.edges[:-1:joined], order.size))
+            packing = pack(np.append(order.edges[:-1:joined], order.size))
             rows = BlockOrder(packing.stretches.edges, order.window // joined, seed)
         case _:
             raise ValueError(

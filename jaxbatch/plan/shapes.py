@@ -41,8 +41,8 @@ class ShapeOptions:
 
     def given(self) -> list[str]:
         """Returns the names of those that are not at their defaults."""
-        fields = dataclasses.fields(self)
-        return [f.name for f in fields if not np.array_equal(getattr(self, f.name), f.default)]
+        defaults = vars(ShapeOptions())
+        return [name for name, own in vars(self).items() if not np.array_equal(own, defaults[name])]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,8 +112,8 @@ def settle_shapes(source: Description, batch_size: int | Budget, options: ShapeO
         return Shapes((BatchShape(batch_size),))
     budget = batch_size if isinstance(batch_size, Budget) else None
     fields, multiple = sorted(source.time_axes), options.multiple_of
-    buckets = options.buckets if options.pack is None else [options.pack]
-    listed = isinstance(buckets, Iterable) and np.shape(buckets) != ()
+    buckets: Any = options.buckets if options.pack is None else [options.pack]
+    listed = isinstance(buckets, Iterable) and getattr(buckets, "ndim", 1) > 0
     buckets = list(buckets) if listed else buckets
     by_name = [options.max_width, source.width, *(buckets if listed else ())]
     axes = _axes(source, [value for value in by_name if isinstance(value, Mapping)])
@@ -133,7 +133,9 @@ def settle_shapes(source: Description, batch_size: int | Budget, options: ShapeO
         most = dict.fromkeys(fields, MAX_SIZE) | dict(most)
     limits = tuple(w // multiple * multiple for w in per_axis("max_width", most, multiple))
     lengths = source.lengths and tuple(source.lengths[names[0]] for names in axes)
-    usable = lengths or [np.array([width]) for width in per_axis("width", source.width, 1)]
+    usable: Sequence[Lengths] = lengths or [
+        np.array([width]) for width in per_axis("width", source.width, 1)
+    ]
     if listed:
         given = [per_axis("A width in buckets", own, 1) for own in buckets]
         widths = least_padding.checked_widths(given, multiple, limits)

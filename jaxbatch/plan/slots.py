@@ -36,7 +36,7 @@ class Slots(NamedTuple):
     def without(self, lost: Bool[np.ndarray, "slots ..."]) -> Self:
         """Empties these slots or segments. A slot that is left with no row loses its key too."""
         rows = np.where(lost.reshape(len(lost), -1), -1, self.rows)
-        return type(self)(rows, self.keys * (rows >= 0).any(axis=1)[:, None, None])
+        return type(self)(rows, self.keys * (rows.max(axis=1) >= 0)[:, None, None])
 
     def take(self, places: Any) -> Self:
         """Returns the slots that a slice or an array chooses."""

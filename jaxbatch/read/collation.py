@@ -1,7 +1,7 @@
 """Turns the rows that a step plans into the dense host arrays of its batch."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int64
@@ -59,7 +59,7 @@ class Collator:
 
     def slot_bytes(self, widths: Widths | list[float]) -> float:
         """Returns the size of one slot's fields at these widths."""
-        size = {
+        size: dict[str, float] = {
             name: self._schema.dtypes[name].itemsize * math.prod(with_time(shape, 1))
             for name, shape in self._schema.shapes.items()
         }
@@ -93,7 +93,9 @@ class Collator:
         rows = slots.rows.reshape(real.shape)[real].astype(np.int64)
         lengths = [self._lengths(axis, fields, rows, w) for axis, w in enumerate(widths)]
         over = np.logical_or.reduce([own > w for own, w in zip(lengths, widths, strict=True)])
-        too_long = _spread(over, real).reshape(len(real), -1).any(axis=1) if over.any() else None
+        too_long: Any = (
+            _spread(over, real).reshape(len(real), -1).any(axis=1) if over.any() else None
+        )
         if too_long is not None and self._too_long == "drop":
             kept = {} if over.all() else {n: _without(n, a, over) for n, a in fields.items()}
             return self.collate(kept, slots.without(too_long), widths)._replace(too_long=too_long)

@@ -106,8 +106,8 @@ class Reader(NamedTuple):
         columns = zip(*map(by_step, fields.values()), strict=True)
         slots = map(Slots, by_step(rows), by_step(keys))
         return [
-            HostBatch(step, shape, dict(zip(fields, arrays, strict=True)), *rest)
-            for step, arrays, *rest in zip(steps, columns, slots, used, cut, strict=True)
+            HostBatch(step, shape, dict(zip(fields, arrays, strict=True)), own, count, lost)
+            for step, arrays, own, count, lost in zip(steps, columns, slots, used, cut, strict=True)
         ]
 
 

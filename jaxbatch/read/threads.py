@@ -10,7 +10,8 @@ from typing import Any, ParamSpec, TypeVar
 
 from jaxbatch.cancellation import CancellableThread
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 # Only a source's own code can outlast a cancellation. Past this wait its thread, a daemon, is
 # left to end when that call returns.
