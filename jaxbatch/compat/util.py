@@ -63,4 +63,6 @@ def disp_to_term(msg: object) -> None:
 def _flat(values: Any) -> Any:
     """Takes statistics in the forms that PyTorch broadcast, such as `(0.5,)` or `(C, 1, 1)`."""
     values = jax.tree.map(from_torch, values)
-    return (values if isinstance(values, jax.core.Tracer) else np.asarray(values)).squeeze()
+    if not isinstance(values, jax.core.Tracer):  # legacy scripts expect rounding, not a refusal
+        values = np.asarray(values, jax.dtypes.canonicalize_dtype(np.float64))
+    return values.squeeze()

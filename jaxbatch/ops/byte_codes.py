@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Inexact, Int8, Integer, Real, Shaped, UInt8
 
 from jaxbatch import arguments
-from jaxbatch.ops.inputs import as_numbers
+from jaxbatch.ops.inputs import as_rounded
 
 _ONE_HOT = np.eye(256, dtype=np.int8)
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).astype(np.int8)
@@ -55,7 +55,7 @@ def embed(
     [[2.0], [8.0]]
     """
     width = SCHEMES[arguments.choice("scheme", scheme, SCHEMES)].shape[1]
-    kernel = as_numbers(kernel)
+    kernel = as_rounded(kernel)
     if kernel.ndim != 2 or kernel.shape[0] != width:
         raise ValueError(
             f"kernel has shape {kernel.shape}, but scheme {scheme!r} needs ({width}, features)."
@@ -70,7 +70,7 @@ def decode(x: Real[ArrayLike, "*batch width"], scheme: str) -> UInt8[Array, "*ba
     5
     """
     width = SCHEMES[arguments.choice("scheme", scheme, SCHEMES)].shape[1]
-    x = as_numbers(x)
+    x = as_rounded(x)
     if x.shape[-1:] != (width,):
         raise ValueError(f"x has shape {x.shape}, but scheme {scheme!r} needs (..., {width}).")
     return _decode(x, scheme)

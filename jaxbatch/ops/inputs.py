@@ -5,12 +5,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, Shaped
 
-from jaxbatch.casting import checked_cast
+from jaxbatch.casting import LARGE, checked_cast, merged_by_rounding
 
 INT32_RANGE = (-(2**31), 2**31 - 1)
 
 
-def as_numbers(x: Shaped[ArrayLike, "*shape"]) -> Shaped[Array, "*shape"]:
+def is_narrowed(x: object) -> bool:
+    """Whether `x` holds real numbers on the host, in 64 bits that the device does not have."""
+    if not isinstance(x, np.ndarray | np.generic | list | tuple):
+        return False
+    dtype = np.asarray(x).dtype
+    return dtype.kind in "iuf" and dtype.itemsize == 8 and not jax.config.jax_enable_x64
+
+
+def as_rounded(x: Shaped[ArrayLike, "*shape"]) -> Shaped[Array, "*shape"]:
     """Like `jnp.asarray`, but 64-bit integers on the host become `float32` rather than wrap."""
     if isinstance(x, np.ndarray | np.generic | list | tuple):
         x = np.asarray(x)
@@ -19,12 +27,22 @@ def as_numbers(x: Shaped[ArrayLike, "*shape"]) -> Shaped[Array, "*shape"]:
     return jnp.asarray(x)
 
 
+def as_numbers(x: Shaped[ArrayLike, "*shape"]) -> Shaped[Array, "*shape"]:
+    """Like `as_rounded`, but it is an error if values such as timestamps would become equal."""
+    if not is_narrowed(x):
+        return jnp.asarray(x)
+    _check_rounding("x", np.asarray(x))
+    return as_rounded(x)
+
+
 def as_exact(name: str, x: Shaped[ArrayLike, "*shape"]) -> Shaped[Array, "*shape"]:
-    """Like `jnp.asarray`, but it is an error if an integer from the host would wrap."""
+    """Like `jnp.asarray`, but refuses host integers that would wrap, and floats that merge."""
     if not isinstance(x, jax.Array):
         x = np.asarray(x)
         if x.dtype.kind in "iu":
             _check_range(name, x, jax.dtypes.canonicalize_dtype(x.dtype.newbyteorder("=")))
+        elif is_narrowed(x):
+            _check_rounding(name, x)
     return jnp.asarray(x)
 
 
@@ -37,6 +55,15 @@ def as_integers(name: str, x: Shaped[ArrayLike, "*shape"]) -> Int[Array, "*shape
         _check_range(name, array, np.dtype(np.int32))
     wide = isinstance(array, jax.Array) and array.dtype.itemsize == 8
     return jnp.asarray(array.astype(np.int64 if wide else np.int32))
+
+
+def _check_rounding(name: str, x: np.ndarray) -> None:
+    if (np.abs(x) >= LARGE).any() and (pair := merged_by_rounding(x.astype(np.float64))):
+        raise ValueError(
+            f"{name} holds values such as {pair[0]!r} and {pair[1]!r}, which would be equal in the "
+            "device's float32. Subtract an offset first, or turn on jax_enable_x64. If rounding "
+            f"does no harm, convert {name} to float32 yourself."
+        )
 
 
 def _check_range(name: str, x: np.ndarray, dtype: np.dtype) -> None:

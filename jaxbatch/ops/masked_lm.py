@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Int, Integer, Shaped
 
 from jaxbatch import arguments
-from jaxbatch.ops.inputs import INT32_RANGE, as_integers, as_numbers
+from jaxbatch.ops.inputs import INT32_RANGE, as_integers, as_rounded
 from jaxbatch.ops.segments import per_position
 from jaxbatch.ops.token_fields import columns, ids_field, real_tokens, token_field
 
@@ -58,7 +58,7 @@ def mask_tokens(
     >>> mask_tokens(jax.random.key(0), ids, ids == 7, mask_id=103, vocab_size=200)[1].tolist()
     [[-100, 7, -100, -100]]
     """
-    ids, maskable = as_integers("ids", ids), as_numbers(maskable)
+    ids, maskable = as_integers("ids", ids), as_rounded(maskable)
     if not ids.ndim or maskable.shape != ids.shape:
         raise ValueError(
             f"ids and maskable must have one shape, with time last, but they have {ids.shape} and "

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Inexact, Shaped
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from jaxbatch.ops.inputs import as_numbers
+from jaxbatch.ops.inputs import as_rounded
 
 
 def masked_mean(
@@ -32,14 +32,14 @@ def masked_mean(
     >>> float(masked_mean(jnp.array([1.0, 3.0, jnp.nan]), jnp.array([True, True, False])))
     2.0
     """
-    x = as_numbers(x)
+    x = as_rounded(x)
     axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim, "axis")
     return _masked_mean(x, as_mask(mask, x.shape), axes)
 
 
 def as_mask(mask: Shaped[ArrayLike, "..."], shape: tuple[int, ...]) -> Shaped[Array, "..."]:
     """Returns `mask` on the device, if it fits the leading axes of an `x` of this shape."""
-    mask = as_numbers(mask)
+    mask = as_rounded(mask)
     sizes = zip(mask.shape, shape, strict=False)
     if mask.ndim > len(shape) or any(size not in (1, full) for size, full in sizes):
         raise ValueError(

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, Shaped
 
 from jaxbatch import arguments
 from jaxbatch.ops.channels import channel_axis_of
-from jaxbatch.ops.inputs import as_numbers
+from jaxbatch.ops.inputs import as_numbers, as_rounded, is_narrowed
 from jaxbatch.ops.masking import as_mask
 
 _MAX_VALUES = 2**31 - 1  # of a channel in one call, which counts them in int32
@@ -91,7 +92,8 @@ def moments(
     >>> found.mean.tolist(), found.std().tolist()
     ([2.0, 10.0], [1.0, 0.0])
     """
-    x = as_numbers(x)
+    on_host = is_narrowed(x) and not isinstance(mask, jax.core.Tracer)
+    x = np.asarray(x, np.float64) if on_host else as_numbers(x)
     if jnp.iscomplexobj(x):
         raise TypeError(f"x is {x.dtype}, but it must be real. Make its two parts two channels.")
     axis = channel_axis_of(x.shape, channel_axis)
@@ -101,7 +103,48 @@ def moments(
             f"x has shape {x.shape}, and one call takes at most {_MAX_VALUES:,} values a channel. "
             "Take the moments of its parts, and merge them."
         )
-    return _moments(x, as_mask(True if mask is None else mask, x.shape), axes)
+    given = True if mask is None else mask
+    mask = as_mask(given, x.shape)
+    if mask.ndim == 2 and axis == 1 and mask.shape[1] in set(x.shape[2:]) - {1}:
+        raise ValueError(
+            f"mask has shape {mask.shape}, which may mark the channels of x, of shape {x.shape}, "
+            "or a later axis. Give it all the axes of x, as batch.mask_for(name) does."
+        )
+    if isinstance(x, np.ndarray):
+        origin = _nearest_to_zero(np, x, np.asarray(given), axes, (-np.inf, np.inf))
+        origin = np.where(np.isfinite(origin), origin, 0)
+        rounded = origin.astype(np.float32)
+        pair = np.stack([rounded, (origin - rounded).astype(np.float32)], -1).squeeze(axes)
+        return _moved(_moments(as_rounded(x - origin), mask, axes), pair)
+    if jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize >= 4:
+        return _moments_of_wide_integers(x, mask, axes)
+    return _moments(x, mask, axes)
+
+
+def _nearest_to_zero(xp: Any, x: Any, mask: Any, axes: tuple[int, ...], limits: Any) -> Any:
+    """Returns the point of each channel's range that is nearest to 0, with NumPy or JAX as `xp`.
+
+    Measured from there, no value grows, and timestamps keep the digits that `float32` would drop.
+    """
+    mask = xp.expand_dims(mask.astype(bool), tuple(range(mask.ndim, x.ndim)))
+    least, most = (x.dtype.type(limit) for limit in limits)
+    low = xp.where(mask, x, most).min(axes, initial=most, keepdims=True)
+    high = xp.where(mask, x, least).max(axes, initial=least, keepdims=True)
+    return xp.where(low <= high, xp.minimum(xp.maximum(low, 0), high), 0)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _moments_of_wide_integers(x: Array, mask: Array, axes: tuple[int, ...]) -> Moments:
+    info = jnp.iinfo(x.dtype)
+    origin = _nearest_to_zero(jnp, x, mask, axes, (info.min, info.max))
+    low_bits = origin & (2 ** (info.bits - 24) - 1)
+    pair = _pair((origin - low_bits).astype(jnp.float32), low_bits.astype(jnp.float32))
+    return _moved(_moments(x - origin, mask, axes), pair.squeeze(axes))
+
+
+@jax.jit
+def _moved(found: Moments, origin: Pair) -> Moments:
+    return Moments(found._count, _add(found._mean, origin), found._squares)
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -33,6 +33,12 @@ def test_the_inverse_keeps_the_legacy_epsilon_and_broadcasting():
     np.testing.assert_allclose(util.NormalizeInverse((0,), (1e-7,))(Y), Y * 2e-7, rtol=1e-6)
 
 
+def test_bytes_and_large_means_give_the_legacy_results():
+    y = np.full((1, 1, 1, 1), 128, np.uint8)
+    assert util.unnormalize(y, [0.5], [0.25]).item() == 32.5
+    assert util.NormalizeInverse([1.7e9], [1.0])(y).item() == 1.7e9 + 128
+
+
 def test_statistics_are_of_the_whole_data_set(tensor):
     x = np.sort(Y, axis=0)
     mean, std = util.data_mean_std((tensor(part), None) for part in (x[:1], x[1:2], x[2:]))

@@ -52,6 +52,23 @@ def test_a_scan_is_stable_when_the_mean_dwarfs_the_deviation(batch_size, order):
     assert_close(scanned(x.reshape(-1, batch_size, 3)), x, ddof=1)
 
 
+@pytest.mark.parametrize("dtype", [np.float64, np.int64, np.int32, np.uint32])
+def test_timestamps_keep_their_digits(dtype):
+    sign = 1 if dtype == np.uint32 else -1
+    x = (np.arange(100)[:, None] + np.array([[1_700_000_001, sign * 1_900_000_001, 0]])).astype(
+        dtype
+    )
+    padded, mask = np.concatenate([x, 0 * x]), np.arange(200) < 100
+    first = moments(padded, mask=np.arange(200) < 30)
+    assert_close(first, x[:30])
+    assert_close(first.merge(moments(x[30:])), x)
+    assert_close(moments(padded), padded)
+    assert moments(x, mask=np.zeros(100)).mean.tolist() == [0, 0, 0]
+    if x.itemsize == 8:
+        with pytest.raises(ValueError, match="would be equal in the device's float32"):
+            jax.jit(lambda mask: jb.moments(padded, mask=mask))(mask)
+
+
 def test_small_batches_still_count_past_2_to_the_31_values():
     total = moments(np.float32([[999], [1001]]))
     for _ in range(32):
@@ -120,6 +137,8 @@ def test_mistakes_are_refused():
         jb.moments(np.ones((4, 3)), mask=np.ones(3))
     with pytest.raises(ValueError, match=r"shape \(1,\) cannot merge with ones of shape \(3,\)"):
         jb.Moments.empty(1).merge(jb.Moments.empty(3))
+    with pytest.raises(ValueError, match="may mark the channels"):
+        jb.moments(np.ones((4, 3, 3)), channel_axis=1, mask=np.ones((4, 3)))
     with pytest.raises(TypeError, match="must be real"):
         jb.moments(np.ones(2, np.complex64))
     with pytest.raises(ValueError, match="at most 2,147,483,647 values a channel"):

@@ -57,13 +57,99 @@ def test_scale_gives_the_units_of_the_statistics():
     np.testing.assert_array_equal(unnormalize(y, *IMAGENET, scale=255, dtype=np.uint8), PIXELS)
 
 
-def test_a_forgotten_scale_is_pointed_out():
-    with pytest.warns(UserWarning, match="pass scale=255") as seen:
-        warned = jb.normalize(PIXELS, *IMAGENET)
-    assert seen[0].filename == __file__
-    np.testing.assert_array_equal(warned, normalize(PIXELS, *IMAGENET, scale=1))
-    with pytest.warns(UserWarning, match="pass scale=255"):
-        unnormalize(warned, *IMAGENET, dtype=np.uint8)
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.int32, np.int64])
+@pytest.mark.parametrize("statistics", [IMAGENET, (0.1307, 0.3081), (0.5, 0.5), (0.5, 1.0)])
+def test_a_forgotten_scale_is_an_error_or_nan(statistics, dtype):
+    pixels = PIXELS.astype(dtype)
+    with pytest.raises(ValueError, match="such as scale=255"):
+        jb.normalize(pixels, *statistics)
+    assert np.isnan(jax.jit(jb.normalize)(pixels, *statistics)).all()
+    y = normalize(pixels, *statistics, scale=255)
+    np.testing.assert_allclose(y, (PIXELS / 255 - statistics[0]) / statistics[1], atol=1e-6)
+    with pytest.raises(ValueError, match="such as scale=255"):
+        jb.unnormalize(y, *statistics, dtype=dtype)
+
+
+def test_traced_statistics_need_a_scale_where_the_result_cannot_be_nan():
+    undo = jax.jit(jb.unnormalize, static_argnames=("scale", "dtype"))
+    with pytest.raises(TypeError, match="uint8 cannot flag that with NaN"):
+        undo(np.ones(1), 100, 20, dtype=np.uint8)
+    assert undo(np.ones(1), 100, 20, dtype=np.uint8, scale=1).tolist() == [120]
+
+
+def test_a_scale_too_many_is_an_error_or_nan():
+    with pytest.raises(ValueError, match="more than the data's uint8 can hold"):
+        jb.normalize(PIXELS, 127.5, 74, scale=255)
+    assert np.isnan(jax.jit(lambda mean: jb.normalize(PIXELS, mean, 74, scale=255))(127.5)).all()
+
+
+def test_flags_and_counts_take_their_own_small_statistics():
+    x = np.int32([[0, 0], [1, 0], [0, 2], [0, 0], [1, 1]])
+    mean, std = jb.mean_std(x)
+    for y in (
+        normalize(x, mean, std),
+        jax.jit(normalize)(x, mean, std),
+        normalize(x.astype(np.uint8), mean, std, scale=1),
+    ):
+        np.testing.assert_allclose(y, (x - mean) / std, rtol=1e-6)
+    np.testing.assert_array_equal(normalize(PIXELS, 0, 1), PIXELS)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.int64, np.int32, np.uint32])
+def test_timestamps_keep_their_digits(dtype):
+    times = (1.7e9 + np.arange(100)).astype(dtype)
+    mean, std = times.mean(), times.std()
+
+    def call(x):
+        return normalize(x, mean, std)
+
+    y = call(times) if times.itemsize == 8 else jax.jit(call)(times)
+    np.testing.assert_allclose(y, (times - mean) / std, rtol=1e-6)
+    np.testing.assert_array_equal(unnormalize(y, mean, std, dtype=np.int32), times)
+    with pytest.raises(ValueError, match=r"steps of 128, but std is only 28.*dtype=jnp.int32"):
+        jb.unnormalize(y, mean, std)
+    np.testing.assert_allclose(unnormalize(y, np.float32(mean), std), times, rtol=1e-7)
+
+
+def test_host_timestamps_with_traced_statistics_are_refused():
+    times = 1.7e9 + np.arange(100)
+    with pytest.raises(ValueError, match="would be equal in the device's float32"):
+        jax.jit(lambda mean: jb.normalize(times, mean, 1))(1.7e9)
+    with jax.enable_x64(True):
+        assert jax.jit(lambda mean: jb.normalize(times, mean, 1))(1.7e9).tolist() == [*range(100)]
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32])
+@pytest.mark.parametrize("mean", [-3e9, -2e9, 7.25, 2e9, 4.2e9, 9e9])
+def test_wide_integers_never_wrap(dtype, mean):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    x = np.array([low, 0, 9, high], dtype)
+    np.testing.assert_allclose(normalize(x, mean, 2), (x - mean) / 2, rtol=1e-6)
+    y = np.float32([-1e10, -4e9, -1e9, -9, 0, 9, 1e9, 4e9, 1e10])
+    expected = np.clip(np.round(np.float64(y) + mean), low, high)
+    np.testing.assert_allclose(unnormalize(y, mean, 1, dtype=dtype), expected, rtol=1e-6, atol=512)
+
+
+@pytest.mark.parametrize(("axis", "channel_axis"), [(0, -1), (1, 1)])
+def test_padding_stays_zero_with_as_many_channels_as_rows_and_frames(axis, channel_axis):
+    rows = [np.full((length, 3), 7, np.float32).swapaxes(0, axis) for length in (3, 1)]
+    batch = jb.Loader(jb.Sequences(rows, axis=axis), 3, buckets=1, order="sequential")[0]
+    x, options = batch["features"], {"mean": [5, 5, 5], "std": 2, "channel_axis": channel_axis}
+    for mask in (batch.mask, batch.mask_for("features")):
+        np.testing.assert_array_equal(normalize(x, **options, mask=mask), x == 7)
+    expected = (np.asarray(x) - 5) / 2 * np.reshape([1, 1, 0], (3, 1, 1))
+    np.testing.assert_array_equal(normalize(x, **options, mask=batch.valid), expected)
+    with pytest.raises(ValueError, match=r"in exactly one way.*mask_for"):
+        jb.normalize(x, 5, 2, mask=batch.mask)
+
+
+def test_a_mask_finds_a_later_time_axis():
+    x, mask = np.full((1, 4, 2, 3), 3, np.float32), np.array([[True, False]])
+    x[:, :, 1] = np.nan
+    np.testing.assert_array_equal(normalize(x, 1, [2, 2, 2], mask=mask), x == 3)
+    for wrong in (np.ones(4), np.ones((1, 5)), np.ones((1, 2, 4, 1))):
+        with pytest.raises(ValueError, match="mask has shape"):
+            jb.normalize(x, 1, 2, mask=wrong)
 
 
 def test_bfloat16_is_rounded_once_at_the_end():

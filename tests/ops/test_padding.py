@@ -56,6 +56,7 @@ def test_lengths_past_the_values_give_fill_on_the_device():
         (lambda: jb.length_mask([1], -3), "width must be at least 0"),
         (lambda: jb.pad_ragged([1, 2], [1, 2], 3), "at most the 2 values"),
         (lambda: jb.pad_ragged([1, 2], [-1, 2], 3), "the least is -1"),
+        (lambda: jb.pad_ragged(1.7e9 + np.arange(9), [9], 9), "Subtract an offset first"),
         (lambda: jb.pad_ragged([2**40], [1], 3), "would wrap"),
         (lambda: jb.pad_ragged(np.uint8([1]), [1], 3, fill=-100), "uint8 cannot hold"),
         (lambda: jb.pad_ragged([1], [1], 3, fill=np.nan), "int32 cannot hold"),
