@@ -44,7 +44,7 @@ def source_or_folder(data: SourceLike | Paths, kind: FileKind, **listing: Any) -
 
     `listing` holds the options for `Files`. Those that choose labels are refused with a source.
     """
-    paths = data if isinstance(data, list | tuple) else [data]
+    paths: Any = data if isinstance(data, list | tuple) else [data]
     if all(isinstance(path, str | os.PathLike) for path in paths):
         return Files(paths, kind=kind, **listing)
     for name, default in (("label", "folder"), ("classes", None), ("storage_options", None)):

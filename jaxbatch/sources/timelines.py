@@ -85,7 +85,8 @@ def _open_file(path: str, options: dict[str, Any]) -> BaseSource:
     if not plain.endswith(_ARRAY_SUFFIXES):
         return Table(path, **options)
     if plain.endswith(".npy") and "fields" not in options:  # It holds a bare array.
-        (name,) = Arrays(path, **options | {"cache_bytes": 0})[0]
+        unloaded: dict[str, Any] = options | {"cache_bytes": 0}
+        (name,) = Arrays(path, **unloaded)[0]
         options = options | {"fields": {"features": name}}
     return Arrays(path, **options)
 

@@ -22,8 +22,8 @@ from jaxbatch.sources.protocol import Fields, Rows
 from jaxbatch.sources.request import Request
 from jaxbatch.sources.runs import Runs
 from jaxbatch.sources.series import AUTO, arrange
-from jaxbatch.sources.timelines import Timeline, open_timelines, shared_fields
 from jaxbatch.sources.subsets import Names
+from jaxbatch.sources.timelines import Timeline, open_timelines, shared_fields
 from jaxbatch.storage.buffers import aligned_empty
 
 _BLOCK_WINDOWS = 256  # for data that has no stored blocks
