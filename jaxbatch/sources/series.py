@@ -1,5 +1,7 @@
 """Finds the series in a timeline, and puts each one's rows in order of time."""
 
+import contextlib
+import datetime
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +16,12 @@ from jaxbatch.sources.scanning import Scan, runs_of
 from jaxbatch.sources.timelines import Timeline
 
 AUTO = "auto"
+# For dates that are still text. Only their order is used, so day and month may be mistaken.
+_DAYS = (
+    *("%Y-%m", "%Y/%m/%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d-%m-%Y", "%m/%d/%y", "%d/%m/%y"),
+    *("%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%d-%b-%Y", "%d-%b-%y", "%b %Y", "%B %Y"),
+)
+_SPELLINGS = ("ISO", *(day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S")))
 
 
 class Arrangement(NamedTuple):
@@ -32,8 +40,8 @@ class Arrangement(NamedTuple):
 
 def arrange(line: Timeline, sample: Fields, by: str | None, time: str | None) -> Arrangement:
     """Groups rows by the field `by`, and orders them by `time`. `sample` has each field."""
-    dates = [name for name, values in sample.items() if _holds_dates(values) and name != by]
-    field = next(iter(dates), None) if time == AUTO else time
+    dates = (name for name, values in sample.items() if name != by and _holds_dates(values))
+    field = next(dates, None) if time == AUTO else time
     if by is None and field is None:
         return Arrangement(None, np.array([line.size]), None)
     keys, groups = None, np.zeros(line.size, np.int64)
@@ -55,9 +63,28 @@ def arrange(line: Timeline, sample: Fields, by: str | None, time: str | None) ->
 
 
 def _holds_dates(values: np.ndarray) -> bool:
-    if values.ndim != 1:
+    if values.ndim != 1 or not len(values):
         return False
-    return values.dtype.kind == "M" or (len(values) > 0 and hasattr(values[0], "toordinal"))
+    if isinstance(values[0], str):
+        return not values[0].isalnum() and _parsed(values[:1]) is not None
+    return values.dtype.kind == "M" or isinstance(values[0], datetime.date)
+
+
+def _parsed(texts: np.ndarray) -> np.ndarray | None:
+    """Returns the dates in the first spelling that fits all the texts, or `None`."""
+
+    def parse(text: str, spelling: str) -> float:
+        if spelling == "ISO" and "-" in text:  # without one, it may well be an id
+            moment = datetime.datetime.fromisoformat(text)
+        else:
+            moment = datetime.datetime.strptime(text, spelling)
+        return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
+
+    for spelling in _SPELLINGS:
+        with contextlib.suppress(ValueError, TypeError):
+            seconds = {text: parse(text, spelling) for text in dict.fromkeys(texts.tolist())}
+            return np.array([seconds[text] * 1e3 for text in texts.tolist()]).astype("M8[ms]")
+    return None
 
 
 def _times(line: Timeline, field: str) -> np.ndarray:
@@ -77,12 +104,14 @@ def _times(line: Timeline, field: str) -> np.ndarray:
             f"Row {absent.argmax()} of series {line.name!r} has no {field!r}. Fill it in, or pass "
             "time=None to take the rows as they are stored."
         )
-    if len(times) and isinstance(times[0], str):
+    if not len(times) or not isinstance(times[0], str):
+        return times
+    if (dates := _parsed(times)) is None:
         raise DataError(
-            f"{field!r} holds text such as {times[0]!r}, not dates or numbers. Convert it, or pass "
-            "time=None to take the rows as they are stored."
+            f"In series {line.name!r}, {field!r} holds text such as {times[0]!r}, but not dates in "
+            "one spelling. Convert it, or pass time=None to take the rows as they are stored."
         )
-    return times
+    return dates
 
 
 def _by_time(times: np.ndarray, groups: Rows, order: Rows) -> Rows:

@@ -96,6 +96,7 @@ def _open(item: Any, options: dict[str, Any]) -> dict[str, np.ndarray] | BaseSou
         if options:
             raise ValueError(f"Give {arguments.listed(options)} to the source, not to Windows.")
         return as_source(item)
+    item = _with_dates_of_index(item)
     if hasattr(item, "columns") or hasattr(item, "column_names"):
         return Table(item, **options)
     fields = item if isinstance(item, Mapping) else {"features": item}
@@ -111,6 +112,17 @@ def _open(item: Any, options: dict[str, Any]) -> dict[str, np.ndarray] | BaseSou
             f"are {shapes}. For several series, pass a list of them."
         )
     return arrays
+
+
+def _with_dates_of_index(item: Any) -> Any:
+    """Makes columns of a pandas index that holds dates, since they set the order."""
+    if not hasattr(item, "reset_index"):
+        return item
+    levels = getattr(item.index, "levels", [item.index])
+    if not any(level.dtype.kind == "M" for level in levels):
+        return item
+    frame = item if hasattr(item, "columns") else item.to_frame("features")
+    return frame if set(frame.index.names) & set(frame.columns) else frame.reset_index()
 
 
 def shared_fields(lines: list[Timeline]) -> tuple[list[Fields], dict[str, Field]]:

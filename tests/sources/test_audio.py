@@ -3,6 +3,8 @@ import pickle
 import tarfile
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import soxr
 
@@ -154,6 +156,27 @@ def test_a_tar_of_several_formats(tmp_path):
     source = jb.Audio(jb.Tars(tmp_path / "shard.tar"), 16_000)
     assert_holds_clips(source)
     assert set(source[0]) == {"audio", "json", "name"}
+
+
+def test_a_hugging_face_column_beside_a_transcript(folder, tmp_path):
+    cells = [{"bytes": data, "path": name} for name, data in CLIPS.items()]
+    cells[2] = {"bytes": None, "path": str(folder / "yes/c.ogg")}
+    ids = [[1], [2, 3, 4], [5, 6], [7]]
+    pq.write_table(pa.table({"audio": cells, "ids": ids}), tmp_path / "a.parquet", row_group_size=2)
+    for field in None, "audio":
+        source = jb.Audio(jb.Table(tmp_path / "a.parquet"), 16_000, field=field)
+        assert_holds_clips(source)
+    batch = jb.Loader(source, 4, order="sequential", buckets=1)[0]
+    assert batch.mask_of("audio").sum(axis=1).tolist() == LENGTHS
+    assert batch["ids"][batch.mask_of("ids")].tolist() == [1, 2, 3, 4, 5, 6, 7]
+
+
+def test_a_transcript_that_is_tokenised_as_it_is_read():
+    rows = jb.Records([{"wav": data, "text": name} for name, data in CLIPS.items()])
+    mapped = jb.map_rows(rows, lambda row, rng: row | {"ids": [*row["text"].encode()]}, width=12)
+    batch = jb.Loader(jb.Audio(mapped, 16_000), 4, order="sequential")[0]
+    assert batch.mask_of("audio").sum(axis=1).tolist() == LENGTHS
+    assert batch.mask_of("ids").sum(axis=1).tolist() == list(map(len, CLIPS))
 
 
 def test_two_recordings_in_a_row_need_a_choice():

@@ -94,7 +94,22 @@ def test_dates_stay_on_the_host_and_set_the_order(tmp_path, step):
     source = jb.Windows(write_csv(tmp_path / "a.csv", [*zip(DAYS, SALES, strict=True)][::step]), 7)
     assert found(source, "sales") == slow_windows([SALES], 7)
     np.testing.assert_array_equal(source[2]["date"], DAYS[2:9])
-    assert set(jb.Loader(source, 4)[0]) == {"sales", "series", "start"}
+    assert jb.Loader(source, 4)[0].keys() == {"sales", "series", "start"}
+
+
+@pytest.mark.parametrize("spelling", ["%Y-%m-%dT%H:%M+01:00", "%m/%d/%Y", "%d.%m.%Y", "%d %b %Y"])
+def test_dates_as_text_set_the_order(spelling):
+    data = {"id": ["20240101"] * 30, "date": [day.strftime(spelling) for day in DAYS.tolist()]}
+    backwards = {name: values[::-1] for name, values in (data | {"sales": SALES}).items()}
+    assert found(jb.Windows(backwards, 7), "sales") == slow_windows([SALES], 7)
+
+
+def test_dates_in_a_pandas_index_set_the_order():
+    backwards = pd.Series(SALES, pd.DatetimeIndex(DAYS, tz="Europe/Paris"))[::-1]
+    for data in backwards, backwards.to_frame("features"):
+        assert found(jb.Windows(data, 7)) == slow_windows([SALES], 7)
+    shops = pd.concat({"a": backwards, "b": -backwards}, names=["shop", "day"])
+    assert found(jb.Windows(shops, 7, by="shop")) == slow_windows([SALES, -SALES], 7)
 
 
 def test_dates_out_of_order_and_both_remedies():
