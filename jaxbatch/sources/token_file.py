@@ -76,6 +76,7 @@ class TokenFile(BaseSource):
         storage_options: StorageOptions = None,
     ) -> None:
         self.length = arguments.integer("length", length, 1, _MAX_LENGTH)
+        self.counted_by = {"tokens": "token_count"}
         self._cache = Cache(cache_bytes, cache_dir)
         self._parts = _open(paths, _integer_type(dtype), storage_options)
         self._remote = any(part.file.is_remote for part in self._parts)

@@ -95,9 +95,10 @@ def test_every_token_but_each_files_first_is_a_label_once(tmp_path):
     files = np.split(np.arange(1, 101, dtype="<u2"), [33, 40])
     paths = [write_llmc(tmp_path / f"{9 - at}.bin", tokens) for at, tokens in enumerate(files)]
     labels = []
-    for batch in jb.Loader(TokenFile(paths, 8), 4):
-        for row, count in zip(batch["tokens"].tolist(), batch["token_count"].tolist(), strict=True):
-            labels += row[:count][1:]
+    for batch in jb.Loader(TokenFile(paths, 8), 4, transform=jb.lm_inputs):
+        real = batch["labels"] != -100
+        assert (batch["labels"] == batch["input_ids"] + 1)[real].all()
+        labels += batch["labels"][real].tolist()
     assert sorted(labels) == [n for n in range(1, 101) if n not in (1, 34, 41)]
 
 
