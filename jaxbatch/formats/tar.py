@@ -6,7 +6,6 @@ import io
 import itertools
 import json
 import posixpath
-import tarfile
 import tokenize
 import zlib
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from jaxbatch.errors import DataError, SourceError
+from jaxbatch.formats.tar_headers import DamagedTar, entries
 from jaxbatch.storage.cache import Cache, Key
 from jaxbatch.storage.listing import is_hidden
 from jaxbatch.storage.stored_file import Read, StoredFile, read_all
@@ -85,13 +85,8 @@ def _scan(file: StoredFile, cache: Cache) -> Index:
             inflated = cache.get(_inflated_key(file), partial(_inflate, file), costly=True)
             stream = io.BytesIO(inflated)
         try:
-            with tarfile.open(fileobj=stream, mode="r:", encoding="utf-8") as archive:
-                samples = _samples(archive, stream)
-                # `tarfile` takes a damaged or missing header for the end of the archive.
-                stream.seek(archive.offset)
-                if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-                    raise tarfile.ReadError(f"no header or end mark at byte {archive.offset:,}")
-        except tarfile.TarError as error:
+            samples = _samples(stream)
+        except DamagedTar as error:
             raise DataError(
                 f"{file.path!r} cannot be read as a .tar or .tar.gz file: {error}. Copy it again, "
                 "or leave it out."
@@ -99,25 +94,26 @@ def _scan(file: StoredFile, cache: Cache) -> Index:
     return Index(samples, gzipped)
 
 
-def _samples(archive: tarfile.TarFile, stream: IO[bytes]) -> list[tuple[str, dict[str, Member]]]:
+def _samples(stream: IO[bytes]) -> list[tuple[str, dict[str, Member]]]:
     """Groups the members by name. They need not be neighbours, since `tar` doesn't sort them."""
     samples: list[tuple[str, dict[str, Member]]] = []
     latest: dict[str, dict[str, Member]] = {}
     places: dict[str, tuple[int, int]] = {}  # by path, for `tar`'s links to an earlier member
-    for entry in archive:
-        path = posixpath.normpath(entry.name)
+    for entry in entries(stream):
+        path = posixpath.normpath(entry.path)
         folder, file_name = posixpath.split(path)
         stem, _, extension = file_name.partition(".")
-        if entry.isreg() and not entry.issparse():
-            places[path] = entry.offset_data, entry.size
-        elif entry.islnk() or entry.issym():
-            target = posixpath.normpath(posixpath.join(folder * entry.issym(), entry.linkname))
+        if entry.kind == "file":
+            places[path] = entry.offset, entry.size
+        elif entry.link:
+            start = folder if entry.kind == "symbolic link" else ""
+            target = posixpath.normpath(posixpath.join(start, entry.link))
             if target in places:
                 places[path] = places[target]
-        if entry.isdir() or not extension or any(map(is_hidden, path.split("/"))):
+        if entry.kind == "folder" or not extension or any(map(is_hidden, path.split("/"))):
             continue
         if path not in places:
-            raise tarfile.ReadError(f"{path!r} is a link or a sparse file, and holds no data")
+            raise DamagedTar(f"{path!r} is a link or a sparse file, and holds no data")
         name, extension = posixpath.join(folder, stem), extension.lower()
         if name not in latest or extension in latest[name]:
             latest[name] = {}

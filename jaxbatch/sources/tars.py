@@ -125,9 +125,10 @@ class Tars(BaseSource):
         if any(self._gzipped):
             counts = np.diff(self._offsets.edges)
             blocks = counts[counts > 0]
-        remote = any(shard.is_remote for shard in self._shards)
+        # Indexing has downloaded the shards, so reads wait for the store only if they don't fit.
+        waits = sum(shard.size for shard in self._shards if shard.is_remote) > self._cache.budget
         return dataclasses.replace(
-            super().describe(), block_rows=blocks, bottleneck="latency" if remote else "memory"
+            super().describe(), block_rows=blocks, bottleneck="latency" if waits else "memory"
         )
 
     def locate(self, row: int) -> tuple[str, str]:

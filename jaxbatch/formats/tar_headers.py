@@ -1,0 +1,101 @@
+"""Walks the headers of a tar file in the ustar, PAX or GNU format.
+
+`tarfile` takes ten times as long, which is minutes for a million samples, and it takes a damaged
+header for the end of the archive.
+"""
+
+import re
+import zlib
+from collections.abc import Iterator
+from typing import IO, Literal, NamedTuple
+
+_BLOCK = 512
+_END = bytes(_BLOCK)
+_MOST_EXTENDED_BYTES = 2**20
+_ADLER_MODULUS = 65521
+_PAX_RECORD = re.compile(rb"(\d+) ([^=]*)=")
+
+Kind = Literal["file", "hard link", "symbolic link", "folder", "other"]
+_KINDS: dict[bytes, Kind] = {
+    **{b"0": "file", b"\0": "file", b"7": "file"},
+    **{b"1": "hard link", b"2": "symbolic link", b"5": "folder"},
+}
+
+
+class DamagedTar(Exception):
+    """Says what is wrong, without naming the file."""
+
+
+class Entry(NamedTuple):
+    """A member, whose data has `size` bytes from `offset` on. `link` is a link's target."""
+
+    kind: Kind
+    path: str
+    link: str
+    offset: int
+    size: int
+
+
+def entries(stream: IO[bytes]) -> Iterator[Entry]:
+    """Yields each member. The caller may move about in the stream meanwhile."""
+    position = 0
+    extended: dict[bytes, bytes] = {}  # what earlier headers said of the next member
+    while True:
+        stream.seek(position)
+        header = stream.read(_BLOCK)
+        if header == _END:
+            return
+        if len(header) < _BLOCK or not _is_sound(header):
+            raise DamagedTar(f"there is no header or end mark at byte {position:,}")
+        flag, offset, size = header[156:157], position + _BLOCK, _number(header[124:136])
+        if flag in b"xXgLK":
+            data = stream.read(min(size, _MOST_EXTENDED_BYTES))
+            if flag in b"LK":  # GNU's long names
+                extended[b"path" if flag == b"L" else b"linkpath"] = _text(data)
+            elif flag != b"g":
+                extended |= _pax_records(data, position)
+        else:
+            # Only POSIX's format keeps a long name's folders at byte 345.
+            folders = _text(header[345:500]) if header[257:263] == b"ustar\0" else b""
+            path = extended.get(b"path") or folders + b"/" * bool(folders) + _text(header[:100])
+            link = extended.get(b"linkpath") or _text(header[157:257])
+            kind = "folder" if path.endswith(b"/") else _KINDS.get(flag, "other")
+            size = int(extended.get(b"size", size)) if flag not in b"12345" else 0
+            if b"GNU.sparse.name" in extended or b"GNU.sparse.size" in extended:
+                kind = "other"
+            yield Entry(kind, _decoded(path), _decoded(link), offset, size)
+            extended = {}
+        position = offset + -(-size // _BLOCK) * _BLOCK
+
+
+def _is_sound(header: bytes) -> bool:
+    """The checksum is the sum of the bytes, with spaces in place of its own eight."""
+    total = zlib.adler32(header[156:], zlib.adler32(header[:148], 8 * ord(" "))) & 0xFFFF
+    try:
+        return _number(header[148:156]) % _ADLER_MODULUS == total and _number(header[124:136]) >= 0
+    except ValueError:
+        return False
+
+
+def _number(field: bytes) -> int:
+    if field[0] == 0x80:  # as GNU writes sizes from 8 GiB up
+        return int.from_bytes(field[1:])
+    return int(_text(field).strip() or b"0", 8)
+
+
+def _pax_records(data: bytes, position: int) -> dict[bytes, bytes]:
+    records, start = {}, 0
+    while found := _PAX_RECORD.match(data, start):
+        start = max(start + int(found[1]), found.end())
+        records[found[2]] = data[found.end() : start - 1]
+    if start != len(data) or not records.get(b"size", b"0").isdigit():
+        raise DamagedTar(f"the extended header at byte {position:,} is damaged")
+    return records
+
+
+def _text(field: bytes) -> bytes:
+    return field.partition(b"\0")[0]
+
+
+def _decoded(name: bytes) -> str:
+    return name.decode("utf-8", "surrogateescape")
