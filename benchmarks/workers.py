@@ -45,7 +45,7 @@ def _waiting(settings: Settings) -> Iterator[Result]:
 
 def _working(settings: Settings) -> Iterator[Result]:
 
-    data = Hashes(max(round(2048 * settings.scale), BATCH))
+    data = Hashes(max(round(1024 * settings.scale), BATCH))
     ours = jb.Loader(jb.Records(data), BATCH, processes=True)
     threads = jb.Loader(jb.Records(data), BATCH)
     contenders = {
@@ -58,7 +58,7 @@ def _working(settings: Settings) -> Iterator[Result]:
         yield Missing("PyTorch on Python records", f'{error}. Try pip install ".[bench]".')
     else:
         spawned = {"persistent_workers": True, "multiprocessing_context": "spawn"}
-        for count in sorted({0, usable_cores(), usable_cores() + 1, 2 * usable_cores()}):
+        for count in 0, usable_cores(), usable_cores() + 1:
             loader = DataLoader(data, BATCH, True, num_workers=count, **spawned if count else {})
             contenders[f"PyTorch, {count} workers"] = lambda loader=loader: _total(
                 jax.device_put(batch.numpy()) for batch in loader
