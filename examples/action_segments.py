@@ -87,7 +87,7 @@ def train(folder: Path, args: argparse.Namespace) -> None:
     @jax.jit
     def count_correct(params: nnx.State, batch: jb.Batch) -> jax.Array:
         guesses = nnx.merge(graph, params)(frames_of(batch), batch.mask).argmax(axis=-1)
-        return (guesses == batch["labels"]).sum()
+        return (guesses == batch["labels"]).sum(axis=1, where=batch.mask)
 
     state, cells = optimizer.init(params), 0
     for spec in loader.specs:
@@ -100,8 +100,8 @@ def train(folder: Path, args: argparse.Namespace) -> None:
             cells += batch["labels"].size
         print(f"Epoch {epoch + 1}: loss {np.mean(jax.device_get(losses)):.3f}", flush=True)
 
-    tests = jb.Loader(held_out, args.batch_size, buckets=1, order="sequential")
-    correct = sum(int(count_correct(params, batch)) for batch in tests)
+    tests = jb.Loader(held_out, args.batch_size, buckets=1)
+    correct = jb.predict(lambda batch: count_correct(params, batch), tests).sum()
     print(f"Accuracy on held-out frames: {correct / held_out.lengths.sum():.1%}")
     print(f"Compilations of the training step: {len(compiled)}")
     print(f"Padding: {1 - args.epochs * training.lengths.sum() / cells:.1%} of all frames")

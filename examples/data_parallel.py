@@ -69,10 +69,9 @@ def train(folder: Path | None, steps: int, save_every: int) -> None:
         updates, moments = optimizer.update(gradients, state["optimizer"])
         return {"params": optax.apply_updates(state["params"], updates), "optimizer": moments}, loss
 
-    @jax.jit(out_shardings=whole)
-    def count(params: dict, batch: jb.Batch) -> tuple[jax.Array, jax.Array]:
-        guesses = nnx.merge(graph, params)(batch["x"]).argmax(axis=-1)
-        return ((guesses == batch["label"]) & batch.valid).sum(), batch.valid.sum()
+    @jax.jit
+    def is_correct(params: dict, batch: jb.Batch) -> jax.Array:
+        return nnx.merge(graph, params)(batch["x"]).argmax(axis=-1) == batch["label"]
 
     checkpoints = folder and ocp.training.Checkpointer(folder.resolve())
     if checkpoints and checkpoints.latest:
@@ -88,9 +87,9 @@ def train(folder: Path | None, steps: int, save_every: int) -> None:
     if checkpoints:
         checkpoints.close()
 
-    tests = jb.Loader(held_out, 64, order="sequential", sharding=by_row)
-    correct, seen = np.sum([jax.device_get(count(state["params"], b)) for b in tests], axis=0)
-    say(f"Accuracy: {correct / seen:.1%} of {seen} rows, on {jax.device_count()} devices")
+    tests = jb.Loader(held_out, 64, sharding=by_row)
+    correct = jb.predict(lambda batch: is_correct(state["params"], batch), tests)
+    say(f"Accuracy: {correct.mean():.1%} of {len(correct)} rows, on {jax.device_count()} devices")
     values = b"".join(leaf.tobytes() for leaf in jax.tree.leaves(jax.device_get(state)))
     say(f"Parameters: {hashlib.sha256(values).hexdigest()[:16]}")
 

@@ -59,8 +59,8 @@ def train_step(model: Classifier, optimizer: nnx.Optimizer, batch: jb.Batch) -> 
 
 
 @nnx.jit
-def count_correct(model: Classifier, batch: jb.Batch) -> jax.Array:
-    return jnp.sum((model(batch["image"]).argmax(axis=-1) == batch["label"]) & batch.valid)
+def is_correct(model: Classifier, batch: jb.Batch) -> jax.Array:
+    return model(batch["image"]).argmax(axis=-1) == batch["label"]
 
 
 def save_grid(pixels: jax.Array, path: Path) -> None:
@@ -101,8 +101,8 @@ def main() -> None:
     for batch in loader.stream(0, steps):
         train_step(model, optimizer, batch)
     tests = jb.Loader(held_out, BATCH_SIZE, transform=plain)
-    correct = sum(int(count_correct(model, batch)) for batch in tests)
-    print(f"Accuracy on {len(held_out)} held-out images: {correct / len(held_out):.1%}")
+    correct = jb.predict(lambda batch: is_correct(model, batch), tests)
+    print(f"Accuracy on {len(correct)} held-out images: {correct.mean():.1%}")
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ class Encoder(nnx.Module):
     def __call__(self, inputs: dict[str, jax.Array]) -> jax.Array:
         x = self.tokens(inputs["input_ids"]) + self.positions(inputs["position_ids"])
         x += self.types(inputs["token_type_ids"])
-        x += self.attention(x, mask=jb.segment_mask(inputs["segment_ids"])[:, None])
+        x += self.attention(x, mask=jb.attention_mask(inputs["segment_ids"]))
         return self.tokens.attend(self.norm(x + nnx.gelu(self.hidden(x))))
 
 
