@@ -49,8 +49,6 @@ class PictureShelf:
         if size < needed:
             return False
         self._blocks += 1
-        block = cache.whole(
-            ("pictures", self._blocks), size, lambda: np.empty(size, np.uint8)
-        )
+        block = cache.whole(("pictures", self._blocks), size, lambda: np.empty(size, np.uint8))
         self._room = self._room if block is None else block
         return block is not None

@@ -12,4 +12,6 @@ def test_it_learns(monkeypatch, capsys):
         runpy.run_path(str(ROOT / "examples" / "photos.py"), run_name="__main__")
     output = capsys.readouterr().out
     assert "300 pictures in 3 classes" in output
-    assert float(re.search(r"on 60 held-out pictures: ([\d.]+)%", output)[1]) > 70  # chance gives 33
+    assert (
+        float(re.search(r"on 60 held-out pictures: ([\d.]+)%", output)[1]) > 70
+    )  # chance gives 33
