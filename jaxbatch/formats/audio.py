@@ -4,11 +4,11 @@ import contextlib
 import functools
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float32
+from jaxtyping import Float32, Int16
 
 from jaxbatch.errors import DataError, SourceError
 from jaxbatch.extras import extra
@@ -17,6 +17,7 @@ from jaxbatch.formats.audio_containers import Container, check_complete, contain
 from jaxbatch.storage.stored_file import StoredFile
 
 Samples = Float32[np.ndarray, " time"]
+Compact = Samples | Int16[np.ndarray, " time"]  # as whole numbers, twice as many fit in the cache
 Content = bytes | StoredFile
 
 MAX_FRAMES = 2**31 - 1
@@ -60,8 +61,8 @@ def read_header(name: str, content: Content) -> Header:
             return Header(rate, sound.channels, frames, seekable)
 
 
-def decode(name: str, content: Content, header: Header, start: int, stop: int) -> Samples:
-    """Returns the mean of the channels in these frames. Whole numbers are scaled to -1 up to 1."""
+def decode(name: str, content: Content, header: Header, start: int, stop: int) -> Compact:
+    """Returns the mean of the channels in these frames. `as_floats` scales what is 16-bit mono."""
     first, last = (start, stop) if header.seekable else (0, header.frames)
     whole = last - first == header.frames
     if whole and isinstance(content, StoredFile):
@@ -85,7 +86,16 @@ def decode(name: str, content: Content, header: Header, start: int, stop: int) -
             raise ValueError(
                 f"only {first + len(frames):,} of its {header.frames:,} samples decode"
             )
-        return _mono(frames[start - first : stop - first])
+        frames = frames[start - first : stop - first]
+        return frames[:, 0] if (frames.dtype, header.channels) == (np.int16, 1) else _mono(frames)
+
+
+def as_floats(parts: Sequence[Compact]) -> Samples:
+    """Joins decoded parts of one recording into a new array, from -1 up to 1."""
+    samples = np.concatenate(parts, dtype=np.float32)
+    if parts[0].dtype == np.int16:
+        samples *= np.float32(2**-15)
+    return samples
 
 
 @functools.cache

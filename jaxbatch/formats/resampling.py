@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from jaxbatch.formats.audio import Header, Samples, libraries
+from jaxbatch.formats.audio import Compact, Header, as_floats, libraries
 
 _BLOCK_SAMPLES = 2**15
 _MARGIN_SAMPLES = 256  # at the lower of the two rates
@@ -35,12 +35,13 @@ class Blocks:
         stop = ((last + 1) * self._periods + self._margin) * self._period_in
         return start, min(stop, self._header.frames)
 
-    def block(self, number: int, decoded: Samples, offset: int) -> Samples:
+    def block(self, number: int, decoded: Compact, offset: int) -> Compact:
         """Makes a block, in an array of its own, from input that begins at frame `offset`."""
         start, stop = self.frames_for(number, number)
         samples = decoded[start - offset : stop - offset]
         if self._header.rate == self._rate:
             return samples.copy()
+        samples = as_floats([samples])
         if stop == self._header.frames:  # soxr rounds the length, where it must be rounded up
             samples = np.append(samples, np.zeros(-(-self._header.rate // self._rate), np.float32))
         resampled = libraries()[2].resample(samples, self._header.rate, self._rate, "HQ")

@@ -168,4 +168,4 @@ class Audio(DerivedSource):
                 blocks[number] = clip.block(number, decoded, first)
                 cache.put((row, number), blocks[number], single=True)
         offset = wanted.start * clip.size
-        return np.concatenate([blocks[number] for number in wanted])[start - offset : stop - offset]
+        return audio.as_floats([blocks[number] for number in wanted])[start - offset : stop - offset]

@@ -7,7 +7,7 @@ import pytest
 
 import jaxbatch as jb
 from jaxbatch.formats import mp3
-from jaxbatch.formats.audio import decode, read_header
+from jaxbatch.formats.audio import as_floats, decode, read_header
 from tests.sounds import decoded, encoded, sweep
 
 KINDS = [
@@ -23,7 +23,7 @@ KINDS = [
 
 def load(data):
     header = read_header("'x'", data)
-    return decode("'x'", data, header, 0, header.frames)
+    return as_floats([decode("'x'", data, header, 0, header.frames)])
 
 
 def without_count(data):
@@ -41,7 +41,8 @@ def test_each_kind_gives_the_mean_of_its_channels(kind, channels):
     assert whole.dtype == np.float32
     np.testing.assert_allclose(whole, decoded(data), atol=1e-6)
     for start, stop in (0, 10), (4000, 8100), (8990, 9000):
-        np.testing.assert_array_equal(decode("x", data, header, start, stop), whole[start:stop])
+        part = as_floats([decode("x", data, header, start, stop)])
+        np.testing.assert_array_equal(part, whole[start:stop])
 
 
 @pytest.mark.parametrize("width", [1, 2, 3, 4])

@@ -11,7 +11,7 @@ import soxr
 import jaxbatch as jb
 from jaxbatch.errors import SourceError
 from jaxbatch.formats import audio
-from tests.helpers import plain, rows_of, write_files
+from tests.helpers import rows_of, write_files
 from tests.sounds import decoded, encoded, sweep
 
 CLIPS = {
@@ -86,19 +86,24 @@ def test_a_crop_is_exactly_that_slice_of_the_whole(tmp_path, format, stored):
             np.testing.assert_array_equal(clips.window(0, start, count), whole[start:][:count])
 
 
-def test_the_loader_decodes_only_its_crops_and_each_once(tmp_path, decodes):
+def test_the_loader_decodes_only_its_crops(tmp_path, decodes):
     write_files(tmp_path, {"a/x.flac": encoded(sweep(400_000), 22_050, "FLAC")})
     whole = jb.Audio(tmp_path, 16_000)[0]["audio"]
-    loader = jb.Loader(jb.Audio(tmp_path, 16_000), 1, max_width=1024, too_long="crop")
+    source = jb.Audio(tmp_path, 16_000, cache_bytes=0)
+    loader = jb.Loader(source, 1, max_width=1024, too_long="crop")
     decodes.clear()
     batches = [loader[step] for step in range(4)]
     assert len({int(batch["start"][0]) for batch in batches}) == 4
     for batch in batches:
         np.testing.assert_array_equal(batch["audio"][0], whole[int(batch["start"][0]) :][:1024])
     assert 0 < max(decodes) < 100_000
-    decodes.clear()
-    assert [plain(loader[step]) for step in range(4)] == list(map(plain, batches))
-    assert not decodes
+
+
+def test_each_clip_is_decoded_once(folder, decodes):
+    source = jb.Audio(folder, 16_000)
+    assert_holds_clips(source)
+    assert_holds_clips(source)
+    assert len(decodes) == 4
 
 
 def test_writing_to_a_row_leaves_the_cache_alone(folder):
