@@ -36,18 +36,18 @@ class Blocks:
         return start, min(stop, self._header.frames)
 
     def block(self, number: int, decoded: Compact, offset: int) -> Compact:
-        """Makes a block, in an array of its own, from input that begins at frame `offset`."""
+        """Makes a block from input that begins at frame `offset`."""
         start, stop = self.frames_for(number, number)
         samples = decoded[start - offset : stop - offset]
         if self._header.rate == self._rate:
-            return samples.copy()
+            return samples
         samples = as_floats([samples])
         if stop == self._header.frames:  # soxr rounds the length, where it must be rounded up
             samples = np.append(samples, np.zeros(-(-self._header.rate // self._rate), np.float32))
         resampled = libraries()[2].resample(samples, self._header.rate, self._rate, "HQ")
         skipped = number * self.size - start // self._period_in * self._period_out
         count = min(self.size, self.length - number * self.size)
-        return resampled[skipped : skipped + count].copy()
+        return resampled[skipped : skipped + count]
 
 
 def resampled_length(header: Header, rate: int) -> int:

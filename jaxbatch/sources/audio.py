@@ -21,6 +21,7 @@ from jaxbatch.sources.encoded import Encoded, EncodedField, source_or_folder
 from jaxbatch.sources.file_choice import FileKind
 from jaxbatch.sources.file_labels import Class, Label
 from jaxbatch.sources.fingerprints import digest, fingerprint_of
+from jaxbatch.sources.picture_shelf import PictureShelf
 from jaxbatch.sources.protocol import Fields
 from jaxbatch.sources.ragged import Deferred
 from jaxbatch.sources.request import Request
@@ -107,10 +108,11 @@ class Audio(DerivedSource):
         clips = [Blocks(self.header(row), self.rate) for row in rows]
         # After `map_rows`, a row may hold another file each epoch.
         cache = Cache(0, False) if self._inner.description.random_stages else self._cache
+        shelf = _shelf_in(cache)
         missing = [
             at
             for at, (row, clip) in enumerate(zip(rows, clips, strict=True))
-            if any(cache.peek((row, number)) is None for number in range(clip.count))
+            if any(shelf.get((row, number)) is None for number in range(clip.count))
         ]
         if len(missing) == len(rows):
             found, fields = files_of(self._field, request)
@@ -157,8 +159,11 @@ class Audio(DerivedSource):
         if stop <= start:
             return np.zeros(0, np.float32)
         wanted = range(start // clip.size, (stop - 1) // clip.size + 1)
-        blocks = {number: cache.peek((row, number)) for number in wanted}
-        if missing := [number for number, block in blocks.items() if block is None]:
+        shelf, blocks = _shelf_in(cache), {}
+        for number in wanted:
+            if (kept := shelf.get((row, number))) is not None:  # It has a row of bytes a sample.
+                blocks[number] = kept.view(np.int16 if kept.shape[1] == 2 else np.float32)[:, 0]
+        if missing := [number for number in wanted if number not in blocks]:
             assert file is not None
             if not header.seekable and cache.nbytes + 4 * clip.length <= cache.budget:
                 missing = list(range(clip.count))  # It is all decoded anyway.
@@ -166,6 +171,14 @@ class Audio(DerivedSource):
             decoded = audio.decode(file.name, file.content, header, first, last)
             for number in missing:
                 blocks[number] = clip.block(number, decoded, first)
-                cache.put((row, number), blocks[number], single=True)
+                shelf.put((row, number), blocks[number][:, None].view(np.uint8), cache)
         offset = wanted.start * clip.size
-        return audio.as_floats([blocks[number] for number in wanted])[start - offset : stop - offset]
+        return audio.as_floats([blocks[number] for number in wanted])[
+            start - offset : stop - offset
+        ]
+
+
+def _shelf_in(cache: Cache) -> PictureShelf:
+    shelf = cache.whole("shelf", 0, PictureShelf)
+    assert shelf is not None  # since it asked for no bytes
+    return shelf
