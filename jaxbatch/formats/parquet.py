@@ -41,18 +41,20 @@ class ParquetPart(Part):
         if leaf.name in self._constants:
             yield pa.repeat(self._constants[leaf.name], self.groups[group])
             return
-        footer = self._footer()
-        # Arrow's own threads stay out of it, since they could not be cancelled.
-        reader = pq.ParquetFile(
+        # Unlike `ParquetFile`, this takes a column by number and does not list all the others.
+        reader = pq.ParquetReader()
+        reader.open(
             ExactReader(self.file),
-            metadata=footer,
+            metadata=self._footer(),
             buffer_size=_REMOTE_READ_BYTES if self.file.is_remote else _LOCAL_READ_BYTES,
             pre_buffer=False,
             page_checksum_verification=True,
         )
-        columns = [footer.schema.column(leaf.number).path]
-        for batch in reader.iter_batches(self.piece_rows, [group], columns, use_threads=False):
-            yield batch.column(leaf.path[0])
+        # Arrow's own threads stay out of it, since they could not be cancelled.
+        for batch in reader.iter_batches(
+            self.piece_rows, [group], [leaf.number], use_threads=False
+        ):
+            yield batch.column(0)
 
     def bounds(self, leaf: Leaf) -> tuple[Any, Any] | None:
         if leaf.name in self._constants:

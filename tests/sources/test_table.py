@@ -1,12 +1,16 @@
 import datetime
 import decimal
+import io
 import pickle
 import re
+import shutil
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import soundfile
+from PIL import Image
 
 import jaxbatch as jb
 from jaxbatch.errors import DataError
@@ -262,13 +266,15 @@ def test_dtypes_convert_and_check():
         ({"dtypes": {"text": "int32"}}, "pass label='text'"),
         ({"label": "ids", "fields": ["x"]}, "one class a row"),
         ({"label": "text"}, "would replace the column 'label'"),
+        ({"label": "price", "fields": ["x"]}, "For regression, leave label out"),
         ({"classes": [0]}, "holds 1 in row 1 of the dict, but classes is"),
         ({"separator": "ab"}, "separator must be one character"),
     ],
 )
 def test_bad_arguments(options, message):
+    columns = {"x": [1, 2], "text": ["a", "b"], "ids": [[1], []], "price": [0.5, 1.0]}
     with pytest.raises((TypeError, ValueError), match=message):
-        jb.Table({"x": [1, 2], "text": ["a", "b"], "ids": [[1], []], "label": [0, 1]}, **options)
+        jb.Table(columns | {"label": [0, 1]}, **options)
 
 
 @pytest.mark.parametrize(
@@ -463,3 +469,45 @@ class TestWithTheRest:
 
     def test_a_request_gets_only_its_columns(self, path):
         assert jb.Table(path).serve(Request.of(np.arange(2), ["x"])).keys() == {"x"}
+
+    def test_lists_may_differ_from_one_another(self, path):
+        rows = records()
+        batches = list(jb.Loader(jb.Table(path, fields=["ids", "pose"]), jb.Budget(256), buckets=2))
+        assert sorted(rows_of(batches)) == list(range(ROWS))
+        for batch in batches:
+            for name in "ids", "pose":
+                found = np.asarray(batch[name])[np.asarray(batch.mask_of(name))].tolist()
+                assert found == [item for row in rows_of([batch]) for item in rows[row][name]]
+
+    def test_a_block_shuffle_goes_by_row_groups_and_resumes_on_a_copy(self, path, tmp_path):
+        def loader(path):
+            return jb.Loader(jb.Table(path, fields=["x"]), 4, order=jb.BlockShuffle(window=1))
+
+        first = loader(path)
+        groups = np.array(rows_of(first)) // 17
+        assert np.count_nonzero(np.diff(groups)) == 3
+        next(iter(first))
+        second = loader(shutil.copy(path, tmp_path / "copy.parquet"))
+        second.load_state_dict(first.state_dict())
+        assert [*map(plain, second)] == [*map(plain, first)]
+
+    def test_pictures_and_sounds(self, tmp_path):
+        def encoded(save):
+            save(file := io.BytesIO())
+            return {"bytes": file.getvalue(), "path": None}
+
+        pictures = [Image.new("RGB", (9, 7), (n, 0, 0)) for n in range(3)]
+        sounds = [np.full(100 + n, n / 4) for n in range(3)]
+        columns = {
+            "image": [encoded(lambda file, p=p: p.save(file, "PNG")) for p in pictures],
+            "audio": [
+                encoded(lambda file, s=s: soundfile.write(file, s, 8000, format="FLAC"))
+                for s in sounds
+            ],
+        }
+        path = parquet(tmp_path / "media.parquet", columns)
+        images = jb.Images(jb.Table(path, fields=["image"]), 4).read([2, 1])["image"]
+        assert images[:, 0, 0].tolist() == [[2, 0, 0], [1, 0, 0]]
+        audio = jb.Audio(jb.Table(path, fields=["audio"]), 8000)
+        assert audio.lengths.tolist() == [100, 101, 102]
+        assert np.allclose(audio[2]["audio"], sounds[2], atol=1e-4)

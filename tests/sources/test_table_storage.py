@@ -12,7 +12,6 @@ import pytest
 import jaxbatch as jb
 from jaxbatch.errors import DataError, SourceError
 from jaxbatch.formats.parquet import ParquetPart
-from tests.servers import web  # noqa: F401
 
 ROWS = 20_000
 
@@ -57,7 +56,7 @@ def test_a_shuffle_inflates_each_group_once(
     assert (len(inflated), set(inflated.values())) == (3 * ROWS // group_rows, {1})
 
 
-def test_only_the_chosen_columns_are_fetched_and_only_once(table, tmp_path, web):  # noqa: F811
+def test_only_the_chosen_columns_are_fetched_and_only_once(table, tmp_path, web):
     wide = table.append_column("unused", table["ids"]).append_column("also", table["ids"])
     pq.write_table(wide, web.folder / "a.parquet", row_group_size=2000)
     options = {"fields": table.column_names, "cache_bytes": 2**16, "cache_dir": tmp_path / "cache"}
@@ -74,7 +73,7 @@ def test_only_the_chosen_columns_are_fetched_and_only_once(table, tmp_path, web)
 
 
 @pytest.mark.parametrize("opener", [pa.ipc.new_file, pa.ipc.new_stream])
-def test_remote_arrow_and_csv(table, web, opener):  # noqa: F811
+def test_remote_arrow_and_csv(table, web, opener):
     small = table.slice(0, 300)
     small = small.set_column(2, "text", small["text"].dictionary_encode())
     with opener(web.folder / "a.arrow", small.schema) as writer:
@@ -84,7 +83,7 @@ def test_remote_arrow_and_csv(table, web, opener):  # noqa: F811
     check(jb.Table(f"{web.url}/a.csv"), small, [1, 0])
 
 
-def test_an_outage_is_not_blamed_on_the_file(table, web, monkeypatch):  # noqa: F811
+def test_an_outage_is_not_blamed_on_the_file(table, web):
     pq.write_table(table, web.folder / "a.parquet")
     source = jb.Table(f"{web.url}/a.parquet", fields=["text"], cache_dir=False)
     web.down = 404

@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int64, UInt8
 
-from jaxbatch.cancellation import check_cancelled
 from jaxbatch.formats.table_parts import LoadedPart, Part
 from jaxbatch.offsets import Offsets
 from jaxbatch.sources.tables.columns import Column
 from jaxbatch.storage import cache_folder
 from jaxbatch.storage.cache import Cache, CacheDir, Key
-from jaxbatch.storage.parallel import MOST_AT_ONCE, at_once
+from jaxbatch.storage.parallel import MOST_AT_ONCE, at_once, check_wanted
 
 Numbers = Int64[np.ndarray, " n"]
 Wanted = Mapping[int, Sequence[cache_folder.Part]]  # by block: offsets, and the buffers to fill
@@ -65,7 +64,7 @@ class Layout:
         part, own = (int(found[0]) for found in self.part_groups.locate(np.array([group])))
         arrays = self.parts[part].pieces(own, column.leaves[part]) if self.group_rows[group] else ()
         for block, array in enumerate(arrays, int(self.groups.edges[group])):
-            check_cancelled()
+            check_wanted()
             yield block, array
 
     def each(self, call: Callable[[int], Any], items: Iterable[int]) -> list[Any]:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import difflib
+import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -41,7 +42,7 @@ class Column:
         """The name of the field."""
         return self.leaf.name
 
-    @property
+    @functools.cached_property
     def key(self) -> str:
         """All that its decoded values depend on, besides the file."""
         return ascii((self.leaf.path, self.leaf.contents, self.filled, self.missing))

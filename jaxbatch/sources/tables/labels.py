@@ -47,7 +47,15 @@ def number_labels(reader: Reader, name: str, classes: Sequence[Any] | None) -> L
             f"label must name a column with one class a row, but {name!r} holds {leaf.contents}. "
             "Leave label out to have it as a field."
         )
-    runs = reader.runs(name)
+    try:
+        runs = reader.runs(name)
+    except DataError:
+        raise
+    except ValueError as error:
+        raise ValueError(
+            f"label must name a column of classes, but {name!r} holds fractions or NaN. For "
+            "regression, leave label out: the column is a field already."
+        ) from error
     values = runs.values.astype(bool) if leaf.dtype == np.dtype(bool) else runs.values
     distinct, codes = _distinct(values)
     names = stored_classes(reader.layout.parts, reader.columns[name])

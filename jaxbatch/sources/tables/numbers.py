@@ -50,6 +50,7 @@ class NumberReader:
                 self.lengths = self._counts
             self.index = index._replace(lengths=index.lengths[:0].copy())
         self._edges = self._starts(layout.blocks.edges)  # each block's first frame
+        self._all: np.ndarray | None = None  # the column, once every block is in memory
         self._is_host = index.is_wide and not column.forced
 
     @property
@@ -64,13 +65,17 @@ class NumberReader:
 
     def read(self, rows: Numbers) -> Any:
         """Returns the rows as a field."""
+        if self._all is not None and not self._column.leaf.depth and not self._is_host:
+            return self._all[rows]  # a table may have hundreds of such columns
         if self._counts is None:
             counts = np.full(len(rows), self._width)
         else:
             counts = self._counts[rows].astype(np.int64)
-        starts, blocks = self._starts(rows), part_of(self._layout.blocks.edges, rows)
-        if (frames := self._held(blocks)) is None:
-            frames, starts = self._gather(rows, blocks, starts, counts)
+        frames, starts = self._all, self._starts(rows)
+        if frames is None:
+            blocks = part_of(self._layout.blocks.edges, rows)
+            if (frames := self._held(blocks)) is None:
+                frames, starts = self._gather(rows, blocks, starts, counts)
         if self.lengths is None:
             return self._dense(frames, starts, counts)
         if self._frame:
@@ -92,8 +97,8 @@ class NumberReader:
     def _all_starts(self) -> np.ndarray:
         assert self._counts is not None
         starts = np.zeros(len(self._counts) + 1, np.int64)
-        np.cumsum(self._counts, dtype=np.int64, out=starts[1:])
-        return starts
+        starts[1:] = self._counts  # `cumsum` would make another copy, to widen them
+        return np.cumsum(starts, out=starts)
 
     def _dense(self, frames: np.ndarray, starts: Numbers, counts: Numbers) -> np.ndarray:
         if not self._column.leaf.depth:
@@ -133,6 +138,8 @@ class NumberReader:
                 return None
         frames = held.frames.view()
         frames.flags.writeable = False
+        if held.is_filled.all():
+            self._all = frames
         return frames
 
     def _fill(self, held: _Held, blocks: Numbers) -> None:
