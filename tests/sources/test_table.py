@@ -486,10 +486,10 @@ class TestWithTheRest:
         first = loader(path)
         groups = np.array(rows_of(first)) // 17
         assert np.count_nonzero(np.diff(groups)) == 3
-        next(iter(first))
+        next(batches := iter(first))
         second = loader(shutil.copy(path, tmp_path / "copy.parquet"))
         second.load_state_dict(first.state_dict())
-        assert [*map(plain, second)] == [*map(plain, first)]
+        assert [*map(plain, second)] == [*map(plain, batches)]
 
     def test_pictures_and_sounds(self, tmp_path):
         def encoded(save):
