@@ -7,12 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbatch.formats.stored import Counts, RawArray, unchanged
+from jaxbatch.formats.turns import Turns
 from jaxbatch.storage.cache import Cache, Key
 from jaxbatch.storage.parallel import MOST_AT_ONCE, at_once
 from jaxbatch.storage.spans import Span, spans_of
 from jaxbatch.storage.stored_file import StoredFile
 
 _ROUND_BYTES = 2**27  # of the blocks that are fetched from a remote store at once
+_turns = Turns()
 
 
 class ByteRanges(NamedTuple):
@@ -85,22 +87,23 @@ class Blocks(NamedTuple):
         """Fills the ranges of `out`."""
         blocks, pieces = ranges.cut(self.size)
         key, buffer, wanted = self.key, bytes_in(out).data, collections.defaultdict(list)
-        for block, span in zip(blocks.tolist(), pieces.spans(), strict=True):
-            wanted[block].append(span)
+        for block, (offset, place, stop) in zip(blocks.tolist(), pieces.spans(), strict=True):
+            wanted[block].append((offset, buffer[place:stop]))
 
-        def read(block: int) -> None:
-            cache.read_into(
-                (*key, block), lambda: bytes_in(self.load(block)), buffer, wanted[block]
+        def fetch(block: int) -> None:
+            values = cache.get(
+                (*key, block), lambda: bytes_in(self.load(block)), costly=True, used=0
             )
+            for offset, room in wanted[block]:
+                room[:] = values.data[offset : offset + len(room)]
 
-        if self.files[0].is_remote:
-            missing = [
-                block
-                for block, spans in wanted.items()
-                if not cache.copy_parts((*key, block), [(at, buffer[a:b]) for at, a, b in spans])
-            ]
-            at_once(read, missing, min(max(_ROUND_BYTES // self.size, 1), MOST_AT_ONCE))
-            return
         with unchanged(self.files):
-            for block in wanted:
-                read(block)
+            with _turns.take(len(blocks)):
+                missing = [
+                    b for b, parts in wanted.items() if not cache.copy_parts((*key, b), parts)
+                ]
+            if self.files[0].is_remote:
+                at_once(fetch, missing, min(max(_ROUND_BYTES // self.size, 1), MOST_AT_ONCE))
+                return
+            for block in missing:
+                fetch(block)

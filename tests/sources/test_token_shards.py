@@ -127,7 +127,7 @@ def test_many_files_of_different_types(tmp_path, largest, cache_bytes):
 
 def test_a_shard_without_masks_sends_no_targets(tmp_path):
     batch = jb.Loader(jb.TokenShards(write_shard(tmp_path / "a.h5", [{"token_ids": [5]}])), 1)[0]
-    assert set(batch) == {"input_ids", "length", "segment_a_length"}
+    assert set(batch.keys()) == {"input_ids", "length", "segment_a_length"}
     assert jb.mlm_inputs(batch)["labels"].tolist() == [[-100]]
 
 
