@@ -26,7 +26,9 @@ import pytest
 import jaxbatch as jb
 from jaxbatch.corpus.parsing import parse
 from jaxbatch.corpus.records import Corpus
-from jaxbatch.formats import frame_labels, npy
+from jaxbatch.formats import frame_labels, npy_sequences
+from jaxbatch.storage.cache import Cache
+from jaxbatch.storage.listing import find_file
 from tests import shards
 from tests.corpora import random_tables
 from tests.helpers import DATA
@@ -161,7 +163,8 @@ def column(array, field):
 
 def check_sequence(path, rng):
     with bounded():
-        ours = npy.load(str(path))
+        npy_sequences.header_of(file := find_file(path))
+        ours = npy_sequences.load(file, Cache(0, False))
     same(ours, np.load(path))
 
 
