@@ -1,7 +1,6 @@
 """Mixes each example of a batch with another, and their labels to match."""
 
 import functools
-import numbers
 
 import jax
 import jax.numpy as jnp
@@ -145,7 +144,7 @@ def _checked(
     x: Array, labels: ArrayLike, valid: ArrayLike, classes: int | None, alpha: float
 ) -> tuple[Array, Array]:
     """Returns the labels as rows of floats, and `valid`."""
-    if not isinstance(alpha, numbers.Real) or not 0 < float(alpha) < np.inf:
+    if not isinstance(alpha, int | float | np.number) or not 0 < float(alpha) < np.inf:
         raise ValueError(f"alpha must be a number above 0, but it is {alpha!r:.80}.")
     labels, valid = as_exact("labels", labels), jnp.asarray(valid)
     if valid.dtype != bool or valid.ndim != 1 or not valid.shape == x.shape[:1] == labels.shape[:1]:
