@@ -1,4 +1,4 @@
-"""From files on disk to fixed-shape, masked batches inside a jitted JAX step."""
+"""From the data you already have to fixed-shape, masked, sharded batches in a jitted JAX step."""
 
 import lazy_loader
 

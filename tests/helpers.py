@@ -108,6 +108,10 @@ def random_instances(count, longest=30, seed=0, vocabulary=1000):
 
 def write_samples(folder):
     """Writes the synthetic files that the docs use."""
+    import pyarrow as pa  # not at the top, since the tests' worker processes import this module
+    import pyarrow.parquet as pq
+    from PIL import Image
+
     rng = np.random.default_rng(0)
     (folder / "corpus").mkdir()
     for number in range(10):
@@ -126,6 +130,15 @@ def write_samples(folder):
         for length in rng.integers(2, 30, 40):
             ids = [101, 103, *rng.integers(999, 2000, length - 1), 102]
             writer.add(ids, masked_lm_positions=[1], masked_lm_label_ids=[1500])
+    for name, brightest in {"cat": [256, 128, 128], "dog": [128, 128, 256]}.items():
+        (folder / "photos" / name).mkdir(parents=True)
+        for number in range(20):
+            pixels = rng.integers(brightest, size=(48, 64, 3), dtype=np.uint8)
+            Image.fromarray(pixels).save(folder / "photos" / name / f"{number}.jpg")
+    ids = [rng.integers(1000, size=length) for length in rng.integers(1, 30, 40)]
+    reviews = {"ids": ids, "text": ["so so", "fine"] * 20, "mood": ["sad", "glad"] * 20}
+    pq.write_table(pa.table(reviews), folder / "reviews.parquet")
+    np.arange(10_000, dtype=np.uint16).tofile(folder / "train.bin")
     return folder
 
 

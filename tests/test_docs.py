@@ -1,6 +1,8 @@
 import inspect
 import re
 
+import chex
+import jax
 import pytest
 
 import jaxbatch as jb
@@ -10,15 +12,38 @@ PATHS = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PAGES = {str(path.relative_to(ROOT)): path for path in PATHS}
 TEXT = {name: path.read_text(encoding="utf-8") for name, path in PAGES.items()}
 SNIPPET = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+GETTING_STARTED = "docs/getting_started.md"
 
 
-@pytest.mark.usefixtures("sample_files")
-@pytest.mark.parametrize("page", [name for name in PAGES if SNIPPET.search(TEXT[name])])
-def test_a_pages_snippets_run_in_order(page):
+def run_snippets(page):
+    """Runs a page's snippets in order, and returns the names that they define."""
     namespace = {}
     for snippet in SNIPPET.finditer(TEXT[page]):
         lines_before = "\n" * TEXT[page].count("\n", 0, snippet.start(1))
         exec(compile(lines_before + snippet[1], PAGES[page], "exec"), namespace)
+    return namespace
+
+
+@pytest.mark.usefixtures("sample_files")
+@pytest.mark.parametrize(
+    "page", [name for name in PAGES if SNIPPET.search(TEXT[name]) and name != GETTING_STARTED]
+)
+def test_a_pages_snippets_run_in_order(page):
+    run_snippets(page)
+
+
+@pytest.mark.usefixtures("sample_files")
+def test_getting_started_learns_and_resumes_to_the_same_weights(capsys):
+    page = run_snippets(GETTING_STARTED)
+    assert re.findall(r"epoch (\d+):", capsys.readouterr().out) == ["0", "1", "2", "3"]
+    assert page["accuracy"] == 1
+    unbroken = page["train"](4, "elsewhere")
+    chex.assert_trees_all_equal(jax.tree.leaves(page["model"]), jax.tree.leaves(unbroken))
+
+
+def test_the_readme_links_to_every_page():
+    pages = {name for name in PAGES if name.count("/") == 1}
+    assert {name for name in pages if f"({name})" not in TEXT["README.md"]} == set()
 
 
 def test_links_lead_somewhere():
