@@ -60,11 +60,11 @@ def _lm_inputs(batch: Any, name: str, eos_id: int | None, ignore_index: int) -> 
     targets, wanted = _targets(batch, name, ids)
     labels = jnp.where(wanted & real & _previous(real) & ~starts, targets, ignore_index)
     if name == "tokens" and not restarts and "attention_mask" not in batch:
-        segments, positions = 1, columns(ids)  # spares a plain token file the scans along time
+        segments, positions = jnp.ones_like(ids), columns(ids)  # no need to scan along time
     else:
         segments, positions = _number_segments(real, starts)
     if batch.padding and batch.padding.packed and eos_id is None:
-        segments = packed_ids  # these count empty sequences too, as batch.index does
+        segments = batch["segment_ids"]  # these count empty sequences too, as batch.index does
     inputs = {
         "input_ids": ids,
         "attention_mask": real,
@@ -77,9 +77,9 @@ def _lm_inputs(batch: Any, name: str, eos_id: int | None, ignore_index: int) -> 
     return inputs | {"labels": jnp.concatenate([labels[..., 1:], labels[..., :1]], axis=-1)}
 
 
-def _targets(batch: Any, name: str, ids: Array) -> tuple[Array, Array | bool]:
+def _targets(batch: Any, name: str, ids: Array) -> tuple[Array, Array]:
     """Returns what is to be predicted in each token's place, and whether anything is."""
-    targets, wanted = ids, True
+    targets, wanted = ids, jnp.ones_like(ids, bool)
     if (labels := token_field(batch, "labels", name)) is not None:
         targets = as_integers("labels", labels)
         wanted = targets >= 0

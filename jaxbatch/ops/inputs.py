@@ -14,8 +14,8 @@ def is_narrowed(x: object) -> bool:
     """Whether `x` holds real numbers on the host, in 64 bits that the device does not have."""
     if not isinstance(x, np.ndarray | np.generic | list | tuple):
         return False
-    dtype = np.asarray(x).dtype
-    return dtype.kind in "iuf" and dtype.itemsize == 8 and not jax.config.jax_enable_x64
+    dtype, has_x64 = np.asarray(x).dtype, jax.dtypes.canonicalize_dtype(np.float64) == np.float64
+    return dtype.kind in "iuf" and dtype.itemsize == 8 and not has_x64
 
 
 def as_rounded(x: Shaped[ArrayLike, "*shape"]) -> Shaped[Array, "*shape"]:

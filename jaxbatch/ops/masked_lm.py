@@ -85,7 +85,7 @@ def _mlm_inputs(batch: Any, ignore_index: int) -> dict[str, Array]:
     ids, real = as_integers("input_ids", batch["input_ids"]), real_tokens(batch, "input_ids")
     field = functools.partial(token_field, batch, ids="input_ids")
     packed, left = (batch.padding.packed, batch.padding.left) if batch.padding else (False, False)
-    segments, positions = 1, columns(ids)
+    segments, positions = jnp.ones_like(ids), columns(ids)
     if packed:
         segments, positions = batch["segment_ids"], batch["position_ids"]
     elif left and "input_ids" in dict(batch.padding.widths):
