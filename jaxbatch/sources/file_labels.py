@@ -57,7 +57,7 @@ def list_labelled(
     compare = len(paths) == 1 and classes is None and label is not None
     if compare and label == "folder":
         listing = listing._replace(folders=_class_folders(folder, below, options))
-    found = label_files(listing, label, classes, unknown, by_value, keep_empty=kind is not None)
+    found = _label_files(listing, label, classes, unknown, by_value, keep_empty=kind is not None)
     if not found.files:
         reasons = collections.Counter(found.skipped.values()).most_common(4)
         seen = ", ".join(f"{count:,} skipped as {why}" for why, count in reasons) or "empty"
@@ -72,7 +72,7 @@ def list_labelled(
         else:
             try:
                 beside = choose(list_files(f"{other}/{below}", options), patterns, kind)
-                theirs = label_files(beside, label, None, "raise").classes
+                theirs = _label_files(beside, label, None, "raise").classes
             except Outage:
                 raise
             except Exception:  # If it cannot be labelled like this one, they cannot disagree.
@@ -81,7 +81,7 @@ def list_labelled(
     return found
 
 
-def label_files(
+def _label_files(
     listing: Listing,
     label: Label | None,
     classes: Sequence[Class] | None,

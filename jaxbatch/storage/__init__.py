@@ -1,1 +1,1 @@
-"""From names to bytes: listings, ranges of files, and atomic writes."""
+"""From names to bytes: listings, local and remote ranges, the cache, and atomic writes."""

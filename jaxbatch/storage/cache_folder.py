@@ -17,13 +17,13 @@ import os
 import shutil
 import threading
 import time
-import warnings
 import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxbatch.errors import warn
 from jaxbatch.storage.local import READ_FLAGS, read_at
 from jaxbatch.storage.urls import is_url, shown
 
@@ -126,10 +126,9 @@ class CacheFolder:
                     self._survey(size, displace)
                 except OSError as error:
                     self._unusable = True
-                    warnings.warn(
+                    warn(
                         f"The cache folder {self._path!r} cannot be used: {error.strerror}. Pass "
-                        "another cache_dir, or cache_dir=False to do without one.",
-                        stacklevel=2,
+                        "another cache_dir, or cache_dir=False to do without one."
                     )
             if size > self._allowance:
                 return False

@@ -11,8 +11,9 @@ import time
 from collections.abc import Callable, Sequence
 
 from jaxbatch.errors import DataError, SourceError
-from jaxbatch.storage.spans import Span
 from jaxbatch.storage.stamps import Stamp, changed
+
+Span = tuple[int, int, int]  # an offset in a file, and a start and a stop in a buffer
 
 READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _NO_WAIT = getattr(os, "RWF_NOWAIT", 0)  # only Linux has it
@@ -36,7 +37,7 @@ def read(
                 if spans and _ask_ahead(descriptor, spans):
                     return spans
             complete = not spans or fill(descriptor, buffer, spans)
-            check_descriptor(path, stamp, descriptor)
+            check_unchanged(path, stamp, descriptor)
         finally:
             os.close(descriptor)
     except OSError as error:
@@ -57,9 +58,12 @@ def fill(descriptor: int, buffer: memoryview, spans: Sequence[Span]) -> bool:
     return True
 
 
-def check_descriptor(path: str, stamp: Stamp, descriptor: int) -> None:
-    """Raises unless an open file has this stamp."""
-    status = os.fstat(descriptor)
+def check_unchanged(path: str, stamp: Stamp, descriptor: int | None = None) -> None:
+    """Raises unless a file, which may be open, has this stamp. Call it after a read."""
+    try:
+        status = os.stat(path if descriptor is None else descriptor)
+    except OSError as error:
+        raise unreadable(path, error) from error
     if (status.st_size, status.st_mtime_ns) != stamp:
         raise changed(path)
 

@@ -1,24 +1,19 @@
-"""Reads parts of files with ordinary read calls.
-
-Mapping the files would save the calls, but a mapped file that shrinks kills the process, and
-every page touched would count towards its memory.
-"""
+"""Says which bytes of a file go where in a buffer."""
 
 import contextlib
 import io
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from jaxtyping import Integer
 
 from jaxbatch.cancellation import check_cancelled
 from jaxbatch.errors import DataError
+from jaxbatch.storage import local
+from jaxbatch.storage.local import Span as Span
 
-Span = tuple[int, int, int]  # an offset in a file, and a start and a stop in a buffer
 Counts = Integer[np.ndarray, " n"]
-
-_READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
 def consecutive(rows: Integer[np.ndarray, " n"]) -> tuple[list[int], list[int]]:
@@ -42,38 +37,10 @@ def opened(path: str) -> Iterator[io.FileIO]:
         raise _unreadable(path, error) from error
 
 
-def read_into(path: str, buffer: memoryview, spans: Iterable[Span], size: int = 0) -> None:
-    """Like `fill`, for a file that is known to have had `size` bytes.
-
-    It takes half the time of `opened`, which counts when each file gives only a block or two.
-    """
-    check_cancelled()
-    try:
-        descriptor = os.open(path, _READ_FLAGS)
-        try:
-            if size and (found := os.lseek(descriptor, 0, os.SEEK_END)) < size:
-                raise DataError(
-                    f"{path!r} shrank from {size:,} to {found:,} bytes after it was listed. "
-                    "Restore it, or make the source again."
-                )
-            fill(path, descriptor, buffer, spans)
-        finally:
-            os.close(descriptor)
-    except OSError as error:
-        raise _unreadable(path, error) from error
-
-
-def fill(path: str, descriptor: int, buffer: memoryview, spans: Iterable[Span]) -> None:
+def fill(path: str, descriptor: int, buffer: memoryview, spans: Sequence[Span]) -> None:
     """Fills each span of `buffer` with the open file's bytes."""
-    for offset, place, stop in spans:
-        while place < stop:
-            count = _read_at(descriptor, (buffer[place:stop],), offset)
-            if not count:
-                raise DataError(
-                    f"{path!r} ends at byte {offset:,}, short of its listed size. "
-                    "Restore it, or make the source again."
-                )
-            offset, place = offset + count, place + count
+    if not local.fill(descriptor, buffer, spans):
+        raise local.past_the_end(path, os.fstat(descriptor).st_size)
 
 
 def spans_of(offsets: Counts, places: Counts, sizes: Counts) -> Iterator[Span]:
@@ -98,12 +65,3 @@ def _unreadable(path: str, error: OSError) -> DataError:
     return DataError(
         f"{path!r} cannot be read: {error.strerror or error}. Check the path and its permissions."
     )
-
-
-def _seek_and_read(descriptor: int, buffers: tuple[memoryview], offset: int) -> int:
-    with io.FileIO(descriptor, closefd=False) as file:
-        file.seek(offset)
-        return file.readinto(buffers[0])
-
-
-_read_at: Callable[..., int] = getattr(os, "preadv", _seek_and_read)  # Windows lacks it

@@ -15,7 +15,7 @@ from jaxbatch.storage import fetching, local
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.remote import Store
 from jaxbatch.storage.spans import Counts, Span, merged_spans
-from jaxbatch.storage.stamps import Stamp, check_unchanged
+from jaxbatch.storage.stamps import Stamp
 
 _OWN_CACHE_BYTES = 2**24  # for the headers that a library reads from a remote file, bit by bit
 
@@ -61,7 +61,7 @@ class StoredFile:
     def check(self) -> None:
         """Raises unless the file is as it was."""
         if self.store is None:
-            check_unchanged(self.path, self.stamp)
+            local.check_unchanged(self.path, self.stamp)
         else:
             self.store.check(self.location, self.path, self.stamp)
 
@@ -172,7 +172,7 @@ class _Reader(io.RawIOBase):
             check_cancelled()
             try:
                 complete = local.fill(self._descriptor, room, spans)
-                local.check_descriptor(file.path, file.stamp, self._descriptor)
+                local.check_unchanged(file.path, file.stamp, self._descriptor)
             except OSError as error:
                 raise local.unreadable(file.path, error) from error
             if not complete:

@@ -1,7 +1,8 @@
 """Notices that a cache keeps loading the same blocks for a few rows each."""
 
 import threading
-import warnings
+
+from jaxbatch.errors import warn
 
 _LEAST_RELOADS, _LEAST_RATIO = 64, 8
 _MOST_REMEMBERED = 2**18
@@ -32,10 +33,9 @@ class Thrashing:
             if self._warned or self._reloads < _LEAST_RELOADS or ratio < _LEAST_RATIO:
                 return
             self._warned = True
-        warnings.warn(
+        warn(
             "The data does not fit in the cache, so the same blocks are fetched or inflated again "
             f"and again: {ratio:,} times the bytes that were used. Pass order=jb.BlockShuffle() "
             f"to the loader, or give the source more than cache_bytes={self._cache_bytes:,} or a "
-            "cache_dir with more room.",
-            stacklevel=2,
+            "cache_dir with more room."
         )
