@@ -64,6 +64,10 @@ def test_the_api_page_has_the_real_parameters():
     calls = re.findall(r"`jb\.(\w+)\((.*?)\)`", TEXT["docs/api.md"])
     assert len(calls) > 20
     for name, listed in calls:
-        real = list(inspect.signature(getattr(jb, name)).parameters)
-        shown = [parameter for parameter in listed.split(", ") if parameter not in ("*", "...")]
-        assert shown == (real[: len(shown)] if listed.endswith("...") else real), name
+        listed = listed.replace("...", "cache_bytes, cache_dir, storage_options").replace("**", "")
+        real = []
+        for parameter in inspect.signature(getattr(jb, name)).parameters.values():
+            if parameter.kind is parameter.KEYWORD_ONLY and "*" not in real:
+                real.append("*")
+            real.append(parameter.name)
+        assert listed.split(", ") == real, name
