@@ -96,8 +96,10 @@ def _mlm_inputs(batch: Any, ignore_index: int) -> dict[str, Array]:
         if "start" in batch:
             first -= batch["start"]
         types = positions >= (per_position(first, segments) if packed else first[..., None])
-    elif (types := field("token_type_ids")) is None:
-        types = 0
+    elif (given := field("token_type_ids")) is not None:
+        types = given
+    else:
+        types = jnp.zeros_like(ids)
 
     if (targets := field("mlm_targets")) is not None:
         labels = jnp.where(real & (targets > 0), (targets - 1).astype(jnp.int32), ignore_index)
