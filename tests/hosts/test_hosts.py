@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from tests.helpers import write_samples
+from tests.helpers import slow_pad, write_samples
 from tests.hosts import cluster, worker
 
 SIZES = {"1x1": (1, 1), "1x4": (1, 4), "2x2": (2, 2)}
@@ -72,6 +72,25 @@ def test_evaluation_counts_each_example_once_and_one_process_reads_it(reports):
     assert all(report["counts"] == [1] * 50 for report in reports)
     assert sorted(row for report in reports for row in report["rows read"]) == list(range(50))
     assert min(len(report["rows read"]) for report in reports) >= 48 // len(reports)
+
+
+def test_predict_gives_every_process_the_whole_result(reports):
+    rows = [np.arange(1, n + 1) + 1000 * row for row, n in enumerate(worker.LENGTHS)]
+    expected = {
+        "fixed": [4 * row + 1 for row in range(21)],
+        "bucketed": [row.sum() for row in rows],
+        "packed": slow_pad(rows, worker.LENGTHS.max()).tolist(),
+    }
+    for key, views in under(reports, "predictions/"):
+        assert views == [expected] * len(reports), key
+
+
+def test_orbax_restores_every_process(reports):
+    if len(reports) == 1:
+        pytest.skip("tests/loader covers one process")
+    for report in reports:
+        assert report["orbax"].keys() >= {"one tree", "v1", "json, own disks"}
+        assert set(report["orbax"].values()) == {7}
 
 
 def test_statistics_are_global(reports, folder):

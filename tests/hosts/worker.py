@@ -12,8 +12,13 @@ from jax.sharding import AxisType, Mesh
 
 import jaxbatch as jb
 from tests.helpers import Counting, numbered
+from tests.hosts.checkpoints import restored_steps
 
 LENGTHS = np.random.default_rng(0).integers(1, 12, 21)
+PAIRS = {
+    "source": [np.arange(n) + row for row, n in enumerate(LENGTHS)],
+    "target": [np.arange(n) - row for row, n in enumerate(LENGTHS[::-1])],
+}
 
 
 def loaders(folder):
@@ -31,6 +36,26 @@ def loaders(folder):
         "few": lambda **o: jb.Loader(numbered([5]), 4, buckets=[3], too_long="crop", **o),
         "packed": lambda **o: jb.Loader(jb.TokenShards(folder / "tokens.h5"), 4, pack=64, **o),
         "mixture": lambda **o: jb.Loader(jb.mix([Counting(9), Counting(2)], [1, 1]), 8, **o),
+        "budget": lambda **o: jb.Loader(
+            numbered(LENGTHS), jb.Budget(48, multiple_of=4), buckets=2, **o
+        ),
+        "block shuffle": lambda **o: jb.Loader(
+            numbered(LENGTHS), 4, buckets=2, order=jb.BlockShuffle(3, 3), **o
+        ),
+        "two axes": lambda **o: jb.Loader(jb.Sequences(PAIRS), 8, buckets=2, **o),
+    }
+
+
+def predictions(**options):
+    """Each row's sum, or its tokens, from a fixed, a bucketed and a packed loader."""
+    fixed = jb.Loader({"x": np.arange(42).reshape(21, 2)}, 8, **options)
+    bucketed = jb.Loader(numbered(LENGTHS), 4, buckets=2, **options)
+    packed = jb.Loader(numbered(LENGTHS), 4, pack=16, **options)
+    sums = jax.jit(lambda batch: batch["x"].sum(axis=1))
+    return {
+        "fixed": jb.predict(sums, fixed).tolist(),
+        "bucketed": jb.predict(sums, bucketed).tolist(),
+        "packed": jb.predict(lambda batch: batch["x"], packed).tolist(),
     }
 
 
@@ -100,7 +125,7 @@ def refusal(make):
         return str(error)
 
 
-def observe(folder):
+def observe(folder, output):
     out, last, all_shardings = {}, jax.process_index() == jax.process_count() - 1, shardings()
     for layout, sharding in all_shardings.items():
         explicit = AxisType.Explicit in sharding.mesh.axis_types
@@ -119,6 +144,8 @@ def observe(folder):
                 loader = loaders(folder)["folder"](sharding=sharding)
                 statistics = jb.mean_std(loader, "features", channel_axis=1)
                 out[f"statistics/{layout}"] = np.asarray(statistics).tolist()
+            if layout in ("data", "interleaved", "copies across"):
+                out[f"predictions/{layout}"] = predictions(sharding=sharding)
         # Only the last process fails to read these rows, whether or not another has a copy.
         source = Counting(16, bad=[1, 5, 6, 14] if last else [])
         loader = jb.Loader(source, 8, order="sequential", sharding=sharding, on_error="mask")
@@ -139,6 +166,9 @@ def observe(folder):
     compiled = {spec["x"].shape: step.lower(spec).compile() for spec in loader.specs}
     out["sums"] = [int(compiled[batch["x"].shape](batch)) for batch in loader]
 
+    if jax.process_count() > 1:
+        out["orbax"] = restored_steps(lambda: jb.Loader(Counting(9), 4, sharding=sharding), output)
+
     out["refusals"] = [
         refusal(lambda: loader.load_state_dict(loader.state_dict() | {"step": int(last)})),
         refusal(lambda: jb.Loader({"x": np.arange(9 + last)}, 4, sharding=sharding)),
@@ -158,4 +188,5 @@ if __name__ == "__main__":
     if join:
         options = {"coordinator_bind_address": join[1], "cluster_detection_method": "deactivate"}
         jax.distributed.initialize(join[1], int(join[2]), int(join[3]), **options)
-    Path(output, f"{jax.process_index()}.json").write_text(json.dumps(observe(Path(folder))))
+    report = observe(Path(folder), Path(output))
+    Path(output, f"{jax.process_index()}.json").write_text(json.dumps(report))
