@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import h5py
@@ -33,6 +34,9 @@ def main():
     np.savez("arrays.npz", x=np.arange(5))
     with h5py.File("arrays.h5", "w") as file:
         file["x"] = np.arange(5)
+    np.arange(11, dtype=np.uint16).tofile("flat.bin")
+    with tarfile.open("shard.tar", "w") as shard:
+        shard.add("features")
     sources = [
         *(jb.Arrays(name, cache_bytes=0) for name in ("arrays.npz", "arrays.h5")),
         jb.Records(rows, width=5),
@@ -40,6 +44,10 @@ def main():
         jb.Sequences(rows),
         jb.NpyFolder("features"),
         jb.TokenShards("tokens.h5"),
+        jb.TokenFile("flat.bin", 2, dtype="uint16"),
+        jb.Tars("shard.tar"),
+        jb.Windows(np.arange(7), 3),
+        jb.map_rows(jb.Files("features", label=None), lambda row, rng: {"x": len(row["data"])}),
         jb.mix([{"x": [1, 2]}, {"x": [3, 4, 5]}]),
     ]
     for source in sources:
@@ -56,16 +64,6 @@ def main():
 
     for path in ("features", "tokens.h5", "arrays.npz"):
         assert json.loads(command("inspect", path, "--json").stdout)["rows"] == 5
-    Path("text.txt").write_text("Some text.\n")
-    needing = {
-        "plot": ["inspect", "features", "--plot", "plot.png"],
-        "tokenizers": ["prepare", "text.txt", "out", "--tokenizer", "text.txt"],
-    }
-    for extra, args in needing.items():
-        done = command(*args)
-        assert done.returncode, done.stdout
-        assert f"[{extra}]" in done.stderr, done.stderr
-        assert "Traceback" not in done.stderr
 
 
 if __name__ == "__main__":

@@ -1,0 +1,120 @@
+"""Uses what one extra brings, or `all` of them. With `none`, each use must name its extra."""
+
+import contextlib
+import functools
+import http.server
+import io
+import json
+import sys
+import threading
+import wave
+from pathlib import Path
+
+import numpy as np
+
+import jaxbatch as jb
+from jaxbatch.cli.main import main
+
+
+def command(*args):
+    with contextlib.redirect_stderr(io.StringIO()) as errors:
+        if main(args):
+            raise ImportError(errors.getvalue())
+
+
+def images():
+    Path("photos/teal").mkdir(parents=True)
+    Path("photos/teal/a.jpg").write_bytes(b"\xff\xd8\xff")
+    with contextlib.suppress(ImportError):
+        from PIL import Image
+
+        for name in "a.jpg", "b.png", "c.webp":
+            Image.new("RGB", (40, 30), "teal").save(f"photos/teal/{name}")
+    pixels = jb.Loader(jb.Images("photos", 8, crop="random"), 3)[0]["image"]
+    assert np.abs(np.asarray(pixels, int) - [0, 128, 128]).max() < 5
+
+
+def audio():
+    Path("clips/hum").mkdir(parents=True)
+    with wave.open("clips/hum/a.wav", "wb") as file:
+        file.setparams((1, 2, 8000, 0, "NONE", ""))
+        file.writeframes(np.full(8000, 2**14, "<i2").tobytes())
+    with contextlib.suppress(ImportError):
+        import soundfile
+
+        for name in "b.flac", "c.mp3":
+            soundfile.write(f"clips/hum/{name}", np.full(8000, 0.5), 8000)
+    batch = jb.Loader(jb.Audio("clips", 16_000), 3)[0]
+    assert np.abs(batch["audio"][:, 8000] - 0.5).max() < 0.05
+
+
+def tables():
+    Path("rows.csv").write_text("x;kind\n1,5;b\n2,5;a\n")
+    batch = jb.Loader(jb.Table("rows.csv", label="kind"), 2, order="sequential")[0]
+    assert (batch["x"].tolist(), batch["label"].tolist()) == ([1.5, 2.5], [1, 0])
+    import pyarrow.parquet
+
+    rows = pyarrow.table({"ids": [[1], [2, 3]], "text": ["a", "b"]})
+    pyarrow.parquet.write_table(rows, "rows.parquet")
+    table = jb.Table("rows.parquet")
+    assert jb.Loader(table, 2, order="sequential")[0]["ids"].tolist() == [[1, 0], [2, 3]]
+    assert table[1]["text"] == "b"
+
+
+def remote():
+    np.save("x.npy", np.arange(5))
+    files = functools.partial(http.server.SimpleHTTPRequestHandler, directory=Path.cwd())
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), files) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        source = jb.Arrays(f"http://127.0.0.1:{server.server_port}/x.npy")
+        assert jb.Loader(source, 5, order="sequential")[0]["x"].tolist() == [0, 1, 2, 3, 4]
+        server.shutdown()
+
+
+def plot():
+    np.savez("digits.npz", x=np.ones((4, 8, 8)), y=np.arange(4))
+    command("inspect", "digits.npz", "--plot", "plot.png")
+    assert Path("plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def tokenizers():
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "some", "text"]
+    Path("vocab.txt").write_text("\n".join(words))
+    Path("text.txt").write_text("some text\nsome text\n\n" * 20)
+    command("prepare", "text.txt", "out", "--tokenizer", "vocab.txt", "--flat")
+    assert json.loads(Path("out/config.json").read_text())["vocab_size"] == len(words)
+    assert jb.Loader(jb.TokenFile("out/train", 4), 1, order="sequential")[0]["tokens"][0, 0] == 5
+
+
+def orbax():
+    import orbax.checkpoint as ocp
+
+    loader, resumed, last = (jb.Loader({"x": np.arange(9)}, 2) for _ in range(3))
+    loader.step = 3
+    with ocp.CheckpointManager(Path("steps").resolve()) as manager:
+        manager.save(3, args=ocp.args.StandardSave({"loader": loader.state_dict()}))
+        manager.wait_until_finished()
+        resumed.load_state_dict(manager.restore(3)["loader"])
+    ocp.v1.save_checkpointables(Path("v1").resolve(), {"loader": resumed})
+    ocp.v1.load_checkpointables(Path("v1").resolve(), {"loader": last})
+    assert last.step == 3
+
+
+USES = {use.__name__: use for use in (images, audio, tables, remote, plot, tokenizers, orbax)}
+
+
+def error_of(use):
+    try:
+        use()
+    except ImportError as error:
+        return str(error)
+    return "no error"
+
+
+if __name__ == "__main__":
+    if (extra := sys.argv[1]) == "none":
+        for name in USES.keys() - {"orbax"}:  # which only the user's own code imports
+            assert f"[{name}]" in (message := error_of(USES[name])), (name, message)
+    else:
+        for name in USES if extra == "all" else [extra]:
+            USES[name]()
