@@ -7,6 +7,8 @@ from typing import Any
 from jaxbatch.errors import DataError
 from jaxbatch.terminal import show
 
+_KINDS = ("images", "audio", "table", "tars", "arrays", "sequences", "tokens", "flat", "files")
+
 
 def add_parser(commands: Any) -> None:
     parser: argparse.ArgumentParser = commands.add_parser(
@@ -19,30 +21,37 @@ def add_parser(commands: Any) -> None:
     )
     parser.set_defaults(run=run)
     add = parser.add_argument
-    add("path", metavar="PATH", help="a folder, an array file, a shard or a pattern of shards")
-    add("--kind", choices=("sequences", "files", "tokens", "arrays"), help="(default: a guess)")
+    add("path", metavar="PATH", help="a folder, a file or a quoted pattern")
+    add("--kind", choices=_KINDS, help="(default: a guess)")
     add("--stats", action="store_true", help="add the exact mean and deviation")
     add("--channel-axis", type=int, metavar="N", help="a batch's axis of channels, for --stats")
     add("--json", action="store_true", help="print the report as JSON, for scripts")
-    add("--plot", metavar="FILE.png", help="draw the lengths, the classes or sample images")
+    add("--plot", metavar="FILE.png", help="draw the lengths, the classes or a contact sheet")
+    add("--fields", nargs="+", metavar="NAME", help="the arrays or columns to use (default: all)")
+    add("--label", metavar="NAME", help="the array or column of classes, or folder or extension")
+    add("--no-labels", action="store_true", help="guess no labels for sequences, media or a table")
+    add("--encoding", metavar="NAME", help="that of CSV and label files (default: UTF-8)")
     add = parser.add_argument_group("sequences, one in each .npy file").add_argument
     add("--axis", type=int, metavar="N", help="the files' time axis (default: the one that varies)")
     add("--labels", metavar="FOLDER", help="frame labels (default: groundTruth/ beside the folder)")
-    add("--no-labels", dest="labels", action="store_const", const="", help="use no frame labels")
     add("--mapping", metavar="FILE", help="'id name' lines (default: mapping.txt beside labels)")
     add("--tolerance", type=int, metavar="N", help="frames by which labels may differ (default: 8)")
-    add = parser.add_argument_group("arrays and files").add_argument
-    add("--fields", nargs="+", metavar="NAME", help="the arrays to use (default: all)")
-    add("--label", metavar="NAME", help="the array of classes or, for files, extension or folder")
+    add = parser.add_argument_group("CSV files, where the guesses do not do").add_argument
+    add("--separator", metavar="CHAR", help="the character between cells")
+    add("--decimal", metavar="CHAR", help="the decimal mark")
+    add("--skip-lines", type=int, metavar="N", help="the lines above the header")
+    add("--names", nargs="+", metavar="NAME", help="the columns of a file without a header")
+    add = parser.add_argument_group("flat token files").add_argument
+    add("--dtype", metavar="TYPE", help="that of a file without a header, such as uint16")
 
 
 def run(json: bool, plot: str | None, **options: Any) -> None:
     from jaxbatch.inspection import drawing, wording
-    from jaxbatch.inspection.report import survey
+    from jaxbatch.inspection.report import make_report
 
     if plot is not None:
         drawing.check_possible(plot)  # before the long read
-    report, found = survey(**options)
+    report, found = make_report(**options)
     show(wording.as_json(report) if json else wording.as_text(report), sys.stdout)
     if plot is not None and report["rows"]:
         drawing.draw(plot, report, found)

@@ -1,4 +1,4 @@
-"""Draws a report's lengths, class counts and sample images, as far as it has them."""
+"""Draws a report's lengths, class counts and a contact sheet, as far as it has them."""
 
 import functools
 import importlib.util
@@ -9,13 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from jaxbatch.inspection.found import Found
-from jaxbatch.inspection.report import Report, advised, image_channel_axis
-from jaxbatch.inspection.wording import class_name, class_unit
+from jaxbatch.inspection.channels import image_channel_axis
+from jaxbatch.inspection.found import Found, Report
+from jaxbatch.inspection.lengths import advised
+from jaxbatch.inspection.wording import class_name
 from jaxbatch.sources.access import spread
+from jaxbatch.sources.protocol import Fields
 from jaxbatch.storage.atomic import replacing
+from jaxbatch.terminal import escaped
 
-_MOST_BARS, _IMAGES = 40, 16
+_MOST_BARS, _SAMPLES, _COLUMNS_OF_A_WAVEFORM = 40, 16, 200
 
 
 def check_possible(path: str) -> None:
@@ -32,10 +35,12 @@ def draw(path: str, report: Report, found: Found) -> None:
     if report["lengths"]:
         panels.append(functools.partial(_lengths, found.lengths(), advised(report["buckets"])))
     if report["classes"]:
-        panels.append(functools.partial(_classes, report["classes"], class_unit(report)))
+        panels.append(functools.partial(_classes, report["classes"], report["class_unit"]))
     images = [name for name, field in report["fields"].items() if _is_image(field["shape"])]
     if images:
         panels.append(functools.partial(_images, found, images[0]))
+    if "audio" in report["fields"] and report["formats"]:
+        panels.append(functools.partial(_waveforms, found))
     if not panels:
         raise ValueError("There are no lengths, classes or images to draw. Try --label.")
     figure = Figure(figsize=(9, 3.5 * len(panels)), layout="constrained")
@@ -77,16 +82,37 @@ def _is_image(shape: list[Any]) -> bool:
 
 
 def _images(found: Found, name: str, place: Any) -> None:
-    rows = spread(len(found.source), _IMAGES)
-    fields = found.source.read(rows)
+    fields, cells = _contact_sheet(found, name, place)
     images = np.real(fields[name]).astype(np.float64)
     if (colours := image_channel_axis(images.shape[1:])) is not None:
         images = np.moveaxis(images, colours + 1, -1)[..., :3]
     images = (images - images.min()) / (np.ptp(images) or 1)
+    for image, axes in zip(images, cells, strict=False):
+        axes.imshow(image, cmap="gray", vmin=0, vmax=1)
+
+
+def _waveforms(found: Found, place: Any) -> None:
+    fields, cells = _contact_sheet(found, "audio", place)
+    for samples, axes in zip(fields["audio"], cells, strict=False):
+        if len(samples):
+            starts = spread(len(samples), _COLUMNS_OF_A_WAVEFORM)
+            lows, highs = (end.reduceat(samples, starts) for end in (np.minimum, np.maximum))
+            axes.fill_between(starts, lows, highs, color="C0", linewidth=0.5)
+
+
+def _contact_sheet(found: Found, name: str, place: Any) -> tuple[Fields, list[Any]]:
+    """Returns evenly spaced rows of the good files, and titled axes for each."""
+    good = np.concatenate([found.rows(part) for part in found.parts])
+    fields = found.read(rows := good[spread(len(good), _SAMPLES)])
+    cells, classes = list(place.subplots(2, _SAMPLES // 2).flat), found.source.description.classes
     place.suptitle(f"Samples of {name!r}", parse_math=False)
-    for at, axes in enumerate(place.subplots(2, _IMAGES // 2).flat):
+    for axes in cells:
         axes.set_axis_off()
-        if at < len(rows):
-            axes.imshow(images[at], cmap="gray", vmin=0, vmax=1)
-            label = f"\nclass {fields[found.label][at].item()}" if found.label else ""
-            axes.set_title(f"row {rows[at]}{label}", fontsize=8)
+    for at, row in enumerate(rows):
+        title = f"row {row}"
+        if found.label is not None:
+            label = int(fields[found.label][at].item())
+            named = classes and 0 <= label < len(classes)
+            title += f"\n{escaped(str(classes[label]))[:14]}" if named else f"\nclass {label}"
+        cells[at].set_title(title, fontsize=8, parse_math=False)
+    return fields, cells

@@ -4,7 +4,7 @@ import collections
 import json
 from collections.abc import Iterator
 
-from jaxbatch.inspection.report import Report
+from jaxbatch.inspection.found import Report
 from jaxbatch.sources.ragged import format_shape
 
 _KINDS = {
@@ -12,12 +12,12 @@ _KINDS = {
     "files": "files, read as blocks",
     "tokens": "token shards",
     "arrays": "an array file",
+    "images": "pictures",
+    "audio": "recordings",
+    "table": "a table",
+    "flat": "flat token files",
+    "tars": "tar shards",
 }
-# The sources' remedies name their arguments, which are flags here.
-_FLAGS = {"fields=[...]": "--fields", "mapping=": "--mapping", "tolerance=": "--tolerance from "}
-_FLAGS["another axis, or the right shape="] = (
-    "--axis or, if each is a whole data set, one at a time"
-)
 _MOST_CLASSES, _MOST_CHANNELS = 20, 8
 
 
@@ -27,7 +27,7 @@ def as_json(report: Report) -> list[str]:
 
 def as_text(report: Report) -> Iterator[str]:
     yield f"{report['path']}: {_KINDS[report['kind']]}"
-    rows = f"{counted(report['rows'], 'row')}{' in the good ones' if report['faults'] else ''}"
+    rows = counted(report["rows"], "good row" if report["faults"] else "row")
     yield f"{counted(report['files'], 'file')}, {rows}"
     yield from report["notes"]
     for title, lines in _sections(report):
@@ -45,34 +45,42 @@ def counted(count: int, noun: str) -> str:
 
 
 def class_name(entry: Report) -> str:
-    return str(entry["id"]) if entry["name"] is None else f"{entry['id']} {entry['name']!r}"
-
-
-def class_unit(report: Report) -> str:
-    return {"sequences": "frames", "files": "blocks"}.get(report["kind"], "rows")
+    number, name = str(entry["id"]), entry["name"]
+    return number if name is None else f"{number} {name!r}"
 
 
 def _sections(report: Report) -> Iterator[tuple[str, list[str]]]:
+    columns = [
+        [c["name"], c["type"], counted(c["nulls"], "null") if c["nulls"] else ""]
+        for c in report["columns"] or ()
+    ]
+    yield "Columns", _table(columns, "<<>")
     fields = (report["fields"] or {}).items()
     yield (
         "Fields",
         _table([[n, f["dtype"], format_shape(tuple(f["shape"]))] for n, f in fields], "<<<"),
     )
+    if report["host_fields"]:
+        yield "Host fields, which batches leave out", [", ".join(report["host_fields"])]
+    measures = (report["measures"] or {}).items()
+    yield "Sizes", _table([[name, _spread(values, 2)] for name, values in measures], "<<")
+    yield "Formats", _table([[n, f"{c:,}"] for n, c in (report["formats"] or {}).items()], "<>")
     if classes := report["classes"]:
         total = max(sum(entry["count"] for entry in classes), 1)
         rows = [[class_name(c), f"{c['count']:,}", f"{c['count'] / total:.1%}"] for c in classes]
         lines = _table(rows[:_MOST_CLASSES], "<>>")
         if rest := [entry["count"] for entry in classes[_MOST_CLASSES:]]:
             lines.append(f"and {len(rest):,} more, with {min(rest):,} to {max(rest):,} each")
-        yield f"Classes, in {class_unit(report)}", lines
+        yield f"Classes, in {report['class_unit']}", lines
     if report["lengths"]:
-        yield "Lengths", [", ".join(f"{n} {round(v, 1):,}" for n, v in report["lengths"].items())]
+        yield "Lengths", [_spread(report["lengths"], 1)]
         rows = [
             [f"buckets={b['buckets']}", f"{b['padding']:.1%}", f"widths {b['widths']}"]
             for b in report["buckets"]
         ]
-        width, count, padding = report["packed"].values()
-        rows.append([f"pack={width}", f"{padding:.1%}", counted(count, "row")])
+        if report["packed"]:
+            width, count, padding = report["packed"].values()
+            rows.append([f"pack={width}", f"{padding:.1%}", counted(count, "row")])
         yield "Padding, as a share of all cells", _table(rows, "<><")
     for name, stats in (report["stats"] or {}).items():
         if stats is not None:
@@ -82,13 +90,11 @@ def _sections(report: Report) -> Iterator[tuple[str, list[str]]]:
     reasons = collections.Counter(entry["cause"].split(" '")[0] for entry in report["skipped"])
     reasons["the same as another"] = reasons.pop("the same as", 0)
     yield "Left out", [f"{count:,} {why}" for why, count in reasons.most_common() if count]
-    yield "Bad files", [_with_flags(fault["cause"]) for fault in report["faults"]]
+    yield "Bad files", [fault["cause"] for fault in report["faults"]]
 
 
-def _with_flags(cause: str) -> str:
-    for argument, flag in _FLAGS.items():
-        cause = cause.replace(f" {argument}", f" {flag}")
-    return cause
+def _spread(values: Report, digits: int) -> str:
+    return ", ".join(f"{name} {round(value, digits):,}" for name, value in values.items())
 
 
 def _figures(values: list[float]) -> str:

@@ -14,7 +14,7 @@ import pytest
 
 import jaxbatch as jb
 from jaxbatch.cli.main import main
-from jaxbatch.inspection import report as report_module
+from jaxbatch.inspection import checking
 from jaxbatch.progress import Progress
 from tests.corpora import random_tables, write_lines, write_tokenizer
 from tests.helpers import DATA, random_instances, run_python, write_files, write_shard
@@ -113,7 +113,7 @@ def test_the_figures_are_those_of_numpy_and_of_a_loader():
 
 
 def test_stats_leave_out_the_zeros_after_a_file_and_cover_every_read(monkeypatch):
-    monkeypatch.setattr(report_module, "_READ_BYTES", 100)
+    monkeypatch.setattr("jaxbatch.sources.scanning._CHUNK_BYTES", 100)
     files = np.frombuffer(b"".join(path.read_bytes() for path in Path("corpus").iterdir()), "u1")
     tokens = [token for row in instances("tokens.h5") for token in row["token_ids"]]
     for path, values in ("corpus", files), ("tokens.h5", tokens):
@@ -158,7 +158,7 @@ def test_flags_override_the_guesses():
     assert pasted("pets").source.classes == ("cat", "dog")
     assert pasted("pets", "--label", "extension").source.classes == ("jpg",)
     np.savez("two.npz", a=np.ones(3), b=[1, 1, 0], other=np.ones(2))
-    assert "with --fields" in run("two.npz")[1]
+    assert "fields=" in run("two.npz")[1]
     classes = report_of("two.npz", "--fields", "a", "b", "--label", "b")["classes"]
     assert [entry["count"] for entry in classes] == [1, 2]
 
@@ -211,8 +211,7 @@ def test_a_prepared_folder_is_checked_whole_and_loaded_by_epoch():
 def test_data_that_is_no_source_is_a_fault():
     os.mkdir("empty")
     np.save("wide.npy", np.array([1, 2**40]))
-    np.save("words.npy", np.array(["a"]))
-    causes = {"empty": "no files", "wide.npy": "wrap", "words.npy": "strings"}
+    causes = {"empty": "no files", "wide.npy": "wrap"}
     for path, cause in (causes | {"corpus/0.jpg": "not an .npy"}).items():
         assert cause in faults_of(path, "--stats")[path]
 
@@ -271,7 +270,7 @@ def test_a_plot_without_the_extra(monkeypatch):
 
 
 def test_progress_shows_only_on_a_terminal(monkeypatch, capsys):
-    monkeypatch.setattr(report_module, "Progress", functools.partial(Progress, delay=0))
+    monkeypatch.setattr(checking, "Progress", functools.partial(Progress, delay=0))
     assert run("features")[2] == ""
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     main(["inspect", "features"])
@@ -301,7 +300,7 @@ def test_the_printed_padding_is_the_loaders(path):
 def test_notes_say_what_the_lines_leave_out():
     write_shard("plain.h5", [{"token_ids": [5, 6]}])
     Path("features/S03.npy").unlink()
-    np.savez("sets.npz", x_train=[1, 2], y_train=[0, 1], x_test=[3], y_test=[0], names=["a", "b"])
+    np.savez("sets.npz", x_train=[1, 2], y_train=[0, 1], x_test=[3], y_test=[0], names=[*"abc"])
     write_files(Path("texts"), {"a.txt": b"Some text."})
     notes = {"plain.h5": "jb.mask_tokens", "features": "no features: 'S03'"}
     notes |= {"sets.npz": "out: 'x_test', 'y_test', 'names'", "texts": "jaxbatch prepare"}

@@ -28,7 +28,8 @@ class Environment:
         self.way, self.folder = way, folder
         venv.create(folder / "env", with_pip=True)
         if way == "git":
-            self.url = f"git+{ROOT.as_uri()}"
+            # Beside an extra's name, older releases of pip want a host in the URL.
+            self.url = "git+" + ROOT.as_uri().replace("file://", "file://localhost", 1)
         else:
             self.python("-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", folder, ROOT)
             self.url = next(folder.glob("*.whl")).as_uri()

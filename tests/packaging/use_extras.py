@@ -17,7 +17,10 @@ from jaxbatch.cli.main import main
 
 
 def command(*args):
-    with contextlib.redirect_stderr(io.StringIO()) as errors:
+    with (
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(errors := io.StringIO()),
+    ):
         if main(args):
             raise ImportError(errors.getvalue())
 
@@ -79,9 +82,13 @@ def plot():
 
 def tokenizers():
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "some", "text"]
-    Path("vocab.txt").write_text("\n".join(words))
+    model = {"type": "WordPiece", "vocab": {word: number for number, word in enumerate(words)}}
+    model |= {"unk_token": "[UNK]", "continuing_subword_prefix": "##"}
+    model["max_input_chars_per_word"] = 100
+    spec = {"version": "1.0", "model": model, "pre_tokenizer": {"type": "BertPreTokenizer"}}
+    Path("tokenizer.json").write_text(json.dumps(spec | {"added_tokens": []}))
     Path("text.txt").write_text("some text\nsome text\n\n" * 20)
-    command("prepare", "text.txt", "out", "--tokenizer", "vocab.txt", "--flat")
+    command("prepare", "text.txt", "out", "--tokenizer", "tokenizer.json", "--flat")
     assert json.loads(Path("out/config.json").read_text())["vocab_size"] == len(words)
     assert jb.Loader(jb.TokenFile("out/train", 4), 1, order="sequential")[0]["tokens"][0, 0] == 5
 

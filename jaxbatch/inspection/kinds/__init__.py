@@ -1,0 +1,1 @@
+"""Opens each kind of data without stopping at a bad file."""
