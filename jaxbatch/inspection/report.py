@@ -66,7 +66,8 @@ def make_report(
         try:
             _OPENERS[kind](found, path, **options)
         except ImportError as error:  # not the data's fault, so not its exit status
-            raise ValueError(str(error)) from None
+            other = " To read the files as bytes, pass --kind files." * os.path.isdir(path)
+            raise ValueError(f"{error}{other}") from None
         report |= found.facts
         if found.source is not None:
             report |= check(found)
