@@ -226,7 +226,8 @@ def test_flat_token_files():
     assert list(faults_of("flat", "--dtype", "uint16")) == ["flat/odd.bin"]
 
     Path("text.txt").write_text("Some text.\n\n" * 9)
-    jb.prepare("text.txt", "out", tokenizer=write_tokenizer(Path("tokenizer.json")), flat=True)
+    tokenizer = write_tokenizer(Path("tokenizer.json"))
+    jb.prepare("text.txt", "out", tokenizer=tokenizer, flat=True, eos="[SEP]")
     assert isinstance(pasted("out").source, jb.TokenFile)
 
 

@@ -88,7 +88,7 @@ def tokenizers():
     spec = {"version": "1.0", "model": model, "pre_tokenizer": {"type": "BertPreTokenizer"}}
     Path("tokenizer.json").write_text(json.dumps(spec | {"added_tokens": []}))
     Path("text.txt").write_text("some text\nsome text\n\n" * 20)
-    command("prepare", "text.txt", "out", "--tokenizer", "tokenizer.json", "--flat")
+    command("prepare", "text.txt", "out", "--tokenizer", "tokenizer.json", "--flat", "--eos=[SEP]")
     assert json.loads(Path("out/config.json").read_text())["vocab_size"] == len(words)
     assert jb.Loader(jb.TokenFile("out/train", 4), 1, order="sequential")[0]["tokens"][0, 0] == 5
 

@@ -64,7 +64,7 @@ def _open_folder(found: Found, path: str, kind: FileKind, label: str | None) -> 
         label = "folder" if are_class_folders(files.names, 0.9) else ""
         if label:
             found.notes.append("A file's class seems to be its folder. If not, pass --no-labels.")
-    found.source = files = Files(path, label=label, kind=kind) if label else files  # type: ignore[arg-type]
+    found.source = files = Files(path, label=label, kind=kind) if label else files
     found.call, found.files, found.skipped = repr(path), len(files), files.skipped
     found.label = "label" if label else None
     found.parts = end_to_end([files.locate(row) for row in range(len(files))], [1] * len(files))

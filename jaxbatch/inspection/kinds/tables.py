@@ -35,15 +35,19 @@ def open_table(
     """`label` is `""` for `--no-labels`."""
     csv: dict[str, Any] = {"separator": separator, "decimal": decimal, "skip_lines": skip_lines}
     csv |= {"names": names, "encoding": encoding}
-    paths = _files(path)
-    found.files = len(paths)
     wanted = list(dict.fromkeys([*fields, label])) if fields and label else fields
+    data: str | list[str] = path
     try:
-        reader, nulls = _scanned(paths, wanted, csv)
-    except DataError:
-        if not (paths := found.good_files(paths, lambda one: _scanned(one, wanted, csv))):
+        reader, nulls = _scanned(path, wanted, csv)
+        found.files = len(reader.layout.parts)
+    except DataError as error:
+        found.files = len(paths := _files_of_one_split(path, error))
+        data = found.good_files(paths, lambda one: _scanned(one, wanted, csv))
+        if not found.faults:  # so the files disagree, or one is missing
+            raise
+        if not data:
             return
-        reader, nulls = _scanned(paths, wanted, csv)  # If this fails, the files disagree.
+        reader, nulls = _scanned(data, wanted, csv)
     found.facts["columns"] = [
         {"name": name, "type": column.leaf.contents, "nulls": len(nulls[name])}
         for name, column in reader.columns.items()
@@ -51,7 +55,7 @@ def open_table(
     if label is None:
         label = _guess_label(found, reader, nulls)
     options = given({"fields": fields, "label": label or None, **csv})
-    found.source = Table(paths, **options, cache_dir=False)
+    found.source = Table(data, **options, cache_dir=False)
     found.call, found.label = call_of(Table, repr(path), **options), "label" if label else None
     parts = reader.layout.parts
     found.parts = end_to_end([part.path for part in parts], [part.groups.sum() for part in parts])
@@ -59,33 +63,32 @@ def open_table(
     decode_any_field(found)
 
 
-def _files(path: str) -> list[str]:
-    with extra("tables", "A table"):
-        from jaxbatch.sources.tables import opening
+def _files_of_one_split(path: str, error: DataError) -> list[str]:
+    """Lists a table that could not be opened whole. Mixed splits are bad usage, not bad data."""
+    from jaxbatch.sources.tables import opening
 
-    try:
-        return [file.path for file in opening.table_files(path)]
-    except DataError as error:
-        suffixes = (*opening.PARQUET, *opening.ARROW, *opening.TEXT)
-        names = [f.name for f in list_files(path).files if f.name.lower().endswith(suffixes)]
-        is_dict = os.path.exists(os.path.join(path, "dataset_dict.json"))
-        if is_dict or len(set(map(opening.split_words, names))) > 1:
-            raise ValueError(str(error)) from None  # the data is not at fault
-        raise
+    if os.path.isfile(path):
+        return [path]
+    suffixes = (*opening.PARQUET, *opening.ARROW, *opening.TEXT)
+    files = [file for file in list_files(path).files if file.name.lower().endswith(suffixes)]
+    is_dict = os.path.exists(os.path.join(path, "dataset_dict.json"))
+    if is_dict or len({opening.split_words(file.name) for file in files}) > 1:
+        raise ValueError(str(error)) from None
+    return [file.path for file in files]
 
 
 def _scanned(
-    paths: list[str], fields: list[str] | None, csv: dict[str, Any]
+    data: str | list[str], fields: list[str] | None, csv: dict[str, Any]
 ) -> tuple[Any, dict[str, Rows]]:
     """Returns a reader of the columns and, having read them all, each one's rows with a null."""
-    from jaxbatch.formats.csv_files import CsvOptions
-    from jaxbatch.sources.tables import columns, numbers, objects, opening, reading
+    with extra("tables", "A table"):
+        from jaxbatch.formats.csv_header import CsvOptions
+        from jaxbatch.sources.tables import columns, numbers, objects, opening, reading
 
-    cache, options = Cache(cache_dir=False), CsvOptions.checked(**csv, dtypes={})
-    parts = opening.open_parts(paths, fields, options, None, cache)
-    reader = reading.Reader(
-        parts, columns.choose_columns(parts, fields, {}, {}, None), cache, False
-    )
+    cache = Cache(cache_dir=False)
+    parts = opening.open_parts(data, fields, CsvOptions(**csv).checked(), None, cache)
+    chosen = columns.choose_columns(parts, fields, {}, {}, None)
+    reader = reading.Reader(parts, chosen, cache, False)
 
     def null_rows(name: str, column: Any) -> Rows:
         found = [np.zeros(0, np.int64)]
