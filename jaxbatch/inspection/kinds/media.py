@@ -80,6 +80,8 @@ def _decode_pictures(found: Found, field: str | None, more: str) -> None:
         side = min(side, percentiles(np.minimum(heights, widths))["median"])
         channels = 1 if all(h.mode.partition(";")[0] in _GREY_MODES for h in headers) else None
         found.facts["measures"] = {"height": percentiles(heights), "width": percentiles(widths)}
+        for spread in found.facts["measures"].values():
+            del spread["total"]  # which means nothing of a side
         found.facts["formats"] = _tally([f"{header.format} {header.mode}" for header in headers])
     source = Images(found.source, side, field=field, channels=channels or 3, cache_bytes=0)
     _wrap(found, source, "image", more, side, field=field, channels=channels)
