@@ -13,6 +13,9 @@ from benchmarks.timing import Race, Settings
 # Each suite's module, whose `run` takes the settings and what follows a colon.
 SUITES = {
     **{name: f"loaders:{name}" for name in ("bytes", "sequences", "images", "tokens")},
+    **{name: name for name in ("photos", "speech", "table", "flat", "storage", "remote")},
+    "block_shuffle": "block_shuffle",
+    "workers": "workers",
     "growth": "growth",
     "waiting": "waiting",
     "soak": "soak",

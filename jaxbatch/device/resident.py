@@ -114,7 +114,7 @@ def _gather(resident: Resident, step: Integer[Array, ""]) -> Batch:
         traced_key(order.key(Use.ROW_KEYS), epoch), positions if order.repeats else examples
     )
     words = jnp.stack([jnp.where(valid, key, 0) for key in keys], axis=-1)
-    columns = bookkeeping.pack_traced(jnp.where(valid, rows, -1), words, wide)
+    columns = bookkeeping.pack(jnp.where(valid, rows, -1), words, wide)
     dense = {name: _take(array, rows, valid, 0) for name, array in resident.dense.items()}
     fields, padding = dict(dense), settings.padding
     for name, width in padding.widths if padding else ():

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbatch.device import bookkeeping
 from jaxbatch.device.batch import Batch, Padding, Remark
 from jaxbatch.device.bypass import bypassing
 from jaxbatch.device.dtypes import device_dtype
@@ -61,8 +60,10 @@ class Transfer:
 
     def __call__(self, host: HostBatch) -> Any:
         self.check_types()
-        columns = bookkeeping.pack(host.slots, host.step)
-        batch = Batch(host.fields, columns, None, self.paddings.get(host.shape), self.counted)
+        padding = self.paddings.get(host.shape)
+        batch = Batch(host.fields, host.bookkeeping, None, padding, self.counted)
+        if jax.config.jax_transfer_guard_host_to_device is None:  # type: ignore[attr-defined]
+            return self._call(self._placement.put(batch, host.shape.rows))
         with jax.transfer_guard_host_to_device("allow"):  # to ask for a batch is to ask for this
             return self._call(self._placement.put(batch, host.shape.rows))
 

@@ -123,17 +123,22 @@ class Loader(Checkpointable):
 
     def __iter__(self) -> Loop:
         """Yields the next whole epoch or, right after resuming, the rest of that one."""
-        return self._track(Loop(self._advancing(None)))
+        return self._track(Loop(self._advancing(self._next_epoch)))
 
     def stream(self, start: int | None = None, stop: int | None = None) -> Loop:
         """Yields `self[start]`, `self[start + 1]`, ..., up to but not including `stop`.
 
         `start` defaults to `self.step`. Without `stop`, it goes on from epoch to epoch.
         """
+        given = start is not None
         start = self._step if start is None else arguments.integer("start", start, 0, MAX_STEP)
         end = MAX_STEP if stop is None else arguments.integer("stop", stop, 0, MAX_STEP)
         count = None if stop is None else max(end - start, 0)
-        return self._track(Loop(self._advancing((start, end)), count))
+
+        def steps() -> tuple[int, int]:  # the step may be set or loaded before the first batch
+            return self._step if self._mid_epoch and not given else start, end
+
+        return self._track(Loop(self._advancing(steps), count))
 
     def first_epoch(self, timeline: Timeline) -> Loop:
         """Yields the host's and the device's form of each batch, and leaves the position alone."""
@@ -258,9 +263,9 @@ class Loader(Checkpointable):
             return self._step, epoch.stop
         return epoch.stop, self._timeline.epoch_of(epoch.stop).stop
 
-    def _advancing(self, steps: tuple[int, int] | None) -> Generator[Any, None, None]:
+    def _advancing(self, steps: Callable[[], tuple[int, int]]) -> Generator[Any, None, None]:
         """Yields batches, and keeps the position and the statistics."""
-        (start, stop), timeline = steps or self._next_epoch(), self._timeline
+        (start, stop), timeline = steps(), self._timeline
         stats, clock = self._stats, time.perf_counter
         drops = self.pipeline.shapes.options.too_long == "drop"
         while start < stop:
@@ -271,7 +276,7 @@ class Loader(Checkpointable):
                     batch = self._deliver(host)
                     stats.transferring += clock() - began
                     stats.batches += 1
-                    stats.cells += len(host.slots.rows) * (sum(host.shape.widths) or 1)
+                    stats.cells += len(host.bookkeeping) * (sum(host.shape.widths) or 1)
                     stats.used += host.used
                     if drops:
                         epoch = timeline.epoch_of(host.step)

@@ -73,12 +73,10 @@ class Pipeline:
             if shapes.axes:  # or a fault in every row's length could be masked
                 first_results(self._read_one, probe_rows(len(source)))
         self._held = {shape.rows: self.placement.slots(shape.rows) for shape in shapes.shapes}
-        # A row that is cut short is still fetched whole.
-        pairs = zip(shapes.lengths or (), shapes.shapes[-1].widths, strict=False)
-        self._spare = [np.maximum(own - width, 0).mean() for own, width in pairs]
         self._reader = Reader(self.collator, mask)
-        sizes = functools.partial(_slot_bytes, self.collator, self._spare)
-        self.prefetcher = Prefetcher(self._reader, description, sizes, *read_options[:3])
+        self.prefetcher = Prefetcher(
+            self._reader, description, self._slot_bytes(), *read_options[:3]
+        )
         self.transfer = Transfer(
             description, schema, shapes, self.collator, self.placement, transform
         )
@@ -168,15 +166,20 @@ class Pipeline:
             return ordering._replace(row_bytes=size)
         return ordering
 
+    def _slot_bytes(self) -> dict[BatchShape, float]:
+        """Returns the memory that reading one slot of each shape takes."""
+        # A row that is cut short may still be fetched whole.
+        pairs = zip(self.shapes.lengths or (), self.shapes.shapes[-1].widths, strict=False)
+        spare = [np.maximum(own - width, 0).mean() for own, width in pairs] or 0
+        return {
+            shape: self.collator.slot_bytes(np.add(shape.widths, spare).tolist()) + _SLOT_BYTES
+            for shape in self.shapes.shapes
+        }
+
     def _read_one(self, row: int) -> object:
         slots = Slots.empty(1, 1)
         slots.rows[0] = row
         return self.collator.read(slots, self.shapes.shapes[-1].widths)
-
-
-def _slot_bytes(collator: Collator, spare: list[float], shape: BatchShape) -> float:
-    widths = np.add(shape.widths, spare or 0).tolist()
-    return collator.slot_bytes(widths) + _SLOT_BYTES
 
 
 def _raise_known_faults(source: Description) -> None:

@@ -8,12 +8,12 @@ import jax
 import numpy as np
 from jaxtyping import Int32
 
-from jaxbatch.device import bookkeeping
 from jaxbatch.device.batch import Batch
 from jaxbatch.loader.loader import Loader
 from jaxbatch.loader.pipeline import Pipeline
 from jaxbatch.plan.block_shuffle import BlockShuffle
 from jaxbatch.progress import Progress
+from jaxbatch.read.bookkeeping import ROWS
 from jaxbatch.read.reader import HostBatch
 
 Piece = tuple[Int32[np.ndarray, " n"], np.ndarray]  # some rows, and a result for each
@@ -59,10 +59,10 @@ def _whole_batch(pipeline: Pipeline, host: HostBatch) -> tuple[np.ndarray, np.nd
     """Returns the rows in all hosts' slots and, if they are packed, their lengths."""
     fields = {"length": host.fields["length"]} if pipeline.shapes.packed else {}
     if pipeline.placement.mesh is None:
-        return host.slots.rows, fields.get("length")
-    batch = pipeline.placement.put(Batch(fields, bookkeeping.pack(host.slots, 0)), host.shape.rows)
+        return host.rows, fields.get("length")
+    batch = pipeline.placement.put(Batch(fields, host.bookkeeping), host.shape.rows)
     whole = pipeline.placement.gather(batch)
-    return bookkeeping.unpack_rows(whole.bookkeeping), whole.fields.get("length")
+    return whole.bookkeeping[:, ROWS], whole.fields.get("length")
 
 
 def _by_row(

@@ -118,7 +118,7 @@ def _fill(
     filled = [0] * len(room)  # the frames on each axis
     for rows, host in _chunks(pipeline, room):
         report(host.errors)
-        valid[rows] = host.slots.rows[:, 0] >= 0
+        valid[rows] = host.rows[:, 0] >= 0
         for name in arrays.keys() - pipeline.schema.time_axes.keys():
             arrays[name][rows] = host.fields[name]
         for axis, (names, width) in enumerate(zip(shapes.axes, host.shape.widths, strict=True)):

@@ -1,6 +1,7 @@
 """Says which of a source's rows an epoch holds, and how often."""
 
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -91,13 +92,17 @@ class Members:
         whole = Shares((0, source.size), (source.size,), {})
         firsts, sizes, _ = source.shares if counts and source.shares else whole
         self.shares, self._lengths, self._edges = [], lengths, edges
+        drawn = []
         for part, (span, count) in enumerate(zip(sizes, counts or sizes, strict=True)):
             first, laid_out = firsts[part], (firsts[part + 1] - firsts[part]) // span
             kept = None if dropped is None else np.flatnonzero(~dropped[first : first + span])
-            size = span if kept is None else len(kept)
-            if count and size:
-                share = Share(first, span, laid_out, kept, size, count * size // span)
-                self.shares.append(share._replace(ranked=self._ranked(share)))
+            if count and (size := span if kept is None else len(kept)):
+                drawn.append(Share(first, span, laid_out, kept, size, count))
+        # After dropping rows, the epoch is again the smallest with these shares and every row.
+        scale = max((Fraction(share.size, share.draws) for share in drawn), default=1)
+        for share in drawn:
+            share = share if dropped is None else share._replace(draws=round(share.draws * scale))
+            self.shares.append(share._replace(ranked=self._ranked(share)))
         if not self.shares:
             raise DataError('Every row is too long, so too_long="drop" leaves none. Allow more.')
         self._offsets = Offsets([share.draws for share in self.shares])

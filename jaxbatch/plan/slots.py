@@ -1,7 +1,6 @@
 """What a plan is made of."""
 
 import itertools
-from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -27,11 +26,6 @@ class Slots(NamedTuple):
         return cls(
             np.full((count, segments), -1, np.int32), np.zeros((count, segments, 2), np.uint32)
         )
-
-    @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
-        """Returns the slots of all parts, in order."""
-        return cls(np.concatenate([p.rows for p in parts]), np.concatenate([p.keys for p in parts]))
 
     def without(self, lost: Bool[np.ndarray, "slots ..."]) -> Self:
         """Empties these slots or segments. A slot that is left with no row loses its key too."""

@@ -25,7 +25,7 @@ class Collated(NamedTuple):
 
     Attributes:
         slots: As planned, but for rows that turned out to be too long and were dropped.
-        too_long: Which slots had a row that was cut or dropped, if any did.
+        too_long: Which slots had a row that was cut or dropped, if any could.
     """
 
     fields: Fields
@@ -92,13 +92,14 @@ class Collator:
             return Collated({name: _spread(array, real) for name, array in dense.items()}, slots)
         rows = slots.rows.reshape(real.shape)[real].astype(np.int64)
         lengths = [self._lengths(axis, fields, rows, w) for axis, w in enumerate(widths)]
-        over = np.logical_or.reduce([own > w for own, w in zip(lengths, widths, strict=True)])
-        too_long: Any = (
-            _spread(over, real).reshape(len(real), -1).any(axis=1) if over.any() else None
-        )
-        if too_long is not None and self._too_long == "drop":
-            kept = {} if over.all() else {n: _without(n, a, over) for n, a in fields.items()}
-            return self.collate(kept, slots.without(too_long), widths)._replace(too_long=too_long)
+        too_long: Any = None
+        if self._too_long != "raise":
+            over = np.logical_or.reduce([own > w for own, w in zip(lengths, widths, strict=True)])
+            too_long = _spread(over, real).reshape(len(real), -1).any(axis=1)
+            if self._too_long == "drop" and over.any():
+                kept = {} if over.all() else {n: _without(n, a, over) for n, a in fields.items()}
+                collated = self.collate(kept, slots.without(too_long), widths)
+                return collated._replace(too_long=too_long)
         out = {}
         for axis, width in enumerate(widths):
             places = self._places(lengths[axis], slots, real, width)

@@ -1,10 +1,9 @@
 """Cuts planned steps into tasks, keeps the workers busy, and hands out results in step order."""
 
 import collections
-import itertools
 import math
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -32,7 +31,7 @@ class Prefetcher:
     """Runs a loader's reads.
 
     Args:
-        slot_bytes: Gives the memory that reading one slot of a shape takes.
+        slot_bytes: The memory that reading one slot of each shape takes.
         prefetch, workers, processes: The loader's arguments.
 
     Attributes:
@@ -43,7 +42,7 @@ class Prefetcher:
         self,
         reader: Reader,
         source: Description,
-        slot_bytes: Callable[[BatchShape], float],
+        slot_bytes: Mapping[BatchShape, float],
         prefetch: int,
         workers: int | None,
         processes: bool,
@@ -53,14 +52,14 @@ class Prefetcher:
         self._processes = Processes(reader, self.workers) if processes else None
         self._tasks_ahead = 2 * self.workers if self.workers > 1 else 0
         self._task_bytes = min(_MAX_TASK_BYTES, _MAX_BYTES_AHEAD // (2 * self.workers))
-        self._slot_seconds: float | None = None  # as the latest read took
+        self._slot_seconds = math.inf  # as the latest read took
 
     def reads(self, plans: Iterable[Steps], *, ahead: bool = True) -> Generator[Read, None, None]:
         """Yields the planned steps in order. Unless `ahead`, none is read until it is due."""
-        depth = self._prefetch * ahead
+        depth, threads = self._prefetch * ahead, Threads(self.workers)
         pending: collections.deque[list[Future[Read]]] = collections.deque()
-        tasks = self._tasks(plans, depth > 0, lambda: not pending)
-        run = self._reader.read if self._processes is None else self._processes.read
+        tasks = self._tasks(iter(plans), threads if depth else None, lambda: not pending)
+        run = self._reader.read if self._processes is None else self._processes.runner()
 
         def submit(parts: list[Steps]) -> None:
             pending.append([threads.submit(run, part) for part in parts])
@@ -71,7 +70,7 @@ class Prefetcher:
                     return
                 submit(parts)
 
-        with Threads(self.workers) as threads:
+        with threads:
             while True:
                 if not pending:
                     if (parts := next(tasks, None)) is None:
@@ -94,41 +93,46 @@ class Prefetcher:
             self._processes.close()
 
     def _timed(self, read: Read) -> Read:
-        if slots := sum(len(batch.slots.rows) for batch in read.batches):
-            self._slot_seconds = read.seconds / slots
+        if slots := sum(len(batch.bookkeeping) for batch in read.batches):
+            self._slot_seconds = max(read.seconds, 1e-6) / slots
         return read
 
     def _tasks(
-        self, plans: Iterable[Steps], several: bool, urgent: Callable[[], bool]
+        self, plans: Iterator[Steps], threads: Threads | None, urgent: Callable[[], bool]
     ) -> Iterator[list[Steps]]:
-        """Yields the tasks of each read: one with one or more steps, or the shares of one step."""
-        most = 1  # it grows, so that the first batch comes soon
-        for plan in plans:
-            at, counts = 0, [stop - start for start, stop in itertools.pairwise(plan.edges)]
-            sizes = {shape: self._slot_bytes(shape) for shape in set(plan.shapes)}
-            while at < len(counts):
-                slot_seconds = math.inf if self._slot_seconds is None else self._slot_seconds
-                # The last steps are spread over all workers too.
-                stop = at + min(most, -(-(len(counts) - at) // self.workers))
-                slots = itertools.accumulate(counts[at:stop])
-                size = (
-                    n * sizes[s] for n, s in zip(counts[at:stop], plan.shapes[at:], strict=False)
-                )
-                totals = zip(slots, itertools.accumulate(size), strict=True)
-                count = sum(
-                    n * slot_seconds <= _MAX_TASK_SECONDS / min(self.workers, 2)
-                    and total <= self._task_bytes
-                    for n, total in totals
-                )
-                task, shares = plan.part(at, at + max(count, 1)), 1.0
-                if count <= 1:
-                    target = _URGENT_SHARE_SECONDS if urgent() else _SHARE_SECONDS
-                    by_size = counts[at] * sizes[plan.shapes[at]] / self._task_bytes
-                    shares = max(counts[at] * slot_seconds / target, math.ceil(by_size), 1)
-                    shares = min(shares, self.workers, counts[at])
-                yield task.shared_out(int(shares)) if shares >= 2 else [task]
+        """Yields the tasks of each read: one with one or more steps, or the shares of one step.
+
+        With `threads`, it works ahead: a task may hold several steps, and a worker plans the next.
+        """
+        plan, most = next(plans, None), 1  # `most` grows, so that the first batch comes soon
+        while plan is not None:
+            at, following = 0, None
+            while at < len(plan.shapes):
+                task = plan.part(at, at + self._steps_in_task(plan, at, most))
+                shares = self._shares(task, urgent()) if len(task.shapes) == 1 else 1
+                yield task.shared_out(shares) if shares > 1 else [task]
                 at += len(task.shapes)
-                most = min(4 * len(task.shapes), _MAX_TASK_STEPS) if several else 1
+                if threads is not None:
+                    most = min(4 * len(task.shapes), _MAX_TASK_STEPS)
+                    following = following or threads.submit(lambda: next(plans, None))
+            plan = next(plans, None) if following is None else following.result()
+
+    def _steps_in_task(self, plan: Steps, at: int, most: int) -> int:
+        # The last steps are spread over all workers too.
+        most = min(most, -(-(len(plan.shapes) - at) // self.workers))
+        most_slots = _MAX_TASK_SECONDS / min(self.workers, 2) / self._slot_seconds
+        size, edges = 0.0, plan.edges
+        for step in range(at, at + most) if most > 1 else ():
+            size += (edges[step + 1] - edges[step]) * self._slot_bytes[plan.shapes[step]]
+            if size > self._task_bytes or edges[step + 1] - edges[at] > most_slots:
+                return max(step - at, 1)
+        return most
+
+    def _shares(self, step: Steps, urgent: bool) -> int:
+        """Returns how many workers should share one step, for being slow or large."""
+        slots, seconds = step.edges[-1], _URGENT_SHARE_SECONDS if urgent else _SHARE_SECONDS
+        by_size = math.ceil(slots * self._slot_bytes.get(step.shapes[0], 0) / self._task_bytes)
+        return int(min(max(slots * self._slot_seconds / seconds, by_size), self.workers, slots))
 
 
 def usable_cores() -> int:

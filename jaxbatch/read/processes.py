@@ -5,6 +5,7 @@ in each, and with it start JAX.
 """
 
 import contextlib
+import functools
 import json
 import multiprocessing
 import os
@@ -16,6 +17,7 @@ import sys
 import tempfile
 import threading
 import weakref
+from collections.abc import Callable
 
 import cloudpickle
 
@@ -43,12 +45,18 @@ class Processes:
         for worker in self._workers:
             self._idle.put(worker)
         self._pickling = threading.Lock()  # so that there is one copy of the source at a time
+        self._closings = 0
         weakref.finalize(self, _end_all, self._workers)
 
-    def read(self, steps: Steps) -> Read:
-        """Runs a task, and waits for it. Any thread may call this."""
+    def runner(self) -> Callable[[Steps], Read]:
+        """Returns a function by which any thread runs a task and waits for it, until `close`."""
+        return functools.partial(self._read, self._closings)
+
+    def _read(self, closings: int, steps: Steps) -> Read:
         worker = self._idle.get()
         try:
+            if closings != self._closings:  # or a task that was waiting would start a new process
+                raise WorkerError("The loader was closed.")
             if worker.start():
                 with self._pickling:
                     worker.send(self._pickled_reader())
@@ -66,7 +74,8 @@ class Processes:
             self._idle.put(worker)
 
     def close(self) -> None:
-        """Ends the processes. Later tasks start new ones."""
+        """Ends the processes. Later loops start new ones."""
+        self._closings += 1
         _end_all(self._workers)
 
     def _pickled_reader(self) -> bytes:

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Int32
 
 from jaxbatch.plan.shapes import BatchShape
 from jaxbatch.plan.slots import Slots, Steps
 from jaxbatch.read.bad_rows import RowError, salvage
+from jaxbatch.read.bookkeeping import ROWS, Bookkeeping, pack
 from jaxbatch.read.collation import Collated, Collator
 from jaxbatch.sources.protocol import Fields
 from jaxbatch.storage.buffers import aligned_empty
@@ -26,10 +28,15 @@ class HostBatch(NamedTuple):
     step: int
     shape: BatchShape
     fields: Fields
-    slots: Slots
+    bookkeeping: Bookkeeping
     used: int = 0
     too_long: int = 0
     errors: tuple[RowError, ...] = ()
+
+    @property
+    def rows(self) -> Int32[np.ndarray, "slots segments"]:
+        """The source's rows in each slot, with -1 for none."""
+        return self.bookkeeping[:, ROWS]
 
 
 class Read(NamedTuple):
@@ -99,15 +106,17 @@ class Reader(NamedTuple):
         def totals(array: np.ndarray) -> list[int]:
             return array.reshape(len(steps), -1).sum(axis=1).tolist()
 
-        fields, (rows, keys), too_long = collated
+        fields, slots, too_long = collated
         lengths = [fields[names[0]] for names in self.collator.length_fields]
-        used = totals(sum(lengths[1:], lengths[0]) if lengths else rows >= 0)
+        used = totals(sum(lengths[1:], lengths[0]) if lengths else slots.rows >= 0)
         cut = [0] * len(steps) if too_long is None else totals(too_long)
         columns = zip(*map(by_step, fields.values()), strict=True)
-        slots = map(Slots, by_step(rows), by_step(keys))
+        packed = pack(slots, steps)
         return [
             HostBatch(step, shape, dict(zip(fields, arrays, strict=True)), own, count, lost)
-            for step, arrays, own, count, lost in zip(steps, columns, slots, used, cut, strict=True)
+            for step, arrays, own, count, lost in zip(
+                steps, columns, packed, used, cut, strict=True
+            )
         ]
 
 
@@ -117,10 +126,10 @@ def merged(parts: Sequence[Read]) -> Read:
     if errors := [part.error for part in parts if part.error is not None]:
         return Read([], seconds, errors[0])
     batches = [part.batches[0] for part in parts]
-    slots, fields = Slots.joined([batch.slots for batch in batches]), {}
+    bookkeeping, fields = np.concatenate([batch.bookkeeping for batch in batches]), {}
     for name, first in batches[0].fields.items():
-        out = aligned_empty((len(slots.rows), *first.shape[1:]), first.dtype)
+        out = aligned_empty((len(bookkeeping), *first.shape[1:]), first.dtype)
         fields[name] = np.concatenate([batch.fields[name] for batch in batches], out=out)
     used, too_long = sum(b.used for b in batches), sum(b.too_long for b in batches)
     masked = tuple(error for batch in batches for error in batch.errors)
-    return Read([HostBatch(*batches[0][:2], fields, slots, used, too_long, masked)], seconds)
+    return Read([HostBatch(*batches[0][:2], fields, bookkeeping, used, too_long, masked)], seconds)

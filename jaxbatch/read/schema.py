@@ -47,8 +47,9 @@ class Schema:
         self.flat = tuple(name for name in flat if not self.fills[name])
         self.steady = {n for n in axes if len({row[n].lengths[0] for row in found.rows}) == 1}
         # If no row fits, the fault is the field's, and masking would hide the whole source.
+        narrowed = [n for n in self.shapes if not np.can_cast(found.dtypes[n], self.dtypes[n])]
         first_results(
-            lambda row: [self.cast(n, np.asarray(row[n][0])) for n in self.shapes], found.rows
+            lambda row: [self.cast(n, np.asarray(row[n][0])) for n in narrowed], found.rows
         )
         check_precision(source, found, self.dtypes)
 

@@ -16,7 +16,7 @@ from jaxbatch.sources.base import BaseSource, DerivedSource
 from jaxbatch.sources.coercion import SourceLike, as_sources
 from jaxbatch.sources.description import Bottleneck, Description
 from jaxbatch.sources.fingerprints import digest, fingerprint_of
-from jaxbatch.sources.lengths import lengths_by_field
+from jaxbatch.sources.lengths import as_given, lengths_by_field
 from jaxbatch.sources.probing import probe
 from jaxbatch.sources.protocol import Fields, Rows
 from jaxbatch.sources.ragged import Deferred, Listed, Ragged
@@ -25,8 +25,8 @@ from jaxbatch.sources.runs import Runs
 from jaxbatch.sources.scanning import groups_of, runs_of
 from jaxbatch.sources.subsets import Names
 
-_OWN_GROUPS = "group"  # the key of each source's own groups, whatever it calls them
-_OWN_NUMBERS = ("file", _OWN_GROUPS)  # keys that each source counts from 0
+OWN_GROUPS = "group"  # the key of each source's own groups, whatever it calls them
+_OWN_NUMBERS = ("file", OWN_GROUPS)  # keys that each source counts from 0
 _EXTENT_BITS = 44  # each source's windows get this much of the line to themselves
 
 
@@ -89,7 +89,6 @@ class Concatenation(DerivedSource):
         """Joins the sources' descriptions."""
         each = [part.description for part in self._parts]
         edges = [part.block_edges() for part in each]
-        names = Names(len(self), self._name_of) if any(d.names is not None for d in each) else None
         keys, overlap = {part.split_by for part in each}, any(part.extents for part in each)
         return dataclasses.replace(
             _with_joined_lengths(each),
@@ -99,13 +98,14 @@ class Concatenation(DerivedSource):
             fingerprint=lambda: digest([[fingerprint_of(part), part.size] for part in each]),
             dtypes=self._dtypes,
             classes=next((part.classes for part in each if part.classes is not None), None),
-            names=names,
+            names=Names(len(self), self._name_of),
+            origin=self,
             faults={
                 first + row: reason
                 for first, part in zip(self._offsets.edges.tolist(), each, strict=False)
                 for row, reason in part.faults.items()
             },
-            split_by=keys.pop() if len(keys) == 1 and not overlap else _OWN_GROUPS,
+            split_by=keys.pop() if len(keys) == 1 and not overlap else OWN_GROUPS,
             extents=self._extents if overlap else None,
             block_rows=None if all(e is None for e in edges) else _blocks(each, edges),
             bottleneck=max(
@@ -123,7 +123,7 @@ class Concatenation(DerivedSource):
         return f"row {own} of source {part}" if names is None else names[own]
 
     def _runs(self, key: str) -> Runs | None:
-        if key == self.description.split_by == _OWN_GROUPS and key not in self.fields:
+        if key == self.description.split_by == OWN_GROUPS and key not in self.fields:
             known: list[Runs | None] = [groups_of(part, None) for part in self._parts]
         else:
             known = [part.description.runs(key) for part in self._parts]
@@ -138,10 +138,13 @@ class Concatenation(DerivedSource):
 
     def _extents(self, rows: Rows) -> tuple[Rows, Rows]:
         starts, stops = np.empty_like(rows), np.empty_like(rows)
+        origins = [part.description.origin for part in self._parts]
         for part, at, own in self._offsets.group(rows):
             extents = self._parts[part].description.extents
             first, stop = extents(own) if extents else (own, own + 1)
-            starts[at], stops[at] = first + (part << _EXTENT_BITS), stop + (part << _EXTENT_BITS)
+            # Two subsets of one source's windows must stay on one line.
+            line = (origins.index(origins[part]) if extents else part) << _EXTENT_BITS
+            starts[at], stops[at] = first + line, stop + line
         return starts, stops
 
 
@@ -178,7 +181,7 @@ def _with_joined_lengths(each: list[Description]) -> Description:
         return part.width[name] if isinstance(part.width, Mapping) else part.width
 
     widths = {name: max(widest(part, name) for part in each) for name in axes}
-    apart = any(isinstance(part.width, Mapping) for part in each)
+    apart = any(isinstance(p.width, Mapping) or isinstance(as_given(p.lengths), dict) for p in each)
     return dataclasses.replace(first, lengths=None, width=widths if apart else max(widths.values()))
 
 

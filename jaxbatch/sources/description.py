@@ -54,6 +54,7 @@ class Description:
         split_by: The key whose equal values a split keeps together by default.
         extents: For rows that overlap, as windows do, gives where each begins and ends on one
             line. Rows of different series never meet on it.
+        origin: The source whose line that is.
         block_rows: The rows that are stored together: one count for all blocks, or one for each.
         bottleneck: What a read waits for, which decides the default number of workers.
         takes_turns: Whether all the work of a read is done under a lock.
@@ -78,6 +79,7 @@ class Description:
     faults: Mapping[int, str] = dataclasses.field(default_factory=dict)
     split_by: str | None = None
     extents: Extents | None = None
+    origin: object = None
     block_rows: int | Int64[np.ndarray, " blocks"] | None = None
     bottleneck: Bottleneck = "memory"
     takes_turns: bool = False
@@ -114,6 +116,7 @@ def read_members(source: Source) -> Description:
         names=names if hasattr(names, "__len__") and len(names) == size else None,
         faults=member("faults") or {},
         split_by=member("split_by"),
+        origin=source,
         block_rows=_block_rows(member("block_rows"), size),
     )
     if not (axes := member("time_axes")):

@@ -1,5 +1,6 @@
 """A source whose rows are a function of another's."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -79,6 +80,12 @@ class Mapped(DerivedSource):
             for name in row.keys() & result.keys()
             if not np.array_equal(row[name], result[name])
         }
+        self._reshaped = {
+            n
+            for row, result in pairs
+            for n in given.counted_by
+            if np.shape(row.get(n)) != np.shape(result.get(n))
+        }
         self._axes = self.description.time_axes
 
     @property
@@ -105,6 +112,7 @@ class Mapped(DerivedSource):
             lengths=None,
             width=None,
             fill={},
+            counted_by={n: by for n, by in inner.counted_by.items() if n not in self._reshaped},
             dtypes={name: t for name, t in inner.dtypes.items() if name not in self._changed},
             classes=None if "label" in self._changed else inner.classes,
             bottleneck="latency" if inner.bottleneck == "latency" else "cpu",
@@ -119,7 +127,7 @@ class Mapped(DerivedSource):
         for at, number in enumerate(seeding.each_row(request, self._stage)):
             row = {name: values[at] for name, values in fields.items()}
             # The function may write to its row, which may be a view of the source's own data.
-            own = {n: v.copy() if isinstance(v, np.ndarray) else v for n, v in row.items()}
+            own = {n: _own(v) for n, v in row.items()}
             result = self._fn(own, request.generator(at, self._stage))
             if not isinstance(result, Mapping):
                 raise DataError(
@@ -130,6 +138,13 @@ class Mapped(DerivedSource):
 
     def _try(self, row: int) -> tuple[Record, Record]:
         return next(self._calls(Request.of(np.array([row]))))
+
+
+def _own(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return value.copy()
+    mutable = isinstance(value, np.ndarray | list | dict | set | bytearray)
+    return copy.deepcopy(value) if mutable else value
 
 
 def _keeps_length(name: str, axis: int, pairs: list[tuple[Record, Record]]) -> bool:

@@ -58,7 +58,7 @@ def mix(
                 f"limit is {MAX_SIZE:,}. Raise the weight of the largest source, or use a part of "
                 "it."
             )
-    return Mixture(parts, counts or {0: sizes})
+    return Mixture(parts, counts)
 
 
 class Mixture(DerivedSource):
@@ -100,7 +100,6 @@ class Mixture(DerivedSource):
         """Repeats the sources' descriptions as their rows are repeated."""
         once, firsts = self._all.description, self._offsets.edges.tolist()
         names, edges = once.names, once.block_edges()
-        repeats = self._counts_by_step != {0: self._sizes}
 
         def name_of(row: int) -> str:
             return "" if names is None else names[self._unrepeated(np.array([row]))[0]]
@@ -114,7 +113,7 @@ class Mixture(DerivedSource):
             lengths=map_lengths(
                 lambda own: own[self._unrepeated(np.arange(len(self)))], once.lengths
             ),
-            names=None if names is None else Names(len(self), name_of),
+            names=Names(len(self), name_of),
             faults={
                 first + row: reason
                 for first, count, part in zip(firsts, self.counts, self._parts, strict=False)
@@ -123,7 +122,9 @@ class Mixture(DerivedSource):
             split_by=_UNSPLITTABLE,
             extents=None,
             block_rows=None if edges is None else self._blocks(edges),
-            shares=Shares(tuple(firsts), self._sizes, self._counts_by_step) if repeats else None,
+            shares=Shares(tuple(firsts), self._sizes, self._counts_by_step)
+            if self._counts_by_step
+            else None,
         )
 
     def _unrepeated(self, rows: Rows) -> Rows:
@@ -163,7 +164,7 @@ class Mixture(DerivedSource):
     def _fingerprint(self) -> str:
         described = [[fingerprint_of(part.description), len(part)] for part in self._parts]
         steps = self._counts_by_step
-        return digest([described, self.counts if len(steps) == 1 else list(steps.items())])
+        return digest([described, self.counts if len(steps) <= 1 else list(steps.items())])
 
 
 def _by_step(weights: Any) -> dict[int, list[Any]]:

@@ -23,6 +23,7 @@ from jaxbatch.sources.stacking import Record, flatten, named_parts, stack, time_
 
 # How many records are searched for a fraction in a field of Python's own numbers.
 _SEARCHED_IN_MEMORY, _SEARCHED_OTHERWISE = 50_000, 16
+_MOST_WRAPPERS = 8
 
 
 class Records(BaseSource):
@@ -74,7 +75,8 @@ class Records(BaseSource):
             raise ValueError("Give lengths or width, not both. The loader's max_width cuts rows.")
         self.lengths, self.width, self.fill, self.time_axes = lengths, width, fill, {}
         if lengths is not None or width is not None:
-            records = first_results(self._one, probe_rows(row_count(self)))
+            with self._turn():
+                records = first_results(self._one, probe_rows(row_count(self)))
             self.time_axes = time_axes_of(records, axis, width if lengths is None else lengths)
             self.lengths = as_given(super().describe().lengths)
         elif axis != 0 or fill is not None:
@@ -107,7 +109,7 @@ class Records(BaseSource):
 
     def fetch(self, request: Request) -> Fields:
         """Fetches the records and stacks each field."""
-        with turn_at(self.dataset, self._takes_turns):
+        with self._turn():
             if self._batched:
                 with seeding.watching() as watch:
                     rows = request.rows.tolist()
@@ -117,6 +119,13 @@ class Records(BaseSource):
                     return stack(flat, request, self.time_axes)
                 self._batched = False  # it is random, or gives a batch that is already collated
             return stack(map(self._one, seeding.each_row(request)), request, self.time_axes)
+
+    def _turn(self) -> contextlib.AbstractContextManager[Any]:
+        """Locks what the data set wraps, which another wrapper, such as a `Subset`, may share."""
+        inner = self.dataset
+        for _ in range(_MOST_WRAPPERS if self._takes_turns else 0):
+            inner = getattr(inner, "__dict__", {}).get("dataset", inner)
+        return turn_at(inner, self._takes_turns)
 
     def _one(self, row: int) -> Record:
         # A pandas Series goes by its index's labels, unless asked by position.
@@ -153,7 +162,7 @@ class Records(BaseSource):
         most = min(_SEARCHED_IN_MEMORY if self._in_memory else _SEARCHED_OTHERWISE, len(self))
         kinds: dict[str, set[type]] = {}
         for row in permute(np.arange(most), len(self), make_key(0, Use.SPLIT)).tolist():
-            with contextlib.suppress(Exception), turn_at(self.dataset, self._takes_turns):
+            with contextlib.suppress(Exception), self._turn():
                 for name, value in self._one(row).items():
                     items = value if isinstance(value, list) else [value]
                     kinds.setdefault(name, set()).update(map(type, items[:64]))

@@ -12,6 +12,7 @@ from jaxbatch import arguments
 from jaxbatch.permutation import MAX_SEED, Use, fold, make_key, permute
 from jaxbatch.sources.base import BaseSource
 from jaxbatch.sources.coercion import SourceLike, as_source
+from jaxbatch.sources.concatenation import OWN_GROUPS
 from jaxbatch.sources.runs import Ranges, Runs, check_plannable
 from jaxbatch.sources.scanning import groups_of, runs_of
 from jaxbatch.sources.subsets import Subset
@@ -158,13 +159,13 @@ class _Groups:
 def _identities(source: BaseSource, by: str | None, groups: Runs) -> np.ndarray:
     """Returns what each group is known by: a file's or a row's name, its value, or its number."""
     firsts = groups.starts()[np.unique(groups.values, return_index=True)[1]]
-    names = source.description.runs("name") if by in (None, "file") else None
-    if names is None and by is not None:
-        names = runs_of(source, by)
-    if names is not None:
-        return names.at(firsts)
-    rows = source.description.names
-    return firsts if rows is None else np.array(list(rows), object)
+    description = source.description
+    if by is None:
+        return firsts if description.names is None else np.array(list(description.names), object)
+    if by == description.split_by == OWN_GROUPS:
+        raise ValueError("These groups have no lasting names. Split each source, and then concat.")
+    numbered = by == description.split_by and by in ("file", "series")
+    return ((description.runs("name") if numbered else None) or runs_of(source, by)).at(firsts)
 
 
 def _hash(value: Any) -> int:

@@ -102,6 +102,9 @@ def test_setting_the_step_moves_running_and_later_loops():
             if step in (1, 7):
                 loader.step += 4
     assert steps == [0, 1, 6, 7, *range(12, 20)]
+    stream = loader.stream()
+    loader.step = 3
+    assert next(stream) == 3
     loader.step = 8
     assert (loader.epoch, [int(step) for step in loader]) == (0, [8, 9])
     with pytest.raises(ValueError, match="step must be from 0"):

@@ -104,3 +104,21 @@ def test_the_rows_in_flight_are_bounded():
         # Two tasks for each worker and the one being handed out, of 16 MiB each.
         assert max(source.reads) <= 16
         assert 0 < sum(source.reads) - 30 * 4 <= (2 * 3 + 1) * 16
+
+
+def test_two_wrappers_of_one_data_set_take_turns_too():
+    class Part:  # as PyTorch's random_split makes
+        def __init__(self, dataset):
+            self.dataset = dataset
+
+        def __len__(self):
+            return len(self.dataset)
+
+        def __getitem__(self, row):
+            return self.dataset[row]
+
+    dataset = Slow(40)
+    assert (
+        len(list(zip(*(jb.Loader(records(Part(dataset)), 8) for _ in range(2)), strict=True))) == 5
+    )
+    assert dataset.most == 1

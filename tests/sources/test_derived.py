@@ -158,3 +158,24 @@ def test_a_source_in_a_notebook():
         == "Arrays(9 rows, x=float64[2, 3], s=str)"
     )
     assert len(source.read([])["id"]) == 0
+
+
+def test_a_function_that_changes_a_list_leaves_the_source_alone():
+    def close(row, rng):
+        row["words"].append("end")
+        return {"count": len(row["words"])}
+
+    source = jb.map_rows(jb.Records([{"words": ["a", "b"], "y": y} for y in range(4)]), close)
+    assert [read_all(source)["count"].tolist() for _ in range(2)] == [[3] * 4] * 2
+
+
+def test_a_files_tail_is_padding_only_while_the_block_is_a_block(tmp_path):
+    blocks = jb.FileBlocks(write_files(tmp_path, {f"{n}.x": bytes([200] * 64) for n in range(3)}))
+    counts = jb.map_rows(
+        blocks, lambda row, _: row | {"block": np.bincount(row["block"][:64], minlength=256)}
+    )
+    means = [
+        jb.mean_std(jb.Loader(s, 2), "block", channel_axis=None)[0]
+        for s in (blocks, jb.split(blocks)[0], counts)
+    ]
+    assert means == [200, 200, 0.25]

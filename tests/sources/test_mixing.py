@@ -179,3 +179,9 @@ def test_weights_change_at_the_stated_steps():
     assert plain(make()[33]) == batches[33]
     with pytest.raises(ValueError, match="weights at step 0 too"):
         jb.mix([Counting(3)], {5: [1]})
+
+
+def test_dropping_long_rows_keeps_the_shares():
+    mixture = jb.mix([numbered([2] * 100), numbered([2] * 10 + [9] * 90)], [1, 1])
+    rows = rows_of(jb.Loader(mixture, 50, max_width=8, too_long="drop"))
+    assert np.bincount(rows).tolist() == [1] * 100 + [10] * 10

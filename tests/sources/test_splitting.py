@@ -164,3 +164,25 @@ def test_folds_hold_each_row_out_once_in_even_shares():
         assert read_all(validation)["label"].sum() in (4, 6)
     with pytest.raises(ValueError, match="k is 47, but the source has only 46 patients"):
         jb.folds(data, 47, by="patient")
+
+
+def test_a_stable_split_is_not_led_by_a_column_called_name():
+    data = {"x": np.arange(3000), "name": [f"species{i % 12}" for i in range(3000)]}
+    assert len(set(read_all(jb.split(data, 0.2, stable=True)[1])["name"])) == 12
+
+
+def test_a_stable_split_of_joined_sources_survives_the_first_ones_growth():
+    def held_out(count):
+        joined = jb.concat([{"x": -1 - np.arange(count)}, {"x": np.arange(300)}])
+        return {x for x in read_all(jb.split(joined, 0.2, stable=True)[1])["x"] if x >= 0}
+
+    assert held_out(50) == held_out(51) != set()
+
+
+def test_joined_parts_of_one_series_do_not_leak():
+    windows = jb.Windows(np.arange(120), 4)
+    halves = [jb.subset(windows, rows) for rows in (range(60), range(60, len(windows)))]
+    train, validation = (
+        set(read_all(p)["features"].flat) for p in jb.split(jb.concat(halves), 0.5)
+    )
+    assert (len(train) > 50, train & validation) == (True, set())
