@@ -1,5 +1,8 @@
 """Every device function must lower for accelerators, with no call back to the host."""
 
+import functools
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,11 +25,15 @@ def resident(**options):
 
 
 def members(batch):
-    return batch.mask, batch.valid, batch.index, jax.random.key_data(batch.rngs)
+    return batch.mask, batch.valid, batch.index, batch.step, jax.random.key_data(batch.rngs)
 
 
 def masked(ids):
     return jb.mask_tokens(jax.random.key(0), ids, ids > 0, mask_id=1, vocab_size=9)
+
+
+def blended(blend, x):
+    return blend(jax.random.key(0), x, LENGTHS, LENGTHS > 0, classes=3)
 
 
 CASES = {
@@ -43,6 +50,15 @@ CASES = {
     "mask_tokens": lambda: (masked, BLOCKS),
     "mlm_inputs": lambda: (jb.mlm_inputs, tokens(pack=32)[0]),
     "segment_mask": lambda: (lambda ids: jb.segment_mask(ids, causal=True), BLOCKS),
+    "lm_inputs": lambda: (lambda b: jb.lm_inputs(b, eos_id=2), tokens(pack=32)[0]),
+    "attention_mask": lambda: (lambda ids: jb.attention_mask(ids, causal=True), BLOCKS),
+    "mixup": lambda: (functools.partial(blended, jb.mixup), X),
+    "cutmix": lambda: (functools.partial(blended, jb.cutmix), np.ones((2, 4, 4, 3), np.float32)),
+    "log_mel": lambda: (
+        lambda x, n: jb.log_mel(x, n, rate=16_000),
+        np.ones((2, 800), np.float32),
+        LENGTHS,
+    ),
     "Batch": lambda: (members, tokens()[0]),
     "packed delivery": lambda: ((loader := tokens(pack=32)).pipeline.transfer.finish, loader[0]),
     "Resident": lambda: resident(order=jb.Balanced(), buckets=[4], too_long="crop"),
@@ -64,7 +80,11 @@ def test_every_device_function_has_a_case():
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize("name", CASES)
 def test_lowers_and_stays_on_the_device(name, platform):
-    assert "callback" not in lowered(*CASES[name](), platform=platform).replace(__file__, "")
+    module = lowered(*CASES[name](), platform=platform)
+    # Whatever leaves the device is a custom call or a transfer. These calls only mark shardings.
+    targets = set(re.findall(r'custom_call @"?([\w.]+)', module))
+    assert targets <= {"Sharding", "cu_threefry2x32_ffi"}
+    assert not re.search(r"stablehlo\.(send|recv|infeed|outfeed)", module)
 
 
 def test_a_callback_would_be_caught():

@@ -33,6 +33,7 @@ class Padding(NamedTuple):
         axes: A row's time axis, or `None`, for each field that has kept its shape since loading.
         left: Whether the padding comes before the data.
         unaligned: If each field has its own length and mask, says where their lengths differ.
+        groups: The fields that are aligned with one another, if not all are.
         unzeroed: The fields whose padding is yet to be zeroed.
     """
 
@@ -41,6 +42,7 @@ class Padding(NamedTuple):
     packed: bool = False
     left: bool = False
     unaligned: Remark | None = None
+    groups: tuple[tuple[str, ...], ...] = ()
     unzeroed: tuple[str, ...] = ()
 
     def length_field(self, name: str) -> str:

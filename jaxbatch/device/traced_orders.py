@@ -1,4 +1,4 @@
-"""The orders again, for a traced epoch. They share the host's arithmetic and its tables."""
+"""The orders again, for a traced epoch. They quota the host's arithmetic and its tables."""
 
 import dataclasses
 from typing import Any
@@ -17,7 +17,7 @@ from jaxbatch.plan.sampling import WeightedOrder
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TracedMembers:
-    """`Members.rows`, from tables.
+    """`Members.rows`, from tables, since a device may lack 64-bit integers. The two must agree.
 
     Attributes:
         rows_at: Each member's row, but for the extra draws of a mixture.
@@ -35,11 +35,11 @@ class TracedMembers:
         if members.is_source:
             return None
         turns, end = [], 0
-        for share in members.shares:
-            end += share.draws
-            tables = share.marks(np.arange(share.extra)), share.row_in_turn(np.arange(share.size))
-            if share.extra:
-                turns.append((np.int32(end - share.extra), *(t.astype(np.int32) for t in tables)))
+        for quota in members.quotas:
+            end += quota.draws
+            tables = quota.marks(np.arange(quota.extra)), quota.row_in_turn(np.arange(quota.size))
+            if quota.extra:
+                turns.append((np.int32(end - quota.extra), *(t.astype(np.int32) for t in tables)))
         rows: Any = members.rows(0, np.arange(members.size)).astype(np.int32)
         return cls(rows, turns, members.repeats)  # type: ignore[arg-type]
 
@@ -57,7 +57,7 @@ class TracedMembers:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TracedOrder:
-    """A pytree with all that an order needs. The seed is data, so all seeds share one program."""
+    """A pytree with all that an order needs. The seed is data, so all seeds quota one program."""
 
     keys: UInt32[Any, "uses 2"]
     groups: dict[str, Any] | None  # the tables of a weighted order

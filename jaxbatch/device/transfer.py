@@ -134,6 +134,7 @@ def _paddings(
         packed=shapes.packed,
         left=shapes.options.padding_side == "left",
         unaligned=Remark(_mismatch(source, schema, shapes)) if shapes.by_field else None,
+        groups=shapes.axes if shapes.by_field and shapes.lengths else (),
         unzeroed=collator.unzeroed,
     )
     return {

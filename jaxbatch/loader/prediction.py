@@ -28,8 +28,8 @@ def predict(fn: Callable[[Any], Any], loader: Loader) -> Any:
     Args:
         fn: Takes what the loader yields, and returns arrays with an entry for each row of the
             batch. For a packed batch, they have one for each segment or for each token.
-        loader: Results that differ in width between buckets are padded with zeros to the widest.
-            If rows are masked or dropped, the results are masked arrays.
+        loader: Results that differ in width between buckets are padded to the widest.
+            Such a result is a masked array, as is one that lacks masked or dropped rows.
 
     >>> predict(lambda batch: 2 * batch["x"], jb.Loader({"x": [1, 2, 3]}, 2)).tolist()
     [2, 4, 6]
@@ -88,18 +88,17 @@ def _by_row(
     starts, counts = (lengths.cumsum(axis=1) - lengths)[real], lengths[real]
     times = np.arange(counts.max(initial=0))
     tokens = leaf[np.nonzero(real)[0][:, None], np.minimum(starts[:, None] + times, width - 1)]
-    tokens[times >= counts[:, None]] = 0
-    return rows[real], tokens
+    absent = np.zeros(tokens.shape, bool)
+    absent[times >= counts[:, None]] = True
+    tokens[absent] = 0
+    return rows[real], np.ma.array(tokens, mask=absent)
 
 
 def _assembled(pieces: tuple[Piece, ...], size: int, left: bool) -> np.ndarray:
     shape = np.max([values.shape[1:] for _, values in pieces], axis=0).astype(int).tolist()
-    result, missing = np.zeros((size, *shape), pieces[0][1].dtype), np.ones(size, bool)
+    result, missing = np.zeros((size, *shape), pieces[0][1].dtype), np.ones((size, *shape), bool)
     for rows, values in pieces:
         sizes = zip(values.shape[1:], shape, strict=True)
         place: Any = rows, *(slice(most - own, None) if left else slice(own) for own, most in sizes)
-        result[place], missing[rows] = values, False
-    if not missing.any():
-        return result
-    whole_rows = np.broadcast_to(missing.reshape(-1, *[1] * len(shape)), result.shape)
-    return np.ma.array(result, mask=whole_rows.copy())
+        result[place], missing[place] = values, np.ma.getmask(values)
+    return np.ma.array(result, mask=missing) if missing.any() else result

@@ -27,6 +27,8 @@ from jaxbatch.sources.request import Request
 from jaxbatch.sources.scanning import Scan
 from jaxbatch.storage.buffers import aligned_empty
 
+_ROWS_READ_TWICE = 16
+
 Report = Callable[[tuple[RowError, ...]], None]
 Room = list[Int64[np.ndarray, " rows"]]  # the frames that each row needs, on each length axis
 
@@ -151,7 +153,9 @@ def _chunks(pipeline: Pipeline, room: Room) -> Iterator[tuple[Rows, HostBatch]]:
     with Progress(total=pipeline.description.size, desc="Loading") as bar:
         for rows in scan:
             host = read(rows, 0)
-            if pipeline.description.random_stages and values(read(rows, 1)) != values(host):
+            # A data set may also be random by itself, which its first rows will show.
+            check = pipeline.description.random_stages or rows[0] < _ROWS_READ_TWICE
+            if check and values(read(rows, 1)) != values(host):
                 raise ValueError(
                     "resident() holds each row once, but this source's rows change from epoch to "
                     "epoch, as with a random crop. Move that work into transform, with batch.rngs."

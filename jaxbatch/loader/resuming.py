@@ -16,10 +16,9 @@ def timeline_after(state: State, pipeline: Pipeline, rebatch: bool) -> Timeline:
         # A run that began with version 1 repeats the same rows of a mixture in every epoch.
         timeline = pipeline.make_timeline(pipeline.ordering, take_turns=False)
     now = pipeline.fingerprint(timeline)
-    if not (unlike := differences(saved, now, "was {} and is now {}")):
+    if not (unlike := differences(saved, now)):
         return Timeline(timeline.schedules, state.origin)
-    resized = saved.get("batch_size") != now["batch_size"]
-    if not resized or differences(_but_size(saved, now), _but_size(now, saved), "{}{}"):
+    if not _differ_only_in_size(saved, now):
         raise ValueError(
             f"The state was saved from other data or settings: {'; '.join(unlike)}. Make the "
             "loader as it was or, to begin a new run, don't load the state."
@@ -43,10 +42,14 @@ def timeline_after(state: State, pipeline: Pipeline, rebatch: bool) -> Timeline:
     return Timeline(timeline.schedules, position)
 
 
-def _but_size(one: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
-    """Leaves out the batch size and, if either is a budget, the widths that follow from it."""
-    budget = any(isinstance(own.get("batch_size"), str) for own in (one, other))
-    return {n: value for n, value in one.items() if n not in ("batch_size", "widths" * budget)}
+def _differ_only_in_size(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """A budget's widths follow from its size, so they may differ with it."""
+    budget = any(isinstance(own.get("batch_size"), str) for own in (saved, now))
+    same = {
+        name: now.get(name) for name in (["batch_size", "widths"] if budget else ["batch_size"])
+    }
+    resized = saved.get("batch_size") != now["batch_size"]
+    return resized and not differences({**saved, **same}, now)
 
 
 def _by_slots(saved: Mapping[str, Any]) -> bool:

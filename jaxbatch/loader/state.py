@@ -61,7 +61,9 @@ def parse_state(state: Any) -> State:
     return State(step, position, _position(state["origin"]) if "origin" in state else None, saved)
 
 
-def differences(one: Mapping[str, Any], other: Mapping[str, Any], wording: str) -> list[str]:
+def differences(
+    one: Mapping[str, Any], other: Mapping[str, Any], wording: str = "was {} and is now {}"
+) -> list[str]:
     """Says how two fingerprints differ. `wording` has a `{}` for each one's value."""
     found = [
         f"{name} {wording.format(repr(one.get(name)), repr(other.get(name)))}"

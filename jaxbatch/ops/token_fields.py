@@ -8,8 +8,6 @@ from jaxtyping import Array, Bool, Int32, Shaped
 
 from jaxbatch.ops.padding import length_mask
 
-_COMPANIONS = ("attention_mask", "token_type_ids", "labels", "loss_mask", "mlm_targets")
-
 
 def ids_field(batch: Any, *, flat: bool = False) -> str | None:
     """Returns the field of a `Batch` that holds token ids. With `flat`, a `TokenFile`'s counts."""
@@ -27,8 +25,8 @@ def token_field(batch: Any, name: str, ids: str) -> Shaped[Array, "batch time"] 
     if padding and padding.packed and dict(padding.axes).get(name, 0) is None:
         return None
     widths = dict(padding.widths) if padding and padding.unaligned is not None else {}
-    # Which fields differ in length is not known here, unless these are the only ones.
-    unaligned = name in widths and widths.keys() <= {ids, *_COMPANIONS}
+    groups = padding.groups if padding else ()
+    unaligned = name in widths and any((name in group) != (ids in group) for group in groups)
     if unaligned or batch[name].shape != batch[ids].shape:
         found = padding.unaligned if name in widths else f"It has shape {batch[name].shape}."
         raise ValueError(

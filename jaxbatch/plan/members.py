@@ -14,7 +14,7 @@ from jaxbatch.sources.lengths import Lengths
 from jaxbatch.sources.protocol import Rows
 
 
-class Share(NamedTuple):
+class Quota(NamedTuple):
     """What an epoch draws from one source: whole rounds of its rows, and then some extra ones.
 
     Attributes:
@@ -53,7 +53,14 @@ class Share(NamedTuple):
         return extras * self.size // max(self.extra, 1)
 
     def rows(self, epoch: int, draws: Rows) -> Rows:
-        """Returns the row of each draw."""
+        """Returns the row of each draw.
+
+        With 5 rows and 2 extra draws, the marks are at 0 and 2, and move down by one each epoch:
+
+        >>> quota = Quota(first=0, span=5, laid_out=1, kept=None, size=5, draws=7)
+        >>> [quota.rows(epoch, np.array([5, 6])).tolist() for epoch in range(5)]
+        [[0, 2], [1, 4], [0, 3], [2, 4], [1, 3]]
+        """
         rounds, places = np.divmod(draws, self.size)
         rows = self.row_at(places) + np.where(rounds < self.laid_out, rounds, 0) * self.span
         # The marks move by one row each epoch, so all rows take turns. Each extra draw takes the
@@ -76,7 +83,7 @@ class Members:
         edges: The first row of each stored block and then the size, if the order goes by blocks.
 
     Attributes:
-        shares: What is drawn from each source.
+        quotas: What is drawn from each source.
         is_source: Whether each member is the row of its own number.
         repeats: Whether a row number can come twice in an epoch.
     """
@@ -91,23 +98,23 @@ class Members:
     ) -> None:
         whole = Shares((0, source.size), (source.size,), {})
         firsts, sizes, _ = source.shares if counts and source.shares else whole
-        self.shares, self._lengths, self._edges = [], lengths, edges
+        self.quotas, self._lengths, self._edges = [], lengths, edges
         drawn = []
         for part, (span, count) in enumerate(zip(sizes, counts or sizes, strict=True)):
             first, laid_out = firsts[part], (firsts[part + 1] - firsts[part]) // span
             kept = None if dropped is None else np.flatnonzero(~dropped[first : first + span])
             if count and (size := span if kept is None else len(kept)):
-                drawn.append(Share(first, span, laid_out, kept, size, count))
+                drawn.append(Quota(first, span, laid_out, kept, size, count))
         # After dropping rows, the epoch is again the smallest with these shares and every row.
-        scale = max((Fraction(share.size, share.draws) for share in drawn), default=1)
-        for share in drawn:
-            share = share if dropped is None else share._replace(draws=round(share.draws * scale))
-            self.shares.append(share._replace(ranked=self._ranked(share)))
-        if not self.shares:
+        scale = max((Fraction(quota.size, quota.draws) for quota in drawn), default=1)
+        for quota in drawn:
+            quota = quota if dropped is None else quota._replace(draws=round(quota.draws * scale))
+            self.quotas.append(quota._replace(ranked=self._ranked(quota)))
+        if not self.quotas:
             raise DataError('Every row is too long, so too_long="drop" leaves none. Allow more.')
-        self._offsets = Offsets([share.draws for share in self.shares])
+        self._offsets = Offsets([quota.draws for quota in self.quotas])
         self.size = self._offsets.total
-        self.repeats = any(share.draws > share.laid_out * share.size for share in self.shares)
+        self.repeats = any(quota.draws > quota.laid_out * quota.size for quota in self.quotas)
         self.is_source = self.size == source.size and dropped is None and not self.repeats
 
     def rows(self, epoch: int, members: Rows) -> Rows:
@@ -116,7 +123,7 @@ class Members:
             return members
         rows = np.empty_like(members)
         for part, places, draws in self._offsets.group(members):
-            rows[places] = self.shares[part].rows(epoch, draws)
+            rows[places] = self.quotas[part].rows(epoch, draws)
         return rows
 
     def lengths(self) -> Sequence[Lengths]:
@@ -124,33 +131,33 @@ class Members:
         assert self._lengths is not None
         if self.is_source:
             return self._lengths
-        return [np.concatenate([_room(s, own) for s in self.shares]) for own in self._lengths]
+        return [np.concatenate([_room(s, own) for s in self.quotas]) for own in self._lengths]
 
     def block_edges(self) -> Int64[np.ndarray, " blocks+1"]:
         """Returns the first member of each stored block, and then the size."""
         assert self._edges is not None
         blocks = []
-        for share in self.shares:
-            own = np.unique(np.clip(self._edges - share.first, 0, share.span))
-            own = own if share.kept is None else np.searchsorted(share.kept, own)
-            blocks += [np.diff(own)] * (share.draws // share.size)
-            blocks.append(np.diff(own * share.extra // share.size))
+        for quota in self.quotas:
+            own = np.unique(np.clip(self._edges - quota.first, 0, quota.span))
+            own = own if quota.kept is None else np.searchsorted(quota.kept, own)
+            blocks += [np.diff(own)] * (quota.draws // quota.size)
+            blocks.append(np.diff(own * quota.extra // quota.size))
         return np.unique(Offsets(np.concatenate(blocks)).edges)
 
-    def _ranked(self, share: Share) -> Rows | None:
+    def _ranked(self, quota: Quota) -> Rows | None:
         """Sorts the rows by length, within each block if there are blocks."""
-        if self._lengths is None or not share.extra:
+        if self._lengths is None or not quota.extra:
             return None
-        rows = share.row_at(np.arange(share.size))
+        rows = quota.row_at(np.arange(quota.size))
         keys = [np.sum([own[rows] for own in self._lengths], axis=0, dtype=np.int64)]
         return np.lexsort(keys if self._edges is None else [*keys, part_of(self._edges, rows)])
 
 
-def _room(share: Share, lengths: Lengths) -> Lengths:
-    places = np.arange(share.size)
-    rounds = np.tile(lengths[share.row_at(places)], share.draws // share.size)
-    if not share.extra:
+def _room(quota: Quota, lengths: Lengths) -> Lengths:
+    places = np.arange(quota.size)
+    rounds = np.tile(lengths[quota.row_at(places)], quota.draws // quota.size)
+    if not quota.extra:
         return rounds
-    ranked, marks = lengths[share.row_in_turn(places)], share.marks(np.arange(share.extra))
+    ranked, marks = lengths[quota.row_in_turn(places)], quota.marks(np.arange(quota.extra))
     up_to_next = np.maximum(np.maximum.reduceat(ranked, marks), ranked[np.append(marks[1:], -1)])
     return np.concatenate([rounds, up_to_next])

@@ -2,6 +2,7 @@
 
 import errno
 import socket
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -18,11 +19,12 @@ from jaxbatch.sources.ragged import joined
 Cells = Int64[np.ndarray, "n 2"]  # each is a slot and a segment
 
 # What says that the store or the machine is at fault, whichever row was being read.
-_OUTAGES = (ConnectionError, TimeoutError, socket.gaierror, ImportError, MemoryError, SourceError)
+_OUTAGES = (ConnectionError, TimeoutError, socket.gaierror, MemoryError, SourceError)
 _OUTAGE_CODES = {
     *(errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH, errno.ENOTCONN),
     *(errno.ESTALE, errno.ENODEV, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC),
 }
+_MOST_CAUSES = 16
 
 
 class RowError(NamedTuple):
@@ -92,12 +94,15 @@ def _attempt(
     return fields
 
 
-def _is_outage(error: BaseException | None) -> bool:
+def _is_outage(error: BaseException) -> bool:
     """Looks at an error's causes too, since libraries wrap those of the network."""
-    for _ in range(16):
-        if isinstance(error, _OUTAGES) or getattr(error, "errno", None) in _OUTAGE_CODES:
+    if isinstance(error, ImportError):  # as a cause, it only shows that a fallback was taken
+        return True
+    cause: BaseException | None = error
+    for _ in range(_MOST_CAUSES):
+        if cause is None or cause is sys.exception():  # which the loader's caller is handling
+            break
+        if isinstance(cause, _OUTAGES) or getattr(cause, "errno", None) in _OUTAGE_CODES:
             return True
-        error = error and (
-            error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-        )
+        cause = cause.__cause__ or (None if cause.__suppress_context__ else cause.__context__)
     return False

@@ -14,6 +14,8 @@ from jaxbatch.sources.ragged import Ragged
 from jaxbatch.sources.request import Request
 
 _STRETCHES, _STRETCH_ROWS, _SAMPLE_BYTES = 4, 16, 2**24
+_WHOLE_NUMBERS_END = 2**24  # past this, `float32` lacks some of them
+_NARROW = 0.05  # of the values' size: some years, for timestamps
 
 
 def check_precision(source: BaseSource, found: Probe, dtypes: Mapping[str, np.dtype]) -> None:
@@ -36,10 +38,24 @@ def check_precision(source: BaseSource, found: Probe, dtypes: Mapping[str, np.dt
     for name, parts in samples.items():
         timed = None in found.shapes[name]
         for sample in [*parts[: _STRETCHES * timed], *([np.concatenate(parts)] if parts else [])]:
-            if pair := merged_by_rounding(sample.astype(np.float64)):
+            sample = sample.astype(np.float64)
+            if found_at := merged_by_rounding(sample) or _crowded(sample, len(source)):
                 raise SourceError(
-                    f"Field {name!r} holds float64 values such as {pair[0]!r} and {pair[1]!r}, "
-                    "which would be equal in the device's float32. Subtract an offset first, such "
-                    "as the field's smallest value, or turn on jax_enable_x64. If rounding does no "
-                    "harm, convert the field to float32 yourself."
+                    f"Field {name!r} holds float64 values near {found_at[0]!r} that lie so close "
+                    "together that the device's float32 would make many equal. Subtract an offset "
+                    "first, such as the field's smallest value, or turn on jax_enable_x64. If "
+                    "rounding does no harm, convert the field to float32 yourself."
                 )
+
+
+def _crowded(sample: np.ndarray, rows: int) -> list[float]:
+    """Finds values whose column spans a narrow range, with fewer `float32` steps than rows.
+
+    In shuffled data, the rows that would be merged are not neighbours.
+    """
+    with np.errstate(over="ignore", invalid="ignore"):
+        size, span = np.abs(sample).min(axis=0), np.ptp(sample, axis=0)
+        narrow = (size >= _WHOLE_NUMBERS_END) & (span > 1e-14 * size) & (span < _NARROW * size)
+        rounds = (sample.astype(np.float32) != sample).any(axis=0)
+        crowded = narrow & rounds & (span < rows * np.spacing(size.astype(np.float32)))
+    return np.asarray(sample[0])[crowded].tolist()

@@ -100,7 +100,7 @@ class Prefetcher:
     def _tasks(
         self, plans: Iterator[Steps], threads: Threads | None, urgent: Callable[[], bool]
     ) -> Iterator[list[Steps]]:
-        """Yields the tasks of each read: one with one or more steps, or the shares of one step.
+        """Yields the tasks of each read: one with one or more steps, or the pieces of one step.
 
         With `threads`, it works ahead: a task may hold several steps, and a worker plans the next.
         """
@@ -109,8 +109,8 @@ class Prefetcher:
             at, following = 0, None
             while at < len(plan.shapes):
                 task = plan.part(at, at + self._steps_in_task(plan, at, most))
-                shares = self._shares(task, urgent()) if len(task.shapes) == 1 else 1
-                yield task.shared_out(shares) if shares > 1 else [task]
+                pieces = self._pieces(task, urgent()) if len(task.shapes) == 1 else 1
+                yield task.shared_out(pieces) if pieces > 1 else [task]
                 at += len(task.shapes)
                 if threads is not None:
                     most = min(4 * len(task.shapes), _MAX_TASK_STEPS)
@@ -128,7 +128,7 @@ class Prefetcher:
                 return max(step - at, 1)
         return most
 
-    def _shares(self, step: Steps, urgent: bool) -> int:
+    def _pieces(self, step: Steps, urgent: bool) -> int:
         """Returns how many workers should share one step, for being slow or large."""
         slots, seconds = step.edges[-1], _URGENT_SHARE_SECONDS if urgent else _SHARE_SECONDS
         by_size = math.ceil(slots * self._slot_bytes.get(step.shapes[0], 0) / self._task_bytes)

@@ -41,7 +41,7 @@ class Threads(Executor):
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = True) -> None:
-        """Cancels all work, and waits a little for the threads to end."""
+        """Abandons all work, whose futures never finish, and waits a little for the threads."""
         self._stop()
 
 

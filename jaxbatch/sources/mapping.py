@@ -38,8 +38,8 @@ def map_rows(
         fn: Takes a dict of one row's fields, host fields included, and a NumPy generator that
             depends on the seed, the epoch and the example alone. It returns a dict. Several
             threads may call it at once.
-        lengths, width, axis, fill: As for `Records`. Without `lengths` or `width`, the source's
-            variable-length fields that `fn` returns must keep their lengths.
+        lengths, width, axis, fill: As for `Records`. Without `lengths` or `width`, a
+            variable-length result must be as long as one of the source's fields.
 
     >>> words = {"text": ["one", "three"]}
     >>> map_rows(words, lambda row, rng: {"letters": len(row["text"])}).read([0, 1])
@@ -66,9 +66,12 @@ class Mapped(DerivedSource):
         if lengths is not None or width is not None:
             axes = time_axes_of(records, axis, width if lengths is None else lengths)
         else:
-            axes = {name: a for name, a in given.time_axes.items() if _keeps_length(name, a, pairs)}
-            lengths = given.lengths and {name: given.lengths[name] for name in axes}
-            width = given.width
+            found = {name: _followed(name, given.time_axes, pairs) for name in records[0]}
+            follows = {name: pair for name, pair in found.items() if pair is not None}
+            axes, width = {name: own for name, (_, own) in follows.items()}, given.width
+            lengths = given.lengths and {n: given.lengths[old] for n, (old, _) in follows.items()}
+            if isinstance(width, Mapping):
+                width = {name: width[old] for name, (old, _) in follows.items()}
             if not axes and (axis != 0 or fill is not None):
                 raise ValueError("axis and fill are for variable lengths. Give lengths or width.")
         if fill is None:
@@ -147,12 +150,17 @@ def _own(value: Any) -> Any:
     return copy.deepcopy(value) if mutable else value
 
 
-def _keeps_length(name: str, axis: int, pairs: list[tuple[Record, Record]]) -> bool:
-    """Whether the function returns a variable-length field at the length that it had."""
-    for row, result in pairs:
-        array = numbers_of(name, result.get(name))
-        if array is None or array.ndim != row[name].ndim:
-            return False
-        if array.shape[axis] != row[name].shape[axis]:
-            return False
-    return True
+def _followed(
+    name: str, axes: Mapping[str, int], pairs: list[tuple[Record, Record]]
+) -> tuple[str, int] | None:
+    """Finds the source's field whose length a result has in every row, and the result's axis."""
+    shapes = [getattr(numbers_of(name, result.get(name)), "shape", ()) for _, result in pairs]
+    for old in sorted(axes, key=lambda old: old != name):
+        lengths = [row[old].shape[axes[old]] for row, _ in pairs]
+        # One length throughout could be a fixed size by chance, unless the name says otherwise.
+        if old == name or len(set(lengths)) > 1:
+            rank = min(map(len, shapes))
+            for axis in sorted(range(rank), key=lambda axis: axis != axes[old] % rank):
+                if [shape[axis] for shape in shapes] == lengths:
+                    return old, axis
+    return None

@@ -25,11 +25,11 @@ from jaxbatch.sources.subsets import Names
 _EXACT_ROWS = 1000
 _UNSPLITTABLE = "mixture"
 
-Weights = Iterable[float] | Mapping[int, Iterable[float]]
+MixtureWeights = Iterable[float] | Mapping[int, Iterable[float]]
 
 
 def mix(
-    sources: Iterable[SourceLike], weights: Weights | None = None, *, by: str = "rows"
+    sources: Iterable[SourceLike], weights: MixtureWeights | None = None, *, by: str = "rows"
 ) -> "Mixture":
     """Returns a source that has the rows of all `sources`, with a field `source` that says which.
 

@@ -59,7 +59,7 @@ def split(
             "stable=True holds out each class in that share on average. Exact shares would move "
             "rows as data is added, so leave out stratify."
         )
-    groups, share = _Groups(source, seed, stratify, by), float(validation)
+    groups, share = _Units(source, seed, stratify, by), float(validation)
     if stable:
         held = groups.hashes() < share
         if held.all() or not held.any():
@@ -89,7 +89,7 @@ def folds(
     >>> [len(validation) for _, validation in folds({"x": np.arange(10)}, 3)]
     [4, 3, 3]
     """
-    groups, k = _Groups(source, seed, stratify, by), arguments.integer("k", k, 2)
+    groups, k = _Units(source, seed, stratify, by), arguments.integer("k", k, 2)
     if k > (count := len(groups.strata)):
         raise ValueError(f"k is {k:,}, but the source has only {count:,} {groups.unit}s. Lower k.")
     places = np.argsort(groups.shuffled())
@@ -97,7 +97,7 @@ def folds(
     return [groups.parts(fold_of == number) for number in range(k)]
 
 
-class _Groups:
+class _Units:
     """The sets of rows that stay together, numbered from 0.
 
     Attributes:
@@ -111,6 +111,8 @@ class _Groups:
             if not isinstance(key, str | None):
                 raise TypeError(f'{name} must be a field\'s name, such as "label", not {key!r}.')
         self._source, self._seed = as_source(source), arguments.integer("seed", seed, 0, MAX_SEED)
+        if (shares := self._source.description.shares) and len(shares.counts) > 1:
+            raise ValueError("A mixture cannot be split. Split each source, and mix the parts.")
         self._by = by or self._source.description.split_by
         self._extents = self._source.description.extents
         self._runs, self.unit = groups_of(self._source, by), self._by or "row"

@@ -115,6 +115,11 @@ def test_what_cannot_be_resident_is_refused(source, options, message):
 @pytest.mark.parametrize(
     ("source", "order", "message"),
     [
+        (
+            type("Noisy", (Counting,), {"read": lambda _, rows: {"x": RNG.random(len(rows))}})(9),
+            "shuffle",
+            "from epoch to",
+        ),
         (FIXED, jb.BlockShuffle(4, 2), "cannot follow a BlockShuffle"),
         (FIXED, jb.Balanced(per_class=2), "or per_class"),
         (jb.mix([FIXED, FIXED], {0: [1, 1], 9: [1, 2]}), "shuffle", "weights or batch size change"),

@@ -42,7 +42,15 @@ def test_results_for_sequences_and_for_their_tokens(options):
     labels, tokens = jb.predict(lambda batch: (batch["label"], batch["x"]), loader)
     arrays, step = SOURCE.read(range(37))["x"], -1 if "padding_side" in options else 1
     assert labels.tolist() == [row % 3 for row in range(37)]
-    np.testing.assert_array_equal(tokens[:, ::step], slow_pad([a[::step] for a in arrays], 10))
+    expected = slow_pad([array[::step] for array in arrays], 10)
+    np.testing.assert_array_equal(tokens.filled(0)[:, ::step], expected)
+
+
+@pytest.mark.parametrize("options", [{"buckets": 2}, {"pack": 8}])
+def test_the_padding_that_predict_adds_cannot_pass_for_a_result(options):
+    source = jb.Sequences({"labels": [[5] * n for n in (1, 2, 3, 6)]}, fill={"labels": -100})
+    labels = jb.predict(lambda batch: batch["labels"], jb.Loader(source, 2, **options))
+    assert (labels != -100).sum() == 12
 
 
 def test_rows_that_are_left_out_keep_their_place():
@@ -61,7 +69,7 @@ def test_a_mixture_gives_each_of_its_rows():
 
 def test_bad_calls():
     loader = jb.Loader(SOURCE, 4, pack=16)
-    with pytest.raises(TypeError, match="takes a function and a jb.Loader"):
+    with pytest.raises(TypeError, match=r"takes a function and a jb\.Loader"):
         jb.predict(loader, len)
     with pytest.raises(ValueError, match=r"shape \(\) for a batch of 4 rows"):
         jb.predict(lambda batch: batch["x"].mean(), loader)

@@ -88,7 +88,7 @@ def test_buckets_allow_it_only_between_epochs(old, new, options):
 
 def test_only_the_batch_size_may_differ_and_only_on_request():
     state = jb.Loader(Counting(50), 4).state_dict()
-    with pytest.raises(ValueError, match="batch_size was 4 and is now 5.*rebatch=True"):
+    with pytest.raises(ValueError, match=r"batch_size was 4 and is now 5.*rebatch=True"):
         jb.Loader(Counting(50), 5).load_state_dict(state)
     with pytest.raises(ValueError, match="seed was 0 and is now 1"):
         jb.Loader(Counting(50), 5, seed=1).load_state_dict(state, rebatch=True)

@@ -68,5 +68,6 @@ def test_the_parts_of_a_mixture_share_one_window():
     rows = rows_of(jb.Loader(mixture, 500, order=jb.BlockShuffle(50, 16)))
     places = np.array([mixture.locate(row) for row in rows])
     assert np.bincount(places[:, 0]).tolist() == [3000, 1000]
-    assert loads(map(tuple, places // [1, 50]), 17) <= 60 + 14 + 2 * 14  # an extra block may straddle two
+    # A block of the last, short round may straddle two stored ones.
+    assert loads(map(tuple, places // [1, 50]), 17) <= 60 + 14 + 2 * 14
     assert all(0.05 < part.mean() < 0.5 for part in np.split(places[:, 0], 4))

@@ -42,7 +42,7 @@ def test_no_other_widths_take_less_of_the_budget():
 def test_a_row_longer_than_the_budget_follows_too_long():
     source, budget = numbered([3, 200, 5, 9]), jb.Budget(80)
     with pytest.raises(
-        jb.DataError, match="length 200, which exceeds the width 10.*at least 8 rows"
+        jb.DataError, match=r"length 200, which exceeds the width 10.*at least 8 rows"
     ):
         jb.Loader(source, budget)
     for too_long, lengths in (

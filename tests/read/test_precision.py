@@ -13,6 +13,7 @@ TIMES = 1.7e9 + np.arange(100)
     [
         {"t": TIMES},
         {"t": RNG.permutation(TIMES)},
+        {"t": RNG.permutation(1.7e9 + np.arange(100_000))},
         {"t": 1.7e9 + 60.0 * np.arange(10**6)},
         {"t": 1.7e18 + 1e6 * np.arange(100)},
         {"t": 2460000.5 + np.arange(500) / 24},
@@ -36,7 +37,7 @@ def test_values_that_float32_would_merge_are_refused(source):
     [
         RNG.normal(0, 1e12, (5000, 3)),
         RNG.uniform(1e9, 2e9, (2, 10**5)),
-        RNG.normal(101_325, 100, 5000),
+        RNG.normal(101_325, 100, 10**6),
         np.linspace(0, 1, 10**6),
         1 / (1 + np.exp(-np.arange(100.0))),
         1e9 * (np.arange(1, 100) * 0.1) / (np.arange(1, 100) / 10),  # one value, and noise

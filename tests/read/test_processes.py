@@ -113,7 +113,8 @@ class Augmenting:
     def __len__(self):
         return 12
     def __getitem__(self, row):
-        draws = [random.random(), np.random.random(), float(torch.rand(())) if torch else random.random()]
+        draws = [random.random(), np.random.random()]
+        draws.append(float(torch.rand(())) if torch else random.random())
         return {"draws": draws, "jax": "jax" in sys.modules, "copies": len(copies)}
     def __getitems__(self, rows):
         return [self[row] for row in rows]
@@ -126,8 +127,8 @@ class Own:
     def read(self, rows):
         return {"draws": np.random.random((len(rows), 3))}
 
-def epochs(source, batch_size, workers):
-    with jb.Loader(source, batch_size, workers=workers, processes=True, order="sequential") as loader:
+def epochs(source, size, workers):
+    with jb.Loader(source, size, workers=workers, processes=True, order="sequential") as loader:
         batches = [*loader, *loader]
     return {name: np.concatenate([b[name] for b in batches]) for name in batches[0].keys()}
 

@@ -132,3 +132,19 @@ def test_a_row_that_fails_only_for_a_moment_is_not_masked():
 
     loader = jb.Loader(Busy(100), 4, order="sequential", on_error="mask")
     assert (loader[1]["x"].tolist(), failures) == ([4, 5, 6, 7], [])
+
+
+def test_an_error_that_is_being_handled_makes_no_outage_of_a_bad_row():
+    class WithFallback(Counting):
+        def read(self, rows):
+            try:
+                import no_such_decoder  # noqa: F401
+            except ImportError:
+                return super().read(rows)
+
+    loader = jb.Loader(WithFallback(20, bad=[1]), 4, order="sequential", on_error="mask")
+    try:
+        raise TimeoutError
+    except TimeoutError:
+        with pytest.warns(UserWarning, match="Masked row 1"):
+            assert loader[0].index.tolist() == [0, -1, 2, 3]

@@ -120,7 +120,7 @@ def test_text_is_tokenised_as_it_is_read():
             jb.map_rows(texts, tokenise, fill={"ids": 1}, **sizes), 3, order="sequential"
         )
         assert loader[0]["ids"].tolist() == [[97, 1, 1], [1, 1, 1], [97, 98, 99]]
-    with pytest.raises(jb.DataError, match="no usual shape.*jb.map_rows their lengths"):
+    with pytest.raises(jb.DataError, match=r"no usual shape.*jb.map_rows their lengths"):
         jb.Loader(jb.map_rows(texts, tokenise), 3)
 
 
@@ -179,3 +179,12 @@ def test_a_files_tail_is_padding_only_while_the_block_is_a_block(tmp_path):
         for s in (blocks, jb.split(blocks)[0], counts)
     ]
     assert means == [200, 200, 0.25]
+
+
+def test_a_new_field_as_long_as_a_variable_one_is_padded_with_it():
+    def label(row, rng):
+        return row | {"next": row["x"] + 1, "pairs": np.stack([row["x"]] * 2), "size": [0, 0]}
+
+    batch = jb.Loader(jb.map_rows(numbered([2, 1, 3]), label), 3, order="sequential")[0]
+    assert batch["next"].tolist() == [[2, 3, 0], [1002, 0, 0], [2002, 2003, 2004]]
+    assert (batch["pairs"].shape, batch["size"].shape, batch.mask.sum()) == ((3, 2, 3), (3, 2), 6)

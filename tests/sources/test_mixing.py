@@ -177,6 +177,8 @@ def test_weights_change_at_the_stated_steps():
     resumed.load_state_dict(loader.state_dict())
     assert [plain(batch) for batch in resumed.stream(stop=40)] == batches[23:40]
     assert plain(make()[33]) == batches[33]
+    with pytest.raises(ValueError, match="cannot be split"):
+        jb.split(loader.source, by="x")
     with pytest.raises(ValueError, match="weights at step 0 too"):
         jb.mix([Counting(3)], {5: [1]})
 

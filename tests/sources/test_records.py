@@ -147,7 +147,7 @@ def test_a_record_that_is_none_is_named():
 def test_pandas_goes_by_position():
     series = pd.Series([10, 20, 30], index=[2, 0, 1])
     assert jb.Loader(jb.Records(series), 3, order="sequential")[0]["0"].tolist() == [10, 20, 30]
-    with pytest.raises(TypeError, match="gives its columns.*jb.Table"):
+    with pytest.raises(TypeError, match=r"gives its columns.*jb.Table"):
         jb.Records(pd.DataFrame(np.eye(3)))
 
 
