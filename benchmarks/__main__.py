@@ -7,7 +7,6 @@ import json
 from pathlib import Path
 
 from benchmarks import chart, report
-from benchmarks.processes import settle_allocator
 from benchmarks.timing import Race, Settings
 
 # Each suite's module, whose `run` takes the settings and what follows a colon.
@@ -39,7 +38,6 @@ def main() -> None:
         parser.error(f"the folder of {args.json} does not exist")
     settings = Settings(rounds=1, turn_seconds=0, scale=0.01) if args.smoke else Settings()
 
-    settle_allocator()
     machine, results = report.machine(), []
     print(", ".join(f"{name} {value}" for name, value in machine.items()), end="\n\n", flush=True)
     for suite in args.only:
