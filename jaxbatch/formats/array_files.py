@@ -15,13 +15,12 @@ from jaxbatch.storage.listing import (
     StrPath,
     find_file,
     find_files,
+    in_order,
     portable_name,
-    spelled_out,
 )
 from jaxbatch.storage.stored_file import StoredFile
 from jaxbatch.storage.urls import is_url, shown
 
-_NPY_START = b"\x93NUMPY"
 _REMEDIES = {  # for older versions of formats that are HDF5 today
     b"CDF": "It is netCDF 3. Convert it with nccopy -4, or pass a dict of its netCDF4 variables.",
     b"MATLAB": "Save it with -v7.3, or pass a dict of the arrays from scipy.io.loadmat.",
@@ -55,9 +54,7 @@ def named_files(
             )
         return found
 
-    given = spelled_out(paths)
-    if not isinstance(paths, str | os.PathLike | Sequence):  # a set, or Path.glob, has no order
-        given.sort(key=portable_name)
+    given = in_order(paths)
     parts = for_each(files_of, given, remote=any(map(is_url, given)))
     return arguments.distinct("paths", [file for part in parts for file in part])
 
@@ -76,8 +73,8 @@ def open_arrays(
     """
     file = as_stored(path)
     cache = cache or Cache(0, False)
-    start = file.read(0, len(_NPY_START), cache)
-    if start == _NPY_START:
+    start = file.read(0, len(npy.MAGIC), cache)
+    if start == npy.MAGIC:
         return npy.open_npy(file, cache)
     if start.startswith(b"PK"):
         return npz.open_npz(file, wanted, cache)

@@ -43,6 +43,7 @@ class CsvPart(LoadedPart):
                     f"Column {at + 1} of {self.name} has values, but no name in the header. Name "
                     "it or remove it."
                 )
+        self._check_one_header(cells)
         mark = options.decimal or csv_values.decimal_mark(cells, self._separator)
         if csv_values.ends_in_totals(cells, mark):
             raise DataError(
@@ -64,6 +65,20 @@ class CsvPart(LoadedPart):
 
     def row_name(self, row: int) -> str:
         return f"row {row:,} of {self.name} (the first below the header is row 0)"
+
+    def _check_one_header(self, cells: list[Any]) -> None:
+        """Among numbers a second header is an error anyway, but among text it would be a row."""
+        if len(cells) < 2:
+            return
+        rows = np.flatnonzero(pc.equal(cells[-1], self._header[-1]))
+        for column, name in zip(cells, self._header, strict=True):
+            found = pc.utf8_trim(column.take(rows), " \t\ufeff")
+            rows = rows[np.asarray(pc.equal(found, name), bool)]
+        if rows.size:
+            raise DataError(
+                f"The header is repeated in {self.row_name(int(rows[0]))}. Remove that line. If "
+                "you joined several files, give Table a list of them instead."
+            )
 
     def _cells(self) -> list[Any]:
         """Returns each column as text, without the rows that are blank."""

@@ -17,7 +17,9 @@ class NamedFiles:
 
     def __init__(self, root: StrPath, extension: str, options: StorageOptions = None) -> None:
         if not isinstance(root, str | os.PathLike) or os.path.isfile(root):
-            raise ValueError(f"Expected a folder of {extension} files, but got {root!r:.200}.")
+            # A list is not shown, since its URLs may hold secrets.
+            got = repr(root) if isinstance(root, str | os.PathLike) else f"a {type(root).__name__}"
+            raise ValueError(f"Expected a folder of {extension} files, but got {got}.")
         listing = list_files(root, options)
         self._root, self._extension, self._options = listing.root, extension, options
         self._files: dict[str, StoredFile | str] = {}  # a broken link has only its path

@@ -25,6 +25,7 @@ from jaxbatch.storage import spans
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.stored_file import Read, StoredFile
 
+MAGIC = npy_format.MAGIC_PREFIX
 # What NumPy's header parser and `zipfile` raise on damaged input.
 _DAMAGE = (
     ValueError,

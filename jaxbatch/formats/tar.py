@@ -6,7 +6,6 @@ import io
 import itertools
 import json
 import posixpath
-import tokenize
 import zlib
 from collections.abc import Sequence
 from functools import partial
@@ -15,6 +14,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from jaxbatch.errors import DataError, SourceError
+from jaxbatch.formats import npy
 from jaxbatch.formats.tar_headers import DamagedTar, entries
 from jaxbatch.storage.cache import Cache, Key
 from jaxbatch.storage.listing import is_hidden
@@ -129,15 +129,12 @@ def _about(extension: str, stream: IO[bytes], offset: int, size: int) -> Any:
             return int(stream.read(size).decode("utf-8-sig"))
         if kind_of(extension) == "npy":
             stream.seek(offset)
-            npy = np.lib.format
-            old = npy.read_magic(stream) == (1, 0)
-            header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
-            shape, _, dtype = header(stream)
-            whole = stream.tell() + dtype.itemsize * np.prod(shape, dtype=object) <= offset + size
-            return (dtype.str, shape) if whole and min(shape, default=0) >= 0 else None
+            with npy.intact(extension):
+                header = npy.read_header(stream, size)
+            return header.dtype.str, header.shape
     except SourceError:
         raise
-    except (ValueError, TypeError, SyntaxError, tokenize.TokenError):
+    except ValueError:
         pass
     return None
 

@@ -15,7 +15,6 @@ from jaxbatch.storage.remote import stamp_of
 from jaxbatch.storage.stored_file import StoredFile
 
 _START_BYTES = 1_024  # llm.c's header, and more than that of any one-axis `.npy` file
-_NPY_MAGIC = b"\x93NUMPY"
 _LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic number and version
 _INDEX_MAGIC = b"MMIDIDX\0\0"
 _INDEX_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, document bounds
@@ -44,7 +43,7 @@ class Tokens(NamedTuple):
 def find_tokens(file: StoredFile, dtype: np.dtype | None, index: StoredFile | None) -> Tokens:
     """Reads the file's header or else its Megatron `index`, which by default lies beside it."""
     start = file.read(0, _START_BYTES)
-    if start.startswith(_NPY_MAGIC):
+    if start.startswith(npy.MAGIC):
         tokens, described_by = _from_npy(file, start), "its header"
     elif int.from_bytes(start[:4], "little") in dict(_LLMC_TYPES.keys()):
         tokens, described_by = _from_llmc(file, start), "its header"

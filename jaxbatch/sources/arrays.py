@@ -23,6 +23,7 @@ from jaxbatch.sources.ragged import Listed
 from jaxbatch.sources.request import Request
 from jaxbatch.sources.runs import Runs, check_key_shape, check_plannable, column_runs
 from jaxbatch.sources.scanning import Scan
+from jaxbatch.sources.split_folders import check_one_split
 from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
 from jaxbatch.storage.listing import Paths, StorageOptions
 
@@ -64,8 +65,10 @@ class Arrays(BaseSource):
         if isinstance(data, Mapping):
             self._columns = dict_columns(data, names)
         elif isinstance(data, str | os.PathLike | Iterable) and not hasattr(data, "shape"):
-            files = named_files(data, storage_options, _SUFFIXES, "array file")
-            self._columns = file_columns([*map(as_stored, files)], names, self._cache)
+            files = [*map(as_stored, named_files(data, storage_options, _SUFFIXES, "array file"))]
+            # An `.npy` file is a field of its own, so `x_train` is never joined to `x_test`.
+            check_one_split(data, [f for f in files if not f.path.lower().endswith(".npy")])
+            self._columns = file_columns(files, names, self._cache)
         else:
             raise TypeError(f"Arrays takes paths or a dict, but it got a {type(data).__name__}.")
         row_count(self)

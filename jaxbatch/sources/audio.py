@@ -16,12 +16,12 @@ from jaxbatch.formats.resampling import Blocks
 from jaxbatch.sources.audio_index import AudioIndex, files_of
 from jaxbatch.sources.base import DerivedSource
 from jaxbatch.sources.coercion import SourceLike
+from jaxbatch.sources.decoded_cache import DecodedCache
 from jaxbatch.sources.description import Description, with_time_axes
 from jaxbatch.sources.encoded import Encoded, EncodedField, source_or_folder
 from jaxbatch.sources.file_choice import FileKind
 from jaxbatch.sources.file_labels import Class, Label
 from jaxbatch.sources.fingerprints import digest, fingerprint_of
-from jaxbatch.sources.picture_shelf import PictureShelf
 from jaxbatch.sources.protocol import Fields
 from jaxbatch.sources.ragged import Deferred
 from jaxbatch.sources.request import Request
@@ -108,11 +108,11 @@ class Audio(DerivedSource):
         clips = [Blocks(self.header(row), self.rate) for row in rows]
         # After `map_rows`, a row may hold another file each epoch.
         cache = Cache(0, False) if self._inner.description.random_stages else self._cache
-        shelf = _shelf_in(cache)
+        held = DecodedCache.within(cache)
         missing = [
             at
             for at, (row, clip) in enumerate(zip(rows, clips, strict=True))
-            if any(shelf.get((row, number)) is None for number in range(clip.count))
+            if any(held.get((row, number)) is None for number in range(clip.count))
         ]
         if len(missing) == len(rows):
             found, fields = files_of(self._field, request)
@@ -159,9 +159,9 @@ class Audio(DerivedSource):
         if stop <= start:
             return np.zeros(0, np.float32)
         wanted = range(start // clip.size, (stop - 1) // clip.size + 1)
-        shelf, blocks = _shelf_in(cache), {}
+        held, blocks = DecodedCache.within(cache), {}
         for number in wanted:
-            if (kept := shelf.get((row, number))) is not None:  # It has a row of bytes a sample.
+            if (kept := held.get((row, number))) is not None:  # It has a row of bytes a sample.
                 blocks[number] = kept.view(np.int16 if kept.shape[1] == 2 else np.float32)[:, 0]
         if missing := [number for number in wanted if number not in blocks]:
             assert file is not None
@@ -171,14 +171,8 @@ class Audio(DerivedSource):
             decoded = audio.decode(file.name, file.content, header, first, last)
             for number in missing:
                 blocks[number] = clip.block(number, decoded, first)
-                shelf.put((row, number), blocks[number][:, None].view(np.uint8), cache)
+                held.put((row, number), blocks[number][:, None].view(np.uint8), cache)
         offset = wanted.start * clip.size
         return audio.as_floats([blocks[number] for number in wanted])[
             start - offset : stop - offset
         ]
-
-
-def _shelf_in(cache: Cache) -> PictureShelf:
-    shelf = cache.whole("shelf", 0, PictureShelf)
-    assert shelf is not None  # since it asked for no bytes
-    return shelf

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
 from jaxbatch.sources.file_choice import FileKind, checked_patterns, choose
-from jaxbatch.sources.split_folders import other_splits
+from jaxbatch.sources.split_folders import check_not_splits, other_splits
 from jaxbatch.storage.folders import split_pattern, subfolders
 from jaxbatch.storage.listing import File, Listing, Paths, StorageOptions, list_files, spelled_out
 from jaxbatch.storage.remote import Outage
@@ -65,6 +65,8 @@ def list_labelled(
         if "not in a class folder" in dict(reasons):
             remedy = "Sort them into a folder for each class" + ", or pass label=None" * by_value
         raise DataError(f"{listing.root!r} has no files to read ({seen}). {remedy}.")
+    if label == "folder" and classes is None:
+        check_not_splits(listing.root, [*map(str, found.classes)])
     for other in other_splits(folder, options) if compare else ():
         theirs: Collection[Class]
         if label == "folder":

@@ -15,12 +15,12 @@ from jaxbatch.formats.resizing import resize_into
 from jaxbatch.sources.base import DerivedSource
 from jaxbatch.sources.coercion import SourceLike
 from jaxbatch.sources.crops import AREA, RATIO, Crop
+from jaxbatch.sources.decoded_cache import DecodedCache
 from jaxbatch.sources.description import Description
 from jaxbatch.sources.encoded import Encoded, EncodedField, source_or_folder
 from jaxbatch.sources.file_choice import FileKind
 from jaxbatch.sources.file_labels import Class, Label
 from jaxbatch.sources.fingerprints import digest, fingerprint_of
-from jaxbatch.sources.picture_shelf import PictureShelf
 from jaxbatch.sources.protocol import Fields
 from jaxbatch.sources.request import Request
 from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
@@ -105,15 +105,14 @@ class Images(DerivedSource):
         """Decodes the pictures that are not in the cache, and crops them all."""
         if not request.wants("image"):
             return self._field.others(request)
-        shelf = self._cache.whole("shelf", 0, PictureShelf)
-        assert shelf is not None  # since it asked for no bytes
-        keys, files, fields = self._gather(request, shelf)
+        held = DecodedCache.within(self._cache)
+        keys, files, fields = self._gather(request, held)
         crop, stage = self._crop, self._inner.description.random_stages
         out = np.empty((len(keys), crop.height, crop.width, self._channels), np.uint8)
         for at, key in enumerate(keys):
             check_cancelled()
-            if (pixels := shelf.get(key)) is None:
-                shelf.put(key, pixels := self._decoded(files[at]), self._cache)
+            if (pixels := held.get(key)) is None:
+                held.put(key, pixels := self._decoded(files[at]), self._cache)
             if crop.kind == "random":
                 height, width, _ = pixels.shape
                 box = crop.random_box(height, width, request.generator(at, stage))
@@ -138,13 +137,13 @@ class Images(DerivedSource):
         )
 
     def _gather(
-        self, request: Request, shelf: PictureShelf
+        self, request: Request, held: DecodedCache
     ) -> tuple[Sequence[Hashable], dict[int, Encoded], Fields]:
-        """Returns the rows' keys on the shelf, the files that may be needed, and other fields."""
+        """Returns the rows' keys in the cache, the files that may be needed, and other fields."""
         rows = request.rows.tolist()
         # After `map_rows`, a row may hold another file each epoch.
         rows_vary = self._inner.description.random_stages > 0
-        missing = [at for at, row in enumerate(rows) if rows_vary or shelf.get(row) is None]
+        missing = [at for at, row in enumerate(rows) if rows_vary or held.get(row) is None]
         if len(missing) == len(rows):
             files, fields = self._field.files_and_others(request, read=True)
         else:

@@ -16,7 +16,7 @@ from jaxbatch.sources.scanning import Scan, runs_of
 from jaxbatch.sources.timelines import Timeline
 
 AUTO = "auto"
-# For dates that are still text. Only their order is used, so day and month may be mistaken.
+# For dates that are still text. Only their order is used.
 _DAYS = (
     *("%Y-%m", "%Y/%m/%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d-%m-%Y", "%m/%d/%y", "%d/%m/%y"),
     *("%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%d-%b-%Y", "%d-%b-%y", "%b %Y", "%B %Y"),
@@ -66,12 +66,12 @@ def _holds_dates(values: np.ndarray) -> bool:
     if values.ndim != 1 or not len(values):
         return False
     if isinstance(values[0], str):
-        return not values[0].isalnum() and _parsed(values[:1]) is not None
+        return not values[0].isalnum() and bool(_parsed(values[:1]))
     return values.dtype.kind == "M" or isinstance(values[0], datetime.date)
 
 
-def _parsed(texts: np.ndarray) -> np.ndarray | None:
-    """Returns the dates in the first spelling that fits all the texts, or `None`."""
+def _parsed(texts: np.ndarray) -> list[np.ndarray]:
+    """Returns the dates in each spelling that fits all the texts."""
 
     def parse(text: str, spelling: str) -> float:
         if spelling == "ISO" and "-" in text:  # without one, it may well be an id
@@ -80,11 +80,12 @@ def _parsed(texts: np.ndarray) -> np.ndarray | None:
             moment = datetime.datetime.strptime(text, spelling)
         return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
 
+    found = []
     for spelling in _SPELLINGS:
         with contextlib.suppress(ValueError, TypeError):
             seconds = {text: parse(text, spelling) for text in dict.fromkeys(texts.tolist())}
-            return np.array([seconds[text] * 1e3 for text in texts.tolist()]).astype("M8[ms]")
-    return None
+            found.append(np.array([seconds[t] * 1e3 for t in texts.tolist()]).astype("M8[ms]"))
+    return found
 
 
 def _times(line: Timeline, field: str) -> np.ndarray:
@@ -106,10 +107,18 @@ def _times(line: Timeline, field: str) -> np.ndarray:
         )
     if not len(times) or not isinstance(times[0], str):
         return times
-    if (dates := _parsed(times)) is None:
+    if not (readings := _parsed(times)):
         raise DataError(
             f"In series {line.name!r}, {field!r} holds text such as {times[0]!r}, but not dates in "
             "one spelling. Convert it, or pass time=None to take the rows as they are stored."
+        )
+    dates, *others = readings
+    order = np.argsort(dates, kind="stable")
+    if any((np.diff(other[order]) < np.timedelta64(0)).any() for other in others):
+        raise DataError(
+            f"In series {line.name!r}, {field!r} holds dates such as {times[0]!r}, whose order "
+            "depends on whether the day or the month comes first. Write them as 2024-01-31, or "
+            "pass time=None to take the rows as they are stored."
         )
     return dates
 

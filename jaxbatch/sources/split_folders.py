@@ -1,10 +1,14 @@
-"""Recognises folders such as `train/` and `test/` as parts of one data set, by their names."""
+"""Recognises folders and files such as `train/` and `test.csv` as the splits of one data set."""
 
 import os
 import re
+from collections.abc import Sequence
 
-from jaxbatch.storage.folders import subfolders
-from jaxbatch.storage.listing import StorageOptions
+from jaxbatch import arguments
+from jaxbatch.errors import DataError
+from jaxbatch.storage.folders import split_pattern, subfolders
+from jaxbatch.storage.listing import Paths, StorageOptions, spelled_out
+from jaxbatch.storage.stored_file import StoredFile
 
 _SPLIT = re.compile(
     r"(?P<before>|.*[^a-z])"
@@ -35,6 +39,58 @@ def are_splits(one: str, other: str) -> bool:
     if ours is None or theirs is None:
         return False
     return ours[0] == theirs[0] and (ours[1] == theirs[1] or not ours[1] or not theirs[1])
+
+
+def split_words(name: str) -> str:
+    """Returns the words of a path that name a split.
+
+    >>> split_words("en/Test-00000-of-00002.parquet"), split_words("latest.csv")
+    ('test', '')
+    """
+    words = re.findall(r"[a-z]+\d*", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    found = [word for word in words if are_splits(word, "train")]
+    return " ".join(dict.fromkeys(word.rstrip("0123456789") for word in found))
+
+
+def check_one_split(paths: Paths, files: Sequence[StoredFile]) -> None:
+    """Raises if `paths` is one folder, and these files of it are for training and for testing.
+
+    Tools write all splits to one folder, which is easy to name whole. A pattern or a list is
+    taken to be meant.
+    """
+    if len(files) < 2 or not isinstance(paths, str | os.PathLike):
+        return
+    given = spelled_out(paths)
+    if len(given) > 1 or split_pattern(given[0])[1]:
+        return
+    # `commonpath` would drop one of a URL's two slashes.
+    folder = os.path.dirname(os.path.commonprefix([file.path for file in files]))  # noqa: RUF071
+    if pair := _training_and_held_out([file.path[len(folder) + 1 :] for file in files]):
+        raise DataError(
+            f"{folder!r} holds both {pair[0]!r} and {pair[1]!r}, so a model would train on its "
+            "held-out data. Name the files of one split, by a path, a pattern or a list."
+        )
+
+
+def check_not_splits(root: str, classes: Sequence[str]) -> None:
+    """Raises if most class folders are named as splits. A lone `train/` may hold vehicles."""
+    splits = [name for name in classes if _around(name)]
+    if 2 * len(splits) > len(classes) and (pair := _training_and_held_out(splits)):
+        raise DataError(
+            f"{root!r} holds the splits {arguments.listed(splits)}, which would be taken for its "
+            f"classes. Name one, such as {root + '/' + pair[0]!r}. If they are classes, list them "
+            "in classes."
+        )
+
+
+def _training_and_held_out(names: Sequence[str]) -> tuple[str, str] | None:
+    """Returns a name that says it is for training and one that says it is not, if both exist."""
+    found: dict[bool, str] = {}
+    # Names that differ only in their numbers are judged once, since there may be a great many.
+    for name in {re.sub(r"\d+", "0", name): name for name in reversed(names)}.values():
+        if words := set(split_words(name).split()) - {"fold", "split"}:
+            found[any(word.startswith("train") for word in words)] = name
+    return (found[True], found[False]) if len(found) == 2 else None
 
 
 def _around(name: str) -> tuple[str, str] | None:

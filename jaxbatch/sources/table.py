@@ -10,7 +10,7 @@ import numpy as np
 from jaxbatch import arguments
 from jaxbatch.extras import extra
 from jaxbatch.sources.base import BaseSource
-from jaxbatch.sources.description import Description
+from jaxbatch.sources.description import Bottleneck, Description
 from jaxbatch.sources.fingerprints import digest
 from jaxbatch.sources.lengths import as_given, lengths_by_field
 from jaxbatch.sources.protocol import Fields
@@ -171,14 +171,11 @@ class Table(BaseSource):
         """Adds the row groups, and what a read waits for."""
         layout = self._reader.layout
         groups = layout.group_rows[layout.group_rows > 0]
+        waits: Bottleneck = "latency" if layout.is_remote else "cpu"
         return dataclasses.replace(
             super().describe(),
             block_rows=None if self._reader.order is not None or not self.files else groups,
-            bottleneck="latency"
-            if layout.is_remote
-            else "memory"
-            if self._reader.fits()
-            else "cpu",
+            bottleneck="memory" if self._reader.fits() else waits,
         )
 
     def __getstate__(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Opens whatever `Windows` is given, as rows that follow one another in time."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -15,15 +16,20 @@ from jaxbatch.sources.base import BaseSource
 from jaxbatch.sources.coercion import as_source
 from jaxbatch.sources.probing import probe
 from jaxbatch.sources.protocol import Fields, Source
+from jaxbatch.sources.split_folders import check_one_split
 from jaxbatch.sources.table import Table
 from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES
 from jaxbatch.storage.listing import find_files, spelled_out
-from jaxbatch.storage.urls import is_url
+from jaxbatch.storage.urls import is_url, shown
 
 Field = tuple[tuple[int, ...], np.dtype]  # a step's shape and type
 
 _ARRAY_SUFFIXES = (".npy", ".npz", ".h5", ".hdf5", ".nc", ".mat")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet", ".pq", ".arrow", ".feather")
+# How Spark, Dask, pyarrow and Hugging Face name the parts of a table.
+_PART = re.compile(
+    r"([/\\]part[-.]\d+|-\d+-of-\d+|[/\\][0-9a-f]{32}-\d+)[^/\\]*\.(parquet|arrow|csv)$"
+)
 
 
 class Timeline(NamedTuple):
@@ -39,15 +45,21 @@ class Timeline(NamedTuple):
         return len(next(iter(data.values())) if isinstance(data, dict) else data)
 
 
-def open_timelines(given: Any, options: dict[str, Any]) -> list[Timeline]:
-    """Returns a timeline for each item or file. `options` are those of `Table` or `Arrays`."""
+def open_timelines(given: Any, options: dict[str, Any], grouped: bool) -> list[Timeline]:
+    """Returns a timeline for each item or file. `options` are those of `Table` or `Arrays`.
+
+    If a column says how the rows are `grouped`, the parts of one table are one timeline, since a
+    series may be spread over them.
+    """
     items = list(given) if _is_several(given) else [given]
     if not items:
         raise ValueError("series is an empty list. Windows needs at least one series.")
     named: list[tuple[str | int, Any]] = []
     for number, item in enumerate(items):
-        is_path = isinstance(item, str | os.PathLike)
-        named += _files(item, options.get("storage_options")) if is_path else [(number, item)]
+        if isinstance(item, str | os.PathLike):
+            named += _files(item, options.get("storage_options"), grouped)
+        else:
+            named.append((number, item))
     if paths := [name for name, item in named if isinstance(item, str)]:
         arguments.distinct("series", paths)
         budget = arguments.integer(
@@ -70,11 +82,14 @@ def _is_several(given: Any) -> bool:
     return not one and isinstance(given, Iterable)
 
 
-def _files(pattern: Any, storage_options: Any) -> list[tuple[str, str]]:
+def _files(pattern: Any, storage_options: Any, grouped: bool) -> list[tuple[str, str]]:
     """Returns the name and the path of each file that a path, a pattern or a folder names."""
     if os.path.isfile(os.path.join(pattern, "dataset_info.json")):  # from `save_to_disk`
         return [(os.fspath(pattern),) * 2]
     files = find_files(pattern, storage_options, suffixes=_ARRAY_SUFFIXES + _TABLE_SUFFIXES)
+    check_one_split(pattern, files)
+    if grouped and len(files) > 1 and all(_PART.search(file.path) for file in files):
+        return [(shown(str(pattern)), str(pattern))]
     if len(files) == 1 and is_url(url := spelled_out(pattern)[0]):
         return [(files[0].path, url)]  # as it was given, with its signature if it has one
     return [(file.path, file.path) for file in files]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import re
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
+from jaxbatch.formats.prepared_folder import check_finished
 from jaxbatch.formats.token_files import Tokens, find_tokens
 from jaxbatch.offsets import Numbers, Offsets
 from jaxbatch.sources.base import BaseSource
@@ -17,9 +17,10 @@ from jaxbatch.sources.description import Description
 from jaxbatch.sources.fingerprints import digest
 from jaxbatch.sources.protocol import Fields
 from jaxbatch.sources.request import Request
+from jaxbatch.sources.split_folders import check_one_split
 from jaxbatch.storage.buffers import aligned_empty
 from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
-from jaxbatch.storage.listing import Paths, StorageOptions, find_files, portable_name
+from jaxbatch.storage.listing import Paths, StorageOptions, find_files, in_order, portable_name
 from jaxbatch.storage.parallel import at_once
 from jaxbatch.storage.spans import spans_of
 from jaxbatch.storage.stored_file import Read, StoredFile, read_all
@@ -27,7 +28,6 @@ from jaxbatch.storage.stored_file import Read, StoredFile, read_all
 _MAX_LENGTH = 2**28
 _BLOCK_BYTES = 2**21  # long beside the blocks that are fetched, so that few are fetched in part
 _FILL_BYTES = 2**18  # what is read into memory at a time, so that the first batch need not wait
-_HELD_OUT = {"val", "valid", "validation", "dev", "test"}
 
 
 class _Memory(NamedTuple):
@@ -167,33 +167,20 @@ def _open(paths: Paths, dtype: np.dtype | None, options: StorageOptions) -> list
     one = str(paths) if isinstance(paths, str | os.PathLike) else None
     if one and not os.path.exists(one) and os.path.isfile(one + ".idx"):
         paths = one + ".bin"  # Megatron's settings name the pair without an extension
-    found = find_files(paths, options, suffixes=(".bin", ".npy"))
+    given = in_order(paths)
+    found = find_files(given, options, suffixes=(".bin", ".npy"))
     indexes = {f.path.removesuffix(".idx") + ".bin": f for f in found if f.path.endswith(".idx")}
     files = [file for file in found if not file.path.endswith(".idx")]
     if alone := indexes.keys() - {file.path for file in files}:
         raise DataError(f"An .idx file holds no tokens. Name {min(alone)!r} too, or in its place.")
-    if one and len(files) > 1 and not re.search(r"[*\[{]", one):
-        _check_one_split(files)
+    check_one_split(paths, files)
+    check_finished(given, files)
 
     def tokens_of(file: StoredFile) -> Tokens:
         return find_tokens(file, dtype, indexes.get(file.path))
 
     remote = any(file.is_remote for file in files)
     return at_once(tokens_of, files) if remote else [tokens_of(file) for file in files]
-
-
-def _check_one_split(files: list[StoredFile]) -> None:
-    """Tools write training and validation tokens to one folder, which is easy to name whole."""
-    paths = [file.path for file in files]
-    root = os.path.commonpath(paths)
-    words = {p: set(re.findall("[a-z]+", os.path.relpath(p, root).lower())) for p in paths}
-    training = [path for path in paths if "train" in words[path]]
-    held_out = [path for path in paths if words[path] & _HELD_OUT and "train" not in words[path]]
-    if training and held_out:
-        raise DataError(
-            f"The folder holds both {training[0]!r} and {held_out[0]!r}, so a model would train "
-            "on its held-out tokens. Name the files of one split, by a path, a pattern or a list."
-        )
 
 
 def _integer_type(dtype: DTypeLike | None) -> np.dtype | None:

@@ -11,6 +11,7 @@ from jaxtyping import Bool, Int64
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
 from jaxbatch.formats.array_files import as_stored, named_files
+from jaxbatch.formats.prepared_folder import check_finished
 from jaxbatch.formats.shard_reader import ShardReader
 from jaxbatch.formats.stored import Reading, for_each
 from jaxbatch.offsets import Offsets
@@ -24,7 +25,7 @@ from jaxbatch.sources.protocol import Fields, Rows
 from jaxbatch.sources.ragged import Flat
 from jaxbatch.sources.request import Request
 from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
-from jaxbatch.storage.listing import Paths, StorageOptions
+from jaxbatch.storage.listing import Paths, StorageOptions, in_order
 from jaxbatch.storage.stored_file import StoredFile
 
 _SUFFIXES = (".h5", ".hdf5")
@@ -79,7 +80,9 @@ class TokenShards(BaseSource):
         storage_options: StorageOptions = None,
     ) -> None:
         self._cache = Cache(cache_bytes, cache_dir)
-        self._stored = [*map(as_stored, named_files(paths, storage_options, _SUFFIXES, "shard"))]
+        given = in_order(paths)
+        self._stored = [*map(as_stored, named_files(given, storage_options, _SUFFIXES, "shard"))]
+        check_finished(given, self._stored)
         self.files = tuple(file.path for file in self._stored)
         self._remote = any(file.is_remote for file in self._stored)
         shards = self._open(Progress(self._stored, desc="Opening"))

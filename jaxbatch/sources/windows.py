@@ -69,7 +69,7 @@ class Windows(BaseSource):
     ) -> None:
         self.length = arguments.integer("length", length, 1, MAX_SIZE)
         self.stride = arguments.integer("stride", stride, 1, MAX_SIZE)
-        self._lines = open_timelines(series, options)
+        self._lines = open_timelines(series, options, grouped=by is not None)
         samples, self._fields = shared_fields(self._lines)
         if by == "series":  # Its values are in `self.series`.
             self._fields.pop(by, None)

@@ -78,9 +78,7 @@ def find_files(
             raise DataError(f"{shown(path)!r} has no {kind}files. Check the path.")
         return [file.stored for file in wanted]
 
-    given = spelled_out(paths)
-    if not isinstance(paths, str | bytes | os.PathLike | Sequence):  # a set has no order
-        given.sort(key=portable_name)
+    given = in_order(paths)
     found = at_once(files_of, given) if any(map(is_url, given)) else map(files_of, given)
     files = [file for part in found for file in part]
     counts = collections.Counter((file.path, file.location) for file in files)
@@ -135,6 +133,13 @@ def spelled_out(paths: Paths) -> list[str]:
     if not texts:
         raise DataError("The list of paths is empty. Name at least one folder or file.")
     return [p for text in texts for p in ([text] if os.path.exists(text) else expand_ranges(text))]
+
+
+def in_order(paths: Paths) -> list[str]:
+    """Like `spelled_out`, but sorts paths that come in no order, as from a set or `Path.glob`."""
+    given = spelled_out(paths)
+    is_ordered = isinstance(paths, str | bytes | os.PathLike | Sequence)
+    return given if is_ordered else sorted(given, key=portable_name)
 
 
 def _list(paths: list[str], options: StorageOptions) -> tuple[Listing, set[str]]:

@@ -36,6 +36,6 @@ class Thrashing:
         warn(
             "The data does not fit in the cache, so the same blocks are fetched or inflated again "
             f"and again: {ratio:,} times the bytes that were used. Pass order=jb.BlockShuffle() "
-            f"to the loader, or give the source more than cache_bytes={self._cache_bytes:,} or a "
-            "cache_dir with more room."
+            "to the loader or, if you do already, lower its window=. Or give the source more "
+            f"than cache_bytes={self._cache_bytes:,}, or a cache_dir with more room."
         )

@@ -381,3 +381,8 @@ def test_a_remote_folder_is_fetched_once_and_an_outage_is_no_bad_file(
                     np.testing.assert_array_equal(found, expected)
         with pytest.raises(SourceError, match=r"S6\.npy' cannot be read"):
             remote.read([3])
+
+
+def test_a_list_of_urls_is_refused_without_showing_them():
+    with pytest.raises(ValueError, match=r"but got a list\.$"):
+        jb.NpyFolder(["http://me:password@127.0.0.1/features"])

@@ -511,3 +511,9 @@ class TestWithTheRest:
         audio = jb.Audio(jb.Table(path, fields=["audio"]), 8000)
         assert audio.lengths.tolist() == [100, 101, 102]
         assert np.allclose(audio[2]["audio"], sounds[2], atol=1e-4)
+
+
+def test_a_second_header_among_text_is_not_a_row(tmp_path):
+    (path := tmp_path / "a.csv").write_text("text,mood\ntext,glad\ntext,mood\nbye now,sad\n")
+    with pytest.raises(jb.DataError, match="header is repeated in row 1 "):
+        jb.Table(path, label="mood")

@@ -129,3 +129,11 @@ def test_a_cached_column_depends_on_its_options(tmp_path):
     for value, dtype in (7, "int64"), (8, "int64"), (8, "float32"):
         source = jb.Table(tmp_path / "a.parquet", missing={"v": value}, dtypes={"v": dtype})
         assert source[0]["v"].tolist() == [1, value]
+
+
+@pytest.mark.parametrize(("fields", "waits"), [(["x"], "memory"), (["x", "text"], "latency")])
+def test_a_remote_table_waits_for_the_store_only_if_it_may_not_fit(table, web, fields, waits):
+    pq.write_table(table, web.folder / "a.parquet")
+    url = f"{web.url}/a.parquet"
+    assert jb.Table(url, fields=fields).description.bottleneck == "memory"
+    assert jb.Table(url, fields=fields, cache_bytes=2**18).description.bottleneck == waits

@@ -219,3 +219,21 @@ def test_one_series_is_split_by_time_and_several_by_series():
 def test_bad_series(series, message):
     with pytest.raises(ValueError, match=message):
         jb.Windows(series, 3)
+
+
+def test_a_series_that_is_spread_over_the_parts_of_a_table_is_one_series(tmp_path):
+    for part, days in enumerate([(1, 3), (2, 4)]):
+        rows = "".join(f"{shop},{day}\n" for shop in "ab" for day in days)
+        (tmp_path / f"part-{part:05}.csv").write_text("shop,day\n" + rows)
+    source = jb.Windows(tmp_path, 2, by="shop", time="day")
+    assert source.series == ("a", "b")
+    assert source.read(range(len(source)))["day"].tolist() == [[1, 2], [2, 3], [3, 4]] * 2
+
+
+def test_dates_whose_order_depends_on_the_spelling_are_refused(tmp_path):
+    (path := tmp_path / "a.csv").write_text("day,x\n01/02/2020,1\n02/01/2020,2\n")
+    with pytest.raises(jb.DataError, match="the day or the month comes first"):
+        jb.Windows(path, 2)
+    assert jb.Windows(path, 2, time=None)[0]["x"].tolist() == [1, 2]
+    path.write_text("day,x\n02/01/2020,2\n01/01/2020,1\n")
+    assert jb.Windows(path, 2)[0]["x"].tolist() == [1, 2]

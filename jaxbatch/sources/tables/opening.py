@@ -16,10 +16,11 @@ from jaxbatch.formats.csv_header import CsvOptions
 from jaxbatch.formats.data_frames import FramePart, is_frame
 from jaxbatch.formats.parquet import ParquetPart
 from jaxbatch.formats.table_parts import Part
-from jaxbatch.sources.split_folders import are_splits
+from jaxbatch.sources.split_folders import are_splits, other_splits
+from jaxbatch.sources.split_folders import split_words as split_words
 from jaxbatch.sources.tables.columns import is_within
 from jaxbatch.storage.cache import Cache
-from jaxbatch.storage.listing import StorageOptions, find_files, portable_name, spelled_out
+from jaxbatch.storage.listing import StorageOptions, find_files, in_order
 from jaxbatch.storage.parallel import MOST_AT_ONCE, at_once
 from jaxbatch.storage.stored_file import StoredFile
 from jaxbatch.storage.urls import is_url, shown
@@ -48,9 +49,7 @@ def open_parts(
     if is_frame(data):
         parts: list[Part] = [FramePart(data, wanted)]
     else:
-        given = spelled_out(data)
-        if not isinstance(data, str | bytes | os.PathLike | Sequence):  # a set has no order
-            given.sort(key=portable_name)
+        given = in_order(data)
         listed = at_once(
             lambda path: _files_of(path, options), given, MOST_AT_ONCE if is_url(given[0]) else 1
         )
@@ -71,19 +70,8 @@ def open_parts(
     return [part for part in parts if part.groups.sum()]
 
 
-def split_words(name: str) -> str:
-    """Returns the words of a path that name a split.
-
-    >>> split_words("en/Test-00000-of-00002.parquet"), split_words("latest.csv")
-    ('test', '')
-    """
-    words = re.findall(r"[a-z]+\d*", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    found = [word for word in words if are_splits(word, "train")]
-    return " ".join(dict.fromkeys(word.rstrip("0123456789") for word in found))
-
-
 def other_split_files(path: str) -> list[str]:
-    """Returns the first file of each other split in a local file's folder."""
+    """Returns the other splits: folders beside a local file's, and each one's first file in it."""
 
     def stem(name: str) -> str:
         return re.sub(r"-\d+-of-\d+.*|[-_]\d+$", "", name.partition(".")[0])
@@ -93,7 +81,7 @@ def other_split_files(path: str) -> list[str]:
         other for other in os.listdir(folder) if other.partition(".")[2] == name.partition(".")[2]
     ]
     firsts = {stem(other): other for other in sorted(beside, reverse=True)}
-    return [
+    return other_splits(folder, None) + [
         os.path.join(folder, other)
         for other_stem, other in sorted(firsts.items())
         if other_stem != stem(name) and are_splits(stem(name), other_stem)

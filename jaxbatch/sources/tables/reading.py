@@ -41,8 +41,12 @@ class Reader:
 
     def fits(self) -> bool:
         """Whether reads will come to be mere copies from memory."""
-        sizes = [r.nbytes if isinstance(r, NumberReader) else 0 for r in self._readers.values()]
-        return self.layout.is_loaded or sum(sizes) <= self.layout.cache.budget
+        layout = self.layout
+        sizes = [r.nbytes for r in self._readers.values() if isinstance(r, NumberReader)]
+        if layout.is_remote and len(sizes) < len(self._readers):
+            # The size of text and bytes is not known, so that of the files stands for it.
+            sizes += [part.file.size for part in layout.parts if part.file is not None]
+        return layout.is_loaded or sum(sizes) <= layout.cache.budget
 
     def lengths(self, name: str) -> Int32[np.ndarray, " rows"] | None:
         """Returns each row's length, if the column's lists differ in it."""
