@@ -7,7 +7,6 @@ import lzma
 import math
 import os
 import struct
-import sys
 import tokenize
 import zipfile
 import zlib
@@ -21,7 +20,6 @@ from jaxbatch.errors import DataError
 from jaxbatch.formats.byte_ranges import Blocks, ByteRanges, bytes_in, room_for
 from jaxbatch.formats.decoding import columns_of, restored_dtype, with_plain_type
 from jaxbatch.formats.stored import Counts, RawArray, Reading, StoredArray
-from jaxbatch.storage import spans
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.stored_file import Read, StoredFile
 
@@ -53,31 +51,6 @@ class Header(NamedTuple):
     fortran: bool
     dtype: np.dtype
     offset: int
-
-
-def header_of(path: str) -> Header:
-    """Reads only the header."""
-    with spans.opened(path) as file, intact(path):
-        return read_header(file, os.fstat(file.fileno()).st_size)
-
-
-def claimed_shape(path: str) -> tuple[int, ...]:
-    """Returns the shape in the header of a file that may be cut short, or `()` if it has none."""
-    with contextlib.suppress(*_DAMAGE), open(path, "rb") as file:
-        return read_header(file, sys.maxsize).shape
-    return ()
-
-
-def load(path: str) -> np.ndarray:
-    """Like `np.load`, but it never parses the same header twice."""
-    with spans.opened(path) as file:
-        with intact(path):
-            shape, fortran, dtype, offset = read_header(file, os.fstat(file.fileno()).st_size)
-        if dtype.hasobject:
-            raise DataError(f"{path!r} holds pickled Python objects. Save it as numbers.")
-        values = np.empty(math.prod(shape), dtype)
-        spans.fill(path, file.fileno(), values.view(np.uint8).data, [(offset, 0, values.nbytes)])
-    return values.reshape(shape, order="F" if fortran else "C")
 
 
 def open_npy(file: StoredFile, cache: Cache) -> dict[str, StoredArray]:

@@ -15,7 +15,6 @@ from jaxbatch.storage.parallel import at_once
 from jaxbatch.storage.stored_file import StoredFile
 
 _FETCHED_WHOLE = 2**24  # the most bytes of a remote file that are fetched for a part of it
-_ROWS_AT_ONCE = 256
 
 
 class AudioIndex:

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from jaxbatch.formats import npy
 from jaxbatch.sources.request import Request
 from tests.array_files import SAVERS, save_hdf5
 from tests.helpers import read_all
@@ -270,7 +269,7 @@ def test_bfloat16_as_jax_saves_it(tmp_path, cache_bytes):
     for data in (*tmp_path.iterdir(), {"x": np.load(tmp_path / "x.npy", mmap_mode="r")}):
         found = jb.Arrays(data, cache_bytes=cache_bytes).read([0, 1])["x"]
         assert (found.dtype, found.tolist()) == (x.dtype, x.tolist())
-    assert npy.load(str(tmp_path / "x.npy")).tolist() == x.tolist()
+    assert jb.NpyFolder(tmp_path, axis=0)[0]["features"].tolist() == x.tolist()
 
 
 @either_cache
