@@ -70,6 +70,8 @@ def differences(
         for name in {**other, **one}
         if name != "sample" and one.get(name) != other.get(name)
     ]
+    if one.get("data") != other.get("data"):
+        found.append("that hash covers the source's own options too, such as a picture's size")
     if fields := differing_fields(one.get("sample"), other.get("sample")):
         found.append(f"a sample of the rows differs in {arguments.listed(fields)}")
     return found

@@ -166,7 +166,7 @@ def too_long_error(
     room = f" (a batch of {budget!r} has at least {budget.multiple_of} rows)" if budget else ""
     return DataError(
         f"{source.name_of(row)} has length {length:,}, which exceeds the width {width:,}{more}. "
-        f'Allow a larger width{room}, or pass too_long="truncate", "crop" or "drop".'
+        f'Allow a larger width{room}, or give the loader too_long="truncate", "crop" or "drop".'
     )
 
 
