@@ -148,7 +148,7 @@ def _count_workers(source: Description, prefetch: int, workers: Any, processes: 
         useful = {"memory": 1, "cpu": cores, "latency": max(cores, _WAITING_WORKERS)}
         return useful[source.bottleneck] if prefetch else 1
     count = arguments.integer("workers", workers, 1, MAX_WORKERS)
-    if count > 1 and source.takes_turns and not processes:
+    if count > 1 and source.serial and not processes:
         warn(
             f"workers={count} has no effect, since this {source.kind} is not known to be "
             "thread-safe and is read one call at a time. If it is, give it thread_safe=True. If "

@@ -138,7 +138,7 @@ class Audio(DerivedSource):
             fingerprint=lambda: digest([fingerprint_of(inner), field, self.rate, lengths]),
             faults=self._index.faults,
             bottleneck="latency" if inner.bottleneck == "latency" else "cpu",
-            takes_turns=False,
+            serial=False,
             exact=False,
         )
         axes, width = {"audio": 0, **inner.time_axes}, inner.width

@@ -111,7 +111,7 @@ class Concatenation(DerivedSource):
             bottleneck=max(
                 (part.bottleneck for part in each), key=typing.get_args(Bottleneck).index
             ),
-            takes_turns=all(part.takes_turns for part in each),
+            serial=all(part.serial for part in each),
             random_stages=max(part.random_stages for part in each),
             exact=all(part.exact for part in each),
             shares=None,

@@ -53,7 +53,7 @@ class CustomSource(BaseSource):
             return source.description
         bottleneck: Any = "cpu" if self._safe else "memory"
         return dataclasses.replace(
-            read_members(source), bottleneck=bottleneck, takes_turns=not self._safe
+            read_members(source), bottleneck=bottleneck, serial=not self._safe
         )
 
     def fetch(self, request: Request) -> Fields:

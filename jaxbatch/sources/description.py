@@ -57,7 +57,7 @@ class Description:
         origin: The source whose line that is.
         block_rows: The rows that are stored together: one count for all blocks, or one for each.
         bottleneck: What a read waits for, which decides the default number of workers.
-        takes_turns: Whether all the work of a read is done under a lock.
+        serial: Whether all the work of a read is done under a lock.
         random_stages: How many stages of a read depend on the rows' keys.
         exact: False if values come from a decoder whose next release may round differently. A
             saved state then holds no sample of them.
@@ -82,7 +82,7 @@ class Description:
     origin: object = None
     block_rows: int | Int64[np.ndarray, " blocks"] | None = None
     bottleneck: Bottleneck = "memory"
-    takes_turns: bool = False
+    serial: bool = False
     random_stages: int = 0
     exact: bool = True
     shares: Shares | None = None

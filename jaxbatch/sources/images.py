@@ -131,7 +131,7 @@ class Images(DerivedSource):
             runs=lambda key: None if key in ("image", field) else inner.runs(key),
             fingerprint=lambda: digest([fingerprint_of(inner), settings]),
             bottleneck="latency" if inner.bottleneck == "latency" else "cpu",
-            takes_turns=False,
+            serial=False,
             random_stages=inner.random_stages + (self._crop.kind == "random"),
             exact=False,
         )

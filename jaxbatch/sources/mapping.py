@@ -119,7 +119,7 @@ class Mapped(DerivedSource):
             dtypes={name: t for name, t in inner.dtypes.items() if name not in self._changed},
             classes=None if "label" in self._changed else inner.classes,
             bottleneck="latency" if inner.bottleneck == "latency" else "cpu",
-            takes_turns=False,
+            serial=False,
             random_stages=self._stage + 1,
         )
         return with_time_axes(description, *self._time) if self._time[0] else description

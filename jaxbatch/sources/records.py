@@ -64,7 +64,7 @@ class Records(BaseSource):
         self.dataset, self._in_memory = dataset, type(dataset) in (list, tuple)
         if thread_safe is None:
             thread_safe = self._in_memory or getattr(dataset, "thread_safe", False) is True
-        self._takes_turns, self._batched = not thread_safe, _has_batched_fetch(dataset)
+        self._serial, self._batched = not thread_safe, _has_batched_fetch(dataset)
         names = [] if fields is None else arguments.distinct("fields", fields)
         # `_chosen` maps each field to its name in a record. `_item_names` names a tuple's items.
         if isinstance(fields, Mapping):
@@ -103,8 +103,8 @@ class Records(BaseSource):
         return dataclasses.replace(
             super().describe(),
             dtypes=dict.fromkeys(self._fields_with_fractions(), np.dtype(float)),
-            bottleneck="memory" if self._takes_turns or self._in_memory else "cpu",
-            takes_turns=self._takes_turns,
+            bottleneck="memory" if self._serial or self._in_memory else "cpu",
+            serial=self._serial,
         )
 
     def fetch(self, request: Request) -> Fields:
@@ -123,9 +123,9 @@ class Records(BaseSource):
     def _turn(self) -> contextlib.AbstractContextManager[Any]:
         """Locks what the data set wraps, which another wrapper, such as a `Subset`, may share."""
         inner = self.dataset
-        for _ in range(_MOST_WRAPPERS if self._takes_turns else 0):
+        for _ in range(_MOST_WRAPPERS if self._serial else 0):
             inner = getattr(inner, "__dict__", {}).get("dataset", inner)
-        return turn_at(inner, self._takes_turns)
+        return turn_at(inner, self._serial)
 
     def _one(self, row: int) -> Record:
         # A pandas Series goes by its index's labels, unless asked by position.

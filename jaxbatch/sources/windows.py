@@ -153,7 +153,7 @@ class Windows(BaseSource):
             extents=self._extents,
             block_rows=self._blocks(inner),
             bottleneck=max(waits, key=typing.get_args(Bottleneck).index, default="memory"),
-            takes_turns=bool(inner) and all(one.takes_turns for one in inner),
+            serial=bool(inner) and all(one.serial for one in inner),
             random_stages=max((one.random_stages for one in inner), default=0),
             exact=all(one.exact for one in inner),
         )
