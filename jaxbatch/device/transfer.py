@@ -62,7 +62,7 @@ class Transfer:
         self.check_types()
         padding = self.paddings.get(host.shape)
         batch = Batch(host.fields, host.bookkeeping, None, padding, self.counted)
-        if jax.config.jax_transfer_guard_host_to_device is None:  # type: ignore[attr-defined]
+        if getattr(jax.config, "jax_transfer_guard_host_to_device", "unknown") is None:
             return self._call(self._placement.put(batch, host.shape.rows))
         with jax.transfer_guard_host_to_device("allow"):  # to ask for a batch is to ask for this
             return self._call(self._placement.put(batch, host.shape.rows))

@@ -42,7 +42,7 @@ def with_plain_type(array: StoredArray) -> StoredArray:
 def as_text(values: np.ndarray) -> np.ndarray:
     """Decodes each of an array's `bytes`. What is not UTF-8 can still be encoded back."""
     decode = functools.partial(bytes.decode, encoding="utf-8", errors="surrogateescape")
-    return np.frompyfunc(decode, 1, 1)(values)
+    return np.asarray(np.frompyfunc(decode, 1, 1)(values), object)
 
 
 def is_wanted(name: str, wanted: Collection[str] | None) -> bool:

@@ -87,7 +87,7 @@ class Mapped(DerivedSource):
             n
             for row, result in pairs
             for n in given.counted_by
-            if np.shape(row.get(n)) != np.shape(result.get(n))
+            if np.shape(row.get(n, 0)) != np.shape(result.get(n, 0))
         }
         self._axes = self.description.time_axes
 

@@ -240,6 +240,9 @@ def test_tar_shards():
     assert (batch["image"].shape, sorted(batch["label"].tolist())) == ((2, 48, 48, 3), [0, 1])
     os.truncate(shutil.copy("shards/0.tar", "shards/1.tar"), 3000)
     assert (list(faults_of("shards")), report_of("shards")["rows"]) == (["shards/1.tar"], 2)
+    os.rename("shards/0.tar", "shards/train.tar")
+    os.rename("shards/1.tar", "shards/val.tar")
+    assert "Name the files of one split" in faults_of("shards")["shards"]
 
 
 def test_pictures_can_be_read_as_bytes_without_their_extra(monkeypatch):

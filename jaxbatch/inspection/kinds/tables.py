@@ -14,6 +14,7 @@ from jaxbatch.inspection.kinds.media import decode_any_field
 from jaxbatch.offsets import part_of
 from jaxbatch.sources.protocol import Rows
 from jaxbatch.sources.scanning import Scan
+from jaxbatch.sources.split_folders import split_words
 from jaxbatch.sources.table import Table
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.listing import list_files
@@ -72,7 +73,7 @@ def _files_of_one_split(path: str, error: DataError) -> list[str]:
     suffixes = (*opening.PARQUET, *opening.ARROW, *opening.TEXT)
     files = [file for file in list_files(path).files if file.name.lower().endswith(suffixes)]
     is_dict = os.path.exists(os.path.join(path, "dataset_dict.json"))
-    if is_dict or len({opening.split_words(file.name) for file in files}) > 1:
+    if is_dict or len({split_words(file.name) for file in files}) > 1:
         raise ValueError(str(error)) from None
     return [file.path for file in files]
 

@@ -16,8 +16,7 @@ from jaxbatch.formats.csv_header import CsvOptions
 from jaxbatch.formats.data_frames import FramePart, is_frame
 from jaxbatch.formats.parquet import ParquetPart
 from jaxbatch.formats.table_parts import Part
-from jaxbatch.sources.split_folders import are_splits, other_splits
-from jaxbatch.sources.split_folders import split_words as split_words
+from jaxbatch.sources.split_folders import are_splits, other_splits, split_words
 from jaxbatch.sources.tables.columns import is_within
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.listing import StorageOptions, find_files, in_order
