@@ -114,7 +114,7 @@ def _times(line: Timeline, field: str) -> np.ndarray:
         )
     dates, *others = readings
     order = np.argsort(dates, kind="stable")
-    if any((np.diff(other[order]) < np.timedelta64(0)).any() for other in others):
+    if any((np.diff(other[order]) < np.timedelta64(0, "s")).any() for other in others):
         raise DataError(
             f"In series {line.name!r}, {field!r} holds dates such as {times[0]!r}, whose order "
             "depends on whether the day or the month comes first. Write them as 2024-01-31, or "

@@ -55,7 +55,7 @@ def predictions(**options):
     return {
         "fixed": jb.predict(sums, fixed).tolist(),
         "bucketed": jb.predict(sums, bucketed).tolist(),
-        "packed": jb.predict(lambda batch: batch["x"], packed).tolist(),
+        "packed": jb.predict(lambda batch: batch["x"], packed).filled(0).tolist(),
     }
 
 

@@ -203,13 +203,13 @@ def expressions(tf):
 
 def wide_values(tf):
     """Results that 32 bits would change, as text, so that every digit counts."""
-    n, x = tf.placeholder(tf.int64), tf.placeholder(tf.float64)
+    n, x, one = tf.placeholder(tf.int64), tf.placeholder(tf.float64), tf.placeholder(tf.float64)
     v, count = tf.Variable(np.float64([1, 2])), tf.Variable(2**31, dtype=tf.int64)
     step = tf.train.GradientDescentOptimizer(1e-9).minimize(tf.nn.l2_loss(v), count)
     tensors = [
         tf.square(n),
         tf.reduce_sum([n * n, 1]),
-        (1 + x) - 1,
+        (one + x) - one,  # fed, since a compiler may or may not cancel constants
         tf.constant(2**40),
         (n * n + 1) / 2,
     ]
@@ -218,7 +218,7 @@ def wide_values(tf):
     with tf.Session() as session:
         session.run(tf.global_variables_initializer())
         session.run(step)
-        values = session.run(tensors, {n: 100_000, x: 1e-9})
+        values = session.run(tensors, {n: 100_000, x: 1e-9, one: 1})
     return [f"{value.dtype} {value.tolist()}" for value in values]
 
 
