@@ -61,13 +61,12 @@ class Bucketed(Grouping):
     def steps(self, skip: int) -> int:
         return self._steps
 
-    def shapes_at(self, epoch: int, steps: Rows, skip: int) -> Rows:
-        pools = self._pools(epoch)
-        return pools.batches.locate(self._batches_at(pools, steps))[0]
+    def shapes_of(self, epoch: int, batches: Rows, skip: int) -> Rows:
+        return self._pools(epoch).batches.locate(batches)[0]
 
-    def draws_at(self, epoch: int, steps: Rows, at: Rows, slots: Rows, skip: int) -> Rows:
+    def draws_in(self, epoch: int, batches: Rows, at: Rows, slots: Rows, skip: int) -> Rows:
         pools = self._pools(epoch)
-        pool, batch = pools.batches.locate(self._batches_at(pools, steps))
+        pool, batch = pools.batches.locate(batches)
         places = (pools.starts[pool] + batch * self._batch_sizes[pool])[at] + slots
         draws, real = np.full(len(places), -1), places < self.size
         places = self._shuffled(pools, places[real], pool[at][real])
@@ -84,10 +83,10 @@ class Bucketed(Grouping):
             pending, pool = pending[left_over], pool[left_over] - 1
         return places
 
-    def _batches_at(self, pools: _Pools, steps: Rows) -> Rows:
+    def batches_at(self, epoch: int, steps: Rows) -> Rows:
         """Shuffles the whole batches. One with filler stays last."""
         batches, whole = steps.copy(), steps < self._whole
-        key = make_key(self._seed, Use.STEPS, pools.epoch)
+        key = make_key(self._seed, Use.STEPS, epoch)
         batches[whole] = permute(steps[whole], max(self._whole, 1), key)
         return batches
 
@@ -125,9 +124,10 @@ class Queued(Bucketed):
     def _shuffled(self, pools: _Pools, places: Rows, pool: Rows) -> Rows:
         return places
 
-    def _batches_at(self, pools: _Pools, steps: Rows) -> Rows:
-        assert pools.queue is not None
-        return pools.queue[steps]
+    def batches_at(self, epoch: int, steps: Rows) -> Rows:
+        queue = self._pools(epoch).queue
+        assert queue is not None
+        return queue[steps]
 
     def _make_pools(self, epoch: int) -> _Pools:
         pools = super()._make_pools(epoch)

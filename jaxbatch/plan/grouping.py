@@ -28,15 +28,19 @@ class Grouping(abc.ABC):
     def steps(self, skip: int) -> int:
         """Returns the steps in an epoch."""
 
-    @abc.abstractmethod
-    def shapes_at(self, epoch: int, steps: Rows, skip: int) -> Rows:
-        """Returns the place of each step's shape among the loader's."""
+    def batches_at(self, epoch: int, steps: Rows) -> Rows:
+        """Returns which of the epoch's batches comes at each step."""
+        return steps
 
     @abc.abstractmethod
-    def draws_at(
-        self, epoch: int, steps: Rows, at: Rows, slots: Rows, skip: int
+    def shapes_of(self, epoch: int, batches: Rows, skip: int) -> Rows:
+        """Returns the place of each batch's shape among the loader's."""
+
+    @abc.abstractmethod
+    def draws_in(
+        self, epoch: int, batches: Rows, at: Rows, slots: Rows, skip: int
     ) -> Int64[np.ndarray, "n ..."]:
-        """Returns the draws in slot `slots[i]` of step `steps[at[i]]`, with -1 for none."""
+        """Returns the draws in slot `slots[i]` of batch `batches[at[i]]`, with -1 for none."""
 
 
 class Unbucketed(Grouping):
@@ -62,15 +66,15 @@ class Unbucketed(Grouping):
         whole, rest = divmod(self.size - skip, self.batch_size)
         return whole + (rest > 0 and not self._drop_last)
 
-    def shapes_at(self, epoch: int, steps: Rows, skip: int) -> Rows:
+    def shapes_of(self, epoch: int, batches: Rows, skip: int) -> Rows:
         if self._bucket_of is None:
-            return np.zeros_like(steps)
-        draws = skip + steps[:, None] * self.batch_size + np.arange(self.batch_size)
+            return np.zeros_like(batches)
+        draws = skip + batches[:, None] * self.batch_size + np.arange(self.batch_size)
         members = self._order.rows(epoch, np.minimum(draws, self.size - 1).reshape(-1))
         return self._bucket_of[members].reshape(draws.shape).max(axis=1).astype(np.int64)
 
-    def draws_at(self, epoch: int, steps: Rows, at: Rows, slots: Rows, skip: int) -> Rows:
-        draws = (skip + steps * self.batch_size)[at] + slots
+    def draws_in(self, epoch: int, batches: Rows, at: Rows, slots: Rows, skip: int) -> Rows:
+        draws = (skip + batches * self.batch_size)[at] + slots
         draws[draws >= self.size] = -1
         return draws
 
@@ -92,9 +96,9 @@ class InOrderOnBudget(Grouping):
     def steps(self, skip: int) -> int:
         return len(self._shapes)
 
-    def shapes_at(self, epoch: int, steps: Rows, skip: int) -> Rows:
-        return self._shapes[steps]
+    def shapes_of(self, epoch: int, batches: Rows, skip: int) -> Rows:
+        return self._shapes[batches]
 
-    def draws_at(self, epoch: int, steps: Rows, at: Rows, slots: Rows, skip: int) -> Rows:
-        draws = self._firsts[steps][at] + slots
+    def draws_in(self, epoch: int, batches: Rows, at: Rows, slots: Rows, skip: int) -> Rows:
+        draws = self._firsts[batches][at] + slots
         return np.where(draws < self.size, draws, -1)

@@ -96,8 +96,8 @@ class Packed(Unbucketed):
         super().__init__(order, None, batch_size, drop_last)
         self._packing, self._seed, self.segments = packing, seed, packing.segments
 
-    def draws_at(self, epoch: int, steps: Rows, at: Rows, slots: Rows, skip: int) -> Rows:
-        positions = super().draws_at(epoch, steps, at, slots, skip)
+    def draws_in(self, epoch: int, batches: Rows, at: Rows, slots: Rows, skip: int) -> Rows:
+        positions = super().draws_in(epoch, batches, at, slots, skip)
         draws, real = np.full((len(positions), self.segments), -1), positions >= 0
         rows = self._order.rows(epoch, positions[real])
         draws[real] = self._packing.sequences(rows, self._seed, epoch)

@@ -94,13 +94,14 @@ class Schedule:
             skip: The slots that were used before this epoch's step 0, at another batch size.
             held: The slots that this host holds, by the rows of a batch.
         """
+        batches = self.grouping.batches_at(epoch, steps)
         shapes = [
-            self._shapes.shapes[s] for s in self.grouping.shapes_at(epoch, steps, skip).tolist()
+            self._shapes.shapes[s] for s in self.grouping.shapes_of(epoch, batches, skip).tolist()
         ]
         own = [held[shape.rows] for shape in shapes]
         counts = [len(slots) for slots in own]
         at = np.arange(len(steps)).repeat(counts)
-        draws = self.grouping.draws_at(epoch, steps, at, np.concatenate(own), skip).reshape(-1)
+        draws = self.grouping.draws_in(epoch, batches, at, np.concatenate(own), skip).reshape(-1)
         slots = Slots.empty(len(at), self.grouping.segments)
         real = slice(None) if draws.min() >= 0 else np.flatnonzero(draws >= 0)
         members = self.order.rows(epoch, draws[real])

@@ -34,7 +34,9 @@ class Slots(NamedTuple):
 
     def take(self, places: Any) -> Self:
         """Returns the slots that a slice or an array chooses."""
-        return type(self)(self.rows[places], self.keys[places])
+        if isinstance(places, slice):
+            return type(self)(self.rows[places], self.keys[places])
+        return type(self)(self.rows.take(places, axis=0), self.keys.take(places, axis=0))
 
 
 class Steps(NamedTuple):

@@ -24,5 +24,5 @@ def pack(slots: Slots, steps: Sequence[int]) -> Int32[np.ndarray, "steps slots c
     columns[:, KEY].view(np.int64)[...] = np.ascontiguousarray(slots.keys[:, 0]).view(np.int64)
     columns[:, ROWS] = slots.rows
     by_step = columns.reshape(len(steps), -1, columns.shape[1])
-    by_step[:, :, STEP] = [[step if step <= MAX_SIZE else -1] for step in steps]
+    by_step[:, :, STEP] = np.array([step if step <= MAX_SIZE else -1 for step in steps])[:, None]
     return by_step

@@ -153,7 +153,7 @@ class Collator:
         if self._shapes.lengths is not None:
             stated = {"the source's lengths": self._shapes.lengths[axis][rows]} | stated
         for where, claim in stated.items():
-            if not np.array_equal(lengths, claim):
+            if claim.shape != lengths.shape or (claim != lengths).any():
                 at = (lengths != claim).argmax() if claim.shape == lengths.shape else 0
                 raise DataError(
                     f"{source.name_of(int(rows[at]))} has length {lengths[at]:,} in {first!r}, but "
