@@ -23,7 +23,8 @@ def started(script, *args, processes=1, devices=1):
     root = Path(__file__).parents[2]
     env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
     env |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": str(root)}
-    env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # they spend their time compiling tiny programs
+    if script.startswith("tests/"):  # such a script spends its time compiling tiny programs
+        env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     with contextlib.ExitStack() as stack:
         running = []
         for number in range(processes):
