@@ -41,7 +41,7 @@ def backprop(
             continue
         terms = parts[node]
         totals[node] = terms[0] if len(terms) == 1 else total(terms, node)
-        if node.op in NO_GRADIENT or node in stops:
+        if node.kind in NO_GRADIENT or node in stops:
             continue
         for place, x in enumerate(node.inputs):
             if x in varying:

@@ -40,13 +40,13 @@ class Program:
         self.outputs, self.inputs = outputs, inputs
         self.nodes = order = run_order(outputs, set(inputs))
         for node in order:
-            if node.op == "placeholder":
+            if node.kind == "placeholder":
                 raise ValueError(f"The placeholder {node} is needed, but not fed. Give it a value.")
-        self.keys = [node for node in order if node.op == "key"]
-        self.checks = [node for node in order if node.op in FAULTS]
-        self._steps = [node for node in order if node.op not in ("key", "variable")]
-        self.writes = _variables(node.inputs[0] for node in order if node.op in UPDATES)
-        used = (x for node in order for x in node.inputs[node.op in OVERWRITES :])
+        self.keys = [node for node in order if node.kind == "key"]
+        self.checks = [node for node in order if node.kind in FAULTS]
+        self._steps = [node for node in order if node.kind not in ("key", "variable")]
+        self.writes = _variables(node.inputs[0] for node in order if node.kind in UPDATES)
+        used = (x for node in order for x in node.inputs[node.kind in OVERWRITES :])
         self.reads = [x for x in _variables([*used, *outputs]) if x not in inputs]
         for variable in set(self.writes).intersection(inputs):
             raise ValueError(f"{variable} is both fed and updated. Do one or the other.")
@@ -67,22 +67,22 @@ class Program:
         for node in self._steps:
             updated = {v for x in node.inputs + node.after for v in updated_before.get(x, ())}
             args = [(latest if x in updated else values).get(x) for x in node.inputs]
-            if node.op in UPDATES:
+            if node.kind in UPDATES:
                 args[0] = latest.get(node.inputs[0])
-            for x, arg in list(zip(node.inputs, args, strict=True))[node.op in OVERWRITES :]:
+            for x, arg in list(zip(node.inputs, args, strict=True))[node.kind in OVERWRITES :]:
                 _require_value(x, arg)
             try:
                 params = _resolved(node.params, values)
-                values[node] = call(node.op, args, params)
+                values[node] = call(node.kind, args, params)
             except (TypeError, ValueError, IndexError) as error:
                 shapes = ", ".join(str(jnp.shape(arg)) for arg in args if arg is not None)
                 raise ValueError(f"Cannot compute {node} from shapes {shapes}: {error}") from error
-            if node.op in FAULTS:
-                faults.append(jnp.any(FAULTS[node.op][1](*args, **params)))
-            if node.op in UPDATES:
+            if node.kind in FAULTS:
+                faults.append(jnp.any(FAULTS[node.kind][1](*args, **params)))
+            if node.kind in UPDATES:
                 latest[node.inputs[0]] = values[node]
                 updated.add(node.inputs[0])
-            if node.op == "initialize":  # so that one variable can start from another
+            if node.kind == "initialize":  # so that one variable can start from another
                 values[node.inputs[0]] = values[node]
             if updated:
                 updated_before[node] = updated
@@ -108,13 +108,13 @@ def _resolved(params: Mapping[str, Any], values: Mapping[Node, Any]) -> dict[str
         known: dict[Node, Any] = {}
         with jax.ensure_compile_time_eval():
             for node in size_steps(leaf.node):
-                if node.op == "shape":
+                if node.kind == "shape":
                     x = node.inputs[0]
-                    shape = x.shape if x.op == "variable" else jnp.shape(values[x])
+                    shape = x.shape if x.kind == "variable" else jnp.shape(values[x])
                     known[node] = np.array(shape, np.int32)
                 else:
                     args = [jnp.asarray(known[x]) for x in node.inputs]
-                    known[node] = call(node.op, args, _resolved(node.params, values))
+                    known[node] = call(node.kind, args, _resolved(node.params, values))
         sizes = tuple(np.ravel(np.asarray(known[leaf.node])).tolist())
         return sizes if leaf.place is None else sizes[leaf.place]
 
@@ -122,7 +122,7 @@ def _resolved(params: Mapping[str, Any], values: Mapping[Node, Any]) -> dict[str
 
 
 def _variables(nodes: Iterable[Node]) -> list[Node]:
-    return [node for node in dict.fromkeys(nodes) if node.op == "variable"]
+    return [node for node in dict.fromkeys(nodes) if node.kind == "variable"]
 
 
 def _require_value(node: Node, value: Any) -> Any:

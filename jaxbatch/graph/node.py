@@ -13,7 +13,7 @@ by_serial = operator.attrgetter("serial")
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Node:
-    """The result of `OPS[op](*inputs, **params)`, not yet computed.
+    """The result of `OPS[kind](*inputs, **params)`, not yet computed.
 
     Three kinds are not in the table, because the caller gives their values: `"placeholder"`,
     `"variable"` and `"key"`, which is the randomness of one random op.
@@ -24,7 +24,7 @@ class Node:
         serial: Higher than that of every node made earlier in the same graph.
     """
 
-    op: str
+    kind: str
     inputs: tuple["Node", ...]
     params: Mapping[str, Any]
     after: tuple["Node", ...]

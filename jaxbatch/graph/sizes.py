@@ -29,5 +29,5 @@ def size_steps(node: Node) -> list[Node]:
         node = stack.pop()
         if node not in found:
             found.add(node)
-            stack += () if node.op == "shape" else node.inputs
+            stack += () if node.kind == "shape" else node.inputs
     return sorted(found, key=by_serial)

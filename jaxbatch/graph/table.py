@@ -42,7 +42,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "constant": lambda value: jnp.asarray(value),
     "identity": lambda x: x,
     "stop_gradient": jax.lax.stop_gradient,
-    "no_op": lambda: None,
+    "no_op": lambda text=None: None,  # a string constant is one, whose text the session gives
     "call": _lifted,
     "vjp": _vjp,
     # Updates

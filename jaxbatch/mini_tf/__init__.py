@@ -7,7 +7,7 @@ import numpy as np
 
 # fmt: off
 # isort: off
-from jaxbatch.mini_tf import layers, losses, nn, train
+from jaxbatch.mini_tf import contrib, layers, losses, nn, train
 from jaxbatch.mini_tf.arithmetic import (
     abs, add, add_n, arg_max, arg_min, argmax, argmin, ceil, clip_by_value, cos, div, divide, equal,
     exp, floor, floordiv, greater, greater_equal, is_nan, less, less_equal, log, log1p, logical_and,
@@ -38,7 +38,8 @@ from jaxbatch.mini_tf.session import InteractiveSession, Session
 from jaxbatch.mini_tf.tensors import Operation, Tensor, convert_to_tensor
 from jaxbatch.mini_tf.variables import (
     Variable, assign, assign_add, assign_sub, get_variable, global_variables,
-    global_variables_initializer, trainable_variables, variables_initializer,
+    global_variables_initializer, initialize_all_variables, trainable_variables,
+    variables_initializer,
 )
 from jaxbatch.mini_tf.unsupported import refuse_names
 
@@ -46,23 +47,23 @@ __all__ = [
     "AUTO_REUSE", "Graph", "InteractiveSession", "Operation", "Session", "Tensor", "Variable",
     "abs", "add", "add_n", "arg_max", "arg_min", "argmax", "argmin", "assign", "assign_add",
     "assign_sub", "bool", "cast", "ceil", "clip_by_value", "concat", "constant",
-    "constant_initializer", "control_dependencies", "convert_to_tensor", "cos",
+    "constant_initializer", "contrib", "control_dependencies", "convert_to_tensor", "cos",
     "disable_eager_execution", "disable_v2_behavior", "div", "divide", "equal", "exp",
     "expand_dims", "fill", "float16", "float32", "float64", "floor", "floordiv", "gather",
     "get_default_graph", "get_default_session", "get_variable", "global_variables",
     "global_variables_initializer", "glorot_uniform_initializer", "gradients", "greater",
-    "greater_equal", "group", "identity", "int8", "int16", "int32", "int64", "is_nan", "layers",
-    "less", "less_equal", "lift", "log", "log1p", "logical_and", "logical_not", "logical_or",
-    "losses", "matmul", "maximum", "minimum", "mod", "multiply", "name_scope", "negative",
-    "newaxis", "nn", "no_op", "not_equal", "one_hot", "ones", "ones_initializer", "ones_like",
-    "placeholder", "pow", "random_normal", "random_normal_initializer", "random_uniform",
-    "random_uniform_initializer", "reciprocal", "reduce_all", "reduce_any", "reduce_max",
-    "reduce_mean", "reduce_min", "reduce_prod", "reduce_sum", "reset_default_graph", "reshape",
-    "round", "rsqrt", "set_random_seed", "shape", "sigmoid", "sign", "sin", "sqrt", "square",
-    "squared_difference", "squeeze", "stack", "stop_gradient", "subtract", "tanh", "to_function",
-    "train", "trainable_variables", "transpose", "truncated_normal", "truncated_normal_initializer",
-    "uint8", "uint16", "variable_scope", "variables_initializer", "where", "zeros",
-    "zeros_initializer", "zeros_like",
+    "greater_equal", "group", "identity", "initialize_all_variables", "int8", "int16", "int32",
+    "int64", "is_nan", "layers", "less", "less_equal", "lift", "log", "log1p", "logical_and",
+    "logical_not", "logical_or", "losses", "matmul", "maximum", "minimum", "mod", "multiply",
+    "name_scope", "negative", "newaxis", "nn", "no_op", "not_equal", "one_hot", "ones",
+    "ones_initializer", "ones_like", "placeholder", "pow", "random_normal",
+    "random_normal_initializer", "random_uniform", "random_uniform_initializer", "reciprocal",
+    "reduce_all", "reduce_any", "reduce_max", "reduce_mean", "reduce_min", "reduce_prod",
+    "reduce_sum", "reset_default_graph", "reshape", "round", "rsqrt", "set_random_seed", "shape",
+    "sigmoid", "sign", "sin", "sqrt", "square", "squared_difference", "squeeze", "stack",
+    "stop_gradient", "subtract", "tanh", "to_function", "train", "trainable_variables", "transpose",
+    "truncated_normal", "truncated_normal_initializer", "uint8", "uint16", "variable_scope",
+    "variables_initializer", "where", "zeros", "zeros_initializer", "zeros_like",
 ]
 # fmt: on
 __getattr__ = refuse_names("tf")

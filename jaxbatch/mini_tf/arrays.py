@@ -19,6 +19,7 @@ from jaxbatch.mini_tf.graphs import get_default_graph
 from jaxbatch.mini_tf.sizes import as_size, as_sizes, static_shape
 from jaxbatch.mini_tf.tensors import (
     Tensor,
+    Text,
     apply,
     apply_sized,
     convert_to_tensor,
@@ -43,10 +44,11 @@ def constant(
     shape: Any = None,
     name: str | None = None,
     val: Any = None,
-) -> Tensor:
+) -> Any:
     """Holds a copy of `value`, whose last element is repeated to fill `shape`.
 
-    `options` are the dtype and the shape, in either order, and then the name.
+    `options` are the dtype and the shape, in either order, and then the name. A single string
+    gives a constant that can only be fetched.
     """
     if len(options) > 3:
         raise TypeError(f"constant takes a dtype, a shape and a name, but it got {options}.")
@@ -56,13 +58,17 @@ def constant(
         else:
             dtype = aliased("dtype", dtype, "a positional one", option)
     dtype = None if dtype is None else as_dtype(dtype)
-    array = as_array(aliased("value", value, "val", val), dtype, "A constant")
+    value, name = aliased("value", value, "val", val), options[2] if len(options) == 3 else name
+    if isinstance(value, str | bytes) and dtype is None and shape is None:
+        text = value.encode() if isinstance(value, str) else value
+        return Text(get_default_graph(), "no_op", name or "Const", params={"text": text})
+    array = as_array(value, dtype, "A constant")
     if shape is not None and not compatible(array.shape, as_shape(shape)):
         sizes = known_shape(shape, f"A constant of shape {array.shape}")
         if not 0 < array.size <= math.prod(sizes):
             raise ValueError(f"A constant of {array.size:,} elements cannot have shape {sizes}.")
         array = np.pad(array.ravel(), (0, math.prod(sizes) - array.size), "edge").reshape(sizes)
-    return convert_to_tensor(array, name=options[2] if len(options) == 3 else name)
+    return convert_to_tensor(array, name=name)
 
 
 def fill(dims: Any, value: Any, name: str | None = None) -> Tensor:

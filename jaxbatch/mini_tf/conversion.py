@@ -132,7 +132,7 @@ def as_feed(value: Any, node: Node, dtype: Any) -> Any:
         return value
     what = f"The value for {node}"
     if node.dtype is None:
-        raise TypeError(f"{node} has no value, so it cannot be fed.")
+        raise TypeError(f"{node} holds no numbers, so it cannot be fed.")
     if not isinstance(value, jax.core.Tracer):
         return as_array(value, dtype, what)
     if not is_float(dtype) and not np.can_cast(value.dtype, dtype):
@@ -152,7 +152,7 @@ def check_feed(shape: tuple[int, ...], node: Any) -> None:
 
 def _unwrapped(value: Any) -> Any:
     """Returns a constant's array, and anything else as it is."""
-    if getattr(value, "op", None) != "constant":
+    if getattr(value, "kind", None) != "constant":
         return value
     value.graph.unfeedable.add(value)
     return value.params["value"]

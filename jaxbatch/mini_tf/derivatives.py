@@ -66,12 +66,12 @@ def in_rows_of(gradient: Any, new: Tensor, old: Tensor) -> Tensor:
 def _carry_back(gradient: Any, node: Any, place: int) -> Tensor:
     """Returns what `gradient`, at `node`, adds to the gradient at its input number `place`."""
     x = node.inputs[place]
-    if x.shape and node.op == "gather" and node.params["axis"] == 0:
+    if x.shape and node.kind == "gather" and node.params["axis"] == 0:
         values = reshape(gradient, concat([[-1], shape(x)[1:]], 0))
         return _sparse(values, reshape(cast(node.inputs[1], "int32"), [-1]), x)
     if x.shape and is_sparse(gradient):
         values, rows = gradient.inputs
-        if node.op == "concat":
+        if node.kind == "concat":
             axis = node.params["axis"] % len(x.shape)
             start = sum(shape(earlier)[axis] for earlier in node.inputs[:place])
             if axis == 0:  # the rows of the other inputs fall out of range, and are dropped
@@ -80,20 +80,20 @@ def _carry_back(gradient: Any, node: Any, place: int) -> Tensor:
             return _sparse(values[(slice(None),) * axis + (columns,)], rows, x)
         if sign := _sign_of_slope(node, place):
             return _sparse(cast(values if sign > 0 else negative(values), x.dtype), rows, x)
-    params = {"op": node.op, "params": dict(node.params), "place": place}
+    params = {"op": node.kind, "params": dict(node.params), "place": place}
     return Tensor(x.graph, "vjp", "grad", [gradient, *node.inputs], params, (x.shape, x.dtype))
 
 
 def _sign_of_slope(node: Any, place: int) -> int:
     """Gives 1 or -1 if an op passes a sparse gradient on to this input with that sign, else 0."""
-    if node.op in ("add", "subtract", "mod"):
+    if node.kind in ("add", "subtract", "mod"):
         known = all(x.shape is not None and None not in x.shape for x in node.inputs)
         if not known or node.inputs[place].shape != node.shape:
             return 0
-    if node.op == "negative" or (node.op, place) == ("subtract", 1):
+    if node.kind == "negative" or (node.kind, place) == ("subtract", 1):
         return -1
-    first = place == 0 and node.op in ("subtract", "mod", "bias_add")
-    return int(first or node.op in ("identity", "cast", "add", "add_n"))
+    first = place == 0 and node.kind in ("subtract", "mod", "bias_add")
+    return int(first or node.kind in ("identity", "cast", "add", "add_n"))
 
 
 def _total(terms: Sequence[Any], x: Any) -> Tensor:

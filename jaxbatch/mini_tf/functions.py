@@ -18,7 +18,7 @@ from jaxbatch.mini_tf.conversion import as_feed, check_feed, is_float
 from jaxbatch.mini_tf.graphs import Graph, get_default_session
 from jaxbatch.mini_tf.nesting import leaves, map_leaves
 from jaxbatch.mini_tf.session import Session
-from jaxbatch.mini_tf.tensors import apply, graph_of, to_tensors
+from jaxbatch.mini_tf.tensors import Text, apply, graph_of, to_tensors
 
 
 def to_function(
@@ -44,6 +44,8 @@ def to_function(
     """
     graph = graph_of(leaves([fetches, inputs])) if session is None else session.graph
     fetches = map_leaves(graph.find, fetches)
+    for text in (node for node in leaves(fetches) if isinstance(node, Text)):
+        raise TypeError(f"A JAX function cannot return {text}. Leave it out of fetches.")
     inputs = [graph.find(node) for node in leaves(inputs)]
     if inputs:
         arguments.distinct("inputs", inputs)
@@ -84,14 +86,14 @@ def to_function(
 
 def _needs_64_bits(node: Any, start: Array | None) -> bool:
     """Whether 32 bits could change its value. Labels and `argmax` are `int64`, but fit in them."""
-    if node.dtype is None or node.op == "key" or node.dtype.itemsize < 8:
+    if node.dtype is None or node.kind == "key" or node.dtype.itemsize < 8:
         return False
-    if is_float(node.dtype) or node.op in MAY_OVERFLOW:
+    if is_float(node.dtype) or node.kind in MAY_OVERFLOW:
         return True
     narrow = np.dtype(f"{node.dtype.kind}4")
-    if node.op in ("constant", "variable"):
+    if node.kind in ("constant", "variable"):
         return checked_cast(np.asarray(node.params.get("value", start)), narrow)[1] is not None
-    source = node.inputs[0].dtype if node.op == "cast" else node.dtype
+    source = node.inputs[0].dtype if node.kind == "cast" else node.dtype
     return source != node.dtype and not np.can_cast(source, narrow)
 
 

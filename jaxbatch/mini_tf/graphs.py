@@ -62,6 +62,8 @@ class Graph:
             raise ValueError(f"The graph has no tensor named {name!r}. Check the tensor's .name.")
         return node
 
+    get_operation_by_name = get_tensor_by_name
+
     def control_dependencies(self, control_inputs: Iterable[Any] | None) -> Any:
         """Makes the ops built in a `with` block run after these. `None` lifts outer blocks."""
         if control_inputs is None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxbatch.mini_tf import nn
 from jaxbatch.mini_tf.arithmetic import matmul
+from jaxbatch.mini_tf.arrays import cast
 from jaxbatch.mini_tf.conversion import as_padding, as_pair, is_float, static_integer
 from jaxbatch.mini_tf.initial_values import zeros_initializer
 from jaxbatch.mini_tf.scopes import name_scope, variable_scope
@@ -12,7 +13,7 @@ from jaxbatch.mini_tf.tensors import Tensor, apply, convert_to_tensor
 from jaxbatch.mini_tf.unsupported import refuse_names
 from jaxbatch.mini_tf.variables import Variable, get_variable
 
-__all__ = ["Dense", "conv2d", "dense", "flatten", "max_pooling2d"]
+__all__ = ["Dense", "conv2d", "dense", "dropout", "flatten", "max_pooling2d"]
 __getattr__ = refuse_names("tf.layers")
 
 
@@ -139,6 +140,24 @@ def max_pooling2d(
     x = convert_to_tensor(inputs)
     with x.graph.as_default(), name_scope(name or "max_pooling2d"):
         return nn.max_pool(x, as_pair("pool_size", pool_size), strides, padding)
+
+
+def dropout(
+    inputs: Any,
+    rate: Any = 0.5,
+    *,
+    seed: int | None = None,
+    training: Any = False,
+    name: str | None = None,
+) -> Tensor:
+    """Applies `nn.dropout` only if `training`, which is a bool or a tensor of one."""
+    x = convert_to_tensor(inputs)
+    with x.graph.as_default(), name_scope(name or "dropout"):
+        if isinstance(training, Tensor):
+            rate = cast(convert_to_tensor(training, bool), x.dtype) * rate
+        elif not training:
+            rate = 0
+        return nn.dropout(x, rate=rate, seed=seed)
 
 
 def flatten(inputs: Any, name: str | None = None) -> Tensor:

@@ -5,7 +5,7 @@ import json
 import os
 import zipfile
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -114,6 +114,18 @@ def latest_checkpoint(checkpoint_dir: Path) -> str | None:
         raise DataError(f"{path} is damaged ({error}). Restore a checkpoint by its path.") from None
     _check_version(path, version)
     return latest
+
+
+class CheckpointState(NamedTuple):
+    """What a folder records of its checkpoints."""
+
+    model_checkpoint_path: str
+
+
+def get_checkpoint_state(checkpoint_dir: Path) -> CheckpointState | None:
+    """Like `latest_checkpoint`, with the path as `model_checkpoint_path`."""
+    path = latest_checkpoint(checkpoint_dir)
+    return None if path is None else CheckpointState(path)
 
 
 def _read(path: str, wanted: Iterable[str]) -> tuple[list[str], dict[str, np.ndarray]]:

@@ -70,10 +70,10 @@ class Session:
         if len(feeds) > 1:  # in one order, so that another order does not compile again
             feeds = {node: feeds[node] for node in sorted(feeds, key=by_serial)}
         if isinstance(fetches, Node):
-            return _to_numpy(self.compute((find(fetches),), feeds)[0])
+            return _fetched(fetches, self.compute((find(fetches),), feeds)[0])
         outputs = tuple(sorted(set(map(find, leaves(fetches))), key=by_serial))
         results = dict(zip(outputs, self.compute(outputs, feeds), strict=True))
-        return map_leaves(lambda fetch: _to_numpy(results[find(fetch)]), fetches)
+        return map_leaves(lambda fetch: _fetched(node := find(fetch), results[node]), fetches)
 
     def compute(self, outputs: tuple[Node, ...], feeds: dict[Node, Any]) -> list[Any]:
         """Like `run`, from nodes and checked feeds to device arrays."""
@@ -162,12 +162,12 @@ def _compile(
 def _raise_faults(nodes: list[Node], faults: list[jax.Array]) -> None:
     for node, fault in zip(nodes, faults, strict=True):
         if np.asarray(fault):
-            raise ValueError(f"Cannot compute {node}: {FAULTS[node.op][0]}.")
+            raise ValueError(f"Cannot compute {node}: {FAULTS[node.kind][0]}.")
 
 
-def _to_numpy(value: jax.Array | None) -> Any:
-    """A copy, which the caller may write to, or a NumPy scalar."""
+def _fetched(node: Node, value: jax.Array | None) -> Any:
+    """A copy, which the caller may write to, a NumPy scalar, or a string constant's bytes."""
     if value is None:
-        return None
+        return node.params.get("text")
     array = np.array(value)
     return array if array.ndim else array[()]

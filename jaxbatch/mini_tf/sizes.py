@@ -31,7 +31,7 @@ def as_sizes(name: str, values: Any, low: int = 0) -> Sizes:
         return tuple(as_size(name, value, low) for value in values)
     steps: list[Any] = size_steps(values)
     for step in steps:
-        if step.op in ("placeholder", "variable", "key"):
+        if step.kind in ("placeholder", "variable", "key"):
             raise TypeError(
                 f"{name} must come from integers and tf.shape, but it depends on the value of "
                 f"{step}. Use tf.shape of a tensor that has this size."
@@ -61,13 +61,13 @@ def _elements(node: Node) -> list[Any] | None:
     if node.shape is None or None in node.shape or len(node.shape) > 1:
         return None
     length: Any = node.shape[0] if node.shape else 1
-    if node.op == "constant":
+    if node.kind == "constant":
         return node.params["value"].ravel().tolist()
-    if node.op == "shape" and (shape := node.inputs[0].shape) is not None:
+    if node.kind == "shape" and (shape := node.inputs[0].shape) is not None:
         return [Size(node, axis) if n is None else n for axis, n in enumerate(shape)]
-    if node.op in ("stack", "concat", "slice"):
+    if node.kind in ("stack", "concat", "slice"):
         parts: list[Any] = [*map(_elements, node.inputs)]
-        if None not in parts and node.op != "slice":
+        if None not in parts and node.kind != "slice":
             return [n for part in parts for n in part]
         if None not in parts and len(index := node.params["index"]) == 1:
             if isinstance(index[0], int):

@@ -2,7 +2,7 @@
 
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -39,7 +39,7 @@ def apply_sized(op: str, name: str, spec: Spec, *inputs: "Tensor", **params: Any
 
 def is_sparse(x: Node) -> bool:
     """Whether this is a gradient of only some rows, whose values and numbers are its inputs."""
-    return x.op == "scatter_rows"
+    return x.kind == "scatter_rows"
 
 
 def keeping_sparse(function: Callable[["Tensor"], "Tensor"], value: Any) -> "Tensor":
@@ -48,7 +48,7 @@ def keeping_sparse(function: Callable[["Tensor"], "Tensor"], value: Any) -> "Ten
     if not is_sparse(x):
         return function(x)
     values, rows = function(x.inputs[0]), x.inputs[1]
-    return Tensor(x.graph, x.op, "rows", (values, rows), x.params, (x.shape, values.dtype))
+    return Tensor(x.graph, x.kind, "rows", (values, rows), x.params, (x.shape, values.dtype))
 
 
 class _GraphNode(Node):
@@ -72,7 +72,17 @@ class _GraphNode(Node):
         self.graph = graph
         graph.add(self)
 
-    def _run(self, feed_dict: Any, session: Any) -> Any:
+    @property
+    def op(self) -> Self:
+        """Itself, since a node stands for both a tensor and the op that makes it."""
+        return self
+
+    def run(self, feed_dict: Any = None, session: Any = None) -> None:
+        """Runs it for its effect, in `session` or else in the default session."""
+        self.eval(feed_dict, session)
+
+    def eval(self, feed_dict: Any = None, session: Any = None) -> Any:
+        """Returns its value in `session`, or else in the default session."""
         session = session or get_default_session()
         if session is None:
             raise ValueError(
@@ -85,9 +95,12 @@ class _GraphNode(Node):
 class Operation(_GraphNode):
     """A node that is run for its effect, and whose fetch gives `None`."""
 
-    def run(self, feed_dict: Any = None, session: Any = None) -> None:
-        """Runs it in `session`, or else in the default session."""
-        self._run(feed_dict, session)
+
+class Text(_GraphNode):
+    """A string constant. JAX has no strings, so no op takes it, and a fetch gives its bytes."""
+
+    def __repr__(self) -> str:
+        return f'Tensor("{self.name}", shape=(), dtype=string)'
 
 
 def _operator(op: str, name: str, reflected: bool = False, dtype: Any = None) -> Callable[..., Any]:
@@ -104,10 +117,6 @@ class Tensor(_GraphNode):
 
     `==` tells whether two tensors are the same one, so that they can be the keys of a feed.
     """
-
-    def eval(self, feed_dict: Any = None, session: Any = None) -> Any:
-        """Returns its value in `session`, or else in the default session."""
-        return self._run(feed_dict, session)
 
     def get_shape(self) -> Any:
         """Returns `shape`."""
@@ -190,6 +199,8 @@ def convert_to_tensor(value: Any, dtype: Any = None, name: str | None = None) ->
     """Returns a tensor as it is, stacks a list that holds tensors, and makes others constants."""
     dtype = None if dtype is None else as_dtype(dtype)
     if isinstance(value, Node):
+        if isinstance(value, Text):
+            raise TypeError(f"{value} can only be fetched, since no op takes strings.")
         if not isinstance(value, Tensor):
             raise TypeError(f"{value} has no value. Run it, or pass it to tf.group.")
         if dtype is not None and value.dtype != dtype:

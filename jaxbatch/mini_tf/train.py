@@ -7,11 +7,11 @@ from jaxbatch.mini_tf.optimizers import (
     MomentumOptimizer,
     RMSPropOptimizer,
 )
-from jaxbatch.mini_tf.saving import Saver, latest_checkpoint
+from jaxbatch.mini_tf.saving import Saver, get_checkpoint_state, latest_checkpoint
 from jaxbatch.mini_tf.unsupported import refuse_names
 
 __all__ = [
     "AdagradOptimizer", "AdamOptimizer", "GradientDescentOptimizer", "MomentumOptimizer",
-    "RMSPropOptimizer", "Saver", "latest_checkpoint",
+    "RMSPropOptimizer", "Saver", "get_checkpoint_state", "latest_checkpoint",
 ]  # fmt: skip
 __getattr__ = refuse_names("tf.train")

@@ -140,7 +140,8 @@ def _initial_value(initializer: Any, shape: Any, dtype: Any) -> Any:
 
 def global_variables(scope: str | None = None) -> list[Variable]:
     """Lists the default graph's variables, or those whose names start with the pattern `scope`."""
-    return [v for v in get_default_graph().variables if re.match(scope or "", v.name)]
+    # The pattern was written for TensorFlow's names, where ":0" tells "w" from "w_1".
+    return [v for v in get_default_graph().variables if re.match(scope or "", f"{v.name}:0")]
 
 
 def trainable_variables(scope: str | None = None) -> list[Variable]:
@@ -156,3 +157,6 @@ def variables_initializer(var_list: Iterable[Variable], name: str = "init") -> O
 def global_variables_initializer() -> Operation:
     """Returns the operation that initialises every variable made so far."""
     return variables_initializer(global_variables())
+
+
+initialize_all_variables = global_variables_initializer  # its older name

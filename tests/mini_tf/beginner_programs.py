@@ -63,16 +63,43 @@ def save_and_restore(tf):
     saver = tf.train.Saver()
     with tempfile.TemporaryDirectory() as folder:
         seen = [tf.train.latest_checkpoint(folder) is None]
+        seen.append(tf.train.get_checkpoint_state(folder) is None)
         with tf.Session() as session:
             session.run(tf.global_variables_initializer())
             for _ in range(3):
                 session.run(step)
                 path = saver.save(session, f"{folder}/new/model.ckpt", global_step=count)
         seen.append(path == f"{folder}/new/model.ckpt-3")
+        seen.append(path == tf.train.get_checkpoint_state(f"{folder}/new").model_checkpoint_path)
         with tf.Session() as session:
             saver.restore(session, tf.train.latest_checkpoint(f"{folder}/new"))
             session.run(step)
             return [*map(float, seen), *session.run([count, loss])]
 
 
-CURVES = [conv_net, autoencoder, k_means, save_and_restore]
+def layers_dropout(tf):
+    """The least and the greatest value, which do not depend on the random numbers."""
+    x, training = tf.ones([1000]), tf.placeholder(tf.bool)
+    dropped = [tf.layers.dropout(x, 0.75, training=flag) for flag in (training, True, False)]
+    with tf.Session() as session:
+        runs = [session.run(dropped, {training: flag}) for flag in (True, False)]
+        return [extreme(values) for run in runs for values in run for extreme in (min, max)]
+
+
+def by_name(tf):
+    """Programs that find their tensors by name, as text."""
+    x = tf.placeholder(tf.float32, name="x")
+    w, other = tf.Variable(2.0, name="w"), tf.Variable(5.0, name="w")
+    tf.multiply(x, w, name="y")
+    update, greeting = tf.assign(w, other, name="update"), tf.constant("Grüße")
+    graph = tf.get_default_graph()
+    with tf.Session() as session:
+        tf.initialize_all_variables().run()
+        seen = [session.run("y:0", {"x:0": 3}), graph.get_tensor_by_name("y:0").eval({x.name: 4})]
+        seen += [update.op.run(), w.eval(), graph.get_operation_by_name("update").name]
+        seen += [[v.op.name for v in tf.trainable_variables(scope)] for scope in ("w", "w:0")]
+        seen += [session.run(greeting), greeting.eval(), *session.run([greeting, w])]
+    return [*map(str, seen)]
+
+
+CURVES = [conv_net, autoencoder, k_means, save_and_restore, layers_dropout]

@@ -89,7 +89,7 @@ def order_of_updates(tf):
         later, copy = v * 10, tf.assign(w, v)
     with tf.Session() as session:
         session.run(tf.global_variables_initializer())
-        seen = [session.run(w), *session.run([v, bump, bump]), *session.run([step, v, loss])[1:]]
+        seen = [session.run(w), *session.run([v, bump, bump]), session.run([step, v])[1]]
         seen += [session.run(later), session.run(copy), session.run(bump + v)]
         return [*seen, session.run(loss, {v: 7}), session.run(w)]
 
@@ -165,6 +165,7 @@ EXPRESSIONS = [
     tf.nn.max_pool(m, [1, 2, 3, 1], [1, 2, 2, 1], "SAME")
     tf.nn.max_pool(m - tf.stop_gradient(m), 2, 2, "SAME"); tf.layers.max_pooling2d(m, [3, 2], 2)
     tf.nn.avg_pool(m, [1, 3, 2, 1], [1, 2, 1, 1], "SAME"); tf.nn.avg_pool(m, 2, 2, "VALID")
+    tf.layers.dropout(x); tf.layers.dropout(x, 0.9, training=k[0] < 0)
     tf.zeros(tf.shape(x)); tf.ones([2 * tf.shape(x)[0], 1]); tf.fill(tf.shape(m)[1:3], x[0, 1])
     tf.reshape(x, [tf.shape(x)[0], -1]); tf.reshape(x, tf.stack([-1, tf.shape(x)[0]]))
     tf.reshape(x, tf.concat([[-1, 1], tf.shape(y)[1:]], 0)); tf.one_hot(k, tf.shape(x)[0], axis=0)

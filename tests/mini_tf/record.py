@@ -23,6 +23,7 @@ def main():
     for program in [
         *programs.CURVES,
         *beginner_programs.CURVES,
+        beginner_programs.by_name,
         programs.wide_values,
         programs.default_starts,
         programs.default_names,

@@ -179,6 +179,11 @@ def foreign():
         (lambda x: tf.nn.dropout(x, 0.5, rate=0.5), ValueError, "not both"),
         (lambda x: tf.where(x > 0), TypeError, "docs/mini_tf.md"),
         (lambda x: tf.cast(x, "string"), TypeError, "'string'.*docs/mini_tf.md"),
+        (lambda x: x * tf.constant("a"), TypeError, r"dtype=string\) can only be fetched"),
+        (lambda x: tf.to_function(tf.constant("a"), [x]), TypeError, "cannot return.*string"),
+        (lambda x: tf.constant("1", tf.int32), TypeError, "must be real numbers"),
+        (lambda x: tf.contrib.rnn, AttributeError, "tf.contrib.rnn.*docs/mini_tf.md"),
+        (lambda x: tf.layers.dropout(x, training=x), TypeError, '"x".*where bool is needed'),
         (lambda x: tf.constant(2**40, tf.int32), ValueError, "1099511627776, which int32"),
         (lambda x: tf.constant(1e300), ValueError, "float32 cannot"),
         (lambda x: tf.constant(1) * 0.5, ValueError, "0.5, which int32 cannot"),
@@ -197,6 +202,7 @@ def test_mistakes_say_what_is_wrong(mistake, error, message):
 
 
 MODULES = {"": tf, "nn.": tf.nn, "layers.": tf.layers, "losses.": tf.losses, "train.": tf.train}
+MODULES["contrib.layers."] = tf.contrib.layers
 
 
 @pytest.mark.parametrize("prefix", MODULES)
@@ -210,4 +216,4 @@ def test_the_table_in_the_manual_lists_exactly_what_is_supported():
     table = page.split("## What is supported")[1].split("\n#")[0]
     listed = set(re.findall(r"`([\w.]+)`", "".join(re.findall(r"^\|.*", table, re.MULTILINE))))
     names = {prefix + name for prefix, module in MODULES.items() for name in module.__all__}
-    assert listed == names - {"nn", "layers", "losses", "train"}
+    assert listed == names - {"contrib", "nn", "layers", "losses", "train"}

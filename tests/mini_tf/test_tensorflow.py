@@ -36,6 +36,17 @@ def test_default_names_are_tensorflows():
     assert programs.default_names(tf) == RECORDED["default_names"]
 
 
+def test_names_and_strings_give_tensorflows_results():
+    assert beginner_programs.by_name(tf) == RECORDED["by_name"]
+
+
+def test_xavier_starts_in_the_range_of_tensorflows_dense_kernel(session):
+    """The TensorFlow that was recorded has no `contrib`, but its default is the same formula."""
+    start = tf.contrib.layers.xavier_initializer(seed=0)
+    values = tf.get_variable("w", [50, 100], initializer=start).initial_value.eval()
+    np.testing.assert_allclose([values.min(), values.max()], RECORDED["default_starts"][0], 0.01)
+
+
 @pytest.fixture(scope="module")
 def results():
     with tf.Graph().as_default():
