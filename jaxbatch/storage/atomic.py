@@ -4,11 +4,14 @@ import contextlib
 import errno
 import os
 import stat
+import time
 from collections.abc import Iterator
 
 from jaxbatch.storage.listing import StrPath
 
 _NAME_BYTES = 200  # leaves room for the rest within the usual limit of 255
+_ON_WINDOWS = os.name == "nt"
+_BUSY_SECONDS, _RETRY_SECONDS = 2.0, 0.05
 
 
 @contextlib.contextmanager
@@ -37,13 +40,30 @@ def replacing(path: StrPath) -> Iterator[str]:
         _sync(temporary, os.O_RDWR)
         if mode is not None:
             os.chmod(temporary, mode)
-        os.replace(temporary, target)
+        _replace(temporary, target)
     except BaseException:
         with contextlib.suppress(OSError):
+            if _ON_WINDOWS:  # which removes no read-only file
+                os.chmod(temporary, 0o600)
             os.unlink(temporary)
         raise
     with contextlib.suppress(OSError):  # not every system can sync a folder
         _sync(folder, os.O_RDONLY)
+
+
+def _replace(temporary: str, target: str) -> None:
+    """Windows refuses while either file is open, as it briefly is in a virus scanner or a peer."""
+    end = time.monotonic() + _BUSY_SECONDS
+    while True:
+        try:
+            return os.replace(temporary, target)
+        except PermissionError as error:
+            if not _ON_WINDOWS:
+                raise
+            if time.monotonic() >= end:
+                remedy = "The file is open or read-only. Close what uses it, or make it writable"
+                raise PermissionError(error.errno, remedy, target) from error
+        time.sleep(_RETRY_SECONDS)
 
 
 def _mode(target: str) -> int | None:

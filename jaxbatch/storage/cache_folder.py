@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 
 from jaxbatch.errors import warn
-from jaxbatch.storage.local import READ_FLAGS, read_at
+from jaxbatch.storage.local import LARGEST_READ, READ_FLAGS, read_at
 from jaxbatch.storage.urls import is_url, shown
 
 Key = tuple[str | int, ...]
@@ -207,6 +207,9 @@ def _write_pages(file: Any, data: memoryview, ending: bytes, seed: int) -> None:
 
 def _read_part(descriptor: int, seed: int, offset: int, room: memoryview) -> None:
     """Fills `room` from `offset` in an entry, or raises `ValueError`."""
+    while len(room) > LARGEST_READ:
+        _read_part(descriptor, seed, offset, room[:LARGEST_READ])
+        offset, room = offset + LARGEST_READ, room[LARGEST_READ:]
     first, skip = divmod(offset, _DATA)
     size, place = len(room), 0
     pages = memoryview(bytearray((skip + size + _DATA - 1) // _DATA * _PAGE))

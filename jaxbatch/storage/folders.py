@@ -22,8 +22,11 @@ def split_pattern(path: str) -> tuple[str, str]:
     first = 3 if is_url(path) else 0  # a host's address may have brackets
     wild = (at for at in range(first, len(parts)) if re.search(r"[*?\[{]", parts[at]))
     count = next(wild, len(parts))
-    folder = "/".join(parts[:count])
-    return folder if is_url(path) else os.path.abspath(folder), "/".join(parts[count:])
+    folder, rest = "/".join(parts[:count]), "/".join(parts[count:])
+    if is_url(path):
+        return folder, rest
+    # Without its slash, the top of a disk ("" or "D:") would mean the working folder.
+    return os.path.abspath(f"{folder}/" if count else os.curdir), rest
 
 
 def subfolders(folder: str, options: StorageOptions) -> dict[str, str]:

@@ -121,7 +121,9 @@ def _text(path: StrPath) -> str:
     # A `UPath` holds a URL, and gives it only to `str`.
     text = str(path) if is_url(str(path)) else os.fsdecode(path)
     if text.startswith("file://"):
-        return text.removeprefix("file://")
+        text = text.removeprefix("file://")
+        has_drive = os.path.splitdrive(text[1:])[0].endswith(":")  # as in file:///C:/data
+        return text[1:] if has_drive else text
     return text if os.path.lexists(text) else os.path.expanduser(text)
 
 

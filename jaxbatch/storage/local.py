@@ -17,7 +17,7 @@ Span = tuple[int, int, int]  # an offset in a file, and a start and a stop in a 
 
 READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _NO_WAIT = getattr(os, "RWF_NOWAIT", 0)  # only Linux has it
-_LARGEST_READ = 2**30  # macOS refuses 2 GiB or more
+LARGEST_READ = 2**30  # macOS refuses 2 GiB or more
 _SLOW_SECONDS = 2e-4  # a byte that takes longer did not come from memory
 
 
@@ -51,7 +51,7 @@ def fill(descriptor: int, buffer: memoryview, spans: Sequence[Span]) -> bool:
     """Fills each span of `buffer` with the open file's bytes. Returns whether it has them all."""
     for offset, place, stop in spans:
         while place < stop:
-            count = read_at(descriptor, (buffer[place : min(stop, place + _LARGEST_READ)],), offset)
+            count = read_at(descriptor, (buffer[place : min(stop, place + LARGEST_READ)],), offset)
             if not count:
                 return False
             offset, place = offset + count, place + count

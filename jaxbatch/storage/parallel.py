@@ -1,10 +1,11 @@
 """Waits for many remote calls at once."""
 
+import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from jaxbatch.cancellation import Cancelled, check_cancelled
 
@@ -54,6 +55,17 @@ def check_wanted() -> None:
     check_cancelled()
     if hasattr(_thread, "given_up") and _thread.given_up.is_set():
         raise Cancelled
+
+
+@contextlib.contextmanager
+def holding(lock: Any) -> Iterator[None]:
+    """Like `with lock`, but the wait ends on cancellation, and on Ctrl-C even on Windows."""
+    while not lock.acquire(timeout=POLL_SECONDS):
+        check_wanted()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def pause(seconds: float) -> None:

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from jaxbatch.errors import DataError, SourceError
 from jaxbatch.extras import extra
 from jaxbatch.storage import hub, web
-from jaxbatch.storage.parallel import check_wanted, pause
+from jaxbatch.storage.parallel import check_wanted, holding, pause
 from jaxbatch.storage.stamps import Stamp, changed
 from jaxbatch.storage.urls import is_http, shown
 
@@ -73,7 +73,7 @@ class Store:
         """Returns what `request` does with the fsspec file system. `name` is for messages."""
         system = self._connect()[1]
         safe = system.async_impl or self._scheme in _THREAD_SAFE
-        with contextlib.nullcontext() if safe else _turn:
+        with contextlib.nullcontext() if safe else holding(_turn):
             return _retrying(name, lambda: request(system))
 
     def info(self, location: str, name: str) -> dict[str, Any]:

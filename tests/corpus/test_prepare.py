@@ -2,6 +2,8 @@ import contextlib
 import importlib
 import json
 import os
+import threading
+import time
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -138,6 +140,23 @@ def test_windows_gets_no_more_processes_than_it_can_wait_for(monkeypatch):
     monkeypatch.setattr(workers, "ProcessPoolExecutor", lambda n, *_: contextlib.nullcontext(n))
     with workers.pool(None, 128) as count:
         assert count == 61
+
+
+def test_no_wait_for_a_task_is_one_that_ignores_ctrl_c_on_windows(monkeypatch):
+    timeouts = []
+
+    def wait(self, timeout=None, real=threading.Condition.wait):
+        if threading.current_thread() is caller:
+            timeouts.append(timeout)
+        return real(self, timeout)
+
+    caller = threading.current_thread()
+    with ThreadPoolExecutor(1) as executor:
+        executor.submit(int).result()  # starting the thread is a wait too
+        monkeypatch.setattr(threading.Condition, "wait", wait)
+        assert list(in_order(time.sleep, [0.2], executor, 2)) == [None]
+    assert timeouts
+    assert all(timeout is not None and timeout < 1 for timeout in timeouts)
 
 
 def test_any_change_makes_the_shards_again(tmp_path, prepare, tokenizer):

@@ -1,8 +1,10 @@
+import errno
 import os
 from pathlib import Path
 
 import pytest
 
+from jaxbatch.storage import atomic
 from jaxbatch.storage.atomic import replacing
 
 
@@ -53,3 +55,40 @@ def test_errors_name_the_path_that_was_given(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(OSError, match="Not a regular file"):
         write(tmp_path / "pipe", b"")
+
+
+@pytest.fixture
+def refusals(monkeypatch):
+    """Acts as Windows, which removes no read-only file, and refuses a replace for each item."""
+    left = []
+
+    def replace(*paths, real=os.replace):
+        if left:
+            raise PermissionError(errno.EACCES, left.pop())
+        real(*paths)
+
+    def unlink(path, real=os.unlink):
+        if not os.stat(path).st_mode & 0o200:
+            raise PermissionError(errno.EACCES, "Access is denied")
+        real(path)
+
+    monkeypatch.setattr(atomic, "_ON_WINDOWS", True)
+    monkeypatch.setattr(os, "replace", replace)
+    monkeypatch.setattr(os, "unlink", unlink)
+    return left
+
+
+def test_windows_waits_for_a_reader_to_close_the_file(tmp_path, refusals):
+    refusals += ["Access is denied"] * 2
+    write(tmp_path / "a", b"new")
+    assert (tmp_path / "a").read_bytes() == b"new"
+
+
+def test_a_file_that_windows_never_gives_up_stays_as_it_was(tmp_path, refusals, monkeypatch):
+    write(tmp_path / "a", b"old")
+    (tmp_path / "a").chmod(0o444)
+    refusals += ["Access is denied"] * 100
+    monkeypatch.setattr(atomic, "_BUSY_SECONDS", 0.1)
+    with pytest.raises(PermissionError, match=r"open or read-only\. Close.*/a'"):
+        write(tmp_path / "a", b"new")
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"a": b"old"}

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from jaxbatch.storage import cache as cache_module
+from jaxbatch.storage import cache_folder
 from jaxbatch.storage.cache import Cache
 from tests.helpers import DATA, python_command
 
@@ -122,6 +123,20 @@ def test_values_come_back_from_the_folder(tmp_path, value):
     assert type(found) is type(value)
     assert found == value if isinstance(value, bytes) else np.array_equal(found, value)
     assert getattr(found, "dtype", None) == getattr(value, "dtype", None)
+
+
+def test_a_part_that_is_too_large_for_one_read_comes_from_the_folder(tmp_path, monkeypatch):
+    def as_on_macos(descriptor, buffers, offset, real=cache_folder.read_at):
+        if len(buffers[0]) >= 20_000:  # in place of 2 GiB
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return real(descriptor, buffers, offset)
+
+    monkeypatch.setattr(cache_folder, "LARGEST_READ", 10_000)
+    monkeypatch.setattr(cache_folder, "read_at", as_on_macos)
+    data, out = BLOCKS.tobytes(), bytearray(45_000)
+    Cache(0, tmp_path).put(("a",), data, costly=True)
+    assert Cache(0, tmp_path).copy_parts(("a",), [(7, memoryview(out))])
+    assert out == data[7:45_007]
 
 
 def test_an_entry_of_version_1_is_read(tmp_path):

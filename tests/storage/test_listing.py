@@ -1,10 +1,12 @@
+import ntpath
 import os
 import unicodedata
 
 import pytest
 
 import jaxbatch as jb
-from jaxbatch.storage.listing import find_file, find_files, list_files
+from jaxbatch.storage.folders import split_pattern
+from jaxbatch.storage.listing import find_file, find_files, list_files, spelled_out
 from tests.helpers import write_files
 
 
@@ -138,3 +140,18 @@ def test_roots_on_two_drives_are_named_in_full(tmp_path, monkeypatch):
     write_files(tmp_path, {"c/a": b"x", "d/a": b"x"})
     monkeypatch.setattr(os.path, "commonpath", as_on_windows)
     assert names([tmp_path / "d", tmp_path / "c"]) == [f"{tmp_path}/c/a", f"{tmp_path}/d/a"]
+
+
+def test_a_file_url_may_name_a_drive(monkeypatch):
+    monkeypatch.setattr(os.path, "splitdrive", ntpath.splitdrive)
+    urls = ["file:///C:/data", "file:////server/share/data", "file:///data"]
+    assert spelled_out(urls) == ["C:/data", "//server/share/data", "/data"]
+
+
+def test_a_pattern_may_start_at_the_top_of_a_disk(monkeypatch):
+    assert split_pattern("/*/*.jpg") == ("/", "*/*.jpg")
+    assert split_pattern("*/*.jpg") == (os.getcwd(), "*/*.jpg")
+    with monkeypatch.context() as patch:
+        patch.setattr(os.path, "abspath", ntpath.normpath)
+        found = split_pattern("D:/*/*.jpg")
+    assert found == ("D:\\", "*/*.jpg")

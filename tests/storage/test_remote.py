@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
+from jaxbatch.cancellation import CancellableThread, Cancelled
 from jaxbatch.errors import SourceError
-from jaxbatch.storage import remote_listing
+from jaxbatch.storage import remote, remote_listing
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.listing import find_file, find_files
 from jaxbatch.storage.urls import shown
@@ -127,6 +128,25 @@ def test_a_later_run_never_gets_an_old_object_from_the_folder(web, url, versions
     assert find_file(url).read(cache=Cache()) == DATA
     write_files(web.folder, {"a.x": DATA[::-1]})
     assert find_file(url).read(cache=Cache()) == DATA[::-1]
+
+
+def test_the_wait_for_a_store_with_one_connection_can_be_ended(tmp_path):
+    store, seen = remote.Store(f"local://{tmp_path}", None), []
+
+    def second():
+        try:
+            store.call("b", lambda system: seen.append("ran"))
+        except Cancelled:
+            seen.append("cancelled")
+
+    def first(system):
+        thread = CancellableThread(target=second)
+        thread.cancelled = True
+        thread.start()
+        thread.join(5)
+        return [*seen]
+
+    assert store.call("a", first) == ["cancelled"]
 
 
 def test_an_empty_object(web):

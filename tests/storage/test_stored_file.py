@@ -1,6 +1,7 @@
 import errno
 import os
 import pickle
+import runpy
 import zipfile
 
 import h5py
@@ -100,6 +101,16 @@ def test_no_call_asks_for_more_than_macos_allows(on_disk, monkeypatch):
     monkeypatch.setattr(local, "read_at", recording)
     on_disk.read_into(np.empty(2**31 + 5, np.uint8).data, [(0, 0, 2**31 + 5)])
     assert max(asked) < 2**31 < sum(asked)
+
+
+def test_files_are_read_without_the_calls_that_windows_lacks(on_disk, monkeypatch):
+    for name in ("pread", "preadv", "posix_fadvise", "RWF_NOWAIT"):
+        monkeypatch.delattr(os, name, raising=False)
+    read, out = runpy.run_path(local.__file__)["read"], bytearray(8)
+    read(on_disk.path, on_disk.stamp, memoryview(out), [(9000, 0, 5), (3, 5, 8)], wait=False)
+    assert out == DATA[9000:9005] + DATA[3:6]
+    with pytest.raises(jb.DataError, match="ends at byte 700,001"):
+        read(on_disk.path, on_disk.stamp, memoryview(out), [(700_000, 0, 8)], wait=False)
 
 
 @pytest.mark.skipif(not hasattr(os, "RWF_NOWAIT"), reason="needs Linux")
