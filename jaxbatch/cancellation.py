@@ -1,6 +1,13 @@
-"""Lets a long read end early once nobody is waiting for it."""
+"""Lets a long read end early once nobody is waiting for it, and Ctrl-C end a wait."""
 
+import contextlib
 import threading
+from concurrent.futures import Future
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.1
 
 
 class Cancelled(BaseException):
@@ -18,3 +25,11 @@ def check_cancelled() -> None:
     thread = threading.current_thread()
     if isinstance(thread, CancellableThread) and thread.cancelled:
         raise Cancelled
+
+
+def result_of(future: Future[T]) -> T:
+    """Like `future.result()`, which on Windows would ignore Ctrl-C."""
+    while not future.done():
+        with contextlib.suppress(TimeoutError):
+            future.exception(_POLL_SECONDS)
+    return future.result()

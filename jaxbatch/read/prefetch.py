@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from jaxbatch import arguments
+from jaxbatch.cancellation import result_of
 from jaxbatch.errors import warn
 from jaxbatch.plan.shapes import BatchShape
 from jaxbatch.plan.slots import Steps
@@ -80,7 +81,7 @@ class Prefetcher:
                         continue
                     submit(parts)
                     top_up()
-                results = [future.result() for future in pending[0]]
+                results = [result_of(future) for future in pending[0]]
                 read = self._timed(results[0] if len(results) == 1 else merged(results))
                 del results, pending[0]
                 if read.error is None:
@@ -115,7 +116,7 @@ class Prefetcher:
                 if threads is not None:
                     most = min(4 * len(task.shapes), _MAX_TASK_STEPS)
                     following = following or threads.submit(lambda: next(plans, None))
-            plan = next(plans, None) if following is None else following.result()
+            plan = next(plans, None) if following is None else result_of(following)
 
     def _steps_in_task(self, plan: Steps, at: int, most: int) -> int:
         # The last steps are spread over all workers too.
