@@ -25,7 +25,8 @@ class Probe(NamedTuple):
     Attributes:
         shapes: The shape of a row in each numeric field, with `None` for a time axis.
         dtypes: A type that holds each of those fields.
-        host_fields: The names of the other fields.
+        host_fields: The names of the other fields, but not of those that held only `None`, since
+            other rows may have numbers there.
         rows: The rows that are so, each as a read of one row.
     """
 
@@ -37,7 +38,7 @@ class Probe(NamedTuple):
 
 def probe(source: BaseSource) -> Probe:
     """Reads a few rows."""
-    rows = _read_some(source)
+    rows = _without_gaps(_read_some(source))
     shapes = [
         tuple(sorted((name, a.shape[1:]) for name, a in row.items() if is_numeric(a.dtype)))
         for row in rows
@@ -55,7 +56,9 @@ def probe(source: BaseSource) -> Probe:
         name: np.result_type(*(row[name].dtype for row in rows), least.get(name, bool))
         for name, _ in usual.winner
     }
-    return Probe(dict(usual.winner), dtypes, sorted(rows[0].keys() - dtypes.keys()), rows)
+    others = sorted(rows[0].keys() - dtypes.keys())
+    shown = [n for n in others if any(n in row and row[n][0] is not None for row in rows)]
+    return Probe(dict(usual.winner), dtypes, shown if dtypes else others, rows)
 
 
 def probe_rows(count: int) -> list[int]:
@@ -78,6 +81,25 @@ def first_results(attempt: Callable[[Any], T], rows: Iterable[Any]) -> list[T]:
         errors[0].add_note(f"None of the {len(errors)} rows tried could be used.")
         raise errors[0]
     return results
+
+
+def _without_gaps(rows: list[Fields]) -> list[Fields]:
+    """Leaves out rows with `None` in place of numbers, which would vote for a host field."""
+    numeric = {name for row in rows for name, a in row.items() if is_numeric(a.dtype)}
+    for name in sorted(numeric):
+        rows = [row for row in rows if not _has_none(row.get(name))]
+        if not rows:
+            raise DataError(
+                f"Field {name!r} holds None in a row, but numbers in other rows. Give it numbers "
+                "in all rows, or leave the field out."
+            )
+    return rows
+
+
+def _has_none(values: Any) -> bool:
+    if not isinstance(values, np.ndarray) or values.dtype != object:
+        return False
+    return any(item is None for item in np.asarray(values[0], object).flat)
 
 
 def _read_some(source: BaseSource) -> list[Fields]:

@@ -139,6 +139,20 @@ def test_text_paths_and_none_are_host_fields():
     assert loader.source[3] == records[3]
 
 
+@pytest.mark.parametrize("filled", [[9], [0, 9, 10], [1, 2]])
+def test_numbers_among_many_nones_are_not_left_out(filled):
+    records = [{"x": i, "y": 0.5 if i in filled else None} for i in range(40)]
+    with pytest.raises(jb.DataError, match="'y'"):
+        list(jb.Loader(jb.Records(records), 8))
+    assert len(rows_of(jb.Loader(jb.Records(records, fields=["x"]), 8))) == 40
+
+
+def test_fields_that_are_never_filled_together_are_refused():
+    records = [{"a": 1, "b": None}, {"a": None, "b": 1}]
+    with pytest.raises(jb.DataError, match="'b' holds None in a row, but numbers"):
+        jb.Loader(jb.Records(records), 2)
+
+
 def test_a_record_that_is_none_is_named():
     with pytest.raises(jb.DataError, match="Record 7 is None"):
         list(jb.Loader(jb.Records([None if i == 7 else (i, i) for i in range(20)]), 4))
