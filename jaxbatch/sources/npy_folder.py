@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -52,6 +52,7 @@ class NpyFolder(BaseSource):
         names: The files to use, in this order: a list, or a text file with a name on each line.
         shape: What every file must have, with `None` for time. It defaults to what most have.
         tolerance: By how many frames labels and features may differ. Both are cut to the shorter.
+        skip_lines: The lines above the labels in each file, such as a header.
         encoding: That of the text files without a byte-order mark, by default UTF-8.
         cache_bytes: Rows are kept from their first read on, until they fill this many bytes.
         cache_dir, storage_options: Where remote files are kept, and fsspec's options.
@@ -82,6 +83,7 @@ class NpyFolder(BaseSource):
         names: StrPath | Iterable[str] | None = None,
         shape: Sequence[int | None] | None = None,
         tolerance: int = 8,
+        skip_lines: int | None = None,
         encoding: str | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
         cache_dir: CacheDir = None,
@@ -90,6 +92,7 @@ class NpyFolder(BaseSource):
         self._axis = arguments.integer("axis", axis, -64, 63)
         self._stride = arguments.integer("stride", stride, 1)
         self._tolerance = arguments.integer("tolerance", tolerance, 0)
+        self._skip = 0 if skip_lines is None else arguments.integer("skip_lines", skip_lines, 0)
         self._encoding = checked_encoding(encoding)
         self._cache = Cache(cache_bytes, cache_dir)
         if mapping is not None and labels is None:
@@ -112,7 +115,9 @@ class NpyFolder(BaseSource):
         self.fill = {} if labels is None else {"labels": _NO_LABEL}
         self.faults: dict[int, str] = {}
         self._ids_digest = digest(sorted((self._ids or {}).items()))
-        self._scan(shape)
+        uneven = self._scan(shape)
+        if skip_lines is None:
+            frame_labels.check_no_header(uneven, encoding)
         self._steps = int(self.lengths.sum(dtype=np.int64))
         self._layouts = [FieldLayout(self._shape, self._dtype, 0)]
         if labels is not None:
@@ -147,7 +152,13 @@ class NpyFolder(BaseSource):
 
     def fingerprint(self) -> str:
         """Depends on the names, the shape, the stride, the mapping and any class folders."""
-        parts = [self.names, self._shape, self._stride, sorted((self._ids or {}).items())]
+        parts: list[object] = [
+            self.names,
+            self._shape,
+            self._stride,
+            sorted((self._ids or {}).items()),
+        ]
+        parts += [self._skip] if self._skip else []
         return digest(parts if self._label is None else [*parts, self.classes])
 
     def describe(self) -> Description:
@@ -177,8 +188,8 @@ class NpyFolder(BaseSource):
         self.faults = dict(sorted(self.faults.items()))
         return dict(sorted(results.items()))
 
-    def _scan(self, shape: Sequence[int | None] | None) -> None:
-        """Finds every length and every fault that shows in a header or in a label file."""
+    def _scan(self, shape: Sequence[int | None] | None) -> list[frame_labels.Surplus]:
+        """Finds every length and fault that a header or label file shows. Returns uneven files."""
         names, files, axis = self.names, self._files, self._axis
         headers = self._unless_bad(
             lambda row: npy_sequences.header_of(files.file(names[row])),
@@ -189,9 +200,16 @@ class NpyFolder(BaseSource):
             raise DataError(f"None of the {len(self):,} files can be used. {self.faults[0]}")
         shapes = {files.path(names[row]): header.shape for row, header in headers.items()}
         self._shape = usual_shape(shapes, axis) if shape is None else given_shape(shape, axis)
-        frames = self._unless_bad(
-            lambda row: self._frames(row, headers[row].shape)[0], list(headers), "Checking files"
-        )
+        uneven = {}
+
+        def check(row: int) -> int:
+            count, labels = self._frames(row, headers[row].shape)
+            if labels is not None and (extra := len(labels) - headers[row].shape[axis]):
+                file = cast(NamedFiles, self._label_files).file(names[row])
+                uneven[row] = frame_labels.Surplus(file, extra, len(set(labels[:2])) > 1)
+            return count
+
+        frames = self._unless_bad(check, list(headers), "Checking files")
         lengths = np.zeros(len(self), np.int64)
         lengths[list(frames)] = [-(-count // self._stride) for count in frames.values()]
         # A bad file keeps the place that it would have had, unless that would widen the batches.
@@ -204,9 +222,10 @@ class NpyFolder(BaseSource):
         self.lengths = as_lengths(lengths, len(self))
         dtypes = {headers[row].dtype for row in frames}
         self._dtype = np.result_type(*dtypes or [np.float32]).newbyteorder("=")
+        return [uneven[row] for row in sorted(uneven)]
 
     def _frames(self, row: int, shape: tuple[int, ...]) -> tuple[int, np.ndarray | None]:
-        """Returns how many of a file's frames count, and their labels."""
+        """Returns how many of a file's frames count, and all its labels."""
         name = self.names[row]
         if without_time(shape, self._axis) != self._shape:
             raise DataError(
@@ -219,10 +238,19 @@ class NpyFolder(BaseSource):
         file, most = self._label_files.file(name), frames + self._tolerance
 
         def read() -> np.ndarray:
-            return frame_labels.read_labels(file, self._ids, frames, self._encoding, most)
+            return frame_labels.read_labels(
+                file, self._ids, frames, self._encoding, most, self._skip
+            )
 
         if file.is_remote:
-            key = ("frame labels 1", file.key, self._ids_digest, str(self._encoding), frames)
+            key = (
+                "frame labels 1",
+                file.key,
+                self._ids_digest,
+                str(self._encoding),
+                frames,
+                self._skip,
+            )
             labels = self._cache.get(key, read, costly=True, single=True)
         else:
             labels = read()
@@ -232,7 +260,7 @@ class NpyFolder(BaseSource):
                 f"{frames:,} frames along axis {self._axis}. Fix the files, or raise "
                 f"tolerance={self._tolerance}."
             )
-        return min(frames, len(labels)), labels[:frames]
+        return min(frames, len(labels)), labels
 
     def _load(self, row: int, cache: RowCache) -> Sequence[np.ndarray]:
         if row in self.faults:
@@ -241,6 +269,6 @@ class NpyFolder(BaseSource):
         frames, labels = self._frames(row, whole.shape)
         kept = (slice(None),) * (self._axis % whole.ndim) + (slice(0, frames, self._stride),)
         arrays = [np.ascontiguousarray(whole[kept], self._dtype)]
-        arrays += [] if labels is None else [labels[:: self._stride]]
+        arrays += [] if labels is None else [labels[: frames : self._stride]]
         cache.add(row, arrays)
         return arrays

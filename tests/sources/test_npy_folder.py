@@ -213,6 +213,34 @@ def test_labels_that_are_numbers_need_no_mapping(tmp_path):
     assert read_all(jb.NpyFolder(tmp_path, labels=tmp_path))["labels"][0].tolist() == [3, -100, 12]
 
 
+@pytest.mark.parametrize(
+    ("texts", "without_header"),
+    [
+        (["0 1 2 3", "0 0 0 1"], [[1, 2, 3], [0, 0, 1]]),
+        (["0 1 2 3", "0 1 2 3 4", "0 1 2"], [[1, 2, 3], [1, 2, 3], [1, 2]]),
+        (["0 0 1", "0 0 2"], None),
+        (["0 1 2 3", "1 1 2 3"], None),
+        (["0 0 1 1 1", "0 0"], None),
+    ],
+)
+def test_a_header_of_pandas_does_not_shift_the_labels(tmp_path, texts, without_header):
+    def found(**options):
+        source = jb.NpyFolder(tmp_path, labels=tmp_path, **options)
+        return [row.tolist() for row in read_all(source)["labels"]]
+
+    for number, text in enumerate(texts):
+        np.save(tmp_path / f"{number}.npy", np.zeros(3))
+        (tmp_path / f"{number}.txt").write_text(text.replace(" ", "\n"))
+    as_labels = [[*map(int, text.split())][:3] for text in texts]
+    assert found(skip_lines=0) == as_labels
+    if without_header is None:
+        assert found() == as_labels
+    else:
+        with pytest.raises(jb.DataError, match=r"0.txt', line 1, is '0'.*pass skip_lines=1"):
+            found()
+        assert found(skip_lines=1) == without_header
+
+
 FAULTS = {
     "empty": ("features/S3.npy", b"", "it is empty"),
     "cut header": ("features/S3.npy", npy(np.zeros(3))[:40], "truncated or damaged"),

@@ -23,6 +23,7 @@ def open_sequences(
     labels: str | None = None,
     mapping: str | None = None,
     tolerance: int | None = None,
+    skip_lines: int | None = None,
     label: str | None = None,
     encoding: str | None = None,
 ) -> None:
@@ -60,6 +61,7 @@ def open_sequences(
         mapping=mapping,
         label=label,
         tolerance=tolerance,
+        skip_lines=skip_lines,
         encoding=encoding,
     )
     used = found.source.description.names
