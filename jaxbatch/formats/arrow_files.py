@@ -9,7 +9,7 @@ from jaxtyping import Int64
 
 from jaxbatch.formats.arrow_columns import Leaf
 from jaxbatch.formats.parquet import ExactReader
-from jaxbatch.formats.table_parts import LoadedPart, Part
+from jaxbatch.formats.table_parts import Part
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.stored_file import StoredFile
 
@@ -18,53 +18,15 @@ _STREAM_END = STREAM_MAGIC + bytes(4)
 
 
 def open_arrow(file: StoredFile, cache: Cache) -> Part:
-    """Maps a local file that is not compressed. Any other is decoded by the record batch."""
+    """Reads by the record batch. A mapped file would kill the process if it were cut."""
     is_stream = file.read(0, len(FILE_MAGIC), cache) != FILE_MAGIC
     part = (_Stream if is_stream else _Batches)(file, cache)
     with part.reading():
         # A stream that is cut between two batches would otherwise pass for a shorter one.
         if is_stream and file.read(-len(_STREAM_END), None, cache) != _STREAM_END:
             raise pa.ArrowInvalid("the mark that ends a stream is missing")
-        mapped = None if file.is_remote else _Mapped(file, is_stream)
-        chosen = mapped if mapped is not None and mapped.is_plain() else part
-        chosen.measure()
-    return chosen
-
-
-class _Mapped(LoadedPart):
-    file: StoredFile
-
-    def __init__(self, file: StoredFile, is_stream: bool) -> None:
-        self.file, self.name, self._is_stream = file, repr(file.path), is_stream
-        self.path = file.path
-
-    def is_plain(self) -> bool:
-        """Whether the first batch's values lie in the file as they are."""
-        data = self._map()
-        reader = self._reader(data)
-        batches = (
-            reader if self._is_stream else map(reader.get_batch, range(reader.num_record_batches))
-        )
-        first = next((batch for batch in batches if batch.num_rows), None)
-        buffers = [b for column in (first.columns if first else []) for b in column.buffers() if b]
-        return all(0 <= buffer.address - data.address < data.size for buffer in buffers)
-
-    def load(self) -> Any:
-        table = self._reader(self._map()).read_all()
-        table.validate()
-        return table
-
-    def column(self, leaf: Leaf) -> Any:
-        self.file.check()  # touching the map of a file that has shrunk would kill the process
-        return super().column(leaf)
-
-    def _map(self) -> Any:
-        self.file.check()
-        with pa.memory_map(self.file.path) as mapped:
-            return mapped.read_buffer()
-
-    def _reader(self, data: Any) -> Any:
-        return (pa.ipc.open_stream if self._is_stream else pa.ipc.open_file)(data)
+        part.measure()
+    return part
 
 
 class _Batches(Part):

@@ -21,7 +21,11 @@ _BLOCK_BYTES = 2**24
 
 
 class CsvPart(LoadedPart):
-    """The whole file is parsed into memory, since a column's type depends on all of its cells."""
+    """The whole file is parsed into memory, since a column's type depends on all of its cells.
+
+    Attributes:
+        codes: The columns of whole numbers that were kept as text.
+    """
 
     def __init__(
         self, file: StoredFile, wanted: Callable[[str], bool], options: CsvOptions
@@ -33,7 +37,15 @@ class CsvPart(LoadedPart):
         self._has_index = not self._header[0] and "index" not in self._header
         names = ["index", *self._header[1:]] if self._has_index else self._header
         self._wanted = {at: name for at, name in enumerate(names) if name and wanted(name)}
+        self.codes: set[str] = set()
         self.measure()
+
+    def keep_codes(self, names: set[str]) -> None:
+        """Reads the file again, if it has numbers in a column that holds codes in another."""
+        if any(field.name in names and pa.types.is_integer(field.type) for field in self.schema):
+            self._options = self._options._replace(codes=sorted(names))
+            del self.table
+            self.measure()
 
     def load(self) -> Any:
         cells, options = self._cells(), self._options
@@ -58,6 +70,11 @@ class CsvPart(LoadedPart):
                 column = column.filter(csv_values.has_text(column))
             elif column.type == pa.large_string() and name in options.nullable:
                 column = pc.if_else(csv_values.has_text(column), column, None)
+            elif pa.types.is_integer(column.type) and name not in options.numbers:
+                digits = csv_values.as_typed(cells[at], column)
+                if name in options.codes or csv_values.are_codes(digits):
+                    self.codes.add(name)
+                    column = digits
             if not (self._has_index and at == 0 and pa.types.is_integer(column.type)):
                 names.append(name)
                 columns.append(column)
@@ -88,6 +105,8 @@ class CsvPart(LoadedPart):
             data = b"".join(text.encode() for text in iter(lambda: stream.read(_BLOCK_BYTES), ""))
         # With one column, a blank line between two others is how an empty cell is saved.
         is_narrow = len(self._header) == 1
+        if is_narrow and re.fullmatch(rb"(?:\n[^\n]++\n)++\n?", data):  # unless it follows each
+            data = data.replace(b"\n\n", b"\n")
         data, odd = data.strip() if is_narrow else data, []
 
         def judge(row: Any) -> str:

@@ -9,8 +9,10 @@ from typing import NamedTuple, Self
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
+from jaxbatch.formats.csv_values import NULLS
 from jaxbatch.storage.stored_file import StoredFile
 from jaxbatch.storage.text import checked_encoding, open_text
+from jaxbatch.voting import vote
 
 _SEPARATORS = "\t;,|"  # of two that fit equally well, the first is the rarer inside a cell
 _NO_SEPARATOR = "\x1f"
@@ -18,6 +20,16 @@ _SAMPLE_CHARACTERS, _SAMPLE_ROWS = 2**18, 200
 _HINT = re.compile(r'"?sep=(.)"?\n', re.IGNORECASE)  # Excel's own way to name the separator
 _JSON_OR_XML = re.compile(r'\s*(\{\s*"|\[\s*[{\[]|<[?!]|<html)')
 _VALUE = re.compile(r"[+-]?[.,]?\d[\d.,:/ T-]*(e[+-]?\d+)?")
+# What a cell may be that a column's name seldom is. The first that fits counts.
+_FORMS = {
+    "year": r"(19|20)\d\d",
+    "date": r"\d+([-/.]\d+){2}([ T]\d.*)?",
+    "number": _VALUE.pattern,
+    "boolean": r"(?i)true|false",
+    "address": r"\S+[./]\w{2,4}|\w+://\S+",
+    "sentence": r"(?s).*[.!?。]|\S+(\s+\S+){4,}",
+}
+_TYPED = ("year", "date", "number", "boolean")
 
 
 class CsvOptions(NamedTuple):
@@ -26,6 +38,8 @@ class CsvOptions(NamedTuple):
     Attributes:
         texts: The columns that must stay text.
         nullable: The columns in which an empty cell is a null, even among text.
+        numbers: The columns that are numbers, even with leading zeros.
+        codes: The columns whose whole numbers stay as they were typed.
     """
 
     separator: str | None = None
@@ -35,6 +49,8 @@ class CsvOptions(NamedTuple):
     encoding: str | None = None
     texts: Sequence[str] = ()
     nullable: Sequence[str | None] = ()
+    numbers: Sequence[str | None] = ()
+    codes: Sequence[str] = ()
 
     def checked(self) -> Self:
         """Checks the arguments of `Table`."""
@@ -62,6 +78,7 @@ class Header(NamedTuple):
 class _Row(NamedTuple):
     cells: list[str]
     lines: int  # in the sample, up to its end
+    after_blank: bool
 
 
 def find_header(file: StoredFile, options: CsvOptions) -> Header:
@@ -86,13 +103,21 @@ def find_header(file: StoredFile, options: CsvOptions) -> Header:
         raise DataError(f"{file.path!r} has no rows. Check the file.")
     if options.names is not None:
         return Header(separator, skipped, list(options.names))
-    row = rows[0 if options.skip_lines is not None else _header_place(rows)]
-    names, lines = [cell.strip() for cell in row.cells], skipped + row.lines
-    if options.skip_lines is None and _are_values(names):
+    rows = rows[0 if options.skip_lines is not None else _header_place(rows) :]
+    names, lines = [cell.strip() for cell in rows[0].cells], skipped + rows[0].lines
+    if options.skip_lines is not None:
+        return Header(separator, lines, names)
+    if _are_values(names) or _is_like_the_rest(names, rows[1:]):
         raise DataError(
             f"{file.path!r} seems to have no header: line {lines:,} is "
             f"[{arguments.listed(names, 6)}]. Name its columns with names=[...]. If that line is "
             f"the header, pass skip_lines={lines - 1}."
+        )
+    if not any(names[1:]) and _is_set_off(rows, 1) and _form(rows[1].cells[0]) not in _TYPED:
+        raise DataError(
+            f"In {file.path!r}, {names[0]!r:.80} may be a title or the header. If it is the "
+            f"header, pass skip_lines={lines - 1}. If {rows[1].cells[0]!r:.80} is, pass "
+            f"skip_lines={skipped + rows[1].lines - 1}."
         )
     return Header(separator, lines, names)
 
@@ -100,10 +125,12 @@ def find_header(file: StoredFile, options: CsvOptions) -> Header:
 def _rows(sample: str, separator: str) -> list[_Row]:
     """Returns the first rows that are not blank."""
     reader, rows = csv.reader(io.StringIO(sample), delimiter=separator), []
+    after_blank = False
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
-                rows.append(_Row(cells, reader.line_num))
+            if is_filled := any(cell.strip() for cell in cells):
+                rows.append(_Row(cells, reader.line_num, after_blank))
+            after_blank = not is_filled
             if len(rows) == _SAMPLE_ROWS:
                 break
     except csv.Error:  # a very long cell, which pyarrow will judge
@@ -132,10 +159,16 @@ def _fit(rows: Sequence[_Row]) -> tuple[float, bool]:
 
 def _header_place(rows: Sequence[_Row]) -> int:
     """Passes over comments, and over titles, which fill fewer cells than a header does."""
-    width = _usual_width(rows)
-    for place, row in enumerate(rows[:-1]):
-        filled = [at for at, cell in enumerate(row.cells) if cell.strip()]
-        is_comment = row.cells[0].startswith("#") and (len(row.cells) != width or width == 1)
+    cells = _usual_width(rows)
+    places = [[at for at, cell in enumerate(row.cells) if cell.strip()] for row in rows]
+    width = min(cells, max(own[-1] for own in places) + 1)  # lines may end in separators
+    if width == 1:  # Only a blank line tells a title from a header, and only above values.
+        values = [at for at, row in enumerate(rows) if _form(row.cells[0]) in _TYPED]
+        first = min(values, default=0)
+        if first > 1 and 2 * len(values) > len(rows) - first and _is_set_off(rows, first - 1):
+            return first - 1
+    for place, (row, filled) in enumerate(zip(rows[:-1], places, strict=False)):
+        is_comment = row.cells[0].startswith("#") and (len(row.cells) != cells or width == 1)
         is_title = len(filled) == 1 and (width > 2 or (width == 2 and filled == [0]))
         is_note = len(filled) == 2 and width > 3
         if not (is_comment or is_title or is_note):
@@ -143,9 +176,47 @@ def _header_place(rows: Sequence[_Row]) -> int:
     return len(rows) - 1
 
 
+def _is_set_off(rows: Sequence[_Row], place: int) -> bool:
+    """Whether a row could be a header below a title: it follows a blank line, unlike the next."""
+    spacing = [row.after_blank for row in rows[place : place + 2]]
+    return spacing == [True, False] and rows[place].cells[0].strip().lower() not in NULLS
+
+
+def _is_like_the_rest(cells: Sequence[str], rows: Sequence[_Row]) -> bool:
+    """Whether some cell is like those below it, while none is a word above numbers or dates."""
+    below = [[cell.strip().lstrip("\ufeff") for cell in row.cells] for row in rows]
+    # A header that comes again, as in files that were joined, has an error of its own.
+    is_repeated = len(cells) > 1 and cells in below
+    below = [row for row in below if len(row) == len(cells) and not (is_repeated and row == cells)]
+    is_like = False
+    for cell, *column in zip(cells, *below, strict=True):
+        column = [other for other in column if other.lower() not in NULLS]
+        if not column or cell.lower() in NULLS:
+            continue
+        own, usual = _form(cell), vote(map(_form, column)).winner
+        if usual in _TYPED and own not in _TYPED:
+            return False
+        is_class = cell in column and len(set(column)) <= max(len(column) / 2, 10)
+        is_like |= (is_class and not is_repeated) or own == usual != ""
+    return is_like and not _counts_up(cells)
+
+
+def _form(cell: str) -> str:
+    """Returns a key of `_FORMS`, or the same text for all ids such as "S07", or else ""."""
+    cell = cell.strip()[:200]
+    found = (name for name, pattern in _FORMS.items() if re.fullmatch(pattern, cell))
+    return next(found, re.sub(r"\d+", "0", cell) if re.search(r"\d", cell) else "")
+
+
 def _are_values(cells: Sequence[str]) -> bool:
     """Whether a row has too many numbers or dates to be a header."""
     filled = [cell.strip() for cell in cells if cell.strip()]
-    numbers = [cell for cell in filled if _VALUE.fullmatch(cell)]
-    counts_up = len(numbers) > 2 and numbers == [str(n) for n in range(len(numbers))]  # as pandas
-    return 2 * len(numbers) >= len(filled) and not counts_up
+    return 2 * sum(map(bool, map(_VALUE.fullmatch, filled))) >= len(filled) and not _counts_up(
+        filled
+    )
+
+
+def _counts_up(cells: Sequence[str]) -> bool:
+    """Whether the numbers are 0, 1, 2 and so on, as pandas names columns."""
+    numbers = [cell for cell in cells if _VALUE.fullmatch(cell)]
+    return len(numbers) > 2 and numbers == [str(n) for n in range(len(numbers))]

@@ -12,7 +12,7 @@ from jaxtyping import Bool
 
 from jaxbatch.errors import DataError
 
-_NULLS = ["", "na", "n/a", "#n/a", "nan", "-nan", "null", "none", "<na>", "nat", "?", "-", "\\n"]
+NULLS = ["", "na", "n/a", "#n/a", "nan", "-nan", "null", "none", "<na>", "nat", "?", "-", "\\n"]
 _SPACES = " \t\u00a0\u202f"
 _LOOKS_NUMERIC = (
     r"^[(+\-\x{2212}$€£¥ ]*[.,]?"
@@ -58,7 +58,7 @@ def typed(cells: Any, name: str, decimal: str | None, row_name: Callable[[int], 
         return _plain_numbers(cells, decimal)
     trimmed = pc.utf8_trim(cells, _SPACES)
     lower = pc.utf8_lower(trimmed)
-    values = pc.if_else(pc.is_in(lower, pa.array(_NULLS, lower.type)), None, trimmed)
+    values = pc.if_else(pc.is_in(lower, pa.array(NULLS, lower.type)), None, trimmed)
     if not has_text(trimmed).any():
         return pa.nulls(len(cells))
     if values.null_count < len(values):
@@ -72,6 +72,17 @@ def typed(cells: Any, name: str, decimal: str | None, row_name: Callable[[int], 
     elif _all_match(lower, "^(|na|nan|null|n/a)$"):
         return pa.nulls(len(cells))
     return trimmed
+
+
+def are_codes(digits: Any) -> bool:
+    """Whether whole numbers have leading zeros that matter, unlike those of months or hours."""
+    is_padded = pc.any(pc.match_substring_regex(digits, r"^0\d")).as_py()
+    return bool(is_padded) and _all_match(digits, r"^\d+$") and not _all_match(digits, r"^\d\d$")
+
+
+def as_typed(cells: Any, numbers: Any) -> Any:
+    """Returns the text of the cells that gave these numbers, with the same nulls."""
+    return pc.if_else(numbers.is_valid(), pc.utf8_trim(cells, _SPACES), None)
 
 
 def _plain_numbers(cells: Any, decimal: str | None) -> Any:

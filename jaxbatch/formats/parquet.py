@@ -1,11 +1,10 @@
 """Reads a Parquet file, one column of one row group at a time."""
 
 import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 
 from jaxbatch.formats.arrow_columns import Leaf
@@ -19,28 +18,22 @@ _FOOTER_GROWTH = 8  # about how much larger a footer is once it is parsed
 
 
 class ParquetPart(Part):
-    """Its groups are the row groups. `constants` are further columns, with one value each."""
+    """Its groups are the row groups."""
 
     file: StoredFile
 
-    def __init__(self, file: StoredFile, cache: Cache, constants: Mapping[str, Any]) -> None:
+    def __init__(self, file: StoredFile, cache: Cache) -> None:
         self.file, self.name, self._cache = file, repr(file.path), cache
         self.path = file.path
         with self.reading():
             footer = self._footer()
             self.schema = pq.ParquetFile(ExactReader(file), metadata=footer).schema_arrow
             groups = [footer.row_group(group) for group in range(footer.num_row_groups)]
-        self._constants = {n: v for n, v in constants.items() if n not in self.schema.names}
-        for name, value in self._constants.items():
-            self.schema = self.schema.append(pa.field(name, pa.scalar(value).type))
         self.groups = np.array([group.num_rows for group in groups], np.int64)
         size = sum(group.total_byte_size for group in groups)
         self.piece_rows = min(_PIECE_BYTES * footer.num_rows // max(size, 1) + 1, PIECE_ROWS)
 
     def arrays(self, group: int, leaf: Leaf) -> Iterator[Any]:
-        if leaf.name in self._constants:
-            yield pa.repeat(self._constants[leaf.name], self.groups[group])
-            return
         # Unlike `ParquetFile`, this takes a column by number and does not list all the others.
         reader = pq.ParquetReader()
         reader.open(
@@ -57,7 +50,7 @@ class ParquetPart(Part):
             yield batch.column(0)
 
     def bounds(self, leaf: Leaf) -> tuple[Any, Any] | None:
-        if leaf.name in self._constants:
+        if leaf.name in self.constants:
             return None
         footer, values = self._footer(), []
         for group in np.flatnonzero(self.groups).tolist():

@@ -3,7 +3,8 @@
 import abc
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ class Part(abc.ABC):
         schema: Its Arrow schema.
         groups: The rows in each group. A group can only be read from its start.
         piece_rows: How many rows of a group are decoded at a time.
+        constants: Further columns, with one value each.
     """
 
     name: str
@@ -37,6 +39,13 @@ class Part(abc.ABC):
     path: str | None = None
     file: StoredFile | None = None
     piece_rows = PIECE_ROWS
+    constants: Mapping[str, Any] = MappingProxyType({})
+
+    def add_constants(self, values: Mapping[str, Any]) -> None:
+        """Adds those of these columns that it does not have."""
+        self.constants = {n: v for n, v in values.items() if n not in self.schema.names}
+        for name, value in self.constants.items():
+            self.schema = self.schema.append(pa.field(name, pa.scalar(value).type))
 
     @abc.abstractmethod
     def arrays(self, group: int, leaf: Leaf) -> Iterator[Any]:
@@ -49,8 +58,13 @@ class Part(abc.ABC):
     def pieces(self, group: int, leaf: Leaf) -> Iterator[Any]:
         """Yields the column in arrays of `piece_rows` rows, and then one with the rest."""
         left, held = int(self.groups[group]), []
+        is_constant = leaf.name in self.constants
         with self.reading():
-            for array in self.arrays(group, leaf):
+            for array in (
+                [pa.repeat(self.constants[leaf.name], left)]
+                if is_constant
+                else self.arrays(group, leaf)
+            ):
                 held.append(array)
                 while left and sum(map(len, held)) >= (count := min(left, self.piece_rows)):
                     joined = held[0] if len(held) == 1 else pa.concat_arrays(held)
@@ -107,6 +121,8 @@ class LoadedPart(Part):
 
     def take(self, rows: Int64[np.ndarray, " n"], leaf: Leaf) -> Any:
         """Returns these rows of the column, as one array."""
+        if leaf.name in self.constants:
+            return pa.repeat(self.constants[leaf.name], len(rows))
         column = self.column(leaf)
         if column.num_chunks == 1:
             with contextlib.suppress(pa.ArrowNotImplementedError):  # as for view types

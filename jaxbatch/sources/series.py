@@ -20,8 +20,11 @@ AUTO = "auto"
 _DAYS = (
     *("%Y-%m", "%Y/%m/%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d-%m-%Y", "%m/%d/%y", "%d/%m/%y"),
     *("%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%d-%b-%Y", "%d-%b-%y", "%b %Y", "%B %Y"),
+    *("%d.%m.%y", "%d %b %y"),
 )
 _SPELLINGS = ("ISO", *(day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S")))
+_CENTURY = np.timedelta64(36_525, "D")
+_REWRITE = "Write them as 2024-01-31, or pass time=None to take the rows as they are stored."
 
 
 class Arrangement(NamedTuple):
@@ -70,7 +73,7 @@ def _holds_dates(values: np.ndarray) -> bool:
     return values.dtype.kind == "M" or isinstance(values[0], datetime.date)
 
 
-def _parsed(texts: np.ndarray) -> list[np.ndarray]:
+def _parsed(texts: np.ndarray) -> dict[str, np.ndarray]:
     """Returns the dates in each spelling that fits all the texts."""
 
     def parse(text: str, spelling: str) -> float:
@@ -80,11 +83,11 @@ def _parsed(texts: np.ndarray) -> list[np.ndarray]:
             moment = datetime.datetime.strptime(text, spelling)
         return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
 
-    found = []
+    found = {}
     for spelling in _SPELLINGS:
         with contextlib.suppress(ValueError, TypeError):
             seconds = {text: parse(text, spelling) for text in dict.fromkeys(texts.tolist())}
-            found.append(np.array([seconds[t] * 1e3 for t in texts.tolist()]).astype("M8[ms]"))
+            found[spelling] = np.array([seconds[t] * 1e3 for t in texts.tolist()]).astype("M8[ms]")
     return found
 
 
@@ -112,15 +115,28 @@ def _times(line: Timeline, field: str) -> np.ndarray:
             f"In series {line.name!r}, {field!r} holds text such as {times[0]!r}, but not dates in "
             "one spelling. Convert it, or pass time=None to take the rows as they are stored."
         )
-    dates, *others = readings
+    where = f"In series {line.name!r}, {field!r} holds dates such as {times[0]!r}"
+    dates, *others = (
+        _in_one_run(dates, where) if "%y" in spelling else dates
+        for spelling, dates in readings.items()
+    )
     order = np.argsort(dates, kind="stable")
     if any((np.diff(other[order]) < np.timedelta64(0, "s")).any() for other in others):
         raise DataError(
-            f"In series {line.name!r}, {field!r} holds dates such as {times[0]!r}, whose order "
-            "depends on whether the day or the month comes first. Write them as 2024-01-31, or "
-            "pass time=None to take the rows as they are stored."
+            f"{where}, whose order depends on whether the day or the month comes first. {_REWRITE}"
         )
     return dates
+
+
+def _in_one_run(dates: np.ndarray, where: str) -> np.ndarray:
+    """Gives two-digit years their century: they begin after the long gap among the hundred."""
+    years = np.unique(dates.astype("M8[Y]"))
+    gaps = np.diff(years, prepend=years[-1] - 100).astype(np.int64)
+    if np.count_nonzero(2 * gaps >= gaps.max()) > 1:
+        raise DataError(f"{where}, whose order depends on each year's century. {_REWRITE}")
+    return (
+        np.where(dates >= years[gaps.argmax()], dates - _CENTURY, dates) if gaps.argmax() else dates
+    )
 
 
 def _by_time(times: np.ndarray, groups: Rows, order: Rows) -> Rows:

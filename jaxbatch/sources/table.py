@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -93,10 +94,15 @@ class Table(BaseSource):
         )
         self._cache, self._cache_dir = Cache(cache_bytes, cache_dir), cache_dir
         texts = [name for name, dtype in dtypes.items() if np.dtype(dtype).kind == "U"]
+        # A column that is given a number, as its filling or as a class, holds numbers.
+        samples = [*missing.items(), *((label, one) for one in classes or ())]
+        numbers = [*dtypes, *{name for name, one in samples if isinstance(one, Number)}]
         csv = CsvOptions(
-            separator, decimal, skip_lines, names, encoding, texts, [*missing, label]
+            separator, decimal, skip_lines, names, encoding, texts, [*missing, label], numbers
         ).checked()
-        self._parts = opening.open_parts(data, needed, csv, storage_options, self._cache)
+        self._parts, self._mark = opening.open_parts(
+            data, needed, csv, storage_options, self._cache
+        )
         self._columns = columns.choose_columns(self._parts, needed, missing, dtypes, label)
         self._label, self._given_classes, self._size = label, classes, self._reader.size
 
@@ -159,9 +165,9 @@ class Table(BaseSource):
     def fingerprint(self) -> str:
         """Depends on the size, classes and lengths, and on the first and last row.
 
-        So it is the same wherever the rows lie, in whatever format and in however many files.
+        So the rows may move to another format or other files, if their names sort as text does.
         """
-        parts: list[object] = [len(self), ascii(self.classes)]
+        parts: list[object] = [len(self), ascii(self.classes), *self._mark]
         for name in sorted(self._plain):
             ends = self._reader.raw(name, np.array([0, len(self) - 1]))
             parts += [name, self._reader.lengths(name), ends]

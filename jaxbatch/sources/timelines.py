@@ -10,6 +10,7 @@ import numpy as np
 from jaxbatch import arguments
 from jaxbatch.casting import is_numeric
 from jaxbatch.errors import DataError
+from jaxbatch.formats.file_order import by_number
 from jaxbatch.sources.access import as_array
 from jaxbatch.sources.arrays import Arrays
 from jaxbatch.sources.base import BaseSource
@@ -26,9 +27,10 @@ Field = tuple[tuple[int, ...], np.dtype]  # a step's shape and type
 
 _ARRAY_SUFFIXES = (".npy", ".npz", ".h5", ".hdf5", ".nc", ".mat")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet", ".pq", ".arrow", ".feather")
-# How Spark, Dask, pyarrow and Hugging Face name the parts of a table.
+# How Spark, Dask, pyarrow and Hugging Face name the parts of a table, and Hive its folders.
 _PART = re.compile(
     r"([/\\]part[-.]\d+|-\d+-of-\d+|[/\\][0-9a-f]{32}-\d+)[^/\\]*\.(parquet|arrow|csv)$"
+    r"|=[^/\\]*[/\\][^/\\]*\.(parquet|arrow|[ct]sv(\.gz)?)$"
 )
 
 
@@ -45,19 +47,24 @@ class Timeline(NamedTuple):
         return len(next(iter(data.values())) if isinstance(data, dict) else data)
 
 
-def open_timelines(given: Any, options: dict[str, Any], grouped: bool) -> list[Timeline]:
-    """Returns a timeline for each item or file. `options` are those of `Table` or `Arrays`.
+def open_timelines(
+    given: Any, options: dict[str, Any], grouped: bool
+) -> tuple[list[Timeline], list[str]]:
+    """Returns a timeline for each item or file, and the `mark` of the files' order.
 
-    If a column says how the rows are `grouped`, the parts of one table are one timeline, since a
-    series may be spread over them.
+    `options` are those of `Table` or `Arrays`. If a column says how the rows are `grouped`, the
+    parts of one table are one timeline, since a series may be spread over them.
     """
     items = list(given) if _is_several(given) else [given]
     if not items:
         raise ValueError("series is an empty list. Windows needs at least one series.")
     named: list[tuple[str | int, Any]] = []
+    marks: list[str] = []
     for number, item in enumerate(items):
         if isinstance(item, str | os.PathLike):
-            named += _files(item, options.get("storage_options"), grouped)
+            files, mark = _files(item, options.get("storage_options"), grouped)
+            named += files
+            marks += mark
         else:
             named.append((number, item))
     if paths := [name for name, item in named if isinstance(item, str)]:
@@ -69,7 +76,7 @@ def open_timelines(given: Any, options: dict[str, Any], grouped: bool) -> list[T
     return [
         Timeline(name, _open_file(item, shared) if isinstance(item, str) else _open(item, options))
         for name, item in named
-    ]
+    ], marks
 
 
 def _is_several(given: Any) -> bool:
@@ -82,17 +89,23 @@ def _is_several(given: Any) -> bool:
     return not one and isinstance(given, Iterable)
 
 
-def _files(pattern: Any, storage_options: Any, grouped: bool) -> list[tuple[str, str]]:
-    """Returns the name and the path of each file that a path, a pattern or a folder names."""
+def _files(
+    pattern: Any, storage_options: Any, grouped: bool
+) -> tuple[list[tuple[str, str]], list[str]]:
+    """Returns the name and path of each file that a pattern or a folder names, and their mark."""
     if os.path.isfile(os.path.join(pattern, "dataset_info.json")):  # from `save_to_disk`
-        return [(os.fspath(pattern),) * 2]
-    files = find_files(pattern, storage_options, suffixes=_ARRAY_SUFFIXES + _TABLE_SUFFIXES)
+        return [(os.fspath(pattern),) * 2], []
+    suffixes = _ARRAY_SUFFIXES + _TABLE_SUFFIXES
+    _, files, mark = by_number(
+        pattern, lambda path: find_files(path, storage_options, suffixes=suffixes)
+    )
     check_one_split(pattern, files)
-    if grouped and len(files) > 1 and all(_PART.search(file.path) for file in files):
-        return [(shown(str(pattern)), str(pattern))]
+    shared = len(os.path.dirname(os.path.commonprefix([f.path for f in files])))  # noqa: RUF071
+    if grouped and len(files) > 1 and all(_PART.search(file.path, shared) for file in files):
+        return [(shown(str(pattern)), str(pattern))], []
     if len(files) == 1 and is_url(url := spelled_out(pattern)[0]):
-        return [(files[0].path, url)]  # as it was given, with its signature if it has one
-    return [(file.path, file.path) for file in files]
+        return [(files[0].path, url)], []  # as it was given, with its signature if it has one
+    return [(file.path, file.path) for file in files], mark
 
 
 def _open_file(path: str, options: dict[str, Any]) -> BaseSource:
@@ -147,7 +160,13 @@ def shared_fields(lines: list[Timeline]) -> tuple[list[Fields], dict[str, Field]
     told = [pair for pair in zip(lines, samples, strict=True) if pair[0].size]
     if not told:
         raise DataError("The series have no steps. A source needs at least one row.")
-    shapes = [{n: a.shape[1:] for n, a in row.items() if is_numeric(a.dtype)} for _, row in told]
+    # A column of codes is text only in the files where some have leading zeros.
+    firsts = ((n, a[0]) for _, row in told for n, a in row.items())
+    codes = {name for name, value in firsts if isinstance(value, str) and value.isdecimal()}
+    shapes = [
+        {n: a.shape[1:] for n, a in row.items() if is_numeric(a.dtype) and n not in codes}
+        for _, row in told
+    ]
     for (line, _), own in zip(told, shapes, strict=True):
         if own != shapes[0]:
             raise DataError(

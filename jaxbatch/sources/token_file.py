@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
+from jaxbatch.formats.file_order import by_number
 from jaxbatch.formats.prepared_folder import check_finished
 from jaxbatch.formats.token_files import Tokens, find_tokens
 from jaxbatch.offsets import Numbers, Offsets
@@ -20,7 +21,7 @@ from jaxbatch.sources.request import Request
 from jaxbatch.sources.split_folders import check_one_split
 from jaxbatch.storage.buffers import aligned_empty
 from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
-from jaxbatch.storage.listing import Paths, StorageOptions, find_files, in_order, portable_name
+from jaxbatch.storage.listing import Paths, StorageOptions, find_files, portable_name
 from jaxbatch.storage.parallel import at_once
 from jaxbatch.storage.spans import spans_of
 from jaxbatch.storage.stored_file import Read, StoredFile, read_all
@@ -78,7 +79,7 @@ class TokenFile(BaseSource):
         self.length = arguments.integer("length", length, 1, _MAX_LENGTH)
         self.counted_by = {"tokens": "token_count"}
         self._cache = Cache(cache_bytes, cache_dir)
-        self._parts = _open(paths, _integer_type(dtype), storage_options)
+        self._parts, self._mark = _open(paths, _integer_type(dtype), storage_options)
         self._remote = any(part.file.is_remote for part in self._parts)
         self.files = tuple(part.file.path for part in self._parts)
         self.token_counts = np.array([part.size for part in self._parts], np.int64)
@@ -119,7 +120,7 @@ class TokenFile(BaseSource):
 
     def fingerprint(self) -> str:
         """Depends on `length` and on each file's count of tokens, so the files may move."""
-        return digest([self.length, self.token_counts])
+        return digest([self.length, self.token_counts, *self._mark])
 
     def describe(self) -> Description:
         return dataclasses.replace(
@@ -163,12 +164,16 @@ class TokenFile(BaseSource):
         read_all(reads, self._cache)
 
 
-def _open(paths: Paths, dtype: np.dtype | None, options: StorageOptions) -> list[Tokens]:
+def _open(
+    paths: Paths, dtype: np.dtype | None, options: StorageOptions
+) -> tuple[list[Tokens], list[str]]:
+    """Also returns the `mark` of the files' order."""
     one = str(paths) if isinstance(paths, str | os.PathLike) else None
     if one and not os.path.exists(one) and os.path.isfile(one + ".idx"):
         paths = one + ".bin"  # Megatron's settings name the pair without an extension
-    given = in_order(paths)
-    found = find_files(given, options, suffixes=(".bin", ".npy"))
+    given, found, mark = by_number(
+        paths, lambda path: find_files([path], options, suffixes=(".bin", ".npy"))
+    )
     indexes = {f.path.removesuffix(".idx") + ".bin": f for f in found if f.path.endswith(".idx")}
     files = [file for file in found if not file.path.endswith(".idx")]
     if alone := indexes.keys() - {file.path for file in files}:
@@ -180,7 +185,7 @@ def _open(paths: Paths, dtype: np.dtype | None, options: StorageOptions) -> list
         return find_tokens(file, dtype, indexes.get(file.path))
 
     remote = any(file.is_remote for file in files)
-    return at_once(tokens_of, files) if remote else [tokens_of(file) for file in files]
+    return at_once(tokens_of, files) if remote else [*map(tokens_of, files)], mark
 
 
 def _integer_type(dtype: DTypeLike | None) -> np.dtype | None:

@@ -69,7 +69,7 @@ class Windows(BaseSource):
     ) -> None:
         self.length = arguments.integer("length", length, 1, MAX_SIZE)
         self.stride = arguments.integer("stride", stride, 1, MAX_SIZE)
-        self._lines = open_timelines(series, options, grouped=by is not None)
+        self._lines, self._mark = open_timelines(series, options, grouped=by is not None)
         samples, self._fields = shared_fields(self._lines)
         if by == "series":  # Its values are in `self.series`.
             self._fields.pop(by, None)
@@ -131,7 +131,7 @@ class Windows(BaseSource):
 
     def fingerprint(self) -> str:
         """Depends on the windows, on the series' sizes and order, and on the data of up to 64."""
-        parts: list[object] = [self.length, self.stride, self._steps.edges]
+        parts: list[object] = [self.length, self.stride, self._steps.edges, *self._mark]
         for at in spread(len(self._lines), _SAMPLED_TIMELINES).tolist():
             if (line := self._lines[at]).size:
                 source = Arrays(line.data) if isinstance(line.data, dict) else line.data

@@ -40,6 +40,7 @@ def read(tmp_path):
         CLEAN.replace(",", " , "),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", ",\n"),
+        CLEAN.replace("\n", ",,,,,\n"),
         CLEAN.replace("\n", "\n\n,,,\n  \n"),
         CLEAN.replace("1200", '"1,200"'),
         CLEAN.replace("3.5", '"3,5"').replace("-1.25", '"-1,25"'),
@@ -72,6 +73,7 @@ def test_text_that_pythons_csv_module_wrote(read, tmp_path, separator):
     [
         ("v\n1,5\n2,25\n", [1.5, 2.25]),
         ("v\nhello, you\n\nbye\nso\nlong\n", ["hello, you", "bye", "so", "long"]),
+        ("v\na\n\nb\n42\nc\nd\n", ["a", "b", "42", "c", "d"]),
         ("v\nTRUE\nfalse\n", [True, False]),
         ("v\n1e3\n-inf\n+.5\n", [1000, -np.inf, 0.5]),
         ("v\n18446744073709551615\n1\n", [2**64 - 1, 1]),
@@ -95,6 +97,7 @@ def test_a_columns_type_suits_all_of_its_cells(read, content, expected):
     [
         ("v;n\n1,234;1\n", "decimals or for thousands", {"decimal": ","}, [1.234]),
         ('v,n\n"1,234",1\n', "decimals or for thousands", {"decimal": "."}, [1234]),
+        ("a\nb\na\n", "seems to have no header", {"names": ["v"]}, ["a", "b", "a"]),
         ("1,2\n3,4\n", "seems to have no header", {"names": ["v", "n"]}, [1, 3]),
         ("v,2020,2021\n5,6,7\n", "pass skip_lines=0", {"skip_lines": 0}, [5]),
         ("Report\nv\n1\n2\n", "pass skip_lines", {"skip_lines": 1}, [1, 2]),
@@ -142,3 +145,87 @@ def test_files_that_pandas_wrote(read):
     assert read(frame.to_csv()) == read(frame.to_csv(sep=";", decimal=",")) == frame.to_dict("list")
     frame.index = pd.date_range("2024-01-01", periods=50)
     assert read(frame.to_csv())["index"] == frame.index.date.tolist()
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["007", "7"], ["007", "7"]),
+        (["01", "1"], ["01", "1"]),
+        (["90210", " 00501"], ["90210", "00501"]),
+        (["09", "10"], [9, 10]),
+        (["-005", "010"], [-5, 10]),
+        (["0", "100"], [0, 100]),
+    ],
+)
+def test_leading_zeros_are_kept_in_codes(read, cells, expected):
+    content = "v,n\n" + "".join(f"{cell},1\n" for cell in cells)
+    assert read(content)["v"] == expected
+    assert read(content, label="v")["label"] in ([0, 1], [1, 0])
+    for options in {"dtypes": {"v": "int32"}}, {"missing": {"v": -1}}:
+        assert read(content, **options)["v"] == [*map(int, cells)]
+
+
+def test_codes_across_files(tmp_path):
+    (train := tmp_path / "train.csv").write_text("id,x\n007,1\n12,2\n7,3\n")
+    (test := tmp_path / "test.csv").write_text("id,x\n7,4\n12,5\n")
+    both = jb.Table([train, test])
+    assert both.read(range(5))["id"].tolist() == ["007", "12", "7", "7", "12"]
+    groups = [held.read(range(len(held)))["x"].tolist() for _, held in jb.folds(both, 3, by="id")]
+    assert sorted(groups) == [[1], [2, 5], [3, 4]]
+    assert jb.Loader(jb.Windows([train, test], 2), 3)[0].keys() == {"x", "series", "start"}
+    assert jb.Table(train, label="id").classes == (classes := ("007", "7", "12"))
+    with pytest.raises(DataError, match=r"classes=\['007', '7', '12'\]"):
+        jb.Table(test, label="id")
+    assert jb.Table(test, label="id", classes=classes).read([0, 1])["label"].tolist() == [1, 2]
+    assert jb.Table(train, label="id", classes=[12, 7]).read([0, 1])["label"].tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ["Ann,Oslo,31", "Bob,Rome,45", "Cy,Bern,NA"],
+        ["Ann,Oslo,1990", "Bob,Rome,1985"],
+        ["Ann,Oslo,2024-01-05", "Bob,Rome,2024-01-06"],
+        ["Ann,Oslo,True", "Bob,Rome,False"],
+        ["ham,see you,Ann", "spam,win now,Bob", "ham,ok,Cy"],
+        ["a.jpg,cat,x", "b.png,dog,y"],
+        ["S01,cat,x", "S02,dog,y"],
+        ["Go.,Va !,x", "Run!,Cours !,y"],
+    ],
+)
+def test_a_first_row_like_the_rest_is_no_header(read, rows):
+    content = "\n".join(rows)
+    with pytest.raises(DataError, match="seems to have no header"):
+        read(content)
+    firsts = [row.partition(",")[0] for row in rows]
+    assert read(content, names=["v", "b", "c"], fields=["v"])["v"] == firsts
+    assert read("v,b,c\n" + content, fields=["v"])["v"] == firsts
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "v,code,2020\na,NO,5.4\nb,IT,59\n",
+        "v,text1,text2\na,room 1,It is.\nb,room 2,So it is.\n",
+        "v,type,n\na,type,1\nb,kind,2\n",
+        "v,How old are you?,Why?\na,31,Who knows?\nb,45,No idea.\n",
+        "v,b,c,d,0,1,2\na,x,x,x,5,6,7\nb,y,y,y,5,6,7\n",
+    ],
+)
+def test_unusual_headers_are_headers(read, content):
+    assert read(content)["v"] == ["a", "b"]
+
+
+@pytest.mark.parametrize("cells", [[12, 7, 9], [1.5, 2.0, 0.25], EXPECTED["day"], ["a", "b", "c"]])
+@pytest.mark.parametrize(
+    ("above", "end"),
+    [("", ",\n"), ("", ";;;\n"), ("", "\r\r\n"), ("Report\n\n", "\n"), ('Report\n""\n', "\n")],
+)
+def test_one_column_as_people_save_it(read, cells, above, end):
+    content, options = above + "".join(f"{cell}{end}" for cell in ["v", *cells]), {}
+    if above and isinstance(cells[0], str):
+        with pytest.raises(DataError, match=r"title or the header.*'v' is, pass skip_lines=2"):
+            read(content)
+        options = {"skip_lines": 2}
+    assert read(content, **options) == {"v": cells}

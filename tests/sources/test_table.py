@@ -7,6 +7,7 @@ import shutil
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.dataset
 import pyarrow.parquet as pq
 import pytest
 import soundfile
@@ -377,11 +378,16 @@ def test_a_folder_of_splits_is_refused(names, tmp_path_factory):
     assert whole(jb.Table(iter(paths))) == {"x": [1, 0]}
 
 
-def test_partition_folders_are_columns(tmp_path):
-    table = pa.table({"x": [1, 2, 3], "year": [2023, 2024, 2024], "city": ["a b", "a b", "c"]})
-    pq.write_to_dataset(table, tmp_path / "rate=1", ["year", "city"])
+@pytest.mark.parametrize("form", ["parquet", "csv", "arrow"])
+def test_partition_folders_are_columns(tmp_path, form):
+    keys = {"month": [9, 10, 10], "city": ["a b", "1", "c"], "zip": ["007", "7", "7"]}
+    table = pa.table({"x": [1, 2, 3], **keys})
+    options = {"format": form, "partitioning": [*keys], "partitioning_flavor": "hive"}
+    pyarrow.dataset.write_dataset(table, tmp_path / "rate=1", **options)
     (tmp_path / "rate=1" / "_SUCCESS").touch()
     assert whole(jb.Table(tmp_path / "rate=1")) == table.to_pydict()
+    copy = pickle.loads(pickle.dumps(jb.Table(tmp_path / "rate=1", fields=["month"], label="zip")))
+    assert whole(copy) == {"month": [9, 10, 10], "label": [0, 1, 1]}
 
 
 @pytest.mark.parametrize("form", ["parquet", "file", "stream", "stream zstd"])

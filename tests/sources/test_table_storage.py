@@ -1,6 +1,8 @@
 """What a table fetches, inflates and keeps."""
 
 import collections
+import contextlib
+import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +14,7 @@ import pytest
 import jaxbatch as jb
 from jaxbatch.errors import DataError, SourceError
 from jaxbatch.formats.parquet import ParquetPart
+from jaxbatch.storage import local
 
 ROWS = 20_000
 
@@ -110,6 +113,22 @@ def test_it_pickles_small_and_notices_a_changed_file(table, tmp_path, name):
     for stale in [pickle.loads(saved), *[source] * (name != "a.csv")]:
         with pytest.raises(SourceError):
             stale.read([7])
+
+
+@pytest.mark.parametrize("opener", [pa.ipc.new_file, pa.ipc.new_stream])
+def test_an_arrow_file_that_is_cut_in_the_middle_of_a_read(table, tmp_path, monkeypatch, opener):
+    with opener(path := tmp_path / "a.arrow", table.schema) as writer:
+        writer.write_table(table)
+    source, check_unchanged = jb.Table(path, fields=["text"]), local.check_unchanged
+
+    def cut_after_checking(*args):
+        check_unchanged(*args)
+        os.truncate(path, 0)
+
+    monkeypatch.setattr(local, "check_unchanged", cut_after_checking)
+    with contextlib.suppress(SourceError):  # The read may have had all that it needed.
+        check(source, table, [ROWS - 1])
+    assert path.stat().st_size == 0
 
 
 def test_a_damaged_row_group_spoils_only_its_own_rows(table, tmp_path):

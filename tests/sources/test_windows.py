@@ -237,3 +237,26 @@ def test_dates_whose_order_depends_on_the_spelling_are_refused(tmp_path):
     assert jb.Windows(path, 2, time=None)[0]["x"].tolist() == [1, 2]
     path.write_text("day,x\n02/01/2020,2\n01/01/2020,1\n")
     assert jb.Windows(path, 2)[0]["x"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("years", [(1967, 1971), (1935, 2025), (1998, 2003)])
+@pytest.mark.parametrize(("time", "step"), [("auto", 1), ("auto", -1), ("date", -1)])
+def test_two_digit_years(years, time, step):
+    years = np.arange(*years)
+    data = {"date": [f"12/31/{year % 100:02}" for year in years[::step]], "y": years[::step]}
+    assert jb.Windows(data, len(years), time=time)[0]["y"].tolist() == years.tolist()
+
+
+def test_two_digit_years_that_fill_a_century_are_refused():
+    data = {"date": [f"31-Dec-{year % 100:02}" for year in range(1900, 2020)], "y": range(120)}
+    with pytest.raises(jb.DataError, match="each year's century"):
+        jb.Windows(data, 120, time="date")
+    assert jb.Windows(data, 120, time=None)[0]["y"].tolist() == [*range(120)]
+
+
+def test_a_series_goes_on_through_partition_folders(tmp_path):
+    for month in 9, 10:
+        (folder := tmp_path / "shop=a" / f"month={month}").mkdir(parents=True)
+        write_csv(folder / "data_0.csv", [[month], [-month]], "sales")
+    source = jb.Windows(tmp_path, 4, by="shop")
+    assert (source.series, source[0]["sales"].tolist()) == (("a",), [9, -9, 10, -10])

@@ -87,7 +87,7 @@ def _scanned(
         from jaxbatch.sources.tables import columns, numbers, objects, opening, reading
 
     cache = Cache(cache_dir=False)
-    parts = opening.open_parts(data, fields, CsvOptions(**csv).checked(), None, cache)
+    parts, _ = opening.open_parts(data, fields, CsvOptions(**csv).checked(), None, cache)
     chosen = columns.choose_columns(parts, fields, {}, {}, None)
     reader = reading.Reader(parts, chosen, cache, False)
 

@@ -101,17 +101,20 @@ def check_other_splits(reader: Reader, name: str, classes: Sequence[Any], csv: C
         if other in own:
             continue
         try:
-            parts = open_parts(other, [name], csv, None, cache)
+            parts, _ = open_parts(other, [name], csv, None, cache)
             missing = {name: column.missing} if column.filled else {}
             columns = choose_columns(parts, [name], missing, {}, name)
             theirs = number_labels(Reader(parts, columns, cache, False), name, None).classes
         except ValueError:  # If it cannot be labelled like this one, they cannot disagree.
             continue
-        if (lacking := set(theirs) - set(classes)) and set(theirs) & set(classes):
+        ours = classes
+        if isinstance(ours[0], str) != isinstance(theirs[0], str):  # only one has leading zeros
+            ours, theirs = [*map(str, ours)], (*map(str, theirs),)
+        if (lacking := set(theirs) - set(ours)) and set(theirs) & set(ours):
             raise DataError(
                 f"Column {name!r} of {path!r} lacks {arguments.listed(_sorted([*lacking]))}, which "
                 f"{other!r} beside it has, so the two would number their classes differently. Pass "
-                f"classes=[{arguments.listed(_sorted([*lacking, *classes]), 30)}] for both."
+                f"classes=[{arguments.listed(_sorted([*lacking, *ours]), 30)}] for both."
             )
 
 

@@ -1,10 +1,8 @@
 """Finds a table's files, and opens each by what it holds."""
 
-import collections
 import json
 import os
 import re
-import urllib.parse
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,15 +12,17 @@ from jaxbatch.formats import arrow_files
 from jaxbatch.formats.csv_files import CsvPart
 from jaxbatch.formats.csv_header import CsvOptions
 from jaxbatch.formats.data_frames import FramePart, is_frame
+from jaxbatch.formats.file_order import by_number
 from jaxbatch.formats.parquet import ParquetPart
 from jaxbatch.formats.table_parts import Part
 from jaxbatch.sources.split_folders import are_splits, other_splits, split_words
 from jaxbatch.sources.tables.columns import is_within
+from jaxbatch.sources.tables.partitions import partitions
 from jaxbatch.storage.cache import Cache
-from jaxbatch.storage.listing import StorageOptions, find_files, in_order
+from jaxbatch.storage.listing import StorageOptions, find_files
 from jaxbatch.storage.parallel import MOST_AT_ONCE, at_once
 from jaxbatch.storage.stored_file import StoredFile
-from jaxbatch.storage.urls import is_url, shown
+from jaxbatch.storage.urls import shown
 
 PARQUET, ARROW = (".parquet", ".parq", ".pq"), (".arrow", ".arrows", ".feather", ".ipc")
 TEXT = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
@@ -39,34 +39,29 @@ _OTHER_FORMATS = {
 
 def open_parts(
     data: Any, fields: Sequence[str] | None, csv: CsvOptions, options: StorageOptions, cache: Cache
-) -> list[Part]:
-    """Returns the parts of whatever `Table` was given, without those that have no rows."""
+) -> tuple[list[Part], list[str]]:
+    """Returns the parts that have rows, and the `mark` of their order for a fingerprint."""
 
     def wanted(column: str) -> bool:
         return fields is None or any(is_within(f, column) or is_within(column, f) for f in fields)
 
+    mark: list[str] = []
     if is_frame(data):
         parts: list[Part] = [FramePart(data, wanted)]
     else:
-        given = in_order(data)
-        listed = at_once(
-            lambda path: _files_of(path, options), given, MOST_AT_ONCE if is_url(given[0]) else 1
-        )
-        files = [file for own in listed for file in own]
-        if len(set(files)) < len(files):
-            twice = collections.Counter(files).most_common(1)[0][0]
-            raise ValueError(f"data has {twice.path!r} twice. Name each file once.")
-        named = {
-            name
-            for path in given
-            for name in _folders(path if is_url(path) else os.path.abspath(path))
-        }
+        given, files, mark = by_number(data, lambda path: _files_of(path, options))
         most = MOST_AT_ONCE if files[0].is_remote else 1
-        parts = at_once(lambda file: _open(file, wanted, csv, cache, named), files, most)
+        parts = at_once(lambda file: _open(file, wanted, csv, cache), files, most)
+        csvs = [part for part in parts if isinstance(part, CsvPart)]
+        codes = {name for part in csvs for name in part.codes}
+        for one in csvs:
+            one.keep_codes(codes)
+        for part, values in zip(parts, partitions(files, given, csv), strict=True):
+            part.add_constants(values)
     order = getattr(parts[0], "order", None)
     if not any(part.groups.sum() for part in parts) or (order is not None and not order.size):
         raise DataError(f"There are no rows in {parts[0].name}. A table needs at least one.")
-    return [part for part in parts if part.groups.sum()]
+    return [part for part in parts if part.groups.sum()], mark
 
 
 def other_split_files(path: str) -> list[str]:
@@ -152,33 +147,10 @@ def _listed_in(file: StoredFile, pick: Callable[[Any], list[str]]) -> list[str]:
     raise DataError(f"{file.path!r} lists no data, or is damaged. Save the data set again.")
 
 
-def _folders(path: str) -> list[str]:
-    return path.replace(os.sep, "/").split("/")
-
-
-def _partitions(file: StoredFile, named: set[str]) -> dict[str, Any]:
-    """Returns the columns that folders such as `year=2024` stand for, but not those `named`."""
-    found: dict[str, Any] = {}
-    for folder in _folders(file.path)[:-1]:
-        if "=" in folder and folder not in named:
-            key, value = map(urllib.parse.unquote, folder.split("=", 1))
-            is_number = re.fullmatch(r"-?\d{1,18}", value)
-            found[key] = (
-                None
-                if value == "__HIVE_DEFAULT_PARTITION__"
-                else int(value)
-                if is_number
-                else value
-            )
-    return found
-
-
-def _open(
-    file: StoredFile, wanted: Callable[[str], bool], csv: CsvOptions, cache: Cache, named: set[str]
-) -> Part:
-    name, partitions = file.path.lower(), _partitions(file, named)
+def _open(file: StoredFile, wanted: Callable[[str], bool], csv: CsvOptions, cache: Cache) -> Part:
+    name = file.path.lower()
     if file.is_remote and name.endswith(PARQUET):  # saves a request
-        return ParquetPart(file, cache, partitions)
+        return ParquetPart(file, cache)
     start = file.read(0, 32, cache)
     for magic, what in _OTHER_FORMATS.items():
         if start.startswith(magic):
@@ -186,5 +158,5 @@ def _open(
     if start.startswith((arrow_files.FILE_MAGIC, arrow_files.STREAM_MAGIC)) or name.endswith(ARROW):
         return arrow_files.open_arrow(file, cache)
     if name.endswith(PARQUET) or (start.startswith(b"PAR1") and not name.endswith(TEXT)):
-        return ParquetPart(file, cache, partitions)
+        return ParquetPart(file, cache)
     return CsvPart(file, wanted, csv)
