@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -14,11 +13,10 @@ from jaxbatch.formats.audio import Samples
 from jaxbatch.formats.audio_containers import is_audio
 from jaxbatch.formats.resampling import Blocks
 from jaxbatch.sources.audio_index import AudioIndex, files_of
-from jaxbatch.sources.base import DerivedSource
 from jaxbatch.sources.coercion import SourceLike
 from jaxbatch.sources.decoded_cache import DecodedCache
 from jaxbatch.sources.description import Description, with_time_axes
-from jaxbatch.sources.encoded import Encoded, EncodedField, source_or_folder
+from jaxbatch.sources.encoded import DecodedSource, Encoded, EncodedField, source_or_folder
 from jaxbatch.sources.file_choice import FileKind
 from jaxbatch.sources.file_labels import Class, Label
 from jaxbatch.sources.fingerprints import digest, fingerprint_of
@@ -35,7 +33,7 @@ SUFFIXES = (
 )
 
 
-class Audio(DerivedSource):
+class Audio(DecodedSource):
     """WAV, FLAC, Ogg, MP3, AIFF and SPHERE files, at any rate and with any number of channels.
 
     The variable-length field `audio`, mono `float32[T]` at `rate`, takes the place of the encoded
@@ -82,16 +80,6 @@ class Audio(DerivedSource):
         )
         self._field = EncodedField(self._inner, field, "audio", is_audio, SUFFIXES)
         self._index = AudioIndex(self._inner, self._field, self.rate)
-
-    @property
-    def source(self) -> Any:
-        """The source of the encoded files. For a folder it is a `Files`."""
-        return self._inner.original
-
-    @property
-    def skipped(self) -> Mapping[str, str]:
-        """The reason for each path in the folder that was left out."""
-        return getattr(self.source, "skipped", {})
 
     def header(self, row: int) -> audio.Header:
         """Returns the `rate`, `channels`, `frames` and `seconds` of a row's file."""

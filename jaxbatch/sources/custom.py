@@ -59,9 +59,7 @@ class CustomSource(BaseSource):
     def fetch(self, request: Request) -> Fields:
         """Returns arrays that the source will not touch again."""
         if not self._draws_at_random:
-            with seeding.watching() as watch:
-                fields = self._read(request.rows)
-            if not watch.drew:
+            if (fields := seeding.unless_random(lambda: self._read(request.rows))) is not None:
                 return fields
             self._draws_at_random = True
         return joined([self._read(np.array([row])) for row in seeding.each_row(request)])

@@ -2,14 +2,14 @@
 
 import io
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
-from jaxbatch.sources.base import BaseSource
+from jaxbatch.sources.base import BaseSource, DerivedSource
 from jaxbatch.sources.coercion import SourceLike, as_source
 from jaxbatch.sources.file_choice import FileKind
 from jaxbatch.sources.files import STORED_FILE, Files
@@ -37,6 +37,22 @@ class Encoded(NamedTuple):
         """Returns a seekable file object."""
         content = self.content
         return io.BytesIO(content) if isinstance(content, bytes) else content.open(cache)
+
+
+class DecodedSource(DerivedSource):
+    """A source that decodes the files of another."""
+
+    _inner: BaseSource
+
+    @property
+    def source(self) -> Any:
+        """The source of the encoded files. For a folder it is a `Files`."""
+        return self._inner.original
+
+    @property
+    def skipped(self) -> Mapping[str, str]:
+        """The reason for each path in the folder that was left out."""
+        return getattr(self.source, "skipped", {})
 
 
 def source_or_folder(data: SourceLike | Paths, kind: FileKind, **listing: Any) -> BaseSource:

@@ -2,8 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -12,12 +11,11 @@ from jaxbatch.cancellation import check_cancelled
 from jaxbatch.formats import images
 from jaxbatch.formats.images import Pixels
 from jaxbatch.formats.resizing import resize_into
-from jaxbatch.sources.base import DerivedSource
 from jaxbatch.sources.coercion import SourceLike
 from jaxbatch.sources.crops import AREA, RATIO, Crop
 from jaxbatch.sources.decoded_cache import DecodedCache
 from jaxbatch.sources.description import Description
-from jaxbatch.sources.encoded import Encoded, EncodedField, source_or_folder
+from jaxbatch.sources.encoded import DecodedSource, Encoded, EncodedField, source_or_folder
 from jaxbatch.sources.file_choice import FileKind
 from jaxbatch.sources.file_labels import Class, Label
 from jaxbatch.sources.fingerprints import digest, fingerprint_of
@@ -27,7 +25,7 @@ from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
 from jaxbatch.storage.listing import Paths, StorageOptions
 
 
-class Images(DerivedSource):
+class Images(DecodedSource):
     """JPEG, PNG, WebP, BMP, GIF and TIFF files, as a viewer shows them and all of one size.
 
     The field `image`, `uint8[height, width, channels]`, takes the place of the encoded one. A
@@ -90,16 +88,6 @@ class Images(DerivedSource):
             storage_options=storage_options,
         )
         self._field = EncodedField(self._inner, field, "image", images.is_image, images.SUFFIXES)
-
-    @property
-    def source(self) -> Any:
-        """The source of the encoded files. For a folder it is a `Files`."""
-        return self._inner.original
-
-    @property
-    def skipped(self) -> Mapping[str, str]:
-        """The reason for each path in the folder that was left out."""
-        return getattr(self.source, "skipped", {})
 
     def fetch(self, request: Request) -> Fields:
         """Decodes the pictures that are not in the cache, and crops them all."""

@@ -13,6 +13,19 @@ Axis = int | Mapping[str, int]
 Lengths = Int32[np.ndarray, " rows"]
 
 
+def lengths_or_width(lengths: Any, width: Any) -> Any:
+    """Returns whichever of these two arguments is given, or `None`."""
+    if lengths is not None and width is not None:
+        raise ValueError("Give lengths or width, not both. The loader's max_width cuts rows.")
+    return width if lengths is None else lengths
+
+
+def check_no_padding(axis: Axis, fill: Any) -> None:
+    """Refuses these arguments, for a source whose rows all have one shape."""
+    if axis != 0 or fill is not None:
+        raise ValueError("axis and fill are for variable-length records. Give lengths or width.")
+
+
 def lengths_by_field(given: Any, fields: Collection[str], rows: int) -> dict[str, Lengths]:
     """Takes one list of lengths for all `fields`, or a dict. Equal ones come out as one array."""
     if not isinstance(given, Mapping):

@@ -12,7 +12,7 @@ from jaxbatch.sources import seeding
 from jaxbatch.sources.base import BaseSource, DerivedSource
 from jaxbatch.sources.coercion import SourceLike, as_source
 from jaxbatch.sources.description import Description, with_time_axes
-from jaxbatch.sources.lengths import Axis
+from jaxbatch.sources.lengths import Axis, check_no_padding, lengths_or_width
 from jaxbatch.sources.probing import first_results, probe_rows
 from jaxbatch.sources.protocol import Fields
 from jaxbatch.sources.request import Request
@@ -47,8 +47,6 @@ def map_rows(
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function of a row and a generator, but it is {fn!r:.80}.")
-    if lengths is not None and width is not None:
-        raise ValueError("Give lengths or width, not both. The loader's max_width cuts rows.")
     return Mapped(as_source(source), fn, lengths, width, axis, fill)
 
 
@@ -58,13 +56,14 @@ class Mapped(DerivedSource):
     def __init__(
         self, inner: BaseSource, fn: RowFunction, lengths: Any, width: Any, axis: Axis, fill: Any
     ) -> None:
+        sizes = lengths_or_width(lengths, width)
         self._inner, self._fn, given = inner, fn, inner.description
         self._stage = given.random_stages
         pairs = first_results(self._try, probe_rows(len(inner)))
         records = [result for _, result in pairs]
         self._returned = {name for record in records for name in record}
-        if lengths is not None or width is not None:
-            axes = time_axes_of(records, axis, width if lengths is None else lengths)
+        if sizes is not None:
+            axes = time_axes_of(records, axis, sizes)
         else:
             found = {name: _followed(name, given.time_axes, pairs) for name in records[0]}
             follows = {name: pair for name, pair in found.items() if pair is not None}
@@ -72,8 +71,8 @@ class Mapped(DerivedSource):
             lengths = given.lengths and {n: given.lengths[old] for n, (old, _) in follows.items()}
             if isinstance(width, Mapping):
                 width = {name: width[old] for name, (old, _) in follows.items()}
-            if not axes and (axis != 0 or fill is not None):
-                raise ValueError("axis and fill are for variable lengths. Give lengths or width.")
+            if not axes:
+                check_no_padding(axis, fill)
         if fill is None:
             fill = {name: value for name, value in given.fill.items() if name in axes}
         self._time = axes, lengths, width, fill

@@ -15,7 +15,7 @@ from jaxbatch.sources.access import row_count
 from jaxbatch.sources.base import BaseSource
 from jaxbatch.sources.custom import turn_at
 from jaxbatch.sources.description import Description
-from jaxbatch.sources.lengths import Axis, as_given
+from jaxbatch.sources.lengths import Axis, as_given, check_no_padding, lengths_or_width
 from jaxbatch.sources.probing import first_results, probe_rows
 from jaxbatch.sources.protocol import Fields
 from jaxbatch.sources.request import Request
@@ -71,18 +71,14 @@ class Records(BaseSource):
             self._chosen, self._item_names = dict(fields), []
         else:
             self._chosen, self._item_names = {name: name for name in names}, names
-        if lengths is not None and width is not None:
-            raise ValueError("Give lengths or width, not both. The loader's max_width cuts rows.")
         self.lengths, self.width, self.fill, self.time_axes = lengths, width, fill, {}
-        if lengths is not None or width is not None:
+        if (sizes := lengths_or_width(lengths, width)) is None:
+            check_no_padding(axis, fill)
+        else:
             with self._turn():
                 records = first_results(self._one, probe_rows(row_count(self)))
-            self.time_axes = time_axes_of(records, axis, width if lengths is None else lengths)
+            self.time_axes = time_axes_of(records, axis, sizes)
             self.lengths = as_given(super().describe().lengths)
-        elif axis != 0 or fill is not None:
-            raise ValueError(
-                "axis and fill are for variable-length records. Give lengths or width."
-            )
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -111,10 +107,9 @@ class Records(BaseSource):
         """Fetches the records and stacks each field."""
         with self._turn():
             if self._batched:
-                with seeding.watching() as watch:
-                    rows = request.rows.tolist()
-                    records = self.dataset.__getitems__(rows)
-                if not watch.drew and isinstance(records, list) and len(records) == len(rows):
+                rows = request.rows.tolist()
+                records = seeding.unless_random(lambda: self.dataset.__getitems__(rows))
+                if isinstance(records, list) and len(records) == len(rows):
                     flat = map(self._flat, records, rows)
                     return stack(flat, request, self.time_axes)
                 self._batched = False  # it is random, or gives a batch that is already collated

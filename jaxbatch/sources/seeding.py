@@ -4,25 +4,19 @@ A data set that augments with `random`, `np.random` or `torch.rand` then repeats
 user's own process the generators are the user's, and nothing here touches them.
 """
 
-import contextlib
-import dataclasses
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import numpy as np
 
 from jaxbatch.cancellation import check_cancelled
 from jaxbatch.sources.request import Request
 
+T = TypeVar("T")
+
 _enabled = False
-
-
-@dataclasses.dataclass
-class Watch:
-    """Whether a block of code drew from a global generator."""
-
-    drew: bool = False
 
 
 def enable() -> None:
@@ -40,18 +34,14 @@ def each_row(request: Request, stage: int = -1) -> Iterator[int]:
         yield row
 
 
-@contextlib.contextmanager
-def watching() -> Iterator[Watch]:
-    """Finds out whether a read of many rows is random, and so must be done row by row."""
-    watch = Watch()
+def unless_random(read: Callable[[], T]) -> T | None:
+    """Does a read of many rows. Returns `None` if it is random, and so must be done row by row."""
     if not _enabled:
-        yield watch
-        return
+        return read()
     _seed(0, 0, 0)
-    yield watch
-    following = _draw()
+    result, following = read(), _draw()
     _seed(0, 0, 0)
-    watch.drew = following != _draw()
+    return result if following == _draw() else None
 
 
 def _seed(high: int, low: int, stage: int) -> None:

@@ -72,10 +72,15 @@ def check_one_split(paths: Paths, files: Sequence[StoredFile]) -> None:
         )
 
 
+def splits_among(folders: Sequence[str]) -> list[str]:
+    """Returns those that are named as splits, if most are. A lone `train/` may hold vehicles."""
+    splits = [name for name in folders if _around(name)]
+    return splits if len(splits) > max(len(folders) / 2, 1) else []
+
+
 def check_not_splits(root: str, classes: Sequence[str]) -> None:
-    """Raises if most class folders are named as splits. A lone `train/` may hold vehicles."""
-    splits = [name for name in classes if _around(name)]
-    if 2 * len(splits) > len(classes) and (pair := _training_and_held_out(splits)):
+    """Raises if the class folders are splits for training and for testing."""
+    if pair := _training_and_held_out(splits := splits_among(classes)):
         raise DataError(
             f"{root!r} holds the splits {arguments.listed(splits)}, which would be taken for its "
             f"classes. Name one, such as {root + '/' + pair[0]!r}. If they are classes, list them "

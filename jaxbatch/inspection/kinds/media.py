@@ -2,16 +2,18 @@
 
 import collections
 import contextlib
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxbatch import arguments
 from jaxbatch.errors import DataError
 from jaxbatch.formats import images
 from jaxbatch.formats.audio_containers import is_audio
 from jaxbatch.inspection.found import Found, call_of, end_to_end
-from jaxbatch.inspection.kinds.folders import are_class_folders, check_one_split
+from jaxbatch.inspection.kinds.folders import are_class_folders, split_folders
 from jaxbatch.inspection.lengths import percentiles
 from jaxbatch.progress import Progress
 from jaxbatch.sources import audio
@@ -60,7 +62,12 @@ def _open_folder(found: Found, path: str, kind: FileKind, label: str | None) -> 
     """Lists the files, and returns the code of the options that label them."""
     files = Files(path, label=None, kind=kind)
     if label is None:
-        check_one_split(path, files.names)
+        if splits := split_folders(files.names):
+            example = next((name for name in splits if "train" in name.lower()), splits[0])
+            raise ValueError(
+                f"{path!r} holds the splits {arguments.listed(splits)}. Name one, such as "
+                f"{os.path.join(path, example)!r}."
+            )
         label = "folder" if are_class_folders(files.names, 0.9) else ""
         if label:
             found.notes.append("A file's class seems to be its folder. If not, pass --no-labels.")
