@@ -183,7 +183,7 @@ def _is_set_off(rows: Sequence[_Row], place: int) -> bool:
 
 
 def _is_like_the_rest(cells: Sequence[str], rows: Sequence[_Row]) -> bool:
-    """Whether some cell is like those below it, while none is a word above numbers or dates."""
+    """Whether some cell is like those below it, while none is a name above values or paths."""
     below = [[cell.strip().lstrip("\ufeff") for cell in row.cells] for row in rows]
     # A header that comes again, as in files that were joined, has an error of its own.
     is_repeated = len(cells) > 1 and cells in below
@@ -194,7 +194,7 @@ def _is_like_the_rest(cells: Sequence[str], rows: Sequence[_Row]) -> bool:
         if not column or cell.lower() in NULLS:
             continue
         own, usual = _form(cell), vote(map(_form, column)).winner
-        if usual in _TYPED and own not in _TYPED:
+        if (usual in _TYPED and own not in _TYPED) or (usual == "address" and "." not in cell):
             return False
         is_class = cell in column and len(set(column)) <= max(len(column) / 2, 10)
         is_like |= (is_class and not is_repeated) or own == usual != ""

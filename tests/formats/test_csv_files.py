@@ -208,6 +208,7 @@ def test_a_first_row_like_the_rest_is_no_header(read, rows):
     [
         "v,code,2020\na,NO,5.4\nb,IT,59\n",
         "v,text1,text2\na,room 1,It is.\nb,room 2,So it is.\n",
+        "v,file,What do you see here?\na,1.jpg,A cat.\nb,2.jpg,A dog.\n",
         "v,type,n\na,type,1\nb,kind,2\n",
         "v,How old are you?,Why?\na,31,Who knows?\nb,45,No idea.\n",
         "v,b,c,d,0,1,2\na,x,x,x,5,6,7\nb,y,y,y,5,6,7\n",

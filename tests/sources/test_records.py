@@ -143,8 +143,15 @@ def test_text_paths_and_none_are_host_fields():
 def test_numbers_among_many_nones_are_not_left_out(filled):
     records = [{"x": i, "y": 0.5 if i in filled else None} for i in range(40)]
     with pytest.raises(jb.DataError, match="'y'"):
-        list(jb.Loader(jb.Records(records), 8))
+        list(jb.Loader(jb.Records(records), 1))
     assert len(rows_of(jb.Loader(jb.Records(records, fields=["x"]), 8))) == 40
+
+
+def test_rows_with_none_are_the_ones_masked():
+    records = [{"y": i if i < 10 else None} for i in range(40)]
+    with pytest.warns(UserWarning, match="'y' holds None"):
+        batches = list(jb.Loader(jb.Records(records), 8, on_error="mask"))
+    assert sorted(y for b in batches for y in b["y"][b.valid].tolist()) == [*range(10)]
 
 
 def test_fields_that_are_never_filled_together_are_refused():
