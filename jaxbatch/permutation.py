@@ -21,6 +21,7 @@ Salts = UInt32[Any, "rounds n"]
 
 _ROUNDS = 10
 _MIN_SIDE = 4  # a smaller grid reaches some orders far more often than others
+_TABULATED_CELLS = 4096  # to shuffle so few takes no longer than to follow one stray value
 _GOLDEN = np.uint32(0x9E3779B9)
 _FIRST, _SECOND = np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35)  # MurmurHash3's finaliser
 _13, _16 = np.uint32(13), np.uint32(16)
@@ -57,24 +58,53 @@ def permute(
     """
     if not positions.size:
         return positions.astype(np.int64)
-    sizes = np.atleast_1d(size).astype(np.uint32)
-    shuffles = [sizes, *grid(sizes), salts(key)]
+    return Shuffles(size, key)(positions, which)
 
-    def walk(values: Words, chosen: Any) -> tuple[Words, Any]:
-        limit, height, width, salt = (
-            a if a.shape[-1] == 1 or chosen is None else a.take(chosen, axis=-1) for a in shuffles
-        )
-        values = feistel(values, (height, width), salt)
-        return values, values >= limit
 
-    values, outside = walk(positions.astype(np.uint32), which)
-    # The grid is a little larger than `size`. Following a stray value's cycle until it is back
-    # in range keeps the whole a permutation.
-    stray = np.flatnonzero(outside)
-    while stray.size:
-        values[stray], outside = walk(values[stray], stray if which is None else which[stray])
-        stray = stray[outside]
-    return values.astype(np.int64)
+class Shuffles:
+    """Is `permute` with its sizes and keys given, for calls that can then share work."""
+
+    def __init__(self, size: int | Integer[np.ndarray, " shuffles"], key: Key) -> None:
+        sizes = np.atleast_1d(size).astype(np.uint32)
+        self._settings = [sizes, *grid(sizes), salts(key)]
+        self._table: tuple[np.ndarray, Words] | None = None
+
+    def __call__(
+        self, positions: Integer[np.ndarray, " n"], which: Integer[np.ndarray, " n"] | None = None
+    ) -> Integer[np.ndarray, " n"]:
+        if self._table is None and (which is not None or all(a.shape[-1] == 1 for a in self._settings)):
+            self._table = self._tabulate()
+        values, outside = self._step(positions.astype(np.uint32), which)
+        # The grid is a little larger than the size. Following a stray value's cycle until it is
+        # back in range keeps the whole a permutation.
+        stray = np.flatnonzero(outside)
+        while stray.size:
+            values[stray], outside = self._step(values[stray], stray if which is None else which[stray])
+            stray = stray[outside]
+        return values.astype(np.int64)
+
+    def _step(self, values: Words, chosen: Any) -> tuple[Words, Any]:
+        """Returns the cells that these go to, and which of them lie past the size."""
+
+        def own(array: np.ndarray) -> np.ndarray:
+            return array if array.shape[-1] == 1 or chosen is None else array.take(chosen, axis=-1)
+
+        if self._table is None:
+            height, width, salt = map(own, self._settings[1:])
+            values = feistel(values, (height, width), salt)
+        else:
+            values = self._table[1][own(self._table[0]) + values]
+        return values, values >= own(self._settings[0])
+
+    def _tabulate(self) -> tuple[np.ndarray, Words] | None:
+        """Returns where each grid begins in a list of all cells, and the cell that each goes to."""
+        _, height, width, salt = self._settings
+        cells = np.broadcast_to(height.astype(np.int64) * width, max(len(height), salt.shape[1]))
+        if cells.sum() > _TABULATED_CELLS:
+            return None
+        firsts, shuffle = cells.cumsum() - cells, np.arange(len(cells)).repeat(cells)
+        places = (np.arange(len(shuffle)) - firsts[shuffle]).astype(np.uint32)
+        return firsts, self._step(places, shuffle)[0]
 
 
 @functools.lru_cache(maxsize=64)
@@ -116,7 +146,8 @@ def grid(sizes: Integer[np.ndarray, " n"]) -> tuple[Words, Words]:
 def salts(key: Key) -> Salts:
     """Derives a word for each of `feistel`'s rounds."""
     rounds = np.arange(1, _ROUNDS + 1, dtype=np.uint32)[:, None]
-    return _mix(_mix(key[0][None] + rounds * _GOLDEN) ^ key[1][None])
+    words = _mix(_mix(key[0][None] + rounds * _GOLDEN) ^ key[1][None])
+    return words ^ (words >> _16)  # the first step of `_mix`, which `feistel` leaves out
 
 
 def feistel(values: Words, sides: tuple[Words, Words], rounds: Salts, xp: Any = np) -> Words:
@@ -124,7 +155,15 @@ def feistel(values: Words, sides: tuple[Words, Words], rounds: Salts, xp: Any = 
     height, width = sides
     row, column = xp.divmod(values, width)
     for salt in rounds:
-        row += ((_mix(column ^ salt) >> _16) * height) >> _16  # sides are below 2**16
+        # The top half of `_mix`. Sides are below 2**16, so its first and last steps add nothing.
+        words = column ^ salt
+        words *= _FIRST
+        words ^= words >> _13
+        words *= _SECOND
+        words >>= _16
+        words *= height
+        words >>= _16
+        row += words
         # `row % height`, without a division: below `height` the difference wraps and loses.
         row, column = column, xp.minimum(row, row - height)
         height, width = width, height

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Int32, Int64, UInt8
 
 from jaxbatch.offsets import Offsets, part_of
-from jaxbatch.permutation import Use, fold, make_key, permute
+from jaxbatch.permutation import Shuffles, Use, fold, make_key, permute
 from jaxbatch.plan.grouping import Grouping
 from jaxbatch.plan.orders import Order, Sequential
 from jaxbatch.sources.protocol import Rows
@@ -76,9 +76,10 @@ class Bucketed(Grouping):
     def _shuffled(self, pools: _Pools, places: Rows, pool: Rows) -> Rows:
         pending, sizes = np.arange(len(places)), pools.bounds[1:] - pools.starts
         keys = fold(make_key(self._seed, Use.POOLS, pools.epoch), np.arange(len(sizes)))
+        shuffles = Shuffles(sizes, keys)
         while pending.size:
             starts = pools.starts[pool]
-            places[pending] = starts + permute(places[pending] - starts, sizes, keys, pool)
+            places[pending] = starts + shuffles(places[pending] - starts, pool)
             left_over = places[pending] < pools.bounds[pool]
             pending, pool = pending[left_over], pool[left_over] - 1
         return places
