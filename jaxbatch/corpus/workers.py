@@ -8,15 +8,15 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, wait
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from typing import Any, TypeVar
 
+from jaxbatch.cancellation import result_of
 from jaxbatch.corpus.tokenizer import use_one_thread
 
 Result = TypeVar("Result")
 
 _MOST_ON_WINDOWS = 61  # a process there can wait for no more
-_WAKE_SECONDS = 0.1
 
 
 @contextlib.contextmanager
@@ -44,19 +44,12 @@ def in_order(
         for task in tasks:
             pending.append(executor.submit(function, task))
             if len(pending) >= ahead:
-                yield _result(pending.popleft())
+                yield result_of(pending.popleft())
         while pending:
-            yield _result(pending.popleft())
+            yield result_of(pending.popleft())
     finally:
         for future in pending:
             future.cancel()
-
-
-def _result(future: Future[Result]) -> Result:
-    """On Windows, Ctrl-C does not end a wait, so this one is made of short ones."""
-    while not future.done():
-        wait([future], _WAKE_SECONDS)
-    return future.result()
 
 
 def _start() -> None:

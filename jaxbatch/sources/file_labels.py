@@ -53,6 +53,11 @@ def list_labelled(
         arguments.choice("label", label, ("extension", "folder"))
     paths, patterns = spelled_out(root), checked_patterns(pattern)
     listing = choose(list_files(paths, options), patterns, kind)
+    if label == "folder" and not listing.root:  # or each drive would be a class
+        raise DataError(
+            "The paths lie on two drives, so no folder holds all their class folders. Pass "
+            "label=lambda path: path.parent.name."
+        )
     folder, below = split_pattern(paths[0])
     compare = len(paths) == 1 and classes is None and label is not None
     if compare and label == "folder":

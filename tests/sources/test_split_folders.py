@@ -1,6 +1,7 @@
 """A folder that holds several splits is never read as one."""
 
 import io
+import os
 import tarfile
 
 import numpy as np
@@ -62,3 +63,16 @@ def test_a_table_in_a_split_folder_numbers_its_classes_as_its_sibling_does(tmp_p
         jb.Table(tmp_path / "test", label="kind")
     classes = jb.Table(tmp_path / "train", label="kind").classes
     assert jb.Table(tmp_path / "test", label="kind", classes=classes)[1]["label"] == 2
+
+
+def test_class_folders_on_two_drives_are_not_labelled_by_drive(tmp_path, monkeypatch):
+    def on_two_drives(paths):
+        raise ValueError("Paths don't have the same drive")
+
+    roots = [tmp_path / "c" / "cat", tmp_path / "d" / "dog"]
+    for root in roots:
+        write(root / "a.txt")
+    monkeypatch.setattr(os.path, "commonpath", on_two_drives)
+    with pytest.raises(jb.DataError, match="two drives"):
+        jb.FileBlocks(roots, label="folder")
+    assert jb.FileBlocks(roots, label=lambda path: path.parent.name).classes == ("cat", "dog")
