@@ -131,7 +131,7 @@ def _times(line: Timeline, field: str) -> np.ndarray:
 def _in_one_run(dates: np.ndarray, where: str) -> np.ndarray:
     """Gives two-digit years their century: they begin after the long gap among the hundred."""
     years = np.unique(dates.astype("M8[Y]"))
-    gaps = np.diff(years, prepend=years[-1] - 100).astype(np.int64)
+    gaps = np.diff(years, prepend=years[-1] - np.timedelta64(100, "Y")).astype(np.int64)
     if np.count_nonzero(2 * gaps >= gaps.max()) > 1:
         raise DataError(f"{where}, whose order depends on each year's century. {_REWRITE}")
     return (

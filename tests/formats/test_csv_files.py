@@ -52,7 +52,7 @@ def read(tmp_path):
         "Wetter, 2024\n" + GERMAN,
         "sep=;\n" + GERMAN,
         CLEAN.encode("utf-16"),
-        gzip.compress(CLEAN.encode()),
+        gzip.compress(CLEAN.encode(), mtime=0),
     ],
 )
 def test_files_as_people_save_them(read, content):

@@ -11,7 +11,7 @@ import pytest
 import jaxbatch as jb
 from tests.helpers import plain, read_all, rows_of
 
-DAYS = np.datetime64("2024-01-20") + np.arange(30)
+DAYS = np.datetime64("2024-01-20") + np.arange(30).astype("m8[D]")
 SALES = np.arange(30) + 0.5
 
 
