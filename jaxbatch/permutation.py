@@ -72,14 +72,18 @@ class Shuffles:
     def __call__(
         self, positions: Integer[np.ndarray, " n"], which: Integer[np.ndarray, " n"] | None = None
     ) -> Integer[np.ndarray, " n"]:
-        if self._table is None and (which is not None or all(a.shape[-1] == 1 for a in self._settings)):
+        if self._table is None and (
+            which is not None or all(a.shape[-1] == 1 for a in self._settings)
+        ):
             self._table = self._tabulate()
         values, outside = self._step(positions.astype(np.uint32), which)
         # The grid is a little larger than the size. Following a stray value's cycle until it is
         # back in range keeps the whole a permutation.
         stray = np.flatnonzero(outside)
         while stray.size:
-            values[stray], outside = self._step(values[stray], stray if which is None else which[stray])
+            values[stray], outside = self._step(
+                values[stray], stray if which is None else which[stray]
+            )
             stray = stray[outside]
         return values.astype(np.int64)
 

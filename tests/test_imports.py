@@ -39,7 +39,7 @@ ALLOWED = {
     "plan": HOST | {"sources"},
     "read": HOST | before("read") | {"cloudpickle"},
     "ops": DEVICE - BASE | {"arguments", "casting"},
-    "device": DEVICE | before("device"),
+    "device": DEVICE | before("device") | {"jaxlib"},
     "loader": DEVICE | before("loader"),
     "pickles": DEVICE | {"storage", "formats"},
     "statistics": DEVICE | set(WAY),

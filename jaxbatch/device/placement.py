@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jaxtyping import Shaped
 
-from jaxbatch.device.batch import Batch
+from jaxbatch.device.sharing import is_tracing, on_one_cpu
 from jaxbatch.plan.budgets import Budget
 from jaxbatch.sources.protocol import Rows
 
@@ -19,11 +19,16 @@ class Placement:
     Attributes:
         mesh: The devices, if several processes have some.
         explicit: Whether the mesh has explicit axes.
+        traced: Whether the loader is made inside `jit` or `grad`, whose tracers it may then use.
+        on_one_cpu: Whether JAX's only device is a CPU, and there is no sharding or such trace.
     """
 
     def __init__(self, sharding: Sharding | None, batch_size: int | Budget, mask: bool) -> None:
         self.sharding = None if sharding is None else _of_any_rank(sharding)
         self.explicit = isinstance(sharding, NamedSharding) and bool(sharding.mesh.explicit_axes)
+        self.traced = is_tracing()
+        self.on_one_cpu = sharding is None and not self.traced and on_one_cpu()
+        self._copies = jax.default_backend() != "cpu"
         self.mesh: Mesh | None = None
         self._parts, self._mine, self._reconcile = 1, [0], None
         if not isinstance(self.sharding, NamedSharding):
@@ -53,15 +58,19 @@ class Placement:
         """Whether each batch takes a collective, which all processes must then run."""
         return self._reconcile is not None
 
-    def put(self, batch: Batch, batch_size: int) -> Batch:
-        """Turns this process's slots into global arrays, unless `jit` can take them as they are."""
-        if self.mesh is None:  # with explicit axes, the sharding must be in the arguments' types
-            return jax.device_put(batch, self.sharding) if self.explicit else batch
-        batch = jax.tree.map(lambda local: self._global(local, batch_size), batch)
+    def put(self, tree: Any, batch_size: int) -> Any:
+        """Begins to copy this process's slots to its devices, unless `jit` reads them in place."""
+        if self.mesh is not None:
+            return jax.tree.map(lambda local: self._global(local, batch_size), tree)
+        # With explicit axes, the sharding must be in the arguments' types.
+        return jax.device_put(tree, self.sharding) if self._copies or self.explicit else tree
+
+    def reconcile(self, tree: Any) -> Any:
+        """Makes the copies of each row agree. All processes must call this in the same order."""
         if self._reconcile is None:
-            return batch
+            return tree
         with jax.set_mesh(self.mesh):
-            return self._reconcile(batch)
+            return self._reconcile(tree)
 
     def gather(self, tree: Any) -> Any:
         """Returns the whole of each array on the host. All processes must call this together."""
@@ -135,8 +144,8 @@ def _first_copy(sharding: NamedSharding) -> Any:
     """
     copies = tuple(axis for axis in sharding.mesh.axis_names if axis not in batch_axes(sharding))
 
-    def first(batch: Batch) -> Batch:
-        return jax.tree.map(lambda leaf: jax.lax.all_gather(leaf, copies)[0], batch)
+    def first(tree: Any) -> Any:
+        return jax.tree.map(lambda leaf: jax.lax.all_gather(leaf, copies)[0], tree)
 
     mesh, spec = sharding.mesh, sharding.spec
     return jax.jit(jax.shard_map(first, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False))

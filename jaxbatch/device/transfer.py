@@ -1,18 +1,24 @@
 """The one jitted call that moves a batch to the device, expands it and transforms it."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+import functools
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from jaxbatch.device.batch import Batch, Padding, Remark
-from jaxbatch.device.bypass import bypassing
+from jaxbatch.device.batch import Batch
+from jaxbatch.device.compiling import cached
+from jaxbatch.device.cpu_call import CpuCall
 from jaxbatch.device.dtypes import device_dtype
+from jaxbatch.device.expanding import expand, paddings_of
+from jaxbatch.device.gathering import Stored, gather
 from jaxbatch.device.placement import Placement
-from jaxbatch.ops.segments import ids_and_positions
+from jaxbatch.device.sharing import is_tracing
 from jaxbatch.plan.shapes import BatchShape, Shapes
 from jaxbatch.read.collation import Collator
 from jaxbatch.read.reader import HostBatch
@@ -20,17 +26,26 @@ from jaxbatch.read.schema import Schema
 from jaxbatch.sources.description import Description
 
 Transform = Callable[[Batch], Any] | None
+Pending = Callable[[], Any]  # gives what the loader yields
+
+_MAX_RECYCLED_BYTES = 2**29  # for all shapes together
+_BATCHES_AHEAD, _QUICK_STEP_SECONDS = 2, 0.001
+
+# JAX's options that change what a transform traces to, and those with which a user debugs it.
+_SETTINGS = operator.attrgetter(
+    *("jax_enable_x64", "jax_default_matmul_precision"),
+    *("jax_threefry_partitionable", "jax_default_prng_impl"),
+)
+_DEBUGGING = operator.attrgetter("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")
 
 
 class Transfer:
     """Turns a `HostBatch` into what the loader yields.
 
-    NumPy arrays go to the device as the call's arguments, in a fraction of `device_put`'s time.
-
     Attributes:
         paddings: The layout of each shape of a variable-length source.
         counted: As a `Batch` has it.
-        finish: What the call does on the device.
+        finish: What the call does on the device, once the rows are gathered.
     """
 
     def __init__(
@@ -40,32 +55,36 @@ class Transfer:
         shapes: Shapes,
         collator: Collator,
         placement: Placement,
+        stored: Stored,
         transform: Transform,
     ) -> None:
-        self._placement = placement
+        self._placement, self._stored, self._is_plain = placement, stored, transform is None
+        self._names = sorted({*schema.shapes, *collator.added})
         self._wide = {
             n: d for n, d in schema.dtypes.items() if d.itemsize >= 8 and d != np.complex64
         }
+        self._room, self._latest_is_light = _MAX_RECYCLED_BYTES // len(shapes.shapes), True
+        self._cpu_calls: dict[Hashable, CpuCall] = {}
+        self._late_calls: dict[Hashable, Callable[..., Any]] = {}
         self.counted = tuple(c for c in source.counted_by.items() if set(c) <= schema.shapes.keys())
-        self.paddings = _paddings(source, schema, shapes, collator)
+        self.paddings = paddings_of(source, schema, shapes, collator)
         # JAX shares compiled code between equal functions, and with it the batches' static parts.
         owner = object() if shapes.by_field else None
         self.finish = _Finish(transform, owner)
-        self._call: Callable[[Batch], Any]
-        if (sharding := placement.sharding) is None:
-            self._call = _plain_call if self.finish == _Finish(None) else bypassing(self.finish)
-        else:
-            options: dict[str, Any] = {"out_shardings": sharding} if transform is None else {}
-            self._call = jax.jit(self.finish, in_shardings=(sharding,), **options)
 
-    def __call__(self, host: HostBatch) -> Any:
-        self.check_types()
-        padding = self.paddings.get(host.shape)
-        batch = Batch(host.fields, host.bookkeeping, None, padding, self.counted)
-        if getattr(jax.config, "jax_transfer_guard_host_to_device", "unknown") is None:
-            return self._call(self._placement.put(batch, host.shape.rows))
-        with jax.transfer_guard_host_to_device("allow"):  # to ask for a batch is to ask for this
-            return self._call(self._placement.put(batch, host.shape.rows))
+    def start(self, host: HostBatch) -> Pending:
+        """Does what can be done before a batch is due. An error waits until then."""
+        try:
+            return functools.partial(self._as_asked, self._as_asked(self._start, host))
+        except Exception as error:
+            return functools.partial(_raise, error)
+
+    def batches_ahead(self, step_seconds: float) -> int:
+        """Returns how many batches to start early, in a loop whose latest step took this long."""
+        if not self._placement.on_one_cpu or self._latest_is_light:
+            return _BATCHES_AHEAD
+        # A quick loop loses less by waiting for a large result than by keeping more in the cache.
+        return int(step_seconds > _QUICK_STEP_SECONDS)
 
     def check_types(self) -> None:
         """Raises if JAX would now narrow a field, which it does without checking the values."""
@@ -84,7 +103,106 @@ class Transfer:
             weak = jax.typeof(leaf).weak_type
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding, weak_type=weak)
 
-        return jax.tree.map(describe, self(filler))
+        return jax.tree.map(describe, self.start(filler)())
+
+    def release(self) -> None:
+        """Frees the buffers that wait for later results."""
+        for call in list(self._cpu_calls.values()):
+            call.release()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_cpu_calls": {}, "_late_calls": {}}
+
+    def _start(self, host: HostBatch) -> Pending:
+        mesh, debugging = jax.sharding.get_abstract_mesh(), any(_DEBUGGING(jax.config))
+        key = host.shape, host.bookkeeping.shape, mesh, debugging, _SETTINGS(jax.config)
+        fields = map(host.fields.__getitem__, self._names)
+        arrays = [host.bookkeeping, *fields, *self._stored.arrays]
+        if (call := self._cpu_calls.get(key)) is None and key not in self._late_calls:
+            if debugging:
+                self._late_calls[key] = self._debuggable(host.shape)
+            elif self._placement.on_one_cpu and mesh.empty:
+                program, structure = self._trace(host.shape, arrays)
+                if (
+                    program.effects
+                ):  # such as printing or reading a `jax.Ref`, which must not be early
+                    self._late_calls[key] = self._compiled(program, structure)
+                else:
+                    gathers = bool(self._stored.arrays)
+                    call = self._cpu_calls[key] = CpuCall(program, structure, self._room, gathers)
+        if call is not None:
+            self._latest_is_light = call.is_light
+            return call.start(arrays)
+        self.check_types()
+        # Only the copy begins now. An early call would hold up the user's step until that is done.
+        arrays = self._placement.put(arrays, host.shape.rows)
+        return functools.partial(self._call_late, key, host.shape, arrays)
+
+    def _call_late(self, key: Hashable, shape: BatchShape, arrays: Sequence[Any]) -> Any:
+        arrays = self._placement.reconcile(arrays)
+        if key not in self._late_calls:
+            self._late_calls[key] = self._compiled(*self._trace(shape, arrays))
+        result = self._late_calls[key](*arrays)
+        # Or a write to the user's array could change the batch.
+        return jax.block_until_ready(result) if self._stored.arrays else result
+
+    def _trace(self, shape: BatchShape, arrays: Sequence[Any]) -> tuple[ClosedJaxpr, Any]:
+        """Returns the program for one shape, and the structure of what the loader yields."""
+        self.check_types()
+        structures = []
+
+        def transform(*arrays: jax.Array) -> Any:
+            result = self._whole(shape, *arrays)
+            structures.append(jax.tree.structure(result))
+            return result
+
+        return jax.make_jaxpr(transform)(*arrays), structures[0]
+
+    def _compiled(self, program: ClosedJaxpr, structure: Any) -> Callable[..., Any]:
+        call = cached(_jit_program, program, self._placement.sharding, self._is_plain)
+        return lambda *arrays: structure.unflatten(call(*arrays))
+
+    def _debuggable(self, shape: BatchShape) -> Callable[..., Any]:
+        """Jits the user's own code, which JAX runs op by op on request, or to find a NaN."""
+        sharding = self._placement.sharding
+        call = _jit(functools.partial(self._whole, shape), sharding, self._is_plain)
+        return lambda *arrays: call(*jax.device_put(arrays, sharding))
+
+    def _as_asked(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls it outside any trace or transfer guard: to ask for a batch is to ask for values."""
+        guard = getattr(jax.config, "jax_transfer_guard_host_to_device", "unknown")
+        if guard is None and not is_tracing():
+            return function(*arguments)
+        trace = contextlib.nullcontext() if self._placement.traced else jax.core.eval_context()
+        with jax.transfer_guard_host_to_device("allow"), trace:
+            return function(*arguments)
+
+    def _whole(self, shape: BatchShape, bookkeeping: Any, *arrays: Any) -> Any:
+        """Takes the batch's fields in order of name, and then the stores."""
+        fields = dict(zip(self._names, arrays, strict=False))
+        batch = Batch(fields, bookkeeping, None, self.paddings.get(shape), self.counted)
+        stores = zip(self._stored.layouts.items(), arrays[len(fields) :], strict=True)
+        gathered = {name: gather(batch, name, layout, flat) for (name, layout), flat in stores}
+        return self.finish(dataclasses.replace(batch, fields=fields | gathered))
+
+
+def _raise(error: Exception) -> None:
+    raise error
+
+
+def _jit_program(program: ClosedJaxpr, sharding: Any, plain: bool) -> Any:
+    def transform(*arrays: jax.Array) -> list[jax.Array]:
+        return list(jaxpr_as_fun(program)(*arrays))
+
+    return _jit(transform, sharding, plain)
+
+
+def _jit(function: Callable[..., Any], sharding: Any, plain: bool) -> Any:
+    """A `plain` batch, which has no transform, also comes out with the loader's sharding."""
+    if sharding is None:
+        return jax.jit(function)
+    options: dict[str, Any] = {"out_shardings": sharding} if plain else {}
+    return jax.jit(function, in_shardings=sharding, **options)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -103,74 +221,3 @@ class _Finish:
 
     def __hash__(self) -> int:
         return id(self.transform)
-
-
-def expand(batch: Batch) -> Batch:
-    """Zeroes the padding that the host left, or adds a packed batch's segments and positions."""
-    if (padding := batch.padding) is None:
-        return batch
-    fields = {
-        name: jnp.where(batch.mask_of(name), batch[name], batch[name].dtype.type(0))
-        for name in padding.unzeroed
-    }
-    if padding.packed:
-        ids, positions = ids_and_positions(batch["length"], padding.widths[0][1])
-        fields = {"position_ids": positions, "segment_ids": ids}
-        padding = padding._replace(
-            axes=(*padding.axes, *((name, 0) for name in fields)),
-            widths=(*padding.widths, *((name, ids.shape[1]) for name in fields)),
-        )
-    padding = padding._replace(unzeroed=())
-    return dataclasses.replace(batch, fields=batch.fields | fields, padding=padding)
-
-
-def _paddings(
-    source: Description, schema: Schema, shapes: Shapes, collator: Collator
-) -> dict[BatchShape, Padding]:
-    names = sorted({*schema.shapes, *collator.added})
-    common = Padding(
-        widths=(),
-        axes=tuple((name, schema.time_axes.get(name)) for name in names),
-        packed=shapes.packed,
-        left=shapes.options.padding_side == "left",
-        unaligned=Remark(_mismatch(source, schema, shapes)) if shapes.by_field else None,
-        groups=shapes.axes if shapes.by_field and shapes.lengths else (),
-        unzeroed=collator.unzeroed,
-    )
-    return {
-        shape: common._replace(widths=tuple(sorted(widths)))
-        for shape in shapes.shapes
-        if (
-            widths := [
-                (n, w) for axis, w in zip(shapes.axes, shape.widths, strict=True) for n in axis
-            ]
-        )
-    }
-
-
-def _mismatch(source: Description, schema: Schema, shapes: Shapes) -> str:
-    """Says where the fields first differ in length, and what to do."""
-    remedy = f"Use batch.mask_of({shapes.axes[0][0]!r}) and the like"
-    found = [
-        (int(differs.argmax()), axis)
-        for axis, own in enumerate(shapes.lengths or ())
-        if shapes.lengths and (differs := own != shapes.lengths[0]).any()
-    ]
-    if not found or not shapes.lengths:
-        return f"They were given widths by field. {remedy}."
-    (row, axis), lengths = min(found), shapes.lengths
-    varying = {
-        name: schema.time_axes[name]
-        for names, own in zip(shapes.axes, lengths, strict=True)
-        for name in names
-        if own.min() < own.max()
-    }
-    fixed = varying and len(varying) < len(schema.time_axes)
-    return (
-        f"{source.name_of(row)} has length {lengths[0][row]:,} in {shapes.axes[0][0]!r}, but "
-        f"{lengths[axis][row]:,} in {shapes.axes[axis][0]!r}. {remedy}, or mend the row if they "
-        f"should agree.{f' If only some fields vary, pass axis={varying}.' if fixed else ''}"
-    )
-
-
-_plain_call = bypassing(_Finish(None))  # JAX keeps compiled code only while its function lives

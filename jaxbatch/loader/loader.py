@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import time
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Self
@@ -14,6 +13,7 @@ from jaxbatch.device.batch import Batch
 from jaxbatch.device.resident import Resident
 from jaxbatch.errors import warn
 from jaxbatch.loader.checkpoints import Checkpointable
+from jaxbatch.loader.delivery import Delivered, deliver
 from jaxbatch.loader.loops import Loop
 from jaxbatch.loader.pipeline import Pipeline, ReadOptions
 from jaxbatch.loader.preloading import load_onto_device
@@ -26,7 +26,6 @@ from jaxbatch.plan.schedule import OrderArgument, Ordering
 from jaxbatch.plan.shapes import ShapeOptions
 from jaxbatch.plan.timeline import MAX_STEP, Timeline
 from jaxbatch.read.bad_rows import RowError
-from jaxbatch.read.reader import HostBatch
 from jaxbatch.sources.coercion import SourceLike
 
 
@@ -118,8 +117,8 @@ class Loader(Checkpointable):
     def __getitem__(self, step: int) -> Any:
         """Returns the batch at any step from 0 up, and leaves the loader's state as it is."""
         step = arguments.integer("step", step, 0, MAX_STEP - 1)
-        (host,) = self._host_batches(self._timeline, step, step + 1, Stats(), ahead=False)
-        return self._deliver(host)
+        ((_, batch),) = self._batches(self._timeline, step, step + 1, Stats(), ahead=False)
+        return batch
 
     def __iter__(self) -> Loop:
         """Yields the next whole epoch or, right after resuming, the rest of that one."""
@@ -143,13 +142,7 @@ class Loader(Checkpointable):
     def first_epoch(self, timeline: Timeline) -> Loop:
         """Yields the host's and the device's form of each batch, and leaves the position alone."""
         stop = timeline.epoch_of(0).stop
-
-        def pairs() -> Generator[tuple[HostBatch, Any], None, None]:
-            with contextlib.closing(self._host_batches(timeline, 0, stop, Stats())) as hosts:
-                for host in hosts:
-                    yield host, self._deliver(host)
-
-        return self._track(Loop(pairs(), stop))
+        return self._track(Loop(self._batches(timeline, 0, stop, Stats()), stop))
 
     @property
     def source(self) -> Any:
@@ -241,6 +234,7 @@ class Loader(Checkpointable):
         for loop in list(self._loops):
             loop.close("its loader was closed")
         self.pipeline.prefetcher.close()
+        self.pipeline.transfer.release()
 
     def __enter__(self) -> Self:
         return self
@@ -266,15 +260,12 @@ class Loader(Checkpointable):
     def _advancing(self, steps: Callable[[], tuple[int, int]]) -> Generator[Any, None, None]:
         """Yields batches, and keeps the position and the statistics."""
         (start, stop), timeline = steps(), self._timeline
-        stats, clock = self._stats, time.perf_counter
+        stats = self._stats
         drops = self.pipeline.shapes.options.too_long == "drop"
         while start < stop:
             jumps = self._jumps
-            with contextlib.closing(self._host_batches(timeline, start, stop, stats)) as hosts:
-                for host in hosts:
-                    began = clock()
-                    batch = self._deliver(host)
-                    stats.transferring += clock() - began
+            with contextlib.closing(self._batches(timeline, start, stop, stats)) as batches:
+                for host, batch in batches:
                     stats.batches += 1
                     stats.cells += len(host.bookkeeping) * (sum(host.shape.widths) or 1)
                     stats.used += host.used
@@ -290,24 +281,10 @@ class Loader(Checkpointable):
                         break
             start = stop if jumps == self._jumps else self._step
 
-    def _host_batches(
+    def _batches(
         self, timeline: Timeline, start: int, stop: int, stats: Stats, ahead: bool = True
-    ) -> Generator[HostBatch, None, None]:
-        with contextlib.closing(self.pipeline.reads(timeline, start, stop, ahead=ahead)) as reads:
-            asked = time.perf_counter()
-            for read in reads:
-                stats.waiting += time.perf_counter() - asked
-                stats.reading += read.seconds
-                yield from read.batches
-                if read.error is not None:
-                    raise read.error
-                asked = time.perf_counter()
-
-    def _deliver(self, host: HostBatch) -> Any:
-        """Runs in the caller's thread, where JAX's context managers and warning filters apply."""
-        if host.errors:
-            self._report(host.errors)
-        return self.pipeline.transfer(host)
+    ) -> Delivered:
+        return deliver(self.pipeline, timeline, range(start, stop), stats, self._report, ahead)
 
     def _report(self, errors: tuple[RowError, ...]) -> None:
         new = {error.row: error for error in errors if error.row not in self._errors}

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxbatch.device.dtypes import device_dtype
+from jaxbatch.device.gathering import choose_stored
 from jaxbatch.device.placement import Placement
 from jaxbatch.device.transfer import Transfer, Transform
 from jaxbatch.errors import DataError
@@ -17,7 +18,7 @@ from jaxbatch.plan.budgets import Budget
 from jaxbatch.plan.sampling import Balanced, Weighted
 from jaxbatch.plan.schedule import Ordering, Schedule
 from jaxbatch.plan.shapes import BatchShape, ShapeOptions, settle_shapes
-from jaxbatch.plan.slots import Slots
+from jaxbatch.plan.slots import Slots, Steps
 from jaxbatch.plan.timeline import Timeline
 from jaxbatch.read.collation import Collator
 from jaxbatch.read.prefetch import Prefetcher
@@ -58,7 +59,7 @@ class Pipeline:
         transform: Transform,
         sharding: Any,
     ) -> None:
-        self.batch_size, mask = batch_size, read_options.mask
+        self.batch_size, self.prefetch, mask = batch_size, read_options.prefetch, read_options.mask
         self.placement = Placement(sharding, batch_size, mask)
         with self.on_all_hosts():
             self.source = source = as_source(source)
@@ -67,7 +68,10 @@ class Pipeline:
                 _raise_known_faults(description)
             self.schema = schema = Schema(source, device_dtype)
             self.shapes = shapes = settle_shapes(description, batch_size, shape_options)
-            self.collator = Collator(source, schema, shapes)
+            in_place = self.placement.on_one_cpu and not read_options.processes
+            stores = source.stores() if in_place else {}
+            stored = choose_stored(stores, schema, shapes, transform is not None)
+            self.collator = Collator(source, schema, shapes, stored.layouts)
             self.ordering = self._informed(ordering)
             self.timeline = self.make_timeline(self.ordering)
             if shapes.axes:  # or a fault in every row's length could be masked
@@ -78,7 +82,7 @@ class Pipeline:
             self._reader, description, self._slot_bytes(), *read_options[:3]
         )
         self.transfer = Transfer(
-            description, schema, shapes, self.collator, self.placement, transform
+            description, schema, shapes, self.collator, self.placement, stored, transform
         )
 
     def make_timeline(self, ordering: Ordering, take_turns: bool = True) -> Timeline:
@@ -95,10 +99,25 @@ class Pipeline:
         return Timeline({step: plan(own) for step, own in counts.items()})
 
     def reads(
-        self, timeline: Timeline, start: int, stop: int, *, ahead: bool = True
+        self,
+        timeline: Timeline,
+        start: int,
+        stop: int,
+        *,
+        ahead: bool = True,
+        wait: Callable[[], bool] = lambda: True,
     ) -> Generator[Read, None, None]:
         """Yields this host's share of the steps from `start` up to `stop`."""
-        return self.prefetcher.reads(timeline.plans(start, stop, self._held), ahead=ahead)
+        plans = timeline.plans(start, stop, self._held)
+        return self.prefetcher.reads(plans, ahead=ahead, wait=wait)
+
+    def read_values(self, steps: Steps) -> Read:
+        """Reads one step now, with the values of the fields that the device would gather too."""
+        if self.collator.located:
+            collator = Collator(self.source, self.schema, self.shapes)
+            return Reader(collator, self._reader.mask).read(steps)
+        (read,) = self.prefetcher.reads([steps], ahead=False)
+        return read
 
     def specs(self, timeline: Timeline) -> tuple[Any, ...]:
         """Describes what the loader yields in each shape."""
@@ -171,8 +190,9 @@ class Pipeline:
         # A row that is cut short may still be fetched whole.
         pairs = zip(self.shapes.lengths or (), self.shapes.shapes[-1].widths, strict=False)
         spare = [np.maximum(own - width, 0).mean() for own, width in pairs] or 0
+        size = self.collator.slot_bytes
         return {
-            shape: self.collator.slot_bytes(np.add(shape.widths, spare).tolist()) + _SLOT_BYTES
+            shape: size(np.add(shape.widths, spare).tolist(), self.collator.located) + _SLOT_BYTES
             for shape in self.shapes.shapes
         }
 

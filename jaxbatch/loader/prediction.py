@@ -61,7 +61,7 @@ def _whole_batch(pipeline: Pipeline, host: HostBatch) -> tuple[np.ndarray, np.nd
     if pipeline.placement.mesh is None:
         return host.rows, fields.get("length")
     batch = pipeline.placement.put(Batch(fields, host.bookkeeping), host.shape.rows)
-    whole = pipeline.placement.gather(batch)
+    whole = pipeline.placement.gather(pipeline.placement.reconcile(batch))
     return whole.bookkeeping[:, ROWS], whole.fields.get("length")
 
 

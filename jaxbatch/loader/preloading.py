@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -13,13 +13,13 @@ from jaxtyping import Bool, Int64
 
 from jaxbatch.device.resident import Resident, ResidentSettings
 from jaxbatch.device.traced_orders import TracedMembers, TracedOrder
+from jaxbatch.loader.delivery import Report
 from jaxbatch.loader.pipeline import Pipeline
 from jaxbatch.permutation import MAX_SIZE
 from jaxbatch.plan.shapes import BatchShape, Shapes
 from jaxbatch.plan.slots import Slots, Steps
 from jaxbatch.plan.timeline import Timeline
 from jaxbatch.progress import Progress
-from jaxbatch.read.bad_rows import RowError
 from jaxbatch.read.reader import HostBatch
 from jaxbatch.sources.fingerprints import digest
 from jaxbatch.sources.protocol import Fields, Rows
@@ -29,7 +29,6 @@ from jaxbatch.storage.buffers import aligned_empty
 
 _ROWS_READ_TWICE = 16
 
-Report = Callable[[tuple[RowError, ...]], None]
 Room = list[Int64[np.ndarray, " rows"]]  # the frames that each row needs, on each length axis
 
 
@@ -139,7 +138,7 @@ def _chunks(pipeline: Pipeline, room: Room) -> Iterator[tuple[Rows, HostBatch]]:
     def read(rows: Rows, epoch: int) -> HostBatch:
         shape = BatchShape(len(rows), tuple(max(int(own[rows].max()), 1) for own in room))
         slots = Slots(rows.astype(np.int32)[:, None], Request.of(rows, epoch=epoch).keys[:, None])
-        (done,) = pipeline.prefetcher.reads([Steps(0, [shape], slots, [0, len(rows)])], ahead=False)
+        done = pipeline.read_values(Steps(0, [shape], slots, [0, len(rows)]))
         if done.error is not None:
             raise done.error
         return done.batches[0]

@@ -1,6 +1,7 @@
 """Turns the rows that a step plans into the dense host arrays of its batch."""
 
 import math
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,20 +37,28 @@ class Collated(NamedTuple):
 class Collator:
     """Reads rows, checks them, pads or packs them, and adds filler.
 
+    Args:
+        located: The fields that the device gathers from the source's stores. Each slot then holds
+            the number of its row's first entry there.
+
     Attributes:
         length_fields: For each length axis, the fields that hold its lengths.
         added: The `int32` fields that it adds to the source's, with a value for each sequence.
         unzeroed: The fields whose padding holds other rows' values, for the device to zero.
     """
 
-    def __init__(self, source: BaseSource, schema: Schema, shapes: Shapes) -> None:
+    def __init__(
+        self, source: BaseSource, schema: Schema, shapes: Shapes, located: Iterable[str] = ()
+    ) -> None:
+        self.located = frozenset(located)
         self._source, self._schema, self._shapes = source, schema, shapes
         self._too_long, self._left = shapes.options.too_long, shapes.options.padding_side == "left"
         self._wanted = frozenset(schema.shapes)
         self.length_fields = [shapes.length_fields(axis) for axis in range(len(shapes.axes))]
         own = ["start"] * (self._too_long == "crop")
         self.added = [*(name for names in self.length_fields for name in names), *own]
-        self.unzeroed = () if shapes.packed or self._left else schema.flat
+        flat = tuple(name for name in schema.flat if name not in self.located)
+        self.unzeroed = () if shapes.packed or self._left else flat
         for name in [*own, *["segment_ids", "position_ids"] * shapes.packed]:
             if name in schema.shapes:
                 raise ValueError(
@@ -57,7 +66,7 @@ class Collator:
                     "of that name. Rename the source's."
                 )
 
-    def slot_bytes(self, widths: Widths | list[float]) -> float:
+    def slot_bytes(self, widths: Widths | list[float], leave_out: Container[str] = ()) -> float:
         """Returns the size of one slot's fields at these widths."""
         size: dict[str, float] = {
             name: self._schema.dtypes[name].itemsize * math.prod(with_time(shape, 1))
@@ -65,7 +74,7 @@ class Collator:
         }
         for names, width in zip(self._shapes.axes, widths, strict=True):
             size |= {name: size[name] * width for name in names}
-        return sum(size.values())
+        return sum(own for name, own in size.items() if name not in leave_out)
 
     def read(self, slots: Slots, widths: Widths) -> Collated:
         """Returns the fields of these slots."""
@@ -78,8 +87,8 @@ class Collator:
             rows, keys = rows[rows >= 0], keys[rows >= 0]
         if not rows.size:
             return {}
-        request = Request(rows.astype(np.int64), keys, self._wanted, suspect)
-        return self._schema.check(self._source.serve(request))
+        request = Request(rows.astype(np.int64), keys, self._wanted, suspect, self.located)
+        return self._schema.check(self._source.serve(request), self.located)
 
     def collate(self, fields: Fields, slots: Slots, widths: Widths) -> Collated:
         """Lays out `fields`, which has an entry for each row that the slots hold."""
@@ -87,7 +96,11 @@ class Collator:
         if not fields:
             return Collated(self._filler(real.shape, widths), slots)
         schema = self._schema
-        dense = {n: schema.cast(n, a) for n, a in fields.items() if n not in schema.time_axes}
+        dense = {
+            name: array.astype(np.int32) if name in self.located else schema.cast(name, array)
+            for name, array in fields.items()
+            if name not in schema.time_axes
+        }
         if not widths:
             return Collated({name: _spread(array, real) for name, array in dense.items()}, slots)
         rows = slots.rows.reshape(real.shape)[real].astype(np.int64)
@@ -107,13 +120,16 @@ class Collator:
             if self._too_long == "crop":
                 dense["start"] = places.starts.astype(np.int32)
             for name in self._shapes.axes[axis]:
-                out[name] = self._padded(name, fields[name], places, len(real), width)
+                if name in self.located:
+                    dense[name] = (fields[name] + places.starts).astype(np.int32)
+                else:
+                    out[name] = self._padded(name, fields[name], places, len(real), width)
         return Collated({n: _spread(a, real) for n, a in dense.items()} | out, slots, too_long)
 
     def _filler(self, slots: tuple[int, ...], widths: Widths) -> Fields:
         """Returns fields with no rows. `slots` is their count, and then segments if packed."""
         width_of = {n: w for names, w in zip(self._shapes.axes, widths, strict=True) for n in names}
-        fields = {name: np.zeros(slots, np.int32) for name in self.added}
+        fields = {name: np.zeros(slots, np.int32) for name in (*self.added, *self.located)}
         for name, shape in self._schema.shapes.items():
             leading = slots[:1] if name in width_of else slots
             whole = (*leading, *with_time(shape, width_of.get(name, 0)))
@@ -144,14 +160,18 @@ class Collator:
 
     def _lengths(self, axis: int, fields: Fields, rows: Rows, width: int) -> Column:
         """Returns the rows' lengths along an axis, once all that states them is known to agree."""
-        source, (first, *others) = self._source.description, self._shapes.axes[axis]
+        source, known = self._source.description, self._shapes.lengths
+        names = [name for name in self._shapes.axes[axis] if name not in self.located]
+        if known is not None and not names:  # a store is laid out by these very lengths
+            return known[axis][rows].astype(np.int64)
+        first, *others = names
         lengths = fields[first].lengths
         for name in others:
             if fields[name].lengths is not lengths and (fields[name].lengths != lengths).any():
                 raise self._misaligned(fields, rows, first, name)
         stated = {f"its field {n!r}": fields[n] for n in self.length_fields[axis] if n in fields}
-        if self._shapes.lengths is not None:
-            stated = {"the source's lengths": self._shapes.lengths[axis][rows]} | stated
+        if known is not None:
+            stated = {"the source's lengths": known[axis][rows]} | stated
         for where, claim in stated.items():
             if claim.shape != lengths.shape or (claim != lengths).any():
                 at = (lengths != claim).argmax() if claim.shape == lengths.shape else 0

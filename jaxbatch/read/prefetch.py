@@ -55,8 +55,15 @@ class Prefetcher:
         self._task_bytes = min(_MAX_TASK_BYTES, _MAX_BYTES_AHEAD // (2 * self.workers))
         self._slot_seconds = math.inf  # as the latest read took
 
-    def reads(self, plans: Iterable[Steps], *, ahead: bool = True) -> Generator[Read, None, None]:
-        """Yields the planned steps in order. Unless `ahead`, none is read until it is due."""
+    def reads(
+        self, plans: Iterable[Steps], *, ahead: bool = True, wait: Callable[[], bool] = lambda: True
+    ) -> Generator[Read, None, None]:
+        """Yields the planned steps in order.
+
+        Args:
+            ahead: Whether to read steps before they are due.
+            wait: Says whether to wait for a read that is not done, or to yield an empty one.
+        """
         depth, threads = self._prefetch * ahead, Threads(self.workers)
         pending: collections.deque[list[Future[Read]]] = collections.deque()
         tasks = self._tasks(iter(plans), threads if depth else None, lambda: not pending)
@@ -81,6 +88,8 @@ class Prefetcher:
                         continue
                     submit(parts)
                     top_up()
+                while not (all(future.done() for future in pending[0]) or wait()):
+                    yield Read([], 0)
                 results = [result_of(future) for future in pending[0]]
                 read = self._timed(results[0] if len(results) == 1 else merged(results))
                 del results, pending[0]

@@ -1,6 +1,6 @@
 """Holds every batch of a loader to one set of fields, shapes and types."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import numpy as np
 
@@ -56,7 +56,7 @@ class Schema:
     def __str__(self) -> str:
         return ", ".join(f"{n}={self.dtypes[n]}{format_shape(s)}" for n, s in self.shapes.items())
 
-    def check(self, fields: Fields) -> Fields:
+    def check(self, fields: Fields, located: Container[str]) -> Fields:
         """Returns the numeric fields, unless their names or shapes are unusual."""
         if fields.keys() != self.shapes.keys():
             given = fields
@@ -69,7 +69,8 @@ class Schema:
             if fields.keys() != self.shapes.keys():
                 raise DataError(
                     f"A row has the fields {arguments.listed(given)}, but other "
-                    f"rows have {arguments.listed(self.shapes)}. Give all rows the same fields."
+                    f"rows have {arguments.listed(self.shapes)}. Give all rows the same fields, "
+                    "with numbers in place of any None, or leave the others out."
                 )
         for name, array in fields.items():
             if array.dtype != self.dtypes[name] and not is_numeric(array.dtype):
@@ -77,7 +78,7 @@ class Schema:
                     f"Field {name!r} holds {array[0]!r:.80} in a row, but numbers in other rows. "
                     "Give it numbers in all rows, or leave the field out."
                 )
-            if array.shape[1:] == self.shapes[name]:
+            if array.shape[1:] == self.shapes[name] or name in located:
                 continue
             if name in self.time_axes and array.shape[1:] == (None,) and not array.lengths.any():
                 empty = np.zeros(with_time(self.shapes[name], 0), self.dtypes[name])

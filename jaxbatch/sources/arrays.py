@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxbatch.formats.array_files import as_stored, named_files
+from jaxbatch.formats.file_order import by_number
 from jaxbatch.sources.access import row_count, spread
 from jaxbatch.sources.array_columns import bottleneck_of, load_columns, read_columns
 from jaxbatch.sources.array_fields import chosen_names, dict_columns, file_columns
@@ -24,8 +26,10 @@ from jaxbatch.sources.request import Request
 from jaxbatch.sources.runs import Runs, check_key_shape, check_plannable, column_runs
 from jaxbatch.sources.scanning import Scan
 from jaxbatch.sources.split_folders import check_one_split
+from jaxbatch.sources.stores import Store
 from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
 from jaxbatch.storage.listing import Paths, StorageOptions
+from jaxbatch.storage.stored_file import StoredFile
 
 _SUFFIXES = (".npy", ".npz", ".h5", ".hdf5", ".nc", ".mat")
 # A field's fingerprint covers this many windows of rows, which is all of it up to 64 MiB.
@@ -62,10 +66,17 @@ class Arrays(BaseSource):
         storage_options: StorageOptions = None,
     ) -> None:
         self._cache, names = Cache(cache_bytes, cache_dir), chosen_names(fields)
+        self._mark: list[str] = []
         if isinstance(data, Mapping):
             self._columns = dict_columns(data, names)
         elif isinstance(data, str | os.PathLike | Iterable) and not hasattr(data, "shape"):
-            files = [*map(as_stored, named_files(data, storage_options, _SUFFIXES, "array file"))]
+
+            def files_of(path: str) -> list[StoredFile]:
+                return [
+                    *map(as_stored, named_files(path, storage_options, _SUFFIXES, "array file"))
+                ]
+
+            _, files, self._mark = by_number(data, files_of)
             # An `.npy` file is a field of its own, so `x_train` is never joined to `x_test`.
             check_one_split(data, [f for f in files if not f.path.lower().endswith(".npy")])
             self._columns = file_columns(files, names, self._cache)
@@ -108,14 +119,21 @@ class Arrays(BaseSource):
 
     def fetch(self, request: Request) -> Fields:
         """Returns the rows of the fields that are wanted."""
-        fields: Fields = self._take([n for n in self._columns if request.wants(n)], request.rows)
+        names = [n for n in self._columns if request.wants(n) and n not in request.located]
+        fields: Fields = self._take(names, request.rows)
         for name, values in fields.items():
             column = self._columns[name]
             fields[name] = column.check_present(request.rows, values)
             if column.item_dtype is not None:
                 arrays = [row.astype(column.item_dtype) for row in values]
                 fields[name] = Listed(name, arrays, 0)
-        return fields
+        return fields | dict.fromkeys(request.located, request.rows)
+
+    def stores(self) -> dict[str, Store]:
+        """Returns the arrays that were given or loaded."""
+        loaded = self._loaded()
+        arrays = {name: loaded.get(name, c.in_memory) for name, c in self._columns.items()}
+        return {name: Store(array) for name, array in arrays.items() if array is not None}
 
     def runs(self, key: str) -> Runs | None:
         """Returns the field `key` without reading the others."""
@@ -129,7 +147,8 @@ class Arrays(BaseSource):
 
     def fingerprint(self) -> str:
         """Depends on names, shapes and values, and not on where or how they are stored."""
-        return digest(part for name in sorted(self._columns) for part in self._sample(name))
+        parts = (part for name in sorted(self._columns) for part in self._sample(name))
+        return digest(itertools.chain(self._mark, parts))
 
     def _take(self, names: Sequence[str], rows: Rows) -> dict[str, np.ndarray]:
         loaded, fields, others = self._loaded(), {}, {}

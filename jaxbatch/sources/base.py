@@ -17,6 +17,7 @@ from jaxbatch.sources.protocol import Fields, Rows
 from jaxbatch.sources.ragged import format_shape
 from jaxbatch.sources.request import Request
 from jaxbatch.sources.runs import Runs
+from jaxbatch.sources.stores import Store
 
 _WITNESSES = 3
 
@@ -29,6 +30,10 @@ class BaseSource(abc.ABC):
     """
 
     thread_safe = True
+
+    def __init_subclass__(cls) -> None:
+        if "fetch" in vars(cls) and "stores" not in vars(cls):  # it may change its parent's values
+            cls.stores = BaseSource.stores  # type: ignore[method-assign]
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -44,6 +49,10 @@ class BaseSource(abc.ABC):
     def describe(self) -> Description:
         """Works out `description`."""
         return read_members(self)
+
+    def stores(self) -> Mapping[str, Store]:
+        """Returns the fields that lie whole in memory, which a request may ask to have located."""
+        return {}
 
     @functools.cached_property
     def description(self) -> Description:

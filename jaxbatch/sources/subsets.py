@@ -1,7 +1,7 @@
 """A source of some of another's rows."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -17,6 +17,7 @@ from jaxbatch.sources.lengths import map_lengths
 from jaxbatch.sources.protocol import Fields, Rows
 from jaxbatch.sources.request import Request
 from jaxbatch.sources.runs import Ranges, Runs
+from jaxbatch.sources.stores import Store
 
 
 def subset(source: SourceLike, rows: Any) -> "Subset":
@@ -69,6 +70,10 @@ class Subset(DerivedSource):
     def fetch(self, request: Request) -> Fields:
         """Returns the given rows."""
         return self._whole.serve(request._replace(rows=self._ranges.rows(request.rows)))
+
+    def stores(self) -> Mapping[str, Store]:
+        """Returns the whole source's."""
+        return self._whole.stores()
 
     def describe(self) -> Description:
         """Cuts the whole source's description down to these rows."""

@@ -24,6 +24,7 @@ from jaxbatch.sources.lengths import Lengths
 from jaxbatch.sources.protocol import Fields, Rows
 from jaxbatch.sources.ragged import Flat
 from jaxbatch.sources.request import Request
+from jaxbatch.sources.stores import Store
 from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
 from jaxbatch.storage.listing import Paths, StorageOptions, in_order
 from jaxbatch.storage.stored_file import StoredFile
@@ -123,7 +124,7 @@ class TokenShards(BaseSource):
 
     def fetch(self, request: Request) -> Fields:
         """Returns the given instances, unpadded."""
-        rows, fields = request.rows, {}
+        rows, fields = request.rows, Fields()
         if wanted := [name for name in self._dtypes if request.wants(name)]:
             tokens, places = self._loaded(), rows
             if tokens is None:
@@ -135,9 +136,19 @@ class TokenShards(BaseSource):
                     f"Instance {instance} of {path!r} has a masked position outside its tokens, or "
                     "an id below 0 or above 2**31 - 1. Write the shard again."
                 )
-            starts, lengths = tokens.starts[places], self.lengths[rows].astype(np.int64)
-            fields = {name: Flat(tokens.values[name], starts, lengths) for name in wanted}
+            starts = tokens.starts[places]
+            fields = {
+                name: starts
+                if name in request.located
+                else Flat(tokens.values[name], starts, self.lengths[rows].astype(np.int64))
+                for name in wanted
+            }
         return {**fields, "segment_a_length": self._index.segment_a_lengths[rows]}
+
+    def stores(self) -> dict[str, Store]:
+        """Returns the tokens, if they are loaded."""
+        values = {} if (tokens := self._loaded()) is None else tokens.values
+        return {name: Store(flat, _SPARE_TOKENS) for name, flat in values.items()}
 
     def locate(self, row: int) -> tuple[str, int]:
         """Returns the path of a row's shard, and the row's number there."""

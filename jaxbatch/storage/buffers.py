@@ -6,7 +6,7 @@ import weakref
 
 import numpy as np
 
-_ALIGNMENT = 64  # JAX's CPU backend reads such a buffer in place, and first copies any other
+ALIGNMENT = 64  # JAX's CPU backend reads such a buffer in place, and first copies any other
 # The allocator gives blocks this large back to the system, and new ones fault at every page.
 _KEPT_BYTES = range(2**18, 2**26)
 _MAX_SPARE_BYTES = 2**28
@@ -17,7 +17,7 @@ _spare: list[np.ndarray] = []
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Like `np.empty`."""
-    size = math.prod(shape) * dtype.itemsize + _ALIGNMENT
+    size = math.prod(shape) * dtype.itemsize + ALIGNMENT
     if size in _KEPT_BYTES:
         block = _block(size)
         # Every view refers to `memory`, as does a JAX array that reads one in place. So the block
@@ -26,7 +26,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         weakref.finalize(memory, _release, block).atexit = False
     else:
         memory = np.empty(size, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
 
 
 def _block(size: int) -> np.ndarray:

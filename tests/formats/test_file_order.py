@@ -8,6 +8,7 @@ NUMBERS = [0, 2, 10, 99]  # As text they have the same first and last.
 SOURCES = {
     "table": ("csv", "x", jb.Table),
     "windows": ("csv", "x", lambda paths: jb.Windows(paths, 2)),
+    "arrays": ("npy", "part", jb.Arrays),
     "tokens": ("npy", "tokens", lambda paths: jb.TokenFile(paths, 1)),
 }
 
