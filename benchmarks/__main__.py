@@ -9,9 +9,12 @@ from pathlib import Path
 from benchmarks import chart, report
 from benchmarks.timing import Race, Settings
 
+FIGURE = Path(__file__).parents[1] / "docs" / "benchmarks" / "loaders.png"
+IN_THE_FIGURE = ("bytes", "sequences", "images", "tokens")
+
 # Each suite's module, whose `run` takes the settings and what follows a colon.
 SUITES = {
-    **{name: f"loaders:{name}" for name in ("bytes", "sequences", "images", "tokens")},
+    **{name: f"loaders:{name}" for name in IN_THE_FIGURE},
     **{name: name for name in ("photos", "speech", "table", "flat", "storage", "remote")},
     "block_shuffle": "block_shuffle",
     "workers": "workers",
@@ -52,6 +55,8 @@ def main() -> None:
     args.json.write_text(json.dumps(record, indent=1) + "\n")
     try:
         chart.draw(results, args.json.with_suffix(".png"))
+        if set(IN_THE_FIGURE) <= set(args.only) and not args.smoke:
+            chart.draw(results, FIGURE)
     except ImportError as error:
         print(f'\nNo chart: {error}. Install it with pip install ".[bench]".')
 

@@ -1,6 +1,7 @@
 """Draws the examples a second of each loader, at its fastest, on each workload."""
 
 import re
+import textwrap
 from pathlib import Path
 
 from benchmarks.timing import Race, Result
@@ -13,19 +14,20 @@ def draw(results: list[Result], path: Path) -> None:
         return
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 2.6 * -(-len(races) // 2)), layout="constrained")
+    figure = Figure(figsize=(10, 3 * -(-len(races) // 2)), layout="constrained")
     for place, (race, match) in enumerate(races, 1):
         timings = sorted(race.timings.items(), key=lambda item: item[1].median, reverse=True)
-        fastest = {name.split(",")[0]: timing for name, timing in timings}
-        fastest["jaxbatch"] = race.timings["jaxbatch"]  # with its default settings
+        fastest = {name.partition(": ")[0]: timing for name, timing in timings}
+        del fastest["jaxbatch, cache off"]
         names = sorted(fastest, key=lambda name: fastest[name].median, reverse=True)
         axes = figure.add_subplot(-(-len(races) // 2), min(len(races), 2), place)
         for name in names:
             seconds = (max(fastest[name].seconds), fastest[name].median, min(fastest[name].seconds))
             low, rate, high = (int(match[2]) / value / 1000 for value in seconds)
             colour = "#2a6fbb" if name == "jaxbatch" else "#b4b9c0"
-            axes.barh(name, rate, xerr=[[rate - low], [high - rate]], color=colour, ecolor="#444")
-            axes.annotate(f"  {rate:,.0f}", (high, name), va="center", fontsize=9)
+            label = textwrap.fill(name, 20)
+            axes.barh(label, rate, xerr=[[rate - low], [high - rate]], color=colour, ecolor="#444")
+            axes.annotate(f"  {rate:,.0f}", (high, label), va="center", fontsize=9)
         axes.set_title(f"{match[1]}: thousands of examples a second", loc="left", fontsize=11)
         axes.margins(x=0.15)
         axes.spines[["top", "right"]].set_visible(False)

@@ -1,12 +1,14 @@
 """Each other loader, set up for a workload in its fastest documented ways.
 
 All send compact arrays to the workload's jitted `finish`, which is faster for them than expanding
-on the host. Each function returns `Epochs` by name, or nothing if the peer cannot do the job.
+on the host. Each function returns `Epochs` by the name of the way.
 """
 
+import functools
 import importlib
 import itertools
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +19,8 @@ from benchmarks.workloads.base import Fixed, Outputs, Workload
 # Gives the next epoch each time it is called. A last array past the outputs marks the valid rows.
 Epochs = Callable[[], Iterable[Outputs]]
 
+WORKERS = (0, 1, 2)
+
 
 def by_hand(data: Workload) -> dict[str, Epochs]:
     rng = np.random.default_rng(0)
@@ -24,9 +28,9 @@ def by_hand(data: Workload) -> dict[str, Epochs]:
     def loop(gather: Callable[[np.ndarray], tuple]) -> Epochs:
         return lambda: (data.finish(*gather(rows)) for rows in data.batches(rng))
 
-    found = {"By hand": loop(data.gather)}
+    found = {"aligned": loop(data.gather)}
     if isinstance(data, Fixed):
-        found["By hand, unaligned"] = loop(data.gather_plainly)
+        found["unaligned"] = loop(data.gather_plainly)
     if hasattr(data, "load_and_pad"):
         found["np.load and pad"] = lambda: data.load_and_pad(rng)
     return found
@@ -42,30 +46,44 @@ def grain(data: Workload) -> dict[str, Epochs]:
         options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=4 * threads)
         return itertools.starmap(data.finish, batches.to_iter_dataset(options))
 
-    return {"Grain, no threads": lambda: epoch(0), "Grain, 1 thread": lambda: epoch(1)}
+    @functools.cache
+    def endless():  # since each new iterator would start new processes
+        batches = rows.shuffle(0).batch(data.batch, batch_fn=data.collate).repeat()
+        alone = batches.to_iter_dataset(grain.ReadOptions(0, 0))
+        return iter(alone.mp_prefetch(grain.MultiprocessingOptions(max(WORKERS))))
+
+    def from_processes():
+        batches = itertools.islice(endless(), -(-len(data) // data.batch))
+        return (data.finish(*map(np.asarray, batch)) for batch in batches)
+
+    threaded = {f"{count} threads": functools.partial(epoch, count) for count in WORKERS}
+    return {**threaded, f"{max(WORKERS)} processes": from_processes}
 
 
 def pytorch(data: Workload) -> dict[str, Epochs]:
     from torch.utils.data import DataLoader
 
-    rows = {"batch_size": data.batch, "shuffle": True, "collate_fn": data.collate}
-    workers = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "spawn"}
-    whole = _WholeBatches(data)
-    loaders = {
-        "PyTorch, by rows": DataLoader(data, **rows),
-        "PyTorch, by rows, 2 workers": DataLoader(data, **rows, **workers),
-        "PyTorch, whole batches": DataLoader(whole, None, sampler=whole, collate_fn=tuple),
-    }
-    epochs = {
-        name: lambda loader=loader: itertools.starmap(data.finish, loader)
-        for name, loader in loaders.items()
-    }
+    found = _with_workers(data, data, batch_size=data.batch, shuffle=True, collate_fn=data.collate)
     if isinstance(data, Fixed):
         default = DataLoader(data, data.batch, shuffle=True)
-        epochs["PyTorch, by rows, defaults"] = lambda: (
-            data.finish(x.numpy(), y.numpy()) for x, y in default
-        )
-    return epochs
+        found["defaults"] = lambda: (data.finish(x.numpy(), y.numpy()) for x, y in default)
+    return found
+
+
+def pytorch_around_hand(data: Workload) -> dict[str, Epochs]:
+    whole = _WholeBatches(data)
+    return _with_workers(data, whole, batch_size=None, sampler=whole, collate_fn=tuple)
+
+
+def _with_workers(data: Workload, dataset, **options) -> dict[str, Epochs]:
+    from torch.utils.data import DataLoader
+
+    def epochs(count: int) -> Epochs:
+        kept = {"persistent_workers": True, "multiprocessing_context": "spawn"} if count else {}
+        loader = DataLoader(dataset, num_workers=count, **options, **kept)
+        return lambda: itertools.starmap(data.finish, loader)
+
+    return {f"{count} workers": epochs(count) for count in WORKERS}
 
 
 class _WholeBatches:
@@ -86,21 +104,19 @@ def tf_data(data: Workload) -> dict[str, Epochs]:
 
     tf.config.set_visible_devices([], "GPU")
     return {
-        f"tf.data, {name}": lambda d=batches.prefetch(tf.data.AUTOTUNE): itertools.starmap(  # noqa: B008
+        name: lambda d=batches.prefetch(tf.data.AUTOTUNE): itertools.starmap(  # noqa: B008
             data.finish, d.as_numpy_iterator()
         )
         for name, batches in data.tf_data(tf).items()
     }
 
 
-def jax_dataloader(data: Workload) -> dict[str, Epochs]:
-    if not isinstance(data, Fixed):
-        return {}
+def jax_dataloader(data: Fixed) -> dict[str, Epochs]:
     importlib.import_module("torch")  # without which its own import fails, with another error
     import jax_dataloader as jdl
 
     loader = jdl.DataLoader(jdl.ArrayDataset(data.x, data.labels), "jax", data.batch, shuffle=True)
-    return {"jax-dataloader": lambda: itertools.starmap(data.finish, loader)}
+    return {"JAX backend": lambda: itertools.starmap(data.finish, loader)}
 
 
 def cyreal_loader(arrays, batch_size: int):
@@ -116,9 +132,7 @@ def cyreal_valid(step, batch_size: int, rows: int) -> jax.Array:
     return step * batch_size + jnp.arange(batch_size) < rows
 
 
-def cyreal(data: Workload) -> dict[str, Epochs]:
-    if not isinstance(data, Fixed):
-        return {}
+def cyreal(data: Fixed) -> dict[str, Epochs]:
     arrays, seeds = jax.device_put((data.x, data.labels)), itertools.count()
     steps = cyreal_loader(arrays, data.batch).steps_per_epoch
 
@@ -138,14 +152,24 @@ def cyreal(data: Workload) -> dict[str, Epochs]:
             batch, state = step(arrays, state, number)
             yield batch
 
-    return {"Cyreal, jitted next": epoch}
+    return {"jitted next": epoch}
 
 
+class Peer(NamedTuple):
+    """A contender's ways, the modules that they need, and the workloads that it can do."""
+
+    ways: Callable[..., dict[str, Epochs]]
+    needs: tuple[str, ...] = ()
+    does: type[Workload] = Workload
+
+
+BY_HAND, AROUND_HAND = "By hand", "PyTorch around the hand-written code"
 PEERS = {
-    "By hand": by_hand,
-    "Grain": grain,
-    "PyTorch": pytorch,
-    "tf.data": tf_data,
-    "jax-dataloader": jax_dataloader,
-    "Cyreal": cyreal,
+    BY_HAND: Peer(by_hand),
+    AROUND_HAND: Peer(pytorch_around_hand, ("torch",)),
+    "PyTorch": Peer(pytorch, ("torch",)),
+    "Grain": Peer(grain, ("grain",)),
+    "tf.data": Peer(tf_data, ("tensorflow",)),
+    "jax-dataloader": Peer(jax_dataloader, ("jax_dataloader", "torch"), Fixed),
+    "Cyreal": Peer(cyreal, ("cyreal",), Fixed),
 }

@@ -125,12 +125,12 @@ def race(
             jax.block_until_ready(call())
         timings[name] = Timing(first["seconds"])
     for call in contenders.values():
-        _time_turn(call, settings.turn_seconds)  # compiles again, and lets the allocator settle
+        time_turn(call, settings.turn_seconds)  # compiles again, and lets the allocator settle
     names = list(contenders)
     for turn in range(settings.rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             with compilations() as later:
-                seconds = _time_turn(contenders[name], settings.turn_seconds)
+                seconds = time_turn(contenders[name], settings.turn_seconds)
             timings[name].seconds.append(seconds / batches)
             timings[name].later_compilations += int(later["count"])
     return Race(title, subject, timings)
@@ -142,7 +142,8 @@ def _close(output: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
     return bool(np.abs(output - expected).max() <= tolerance * np.abs(expected).max())
 
 
-def _time_turn(call: Contender, seconds: float) -> float:
+def time_turn(call: Contender, seconds: float) -> float:
+    """Returns the mean time of as many calls as fill `seconds`."""
     calls, began = 0, time.perf_counter()
     while not calls or time.perf_counter() - began < seconds:
         jax.block_until_ready(call())

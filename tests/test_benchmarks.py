@@ -21,15 +21,15 @@ def test_every_suite_can_be_imported():
 
 def test_the_runner_writes_tables_json_and_a_chart(tmp_path):
     command = [sys.executable, "-m", "benchmarks", "--smoke", "--json", tmp_path / "out.json"]
-    command += ["--only", "bytes", "tokens"]
+    command += ["--only", "tokens"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     results = json.loads((tmp_path / "out.json").read_text())["results"]
     races = [result for result in results if result["kind"] == "race"]
     assert all(f"### {result['title']}" in done.stdout for result in races)
     contenders = {name for result in races for name in result["timings"]}
-    assert {"jaxbatch", "jaxbatch, cache off", "By hand", "Grain, no threads"} <= contenders
-    assert "PyTorch, by rows" in contenders or "| PyTorch on bytes | missing |" in done.stdout
+    assert {"jaxbatch", "jaxbatch, cache off", "By hand: aligned", "Grain: 0 threads"} <= contenders
+    assert "PyTorch: 0 workers" in contenders or "| PyTorch on tokens | missing |" in done.stdout
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
 

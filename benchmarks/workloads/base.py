@@ -22,8 +22,9 @@ class Workload(abc.ABC):
 
     name: ClassVar[str]
     batch: ClassVar[int]
-    # How many times as fast as each peer jaxbatch should be, by the start of the peer's name.
-    targets: ClassVar[dict[str, float]]
+    # How many times as fast jaxbatch should be as the best library, and as the hand-written loop.
+    over_libraries: ClassVar[float]
+    over_hand: ClassVar[float]
     outputs: ClassVar[int]  # how many arrays `finish` gives
     rows: int
 
@@ -51,10 +52,14 @@ class Workload(abc.ABC):
 
     @classmethod
     def loader(cls, folder: Path, **cache: int) -> jb.Loader:
+        return cls.loader_of(cls.source(folder, **cache))
+
+    @classmethod
+    def loader_of(cls, source: jb.Source) -> jb.Loader:
         def transform(batch: jb.Batch) -> Outputs:
             return *cls.transform(batch), batch.valid
 
-        return jb.Loader(cls.source(folder, **cache), cls.batch, transform=transform)
+        return jb.Loader(source, cls.batch, transform=transform)
 
     @abc.abstractmethod
     def __getitem__(self, row: int) -> tuple: ...

@@ -1,7 +1,5 @@
 """Shuffled batches of 256 blocks from 512 files, as `8bits_11` in float32, with labels."""
 
-from typing import ClassVar
-
 import jax
 import numpy as np
 
@@ -11,7 +9,7 @@ from benchmarks.workloads.base import Fixed
 
 class Bytes(Fixed):
     name, batch = "bytes", 256
-    targets: ClassVar = {"Grain": 10, "PyTorch": 3}
+    over_libraries, over_hand = 6, 1.3
 
     def __init__(self, folder):
         super().__init__(folder)

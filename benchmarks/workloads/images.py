@@ -1,7 +1,5 @@
 """Shuffled batches of 128 from 50,000 small images, normalised to float32, with labels."""
 
-from typing import ClassVar
-
 import jax
 import numpy as np
 
@@ -19,9 +17,7 @@ def synthetic_images(scale: float) -> dict[str, np.ndarray]:
 
 class Images(Fixed):
     name, batch = "images", 128
-    targets: ClassVar = {"Grain": 10, "PyTorch": 3} | dict.fromkeys(
-        ["tf.data", "jax-dataloader", "Cyreal"], 1.5
-    )
+    over_libraries, over_hand = 2.5, 1.3
 
     def __init__(self, folder):
         super().__init__(folder)

@@ -1,7 +1,6 @@
 """Batches of 32 from 1,024 skeleton sequences, padded, with a mask. The peers map the files."""
 
 import resource
-from typing import ClassVar
 
 import jax
 import numpy as np
@@ -18,7 +17,7 @@ def sequence_lengths(count: float) -> np.ndarray:
 
 class Sequences(Variable):
     name, batch, outputs = "sequences", 32, 2
-    targets: ClassVar = {"Grain": 3, "PyTorch": 2, "tf.data": 1.5, "np.load": 5}
+    over_libraries, over_hand = 2.5, 1.1
 
     def __init__(self, folder):
         super().__init__(folder)

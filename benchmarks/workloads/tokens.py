@@ -3,8 +3,6 @@
 The peers hold the shard's arrays in memory, as the legacy reader does.
 """
 
-from typing import ClassVar
-
 import h5py
 import jax
 import jax.numpy as jnp
@@ -23,7 +21,7 @@ def token_lengths(count: float) -> np.ndarray:
 
 class Tokens(Variable):
     name, batch, outputs = "tokens", 256, 4
-    targets: ClassVar = {"Grain": 10, "PyTorch": 3}
+    over_libraries, over_hand = 6, 1.3
 
     def __init__(self, folder):
         super().__init__(folder)
