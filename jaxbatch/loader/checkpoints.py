@@ -28,14 +28,19 @@ class Checkpointable(abc.ABC):
             folder = await directory.await_creation()
             # All have the same state, but with primary_host=None each may have a disk of its own.
             process = jax.process_index()
-            (folder / (f"state.{process}.json" if process else "state.json")).write_text(text)
+            try:
+                (folder / (f"state.{process}.json" if process else "state.json")).write_text(text)
+            except FileNotFoundError:  # On a shared disk, process 0 may have committed the folder.
+                if not process:
+                    raise
 
         return write()
 
     async def load(self, directory: Any) -> Awaitable[None]:
         """For Orbax to call."""
         try:
-            file = next(iter(directory.glob("state*.json")), directory / "state.json")
+            if not (file := directory / "state.json").exists():
+                file = next(iter(directory.glob("state.*.json")), file)
             state = json.loads(file.read_text())
         except (OSError, ValueError) as error:
             raise DataError(f"{directory} holds no loader's state: {error}.") from error

@@ -1,5 +1,6 @@
 """Clusters of real processes must see what one loader without a sharding sees."""
 
+import asyncio
 import json
 
 import numpy as np
@@ -138,3 +139,18 @@ def test_processes_that_differ_are_all_told_at_the_start(reports):
 def test_what_is_not_a_sharding_is_refused():
     with pytest.raises(TypeError, match=r"jax\.NamedSharding"):
         jb.Loader({"x": [1]}, 1, sharding="data")
+
+
+def test_only_the_first_process_needs_orbaxs_temporary_folder(tmp_path, monkeypatch):
+    class Renamed:
+        async def await_creation(self):
+            return tmp_path / "gone"
+
+    async def save(process):
+        monkeypatch.setattr("jax.process_index", lambda: process)
+        await (await loader.save(Renamed()))
+
+    loader = jb.Loader({"x": np.arange(4)}, 2)
+    asyncio.run(save(1))
+    with pytest.raises(FileNotFoundError):
+        asyncio.run(save(0))
