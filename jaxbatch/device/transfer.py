@@ -81,6 +81,10 @@ class Transfer:
 
     def batches_ahead(self, step_seconds: float) -> int:
         """Returns how many batches to start early, in a loop whose latest step took this long."""
+        if self._placement.mesh is not None:
+            # Which reads are ready differs by process. If that changes the order of transfers and
+            # collectives, JAX's CPU backend can hang.
+            return 0
         if not self._placement.on_one_cpu or self._latest_is_light:
             return _BATCHES_AHEAD
         # A quick loop loses less by waiting for a large result than by keeping more in the cache.

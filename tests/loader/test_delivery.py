@@ -36,6 +36,15 @@ def test_an_accelerator_gets_batches_before_they_are_due(prefetch, ahead, monkey
     assert seen == [(step, min(step + 1 + ahead, 8)) for step in range(8)]
 
 
+def test_several_processes_keep_one_order_of_transfers_and_calls(monkeypatch):
+    loader, events = jb.Loader(DATA, 1, order="sequential"), []
+    monkeypatch.setattr(loader.pipeline.placement, "mesh", "of several processes")
+    monkeypatch.setattr(Transfer, "start", lambda self, host: events.append(host.step) or list)
+    for _ in delivered(loader, lambda hosts: [Read(hosts, 0)], monkeypatch):
+        events.append("due")
+    assert events == [event for step in range(8) for event in (step, "due")]
+
+
 def test_an_error_in_an_early_start_waits_for_its_own_step(monkeypatch):
     start = Transfer._start
     monkeypatch.setattr(Transfer, "_start", lambda s, h: 1 / 0 if h.step == 5 else start(s, h))
