@@ -163,10 +163,10 @@ class Peer(NamedTuple):
     does: type[Workload] = Workload
 
 
-BY_HAND, AROUND_HAND = "By hand", "PyTorch around the hand-written code"
+BY_HAND = "By hand"
 PEERS = {
     BY_HAND: Peer(by_hand),
-    AROUND_HAND: Peer(pytorch_around_hand, ("torch",)),
+    "PyTorch around the hand-written code": Peer(pytorch_around_hand, ("torch",)),
     "PyTorch": Peer(pytorch, ("torch",)),
     "Grain": Peer(grain, ("grain",)),
     "tf.data": Peer(tf_data, ("tensorflow",)),

@@ -4,6 +4,7 @@ Each loader traces its own transform. So a new lambda of the same text compiles 
 same function gives new results once a value that it closes over has changed.
 """
 
+import abc
 import copy
 import functools
 import hashlib
@@ -38,17 +39,30 @@ def _cache_entry(*key: Hashable) -> list[Callable[..., Any]]:
     return []
 
 
-class _Describer:
-    """Turns a jaxpr into nested tuples, which are equal only for the same computation."""
+class _Walker(abc.ABC):
+    """Visits each jaxpr once, since a jitted function is often called many times."""
 
     def __init__(self) -> None:
-        self._seen: dict[int, Hashable] = {}  # a jitted function is often called many times
+        self._seen: dict[int, Any] = {}
 
-    def __call__(self, value: Any) -> Hashable:
-        if isinstance(value, ClosedJaxpr | Jaxpr):
-            if id(value) not in self._seen:
-                self._seen[id(value)] = self._jaxpr(value)
-            return self._seen[id(value)]
+    def __call__(self, value: Any) -> Any:
+        if not isinstance(value, ClosedJaxpr | Jaxpr):
+            return self._parameter(value)
+        if id(value) not in self._seen:
+            self._seen[id(value)] = self._jaxpr(value)
+        return self._seen[id(value)]
+
+    @abc.abstractmethod
+    def _parameter(self, value: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def _jaxpr(self, given: Any) -> Any: ...
+
+
+class _Describer(_Walker):
+    """Turns a jaxpr into nested tuples, which are equal only for the same computation."""
+
+    def _parameter(self, value: Any) -> Hashable:
         if isinstance(value, tuple | list):
             return tuple(map(self, value))
         if isinstance(value, np.ndarray | jax.Array):
@@ -66,8 +80,8 @@ class _Describer:
                 for v in variables
             )
 
-        parts = [tuple(map(_constant, getattr(given, "consts", ())))]
-        described: list[Hashable] = [*parts, atoms(jaxpr.constvars), atoms(jaxpr.invars)]
+        constants = tuple(map(_constant, getattr(given, "consts", ())))
+        described: list[Hashable] = [constants, atoms(jaxpr.constvars), atoms(jaxpr.invars)]
         for equation in map(_without_derivative, jaxpr.eqns):
             if "callback" in equation.params:  # the cache would keep all that it refers to alive
                 raise TypeError
@@ -80,17 +94,10 @@ class _Describer:
         return (*described, atoms(jaxpr.outvars))
 
 
-class _Copier:
+class _Copier(_Walker):
     """Gives a jaxpr its own constants, since the user may later change or delete the originals."""
 
-    def __init__(self) -> None:
-        self._seen: dict[int, Any] = {}
-
-    def __call__(self, value: Any) -> Any:
-        if isinstance(value, ClosedJaxpr | Jaxpr):
-            if id(value) not in self._seen:
-                self._seen[id(value)] = self._jaxpr(value)
-            return self._seen[id(value)]
+    def _parameter(self, value: Any) -> Any:
         if isinstance(value, tuple) and any(isinstance(v, ClosedJaxpr | Jaxpr) for v in value):
             return getattr(value, "_make", tuple)(map(self, value))
         return value

@@ -127,9 +127,7 @@ class Transfer:
                 self._late_calls[key] = self._debuggable(host.shape)
             elif self._placement.on_one_cpu and mesh.empty:
                 program, structure = self._trace(host.shape, arrays)
-                if (
-                    program.effects
-                ):  # such as printing or reading a `jax.Ref`, which must not be early
+                if program.effects:  # to print, or to read a `jax.Ref`, must not happen early
                     self._late_calls[key] = self._compiled(program, structure)
                 else:
                     gathers = bool(self._stored.arrays)
