@@ -113,8 +113,9 @@ def test_a_slow_read_is_abandoned_between_records():
     assert not prefetch_threads()
 
 
+# Each line is one write, since two threads may be ready at once.
 SCRIPT = """
-    import signal, threading, h5py, numpy as np, jaxbatch as jb
+    import os, signal, threading, h5py, numpy as np, jaxbatch as jb
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with h5py.File("a.h5", "w") as file:
         file.create_dataset("x", data=np.zeros((10**5, 64), np.uint8), compression="gzip")
@@ -122,13 +123,13 @@ SCRIPT = """
     class Stuck(jb.Arrays):
         def read(self, rows):
             if threading.current_thread() is not threading.main_thread():
-                print("ready", flush=True)
+                os.write(1, b"ready\\n")
                 threading.Event().wait()
             return super().read(rows)
 
     batches = jb.Loader({kind}("a.h5", cache_bytes=0), 64).stream(0)
     next(batches)
-    print("ready", flush=True)
+    os.write(1, b"ready\\n")
     {then}
 """
 
