@@ -42,6 +42,9 @@ _DEBUGGING = operator.attrgetter("jax_disable_jit", "jax_debug_nans", "jax_debug
 class Transfer:
     """Turns a `HostBatch` into what the loader yields.
 
+    Each shape has one of two kinds of call. A `CpuCall` is dispatched as soon as the batch starts.
+    For a late call only the copy to the device starts early, and the call runs when it is due.
+
     Attributes:
         paddings: The layout of each shape of a variable-length source.
         counted: As a `Batch` has it.
@@ -126,12 +129,7 @@ class Transfer:
             if debugging:
                 self._late_calls[key] = self._debuggable(host.shape)
             elif self._placement.on_one_cpu and mesh.empty:
-                program, structure = self._trace(host.shape, arrays)
-                if program.effects:  # to print, or to read a `jax.Ref`, must not happen early
-                    self._late_calls[key] = self._compiled(program, structure)
-                else:
-                    gathers = bool(self._stored.arrays)
-                    call = self._cpu_calls[key] = CpuCall(program, structure, self._room, gathers)
+                call = self._add_cpu_call(key, host.shape, arrays)
         if call is not None:
             self._latest_is_light = call.is_light
             return call.start(arrays)
@@ -139,6 +137,17 @@ class Transfer:
         # Only the copy begins now. An early call would hold up the user's step until that is done.
         arrays = self._placement.put(arrays, host.shape.rows)
         return functools.partial(self._call_late, key, host.shape, arrays)
+
+    def _add_cpu_call(
+        self, key: Hashable, shape: BatchShape, arrays: Sequence[Any]
+    ) -> CpuCall | None:
+        """Adds a late call instead if the transform prints, say, which must not happen early."""
+        program, structure = self._trace(shape, arrays)
+        if program.effects:  # reading a `jax.Ref` is one too
+            self._late_calls[key] = self._compiled(program, structure)
+            return None
+        self._cpu_calls[key] = CpuCall(program, structure, self._room, bool(self._stored.arrays))
+        return self._cpu_calls[key]
 
     def _call_late(self, key: Hashable, shape: BatchShape, arrays: Sequence[Any]) -> Any:
         arrays = self._placement.reconcile(arrays)
