@@ -202,3 +202,14 @@ def test_the_five_guarantees(tmp_path, name):
             path.write_bytes(path.read_bytes()[:-1])
         with pytest.raises(jb.DataError, match="was changed"):
             list(masking)
+
+
+@pytest.mark.parametrize("cached", [True, False])
+@pytest.mark.parametrize("name", ["arrays", "file_blocks", "files", "tars", "windows", "images"])
+def test_rows_of_one_size_are_read_into_memory_that_jax_can_share(tmp_path, name, cached):
+    make, field, _ = CASES[name](tmp_path)
+    source = make() if cached else make(cache_bytes=0)
+    for whole in source, jb.concat([source, source]):
+        pipeline = jb.Loader(whole, 4, drop_last=True).pipeline
+        reads = list(pipeline.reads(pipeline.timeline, 0, 20, ahead=False))
+        assert {read.batches[0].fields[field].ctypes.data % 64 for read in reads} == {0}

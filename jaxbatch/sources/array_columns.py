@@ -12,6 +12,7 @@ from jaxbatch.offsets import Offsets
 from jaxbatch.sources.description import Bottleneck
 from jaxbatch.sources.protocol import Rows
 from jaxbatch.sources.ragged import format_shape
+from jaxbatch.storage.buffers import aligned_empty
 from jaxbatch.storage.cache import Cache
 
 
@@ -86,9 +87,8 @@ def read_columns(columns: Mapping[str, Column], rows: Rows, cache: Cache) -> dic
         found = for_each(lambda raw: raw.take(wanted[raw], reading), wanted, remote=remote)
     stored, fields = dict(zip(wanted, found, strict=True)), {}
     for name, column in columns.items():
-        out = np.empty(
-            (0 if len(column.parts) == 1 else len(rows), *column.shape[1:]), column.dtype
-        )
+        count = 0 if len(column.parts) == 1 else len(rows)
+        out = aligned_empty((count, *column.shape[1:]), column.dtype)
         for number, places, _ in groups[name]:
             part = column.parts[number]
             values = part.decode(stored[part.raw])

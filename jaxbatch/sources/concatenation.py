@@ -16,6 +16,7 @@ from jaxbatch.sources.base import BaseSource, DerivedSource
 from jaxbatch.sources.coercion import SourceLike, as_sources
 from jaxbatch.sources.description import Bottleneck, Description
 from jaxbatch.sources.fingerprints import digest, fingerprint_of
+from jaxbatch.sources.gathering import gather
 from jaxbatch.sources.lengths import as_given, lengths_by_field
 from jaxbatch.sources.probing import probe
 from jaxbatch.sources.protocol import Fields, Rows
@@ -152,7 +153,7 @@ def _gathered(name: str, reads: list[Any], order: Rows, dtype: np.dtype | None) 
     """Joins a field's reads, in `order` and in a type that holds every source's values."""
     dtype = np.result_type(*(read.dtype for read in reads), *[dtype] * (dtype is not None))
     if not isinstance(reads[0], Ragged):
-        return np.concatenate(reads, dtype=dtype)[order]
+        return gather(np.concatenate(reads, dtype=dtype), order)
     if len({read.row_shape for read in reads}) > 1:  # only a bad or an empty row leads here
         return Listed(name, [row for read in reads for row in read], reads[0].axis).take(order)
     rows = [(read, row) for read in reads for row in range(len(read))]

@@ -21,6 +21,7 @@ from jaxbatch.sources.file_labels import Class, Label
 from jaxbatch.sources.fingerprints import digest, fingerprint_of
 from jaxbatch.sources.protocol import Fields
 from jaxbatch.sources.request import Request
+from jaxbatch.storage.buffers import aligned_empty
 from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
 from jaxbatch.storage.listing import Paths, StorageOptions
 
@@ -96,7 +97,8 @@ class Images(DecodedSource):
         held = DecodedCache.within(self._cache)
         keys, files, fields = self._gather(request, held)
         crop, stage = self._crop, self._inner.description.random_stages
-        out = np.empty((len(keys), crop.height, crop.width, self._channels), np.uint8)
+        shape = len(keys), crop.height, crop.width, self._channels
+        out = aligned_empty(shape, np.dtype(np.uint8))
         for at, key in enumerate(keys):
             check_cancelled()
             if (pixels := held.get(key)) is None:

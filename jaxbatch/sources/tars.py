@@ -21,6 +21,7 @@ from jaxbatch.sources.ragged import Listed, Shape, format_shape, without_time
 from jaxbatch.sources.request import Request
 from jaxbatch.sources.runs import Runs, column_runs
 from jaxbatch.sources.split_folders import check_one_split
+from jaxbatch.storage.buffers import aligned_empty
 from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
 from jaxbatch.storage.listing import Paths, StorageOptions, find_files
 from jaxbatch.storage.parallel import at_once
@@ -218,7 +219,7 @@ class Tars(BaseSource):
         arrays = [array.astype(dtype, copy=False) for array in values]
         if None in shape:
             return Listed.checked(arrays, self.lengths[extension][rows], shape, dtype)
-        return np.stack(arrays)
+        return np.stack(arrays, out=aligned_empty((len(arrays), *arrays[0].shape), dtype))
 
     def _text(self, data: Any, extension: str, row: int) -> str:
         try:

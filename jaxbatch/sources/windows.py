@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from jaxbatch import arguments
-from jaxbatch.casting import is_numeric
 from jaxbatch.errors import DataError
 from jaxbatch.offsets import Offsets
 from jaxbatch.permutation import MAX_SIZE, fold
@@ -109,7 +108,7 @@ class Windows(BaseSource):
         series, windows = self._windows.locate(request.rows)
         starts = windows * self.stride
         fields = {
-            name: _empty((len(series), self.length, *shape), dtype)
+            name: aligned_empty((len(series), self.length, *shape), dtype)
             for name, (shape, dtype) in self._fields.items()
             if request.wants(name)
         }
@@ -218,7 +217,3 @@ def _read(line: Timeline, rows: Rows, request: Request, names: Fields) -> Fields
         high, low = np.repeat(request.keys, len(rows) // len(request.rows), axis=0).T
         keys = np.stack(fold((high, low), rows), axis=-1)
     return line.data.serve(Request(rows, keys, frozenset(names), request.suspect))
-
-
-def _empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    return aligned_empty(shape, dtype) if is_numeric(dtype) else np.empty(shape, dtype)

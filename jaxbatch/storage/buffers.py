@@ -17,6 +17,8 @@ _spare: list[np.ndarray] = []
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Like `np.empty`."""
+    if dtype.hasobject:  # references must start as None, and never go to JAX
+        return np.empty(shape, dtype)
     size = math.prod(shape) * dtype.itemsize + ALIGNMENT
     if size in _KEPT_BYTES:
         block = _block(size)
