@@ -1,5 +1,7 @@
 """Settings for all tests, and the files and names that examples in docs and docstrings use."""
 
+import signal
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,6 +25,14 @@ def _cache_folder(tmp_path_factory):
 def sample_files(tmp_path, monkeypatch):
     """Changes into a folder with a synthetic data set of each kind."""
     monkeypatch.chdir(write_samples(tmp_path))
+
+
+@pytest.fixture
+def ctrl_c_heeded():
+    """A shell's background job ignores SIGINT, and so would the processes that it starts."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture(autouse=True)
