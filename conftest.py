@@ -27,8 +27,8 @@ def sample_files(tmp_path, monkeypatch):
     monkeypatch.chdir(write_samples(tmp_path))
 
 
-@pytest.fixture
-def ctrl_c_heeded():
+@pytest.fixture(autouse=True)
+def _ctrl_c_heeded():
     """A shell's background job ignores SIGINT, and so would the processes that it starts."""
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield

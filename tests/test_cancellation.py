@@ -14,7 +14,7 @@ def test_a_task_that_timed_out_is_not_taken_for_one_that_is_running():
         result_of(future)
 
 
-def test_ctrl_c_ends_a_wait_that_no_signal_wakes(ctrl_c_heeded):
+def test_ctrl_c_ends_a_wait_that_no_signal_wakes():
     """`interrupt_main` only sets Python's flag, which is all that Ctrl-C does on Windows."""
     future = Future()
     rescue = threading.Timer(20, future.set_result, [None])

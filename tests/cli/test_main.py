@@ -80,7 +80,7 @@ def test_help_imports_nothing_slow_and_a_run_no_jax(command):
 
 
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGINT])
-def test_a_kill_or_ctrl_c_leaves_the_old_files_and_no_workers(command, sent, ctrl_c_heeded):
+def test_a_kill_or_ctrl_c_leaves_the_old_files_and_no_workers(command, sent):
     assert main(command) == 0
     before = contents(Path(command[2]))
     # The report of the first line says that the work has begun. Those of the last lines fill the

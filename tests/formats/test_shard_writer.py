@@ -157,10 +157,9 @@ def test_memory_does_not_grow_with_the_shard(tmp_path):
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGINT])
 def test_a_kill_or_ctrl_c_leaves_the_old_shard_and_no_other(old, sent, moment):
     code = f"""
-        import os, signal, jaxbatch as jb
+        import os, jaxbatch as jb
         from jaxbatch.formats.spool import Spool
 
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         pieces = Spool.pieces
 
         def stop_midway(spool):

@@ -116,8 +116,7 @@ def test_a_slow_read_is_abandoned_between_records():
 
 # Each line is one write, since two threads may be ready at once.
 SCRIPT = """
-    import os, signal, threading, h5py, numpy as np, jaxbatch as jb
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    import os, threading, h5py, numpy as np, jaxbatch as jb
     with h5py.File("a.h5", "w") as file:
         file.create_dataset("x", data=np.zeros((10**5, 64), np.uint8), compression="gzip")
 
