@@ -10,18 +10,45 @@ import jaxbatch as jb
 from tests.helpers import Counting, prefetch_threads, python_command
 
 
+def settled_reads(source, least):
+    """Waits for that many reads, and then a little for any more."""
+    deadline = time.monotonic() + 60
+    while len(source.reads) < least and time.monotonic() < deadline:
+        time.sleep(0.01)
+    time.sleep(0.1)
+    return len(source.reads)
+
+
 def test_reads_ahead_but_only_so_far():
-    source = Counting(10**6)
+    delivered = threading.Event()
+
+    class Held(Counting):
+        def read(self, rows):
+            if self.reads and threading.current_thread() is not threading.main_thread():
+                delivered.wait(60)  # so that no later batch is ready to start early
+            return super().read(rows)
+
+    source = Held(10**6)
     with jb.Loader(source, 4, prefetch=3) as loader:
         source.reads.clear()
         batches = iter(loader)
         next(batches)
-        deadline = time.monotonic() + 60
-        while len(source.reads) < 4 and time.monotonic() < deadline:
-            time.sleep(0.01)
-        time.sleep(0.1)
-        started_early = len(source.reads) - (1 + 3)  # as many as were read in time
-        assert 0 <= started_early <= 2
+        delivered.set()
+        assert settled_reads(source, 1 + 3) == 1 + 3
+
+
+def test_two_batches_that_start_early_make_room_for_two_more_reads():
+    source = Counting(10**6)
+
+    def transform(batch):  # traced as the first batch starts, which lets the next reads finish
+        settled_reads(source, 1 + 3)
+        return batch
+
+    with jb.Loader(source, 4, prefetch=3, transform=transform) as loader:
+        source.reads.clear()
+        batches = iter(loader)
+        next(batches)
+        assert settled_reads(source, 1 + 2 + 3) == 1 + 2 + 3
 
 
 def test_without_prefetch_there_is_no_thread_and_no_early_read():
