@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import jaxbatch as jb
-from tests.helpers import ROOT
+from tests.helpers import ROOT, prefetch_threads
 
 PATHS = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PAGES = {str(path.relative_to(ROOT)): path for path in PATHS}
@@ -29,7 +29,8 @@ def run_snippets(page):
     "page", [name for name in PAGES if SNIPPET.search(TEXT[name]) and name != GETTING_STARTED]
 )
 def test_a_pages_snippets_run_in_order(page):
-    run_snippets(page)
+    run_snippets(page).clear()  # or an unfinished loop would keep its thread until a collection
+    assert not prefetch_threads()
 
 
 @pytest.mark.usefixtures("sample_files")
