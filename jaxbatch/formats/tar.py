@@ -6,8 +6,9 @@ import io
 import itertools
 import json
 import posixpath
+import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import IO, Any, NamedTuple
 
@@ -23,6 +24,7 @@ from jaxbatch.storage.stored_file import Read, StoredFile, read_all
 MOST_INFLATED_BYTES = 2**31
 _REMOTE_BUFFER_BYTES = 2**23  # hopping from header to header would wait for a reply at each
 _LABEL_BYTES = 64
+_METADATA = re.compile(r"__[^/]*__($|/)")  # WebDataset's names for what is no sample
 
 
 class Member(NamedTuple):
@@ -44,7 +46,7 @@ class Index(NamedTuple):
 
 def index_of(file: StoredFile, cache: Cache) -> Index:
     """Returns a shard's index, which is kept in the cache's folder."""
-    key = ("tar index 1", file.key)
+    key = ("tar index 2", file.key)
     stored = cache.get(key, lambda: json.dumps(_scan(file, cache)).encode(), costly=True)
     samples, gzipped = json.loads(stored)
     return Index([(name, {e: Member(*m) for e, m in s.items()}) for name, s in samples], gzipped)
@@ -91,13 +93,36 @@ def _scan(file: StoredFile, cache: Cache) -> Index:
                 f"{file.path!r} cannot be read as a .tar or .tar.gz file: {error}. Copy it again, "
                 "or leave it out."
             ) from None
+    _check_together(file.path, samples)
     return Index(samples, gzipped)
 
 
 def _samples(stream: IO[bytes]) -> list[tuple[str, dict[str, Member]]]:
-    """Groups the members by name. They need not be neighbours, since `tar` doesn't sort them."""
+    """Groups neighbours of one name, as WebDataset does. A repeated extension starts a sample."""
     samples: list[tuple[str, dict[str, Member]]] = []
-    latest: dict[str, dict[str, Member]] = {}
+    for name, extension, member in _members(stream):
+        if not samples or name != samples[-1][0] or extension in samples[-1][1]:
+            samples.append((name, {}))
+        samples[-1][1][extension] = member
+    return samples
+
+
+def _check_together(path: str, samples: list[tuple[str, dict[str, Member]]]) -> None:
+    """Raises if two samples have one name and no extension in common, and so are parts of one."""
+    earlier: dict[str, dict[str, Member]] = {}
+    for name, members in samples:
+        if name in earlier and earlier[name].keys().isdisjoint(members):
+            first, second = (f"{name}.{next(iter(part))}" for part in (earlier[name], members))
+            raise DataError(
+                f"{first!r} and {second!r} lie apart in {path!r}, but the members of a sample "
+                "must be neighbours. Pack it again with `tar --sort=name` or, if these are two "
+                "samples, name them differently."
+            )
+        earlier[name] = members
+
+
+def _members(stream: IO[bytes]) -> Iterator[tuple[str, str, Member]]:
+    """Yields each member that belongs to a sample, with the sample's name and its extension."""
     places: dict[str, tuple[int, int]] = {}  # by path, for `tar`'s links to an earlier member
     for entry in entries(stream):
         path = posixpath.normpath(entry.path)
@@ -110,16 +135,12 @@ def _samples(stream: IO[bytes]) -> list[tuple[str, dict[str, Member]]]:
             target = posixpath.normpath(posixpath.join(start, entry.link))
             if target in places:
                 places[path] = places[target]
-        if entry.kind == "folder" or not extension or any(map(is_hidden, path.split("/"))):
+        if entry.kind == "folder" or not extension or is_hidden(file_name) or _METADATA.match(path):
             continue
         if path not in places:
             raise DamagedTar(f"{path!r} is a link or a sparse file, and holds no data")
         name, extension = posixpath.join(folder, stem), extension.lower()
-        if name not in latest or extension in latest[name]:
-            latest[name] = {}
-            samples.append((name, latest[name]))
-        latest[name][extension] = Member(*places[path], _about(extension, stream, *places[path]))
-    return samples
+        yield name, extension, Member(*places[path], _about(extension, stream, *places[path]))
 
 
 def _about(extension: str, stream: IO[bytes], offset: int, size: int) -> Any:

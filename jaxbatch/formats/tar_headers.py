@@ -4,6 +4,7 @@
 header for the end of the archive.
 """
 
+import os
 import re
 import zlib
 from collections.abc import Iterator
@@ -11,9 +12,11 @@ from typing import IO, Literal, NamedTuple
 
 _BLOCK = 512
 _END = bytes(_BLOCK)
+_USUAL_RECORD, _LARGEST_RECORD = 20 * _BLOCK, 2**20  # tar pads an archive to a whole record
 _MOST_EXTENDED_BYTES = 2**20
 _ADLER_MODULUS = 65521
-_PAX_RECORD = re.compile(rb"(\d+) ([^=]*)=")
+_PAX_RECORD = re.compile(rb"(\d{1,20}) ([^=]*)=")
+_PAX_SIZE = re.compile(rb"\d{1,20}")
 
 Kind = Literal["file", "hard link", "symbolic link", "folder", "other"]
 _KINDS: dict[bytes, Kind] = {
@@ -38,16 +41,23 @@ class Entry(NamedTuple):
 
 def entries(stream: IO[bytes]) -> Iterator[Entry]:
     """Yields each member. The caller may move about in the stream meanwhile."""
-    position = 0
+    position, end = 0, stream.seek(0, os.SEEK_END)
     extended: dict[bytes, bytes] = {}  # what earlier headers said of the next member
     while True:
         stream.seek(position)
         header = stream.read(_BLOCK)
         if header == _END:
+            _check_end(stream, position, end)
             return
         if len(header) < _BLOCK or not _is_sound(header):
             raise DamagedTar(f"there is no header or end mark at byte {position:,}")
         flag, offset, size = header[156:157], position + _BLOCK, _number(header[124:136])
+        if flag not in b"xXgLK":
+            size = int(extended.get(b"size", size)) if flag not in b"12345" else 0
+        if size > end - offset:
+            raise DamagedTar(
+                f"the member at byte {position:,} claims {size:,} bytes of {end - offset:,} left"
+            )
         if flag in b"xXgLK":
             data = stream.read(min(size, _MOST_EXTENDED_BYTES))
             if flag in b"LK":  # GNU's long names
@@ -60,12 +70,27 @@ def entries(stream: IO[bytes]) -> Iterator[Entry]:
             path = extended.get(b"path") or folders + b"/" * bool(folders) + _text(header[:100])
             link = extended.get(b"linkpath") or _text(header[157:257])
             kind = "folder" if path.endswith(b"/") else _KINDS.get(flag, "other")
-            size = int(extended.get(b"size", size)) if flag not in b"12345" else 0
             if b"GNU.sparse.name" in extended or b"GNU.sparse.size" in extended:
                 kind = "other"
             yield Entry(kind, _decoded(path), _decoded(link), offset, size)
             extended = {}
         position = offset + -(-size // _BLOCK) * _BLOCK
+
+
+def _check_end(stream: IO[bytes], position: int, end: int) -> None:
+    """Raises unless the zeros at `position` are the end mark: two blocks, then padding."""
+    # `tar -b` makes larger records. One that is a power of two must divide the file's size.
+    most = 2 * _BLOCK + max(_USUAL_RECORD, min(end & -end, _LARGEST_RECORD))
+    if stream.read(most).strip(b"\0"):
+        raise DamagedTar(
+            f"data follow the zeros at byte {position:,}, so a part is lost or `cat` joined "
+            "several archives, which `tar --ignore-zeros -xf` unpacks"
+        )
+    if end - position >= most:
+        raise DamagedTar(
+            f"zeros take the place of a header at byte {position:,} of {end:,}, as in an "
+            "unfinished download"
+        )
 
 
 def _is_sound(header: bytes) -> bool:
@@ -88,7 +113,7 @@ def _pax_records(data: bytes, position: int) -> dict[bytes, bytes]:
     while found := _PAX_RECORD.match(data, start):
         start = max(start + int(found[1]), found.end())
         records[found[2]] = data[found.end() : start - 1]
-    if start != len(data) or not records.get(b"size", b"0").isdigit():
+    if start != len(data) or not _PAX_SIZE.fullmatch(records.get(b"size", b"0")):
         raise DamagedTar(f"the extended header at byte {position:,} is damaged")
     return records
 

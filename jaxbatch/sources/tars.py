@@ -3,13 +3,14 @@
 import collections
 import dataclasses
 import io
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from jaxbatch import arguments
 from jaxbatch.casting import is_numeric
-from jaxbatch.errors import DataError
+from jaxbatch.errors import DataError, warn
 from jaxbatch.formats import tar
 from jaxbatch.offsets import Offsets
 from jaxbatch.progress import Progress
@@ -30,11 +31,12 @@ from jaxbatch.voting import Vote, vote
 
 _SHARDS_AT_ONCE = 8
 _LARGE_BYTES = 2**14
+_MOST_FIELDS = 1000
 _BLOCK_BYTES = 2**22  # how much of a shard `BlockShuffle` keeps together
 
 
 class Tars(BaseSource):
-    """The samples of WebDataset shards. A sample is the members that share a name up to the dot.
+    """The samples of WebDataset shards: neighbouring members that share a name up to the dot.
 
     There is a field for each extension, and `name`. `cls` becomes `label`, `npy` an array and
     `txt` text. The others are bytes, or `None` in a sample that lacks them. Arrays that differ in
@@ -88,13 +90,16 @@ class Tars(BaseSource):
         self._labels: np.ndarray | None = None
         self._arrays: dict[str, tuple[Shape, np.dtype]] = {}
         self._places = {}  # each member's offset and size, by extension
-        for extension in sorted({extension for table in tables for extension in table.places}):
+        for extension in _checked_extensions(
+            self.files, (e for table in tables for e in table.places)
+        ):
             self._places[extension] = np.concatenate([t.places[extension] for t in tables])
             if extension == "cls":
                 self._settle_labels([about for t in tables for about in t.about[extension]])
             elif tar.kind_of(extension) == "npy":
                 self._settle_arrays(extension, [a for t in tables for a in t.about[extension]])
         self._row_bytes = sum(int(p[:, 1].sum()) for p in self._places.values()) // len(self)
+        self._warn_of_dots()
 
     def __len__(self) -> int:
         return len(self.names)
@@ -156,11 +161,24 @@ class Tars(BaseSource):
         with Progress(total=len(self._shards), desc="Indexing shards") as progress:
 
             def table_of(shard: StoredFile) -> _Table:
-                table = _Table(tar.index_of(shard, self._cache))
+                table = _Table(shard.path, tar.index_of(shard, self._cache))
                 progress.update()
                 return table
 
             return at_once(table_of, self._shards, _SHARDS_AT_ONCE)
+
+    def _warn_of_dots(self) -> None:
+        """Names a field such as `v2.jpg` that some samples lack. `a.v2` may have been the name."""
+        for extension, places in self._places.items():
+            if "." in extension and len(rows := np.flatnonzero(places[:, 0] >= 0)) < len(self):
+                path, name = self.locate(int(rows[0]))
+                warn(
+                    f"A sample's name ends at the first dot, so {f'{name}.{extension}'!r} in "
+                    f"{path!r} is the field {extension!r} of {name!r}. Only {len(rows):,} of the "
+                    f"{len(self):,} samples have that field. If the dot belongs to the name, "
+                    "rename such files."
+                )
+                return
 
     def _settle_labels(self, labels: list[int | None]) -> None:
         self._labels = np.zeros(len(self), np.int32)
@@ -235,7 +253,10 @@ class Tars(BaseSource):
 class _Table:
     """A shard's index in columns. An extension that a sample lacks has the offset -1."""
 
-    def __init__(self, index: tar.Index) -> None:
+    def __init__(self, path: str, index: tar.Index) -> None:
+        _checked_extensions(
+            [path], (extension for _, members in index.samples for extension in members)
+        )
         self.gzipped, self.names = index.gzipped, [name for name, _ in index.samples]
         count = len(self.names)
         self.places: dict[str, np.ndarray] = collections.defaultdict(
@@ -246,6 +267,17 @@ class _Table:
             for extension, (offset, size, about) in members.items():
                 self.places[extension][row] = offset, size
                 self.about[extension][row] = about
+
+
+def _checked_extensions(paths: Iterable[str], extensions: Iterable[str]) -> list[str]:
+    """Returns the distinct extensions in order, unless too many: each takes memory in every row."""
+    if len(found := sorted(set(extensions))) > _MOST_FIELDS:
+        raise DataError(
+            f"The members of {arguments.listed(paths, 3)} have {len(found):,} extensions, such as "
+            f"{arguments.listed(found, 3)}, and the limit is {_MOST_FIELDS:,}. A sample's name "
+            "ends at the first dot, so rename the files that have dots in their names."
+        )
+    return found
 
 
 def _field(extension: str) -> str:

@@ -33,10 +33,12 @@ def test_it_finds_what_tarfile_does(format):
 
 
 @pytest.mark.parametrize("format", FORMATS[1:])
-def test_a_member_of_over_8_gib(format):
+def test_a_member_of_over_8_gib(format, tmp_path):
     member = tarfile.TarInfo("big")
     member.size = 2**34 + 1
-    assert next(entries(io.BytesIO(member.tobuf(format)))).size == member.size
+    with open(tmp_path / "sparse.tar", "w+b") as file:
+        file.truncate(file.write(member.tobuf(format)) + 2**34 + 3 * 512)
+        assert [entry.size for entry in entries(file)] == [member.size]
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -1,3 +1,4 @@
+import gzip
 import io
 import os
 import pickle
@@ -21,7 +22,7 @@ def npy(array):
 
 def write_tar(path, members, mode="w"):
     with tarfile.open(path, mode) as archive:
-        for name, data in members.items():
+        for name, data in members.items() if isinstance(members, dict) else members:
             entry = tarfile.TarInfo(name)
             entry.size = len(data)
             archive.addfile(entry, io.BytesIO(data))
@@ -71,13 +72,140 @@ def test_it_reads_what_webdataset_writes(tmp_path):
         np.testing.assert_equal(source[number], expected)
 
 
+# The members of a shard, and the samples that WebDataset makes of them.
+GROUPS = {
+    "dot folder": (".v/a.x .v/a.y b/.c/d.x", {0: ".v/a x y", 2: "b/.c/d x"}),
+    "parent folder": ("../a.x ../a.y", {0: "../a x y"}),
+    "metadata": ("__meta__/a.x a.x __b.c__ a.y __d.x", {1: "a x y", 4: "__d x"}),
+    "a name again": ("a.x b.x a.y a.x", {0: "a x", 1: "b x", 2: "a y x"}),
+    "no extension": ("a.x README .hidden a.Y", {0: "a x y"}),
+}
+
+
+def ours(path):
+    source = jb.Tars(path)
+    return [{k: v for k, v in source[n].items() if v is not None} for n in range(len(source))]
+
+
+def theirs(path):
+    iterators = pytest.importorskip("webdataset.tariterators")
+    with open(path, "rb") as stream:
+        members = iterators.tar_file_expander([{"url": "", "stream": stream}])
+        return [
+            {"name": sample["__key__"]} | {k: v for k, v in sample.items() if k[:2] != "__"}
+            for sample in iterators.group_by_keys(members)
+        ]
+
+
+@pytest.mark.parametrize("read", [ours, theirs])
+@pytest.mark.parametrize("case", GROUPS)
+def test_members_are_grouped_as_by_webdataset(tmp_path, case, read):
+    names, samples = GROUPS[case]
+    members = [(name, b"%d" % at) for at, name in enumerate(names.split())]
+    found = read(write_tar(tmp_path / "a.tar", members))
+    expected = []
+    for first, sample in samples.items():
+        name, *extensions = sample.split()
+        later = {n.lower(): data for n, data in reversed(members[first:])}
+        expected.append({"name": name} | {e: later[f"{name}.{e}"] for e in extensions})
+    assert found == expected
+
+
+def test_neighbours_that_repeat_a_name_are_all_rows(tmp_path):
+    members = [("a.x", b"0"), ("a.cls", b"0"), ("a.x", b"1"), ("a.cls", b"1")]
+    fields = read_all(jb.Tars(write_tar(tmp_path / "a.tar", members)))
+    assert (fields["x"].tolist(), fields["label"].tolist()) == ([b"0", b"1"], [0, 1])
+
+
+def test_dots_in_names_are_pointed_out_where_samples_differ(tmp_path):
+    with pytest.warns(UserWarning, match=r"'b\.v2\.x' in .* field 'v2\.x' of 'b'. Only 1 of the 3"):
+        jb.Tars(write_tar(tmp_path / "a.tar", dict.fromkeys(["a.x", "b.v2.x", "c.x"], b"")))
+    renamed = write_tar(tmp_path / "b.tar", dict.fromkeys(["a.x", "b_v2.x", "c.x"], b""))
+    assert jb.Tars(renamed).names == ("a", "b_v2", "c")
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_names_that_would_each_be_a_field_are_refused(tmp_path, shards):
+    for shard in range(shards):
+        write_tar(
+            tmp_path / f"{shard}.tar", {f"cat.{n}.x": b"" for n in range(shard, 1002, shards)}
+        )
+    with pytest.raises(jb.DataError, match=r"0\.tar'.* 1,002 extensions.*first dot"):
+        jb.Tars(tmp_path)
+
+
+@pytest.mark.parametrize("fault", ["joined", "one header", "a whole member", "unfinished"])
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+def test_zeros_in_place_of_a_header_are_not_the_end(tmp_path, fault, compress):
+    data = write_tar(tmp_path / "a.tar", {f"{n}.x": b"x" * 512 for n in range(40)}).read_bytes()
+    damaged = {
+        "joined": data + data,
+        "one header": data[:1024] + bytes(512) + data[1536:],
+        "a whole member": data[:1024] + bytes(1024) + data[2048:],
+        "unfinished": data[:20_000].ljust(len(data), b"\0"),
+    }
+    (tmp_path / "a.tar").write_bytes(compress(damaged[fault]))
+    with pytest.raises(jb.DataError, match=r"a\.tar' cannot be read.* zeros"):
+        jb.Tars(tmp_path)
+
+
+def test_an_end_mark_may_have_any_padding_that_tarfile_writes(tmp_path):
+    for blocks in range(20):
+        assert (
+            len(jb.Tars(write_tar(tmp_path / f"{blocks}.tar", {"a.x": bytes(512 * blocks)}))) == 1
+        )
+
+
+@pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+@pytest.mark.parametrize("size", [2**40, 2**63, 2**80])
+@pytest.mark.parametrize("name", ["a.x", "a.npy"])
+def test_an_absurd_size_is_refused(tmp_path, format, size, name):
+    entry = tarfile.TarInfo(name)
+    entry.size = size
+    (tmp_path / "a.tar").write_bytes(entry.tobuf(format) + bytes(2048))
+    with pytest.raises(jb.DataError, match=r"a\.tar' cannot be read"):
+        jb.Tars(tmp_path)
+
+
+def has_gnu_tar():
+    return shutil.which("tar") and b"GNU" in subprocess.check_output(["tar", "--version"])
+
+
+needs_gnu_tar = pytest.mark.skipif(not has_gnu_tar(), reason="needs GNU tar")
+
+
+def run_tar(folder, *arguments):
+    subprocess.run(["tar", *arguments], cwd=folder, check=True)
+
+
+@needs_gnu_tar
+@pytest.mark.parametrize("blocks", [1, 128, 2048])
+def test_records_of_other_sizes(tmp_path, blocks):
+    run_tar(write_files(tmp_path, {"a.x": b"A"}), "-b", str(blocks), "-cf", "s.tar", "a.x")
+    assert ours(tmp_path) == [{"name": "a", "x": b"A"}]
+
+
+@needs_gnu_tar
+def test_joined_and_unsorted_shards_are_read_once_packed_as_advised(tmp_path):
+    parts = [{"d/a.x": b"A", "d/b.x": b"B", "d/a.y": b"a"}, {"d/b.y": b"b"}]
+    shards = [write_tar(tmp_path / f"{at}.tar", part) for at, part in enumerate(parts)]
+    with pytest.raises(jb.DataError, match=r"'d/a\.x' and 'd/a\.y' lie apart.*tar --sort=name"):
+        jb.Tars(shards[0])
+    (tmp_path / "cat.tar").write_bytes(b"".join(shard.read_bytes() for shard in shards))
+    with pytest.raises(jb.DataError, match="tar --ignore-zeros -xf"):
+        jb.Tars(tmp_path / "cat.tar")
+    run_tar(tmp_path, "--ignore-zeros", "-xf", "cat.tar")
+    run_tar(tmp_path, "--sort=name", "-cf", "new.tar", "d")
+    expected = [{"name": "d/a", "x": b"A", "y": b"a"}, {"name": "d/b", "x": b"B", "y": b"b"}]
+    assert ours(tmp_path / "new.tar") == expected
+
+
 @pytest.mark.skipif(shutil.which("tar") is None, reason="needs tar")
-def test_a_folder_packed_by_tar_in_any_order(tmp_path):
-    files = {"a.jpg": b"A", "b.cls": b"1", "._a.jpg": b"?", "README": b"?", "a.cls": b"0"}
+def test_a_folder_packed_by_tar_with_clutter_and_links(tmp_path):
+    files = {"a.jpg": b"A", "._a.jpg": b"?", "README": b"?", "a.cls": b"0", "b.cls": b"1"}
     write_files(tmp_path, files | {"b.json": b"{}"})
     os.link(tmp_path / "a.jpg", tmp_path / "b.jpg")
-    names = [f"./{name}" for name in [*files, "b.jpg", "b.json"]]
-    subprocess.run(["tar", "cf", "s.tar", *names], cwd=tmp_path, check=True)
+    run_tar(tmp_path, "cf", "s.tar", *(f"./{name}" for name in [*files, "b.jpg", "b.json"]))
     fields = {name: values.tolist() for name, values in read_all(jb.Tars(tmp_path)).items()}
     assert fields == {"name": ["a", "b"], "label": [0, 1], "jpg": [b"A"] * 2, "json": [None, b"{}"]}
 
