@@ -84,6 +84,7 @@ def list_labelled(
                 raise
             except Exception:  # If it cannot be labelled like this one, they cannot disagree.
                 continue
+        _check_sorted_by_class(listing.root, found, shown(other), theirs, by_value)
         _check_agree(listing.root, found.classes, shown(other), theirs, by_value)
     return found
 
@@ -133,6 +134,19 @@ def _label_files(
 def _class_folders(folder: str, below: str, options: StorageOptions) -> list[str]:
     wanted = below.partition("/")[0] or "*"
     return [name for name in subfolders(folder, options) if fnmatch.fnmatchcase(name, wanted)]
+
+
+def _check_sorted_by_class(
+    folder: str, found: Labelled, other: str, theirs: Collection[Class], allows_none: bool
+) -> None:
+    """Raises if all files have one class that another split lacks, as those of `val/images/` do."""
+    only, folded = found.classes[found.labels[0]], {str(name).casefold() for name in theirs}
+    if folded and str(only).casefold() not in folded and len(set(found.labels)) == 1:
+        raise DataError(
+            f"All files in {folder!r} would have the class {only!r}, but {other!r} beside it has "
+            f"{arguments.listed(_sorted(theirs, False))}. Sort them into a folder for each class"
+            f"{', or pass label=None' * allows_none}. If it is their class, list it in classes."
+        )
 
 
 def _check_agree(

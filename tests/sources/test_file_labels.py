@@ -1,11 +1,16 @@
 import ast
+import io
+import os
 import re
 
+import numpy as np
 import pytest
 
 import jaxbatch as jb
 from jaxbatch.storage.folders import subfolders
 from tests.helpers import read_all, write_files
+from tests.pictures import encoded, photograph
+from tests.sounds import encoded as recording
 
 
 @pytest.fixture(params=["Files", "FileBlocks"])
@@ -56,11 +61,51 @@ def test_a_split_that_lacks_a_class_is_refused(tmp_path, by_folder, full, lackin
         {"test": "ac", "train": "xyz"},  # as in few-shot learning
         {"test": "AC", "train": "ac"},
         {"latest": "ac", "train": "abc"},
+        {"test": "a", "train": "a"},
     ],
 )
 def test_other_neighbours_are_left_alone(tmp_path, by_folder, splits):
     (name, classes), _ = splits.items()
     assert by_folder(lay_out(tmp_path, **splits) / name).classes == tuple(classes)
+
+
+def saved_array():
+    np.save(file := io.BytesIO(), np.zeros(3))
+    return file.getvalue()
+
+
+LABELLED = {
+    "JPEG": (lambda: encoded(photograph(), "JPEG"), lambda *a, **k: jb.Images(*a, 8, **k)),
+    "wav": (lambda: recording(np.zeros(9)), lambda *a, **k: jb.Audio(*a, 8000, **k)),
+    "npy": (saved_array, lambda root, label="folder", **k: jb.NpyFolder(root, label=label, **k)),
+    "x": (lambda: b"x", jb.Files),
+    "bin": (lambda: b"x", lambda root, **k: jb.FileBlocks(root, label="folder", **k)),
+}
+
+
+@pytest.mark.parametrize("suffix", LABELLED)
+def test_a_split_that_is_not_sorted_by_class_is_refused(tmp_path, suffix):
+    content, source = LABELLED[suffix]
+    names = ["train/a/images/0", "train/b/images/0", "val/images/0", "val/images/1"]
+    write_files(tmp_path, {f"{name}.{suffix}": content() for name in names})
+    (tmp_path / "val" / "annotations").mkdir()
+    assert source(tmp_path / "train").classes == ("a", "b")
+    with pytest.raises(
+        jb.DataError, match=r"class 'images', but .*train' .* has 'a', 'b'"
+    ) as error:
+        source(tmp_path / "val")
+    assert source(tmp_path / "val", classes=["images"]).classes == ("images",)
+    if suffix == "bin":
+        assert "label=None" not in str(error.value)
+    else:
+        assert "label=None" in str(error.value)
+        assert "label" not in source(tmp_path / "val", label=None)[1]
+    for at, name in enumerate("ab"):
+        (tmp_path / "val" / name).mkdir()
+        os.rename(tmp_path / f"val/images/{at}.{suffix}", tmp_path / f"val/{name}/0.{suffix}")
+    for name in "images", "annotations":
+        (tmp_path / "val" / name).rmdir()
+    assert read_all(source(tmp_path / "val"))["label"].tolist() == [0, 1]
 
 
 @pytest.mark.parametrize("label", ["extension", lambda path: path.suffix[1:]])
