@@ -172,8 +172,9 @@ def _choose(
     known = [name for name in encoded if any(map(recognizes, held[name]))]
     if known and all(sum(row[name] is not None for name in known) < 2 for row in rows):
         # In a tar, some samples may have a .jpg and others a .png.
-        unseen = [name for name in held if all(row[name] is None for row in rows)]
-        return known + [name for name in unseen if f".{name.lower()}" in suffixes]
+        having = [row for row in rows if any(row[name] is not None for name in known)]
+        others = [name for name in held if all(row[name] is None for row in having)]
+        return known + [name for name in others if f".{name.lower()}" in suffixes]
     named = [name for name in known or encoded if name in (result, f"{result}/bytes")]
     for choices in (named, known or encoded):
         if len(choices) == 1:

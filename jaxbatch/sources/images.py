@@ -27,7 +27,7 @@ from jaxbatch.storage.listing import Paths, StorageOptions
 
 
 class Images(DecodedSource):
-    """JPEG, PNG, WebP, BMP, GIF and TIFF files, as a viewer shows them and all of one size.
+    """Pictures in the formats that Pillow reads, as a viewer shows them and all of one size.
 
     The field `image`, `uint8[height, width, channels]`, takes the place of the encoded one. A
     folder also gives `label` and the host field `name`. It needs the `images` extra.

@@ -5,13 +5,15 @@ import zlib
 import cv2
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+import tifffile
+from PIL import Image, ImageOps, features
 
 import jaxbatch as jb
 from jaxbatch.formats import images
 from tests.pictures import encoded, errors, opened, photograph
 
-FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF"]
+FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "SGI"]
+FORMATS += ["AVIF"] * ("avif" in features.get_supported())
 JPEG = encoded(photograph(320, 240), "JPEG", quality=90)
 
 
@@ -38,7 +40,7 @@ def pixels(data, channels=3):
 def test_pixels_are_pillows(format, mode, options, size):
     data = encoded(photograph(*size).convert(mode), format, **options)
     expected = opened(data).convert("RGB")
-    assert images.is_image(data[:18])
+    assert images.is_image(data[:64])
     assert errors(pixels(data), expected).max() == 0
     assert errors(pixels(data, 1), expected.convert("L")).mean() < 0.5
 
@@ -56,12 +58,16 @@ def test_so_does_a_transparent_colour(format, mode):
     assert pixels(encoded(image, format, transparency=0), 1).tolist() == [[[255], [7]]]
 
 
-@pytest.mark.parametrize("suffix", [".png", ".tiff"])
+@pytest.mark.parametrize("suffix", [".png", ".tiff", ".pnm"])
 @pytest.mark.parametrize("channels", [1, 3])
 def test_16_bits_are_scaled_and_not_clipped(suffix, channels):
     values = np.array([[[0], [257 * 100], [65535]]], np.uint16).repeat(channels, 2)
     data = cv2.imencode(suffix, values)[1].tobytes()
     assert pixels(data).tolist() == [[[0] * 3, [100] * 3, [255] * 3]]
+
+
+def test_a_pgm_file_says_which_value_is_white():
+    assert pixels(b"P2 3 1 1000 0 200 1000\n", 1).tolist() == [[[0], [51], [255]]]
 
 
 def test_16_bit_grey_may_be_transparent_or_inverted():
@@ -72,7 +78,7 @@ def test_16_bit_grey_may_be_transparent_or_inverted():
     assert pixels(inverted, 1).tolist() == [[[255], [155]]]
 
 
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", *{"AVIF"} & {*FORMATS}])
 @pytest.mark.parametrize("orientation", range(10))
 def test_exif_turns_the_picture_upright(format, orientation):
     exif = Image.Exif()
@@ -161,6 +167,47 @@ def test_values_with_no_set_range_are_refused():
         pixels(encoded(Image.new("F", (2, 2), 0.5), "TIFF"))
 
 
-@pytest.mark.parametrize("text", [b"BMW,Audi,Fiat,Ford,Kia\n", b"RIFF\0\0\0\0WAVEfmt ", b"GIFs"])
+def tiff(values, **options):
+    tifffile.imwrite(file := io.BytesIO(), values, **options)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("photometric", ["minisblack", "rgb"])
+@pytest.mark.parametrize("options", [{}, {"bigtiff": True}, {"byteorder": ">"}])
+def test_a_tiff_of_13_bands_is_not_called_corrupt(photometric, options):
+    bands = np.arange(2 * 3 * 13, dtype=np.uint16).reshape(2, 3, 13)
+    data = tiff(bands, photometric=photometric, planarconfig="contig", **options)
+    with pytest.raises(jb.DataError, match=r"'a\.jpg' is a TIFF with 13 bands.*map_rows.*tifffile"):
+        pixels(data)
+    source = jb.map_rows(
+        jb.Records([{"data": data}]), lambda row, _: {"x": tifffile.imread(io.BytesIO(row["data"]))}
+    )
+    np.testing.assert_array_equal(source[0]["x"], bands)
+
+
+@pytest.mark.parametrize("compression", [None, "zlib"])
+def test_bands_that_are_stored_apart_are_not_cut_down_to_the_first(compression):
+    options = {"photometric": "minisblack", "planarconfig": "separate", "compression": compression}
+    with pytest.raises(jb.DataError, match="13 bands"):
+        pixels(tiff(np.ones((13, 2, 3), np.uint8), **options))
+
+
+@pytest.mark.parametrize("dtype", ["i1", "i2", "u4", "f2", "f4", "f8"])
+@pytest.mark.parametrize("photometric", ["minisblack", "rgb"])
+def test_tiffs_of_other_numbers_are_not_called_corrupt(dtype, photometric):
+    with pytest.raises(jb.DataError, match="no set black and white"):
+        pixels(tiff(np.ones((2, 2, 3), dtype), photometric=photometric))
+
+
+def test_a_compression_that_pillow_lacks_is_named():
+    none, lerc = (struct.pack("<HHIH", 259, 3, 1, number) for number in (1, 34887))
+    with pytest.raises(jb.DataError, match="compression number 34887"):
+        pixels(encoded(photograph(), "TIFF").replace(none, lerc))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [b"BMW,Audi,Fiat,Ford,Kia\n", b"RIFF\0\0\0\0WAVEfmt ", b"GIFs", b"P5 12 30\nP6 11 28\n"],
+)
 def test_other_files_are_not_taken_for_images(text):
     assert not images.is_image(text)

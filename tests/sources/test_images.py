@@ -53,6 +53,54 @@ def test_a_folder_gives_images_and_labels(folder):
     assert set(source.skipped) == {str(folder / name) for name in others}
 
 
+def test_a_folder_may_hold_any_picture_that_pillow_writes(tmp_path):
+    picture, formats = photograph(16, 16), Image.registered_extensions()
+    names = ["ppm", "pgm", "pbm", "pnm", "avif", "jp2", "j2k", "tga", "pcx", "sgi", "dds", "dib"]
+    names += ["qoi", "ico", "xbm"]
+    names = [name for name in names if formats.get(f".{name}") in Image.SAVE]
+    for name in names:
+        picture.convert({"pgm": "L", "pbm": "1", "xbm": "1"}.get(name, "RGB")).save(
+            tmp_path / f"a.{name}"
+        )
+    source = jb.Images(tmp_path, 16, label=None)
+    assert (len(names) >= 13, source.names) == (True, tuple(sorted(f"a.{n}" for n in names)))
+    for row, name in enumerate(source.names):
+        expected = opened((tmp_path / name).read_bytes()).convert("RGB")
+        assert errors(source[row]["image"], expected).max() == 0
+
+
+DATA_FILES = {
+    "a.h5": b"\x89HDF\r\n\x1a\n",
+    "a.pdf": b"%PDF-1.4\n",
+    "a.mpg": b"\0\0\1\xb3\x01\x00\x10",
+    "a.eps": b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n",
+    "a.grib": b"GRIB\0\0\0\1",
+    "a.pcd": b"# .PCD v0.7\n",
+    "a.pb": b"\n\x02id",
+    "a.h": b"#define a_width 1\n",
+}
+
+
+def test_data_files_that_pillow_knows_by_name_are_no_pictures(folder):
+    before = jb.Images(folder, 8)
+    write_files(folder / "cat", {name: data + bytes(200) for name, data in DATA_FILES.items()})
+    source = jb.Images(folder, 8)
+    assert (source.names, source.fingerprint()) == (before.names, before.fingerprint())
+    assert len(source.skipped) == len(DATA_FILES)
+    for data in DATA_FILES.values():
+        with pytest.raises(jb.DataError, match=r"is not a picture|PCX"):
+            jb.Images(jb.Records([{"x": data + bytes(200)}]), 8)[0]
+
+
+def test_the_samples_of_a_tar_may_each_have_another_format(tmp_path):
+    with tarfile.open(tmp_path / "a.tar", "w") as tar:
+        for at, suffix in enumerate(["ppm", "tga", "png"]):
+            photograph(8, 8).save(path := tmp_path / f"{at}.{suffix}")
+            tar.add(path, path.name)
+    for image in read_all(jb.Images(jb.Tars(tmp_path), 8))["image"]:
+        assert errors(image, photograph(8, 8)).max() == 0
+
+
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
 @pytest.mark.parametrize("orientation", [1, 3, 6, 8])
 @pytest.mark.parametrize(("size", "channels"), [((24, 24), 3), ((100, 150), 1)])
