@@ -28,6 +28,7 @@ _SEEKABLE = {"PCM_S8", "PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE"
 _READ_AS = {"PCM_S8": "int16", "PCM_U8": "int16", "PCM_16": "int16", "PCM_24": "int32"}
 _UNKNOWN_FRAMES = 2**63 - 1
 _STEP_FRAMES = 2**16
+_MOST_UNCHECKED_FRAMES = 100  # for each byte of a file. Only near silence packs more
 
 
 class Header(NamedTuple):
@@ -56,6 +57,10 @@ def read_header(name: str, content: Content) -> Header:
                 raise ValueError(f"it is cut off before the end of its {frames:,} samples")
             if not 0 < frames <= MAX_FRAMES:
                 raise ValueError(f"it has {frames:,} samples, not from 1 to {MAX_FRAMES:,}")
+            size = len(content) if isinstance(content, bytes) else content.size
+            too_dense = not seekable and _MOST_UNCHECKED_FRAMES * size < frames == sound.frames
+            if too_dense and (found := _count(sound)) < frames:
+                raise ValueError(f"only {found:,} of its {frames:,} samples decode")
             if not MIN_RATE <= rate <= MAX_RATE:
                 raise ValueError(f"its rate is {rate:,} Hz, not from {MIN_RATE} to {MAX_RATE:,}")
             return Header(rate, sound.channels, frames, seekable)

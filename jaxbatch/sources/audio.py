@@ -28,13 +28,15 @@ from jaxbatch.storage.listing import Paths, StorageOptions
 
 SUFFIXES = (
     *(".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".aifc", ".sph"),
+    *(".au", ".caf", ".w64", ".rf64", ".bwf"),
     # These cannot be decoded. They count as bad rows, or a class could go missing unnoticed.
-    *(".m4a", ".aac", ".wma", ".amr"),
+    *(".m4a", ".aac", ".wma", ".amr", ".m4b", ".mka", ".weba", ".mp2", ".ac3", ".ape", ".wv"),
+    *(".shn", ".tta"),
 )
 
 
 class Audio(DecodedSource):
-    """WAV, FLAC, Ogg, MP3, AIFF and SPHERE files, at any rate and with any number of channels.
+    """WAV, FLAC, Ogg, MP3 and other recordings, at any rate and with any number of channels.
 
     The variable-length field `audio`, mono `float32[T]` at `rate`, takes the place of the encoded
     one. A folder also gives `label` and the host field `name`. It needs the `audio` extra.

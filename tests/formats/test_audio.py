@@ -4,16 +4,20 @@ import wave
 
 import numpy as np
 import pytest
+import soundfile
 
 import jaxbatch as jb
 from jaxbatch.formats import mp3
 from jaxbatch.formats.audio import as_floats, decode, read_header
+from jaxbatch.formats.audio_containers import is_audio
 from tests.sounds import decoded, encoded, sweep
 
 KINDS = [
     *(("WAV", s) for s in ("PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE", "ULAW")),
     *(("FLAC", s) for s in ("PCM_S8", "PCM_16", "PCM_24")),
     *((container, "PCM_16") for container in ("WAVEX", "RF64", "AIFF", "NIST")),
+    *((container, "PCM_16") for container in ("AU", "CAF", "W64")),
+    ("CAF", "ALAC_16"),
     ("WAV", "IMA_ADPCM"),
     ("OGG", "VORBIS"),
     ("OGG", "OPUS"),
@@ -61,6 +65,53 @@ def test_a_cut_off_file_is_refused_from_its_header(kind):
     for size in 0, 3, 20, 50, len(data) // 2, len(data) - 300, len(data) - 2:
         with pytest.raises(jb.DataError, match="'x' cannot be read as audio"):
             read_header("'x'", data[:size])
+
+
+@pytest.mark.parametrize("format", ["SVX", "VOC", "AVR", "WVE", "IRCAM", "PAF", "PVF", "AU"])
+def test_older_kinds_in_each_coding(format):
+    for subtype in soundfile.available_subtypes(format):
+        data = encoded(sweep(3000), 8000, format, subtype)
+        assert is_audio(data[:64])
+        np.testing.assert_allclose(whole := load(data), decoded(data), atol=1e-6)
+        part = decode("x", data, read_header("x", data), 1234, 2000)
+        np.testing.assert_array_equal(as_floats([part]), whole[1234:2000])
+        if format not in ("IRCAM", "PAF", "PVF"):  # which do not state their size
+            with pytest.raises(jb.DataError, match="cut off"):
+                load(data[:-300])
+
+
+@pytest.mark.parametrize("endian", ["BIG", "LITTLE"])
+def test_au_from_a_pipe_has_no_size(endian):
+    data = encoded(sweep(500), format="AU", endian=endian)
+    np.testing.assert_array_equal(load(data[:8] + b"\xff" * 4 + data[12:]), load(data))
+
+
+def with_last_position(data, position):
+    """Changes where the last Ogg page says that it ends, and gives it the right checksum."""
+    at, checksum = data.rindex(b"OggS"), 0
+    page = data[at : at + 6] + struct.pack("<q", position) + data[at + 14 : at + 22]
+    for byte in page + bytes(4) + data[at + 26 :]:
+        checksum ^= byte << 24
+        for _ in range(8):
+            checksum = checksum << 1 ^ 0x104C11DB7 * (checksum >> 31)
+    return data[:at] + page + struct.pack("<I", checksum) + data[at + 26 :]
+
+
+@pytest.mark.parametrize("kind", KINDS[-3:], ids="-".join)
+def test_an_absurd_length_is_refused_from_the_header(kind):
+    data = encoded(sweep(90_000), 16_000, *kind)
+    if kind[0] == "OGG":
+        data = with_last_position(data, 2**31 - 1)
+    else:
+        at = max(data.find(b"Xing"), data.find(b"Info")) + 8
+        data = data[:at] + struct.pack(">I", 3_000_000) + data[at + 4 :]
+    with pytest.raises(jb.DataError, match=r"'x' cannot .* only 9\d,\d+ of its [\d,]{11,} samples"):
+        read_header("'x'", data)
+
+
+def test_silence_may_pack_many_samples_into_few_bytes():
+    data = encoded(np.zeros(800_000), 48_000, "OGG", "VORBIS")
+    assert read_header("x", data).frames == 800_000 > 100 * len(data)
 
 
 def test_ogg_cut_between_two_pages_or_joined():

@@ -218,3 +218,13 @@ def test_a_long_remote_file_is_read_in_parts(web, monkeypatch):
     (web.folder / "x.wav").unlink()
     with pytest.raises(SourceError):
         clips.window(0, 0, 50)
+
+
+def test_a_folder_may_hold_whatever_libsndfile_reads(tmp_path):
+    kinds = {"a.au": "AU", "a.caf": "CAF", "a.w64": "W64", "a.voc": "VOC", "a.sf": "IRCAM"}
+    files = {name: encoded(sweep(500), 8000, kind, "PCM_16") for name, kind in kinds.items()}
+    data = {"words.voc": b"one\ntwo\n", "a.mat": encoded(sweep(500), 8000, "MAT5")}
+    source = jb.Audio(write_files(tmp_path, files | data | {"z.ape": b"MAC "}), 8000, label=None)
+    assert (source.names, list(source.faults)) == ((*sorted(files), "z.ape"), [5])
+    for row, name in enumerate(sorted(files)):
+        np.testing.assert_allclose(source[row]["audio"], decoded(files[name]), atol=1e-6)
