@@ -14,6 +14,7 @@ import json
 import os
 import random
 import re
+import struct
 import sys
 import tracemalloc
 import warnings
@@ -21,6 +22,9 @@ import zipfile
 
 import h5py
 import numpy as np
+import polars
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import jaxbatch as jb
@@ -337,6 +341,8 @@ def header(shape, descr="<f4"):
     [
         header((2**38,)),
         header((4, 2**36)),
+        header((2**40, 0)),
+        header((2**31 - 1, 0)),
         header((4, 0, 2**63)),
         header((4, 0, 2**62, 2**62)),
         header((4,), "(3,)<f4"),
@@ -372,6 +378,116 @@ def test_an_hdf5_file_that_claims_a_terabyte_is_refused(chunks, tmp_path):
     with pytest.raises(jb.DataError, match="never written"), bounded():
         jb.Arrays(tmp_path / "a.h5").read(np.arange(4))
     assert len(jb.Arrays(tmp_path / "a.h5", fields=["y"])) == 4
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "chunks"),
+    [
+        *(((n,), h5py.vlen_dtype("i4"), None) for n in (2**20, 2**31 - 1, 2**31, 2**40)),
+        ((2**31 - 1,), h5py.vlen_dtype("i4"), (1024,)),
+        ((2**10, 2**20), h5py.string_dtype(), None),
+        ((2**31 - 1, 4), "f4", (1, 4)),
+        ((2**40,), "f4", None),
+        ((2**40, 0), "f4", None),
+    ],
+)
+def test_an_hdf5_file_that_claims_rows_it_lacks_is_refused(shape, dtype, chunks, tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("x", shape, dtype, chunks=chunks)
+        if chunks:
+            dataset[0] = np.arange(4)
+    with pytest.raises(jb.DataError, match=r"'x' in .*a\.h5' claims .* never written"), bounded():
+        jb.Loader(jb.Arrays(tmp_path / "a.h5"), 2)
+
+
+def test_a_small_hdf5_file_may_have_rows_that_were_never_written(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", (20,), h5py.vlen_dtype("i4"), chunks=(2,))[0] = [1, 2]
+    assert jb.Arrays(tmp_path / "a.h5").lengths.tolist() == [2] + [0] * 19
+
+
+ROWS = 777
+TABLES = {"numbers": np.arange(ROWS), "text": ["a"] * ROWS, "lists": [[1]] * ROWS}
+
+
+def thrift_number(value):
+    """A 64-bit field that follows the one before it: zigzag, and then seven bits to a byte."""
+    value = value << 1 ^ value >> 63
+    groups = [value >> shift & 127 for shift in range(0, value.bit_length(), 7)]
+    return bytes([0x16, *(group | 128 for group in groups[:-1]), groups[-1]])
+
+
+def parquet_claiming(values, rows, group_only=False):
+    content = saved(lambda file: pq.write_table(pa.table({"x": values}), file))
+    start = len(content) - 8 - int.from_bytes(content[-8:-4], "little")
+    parts = content[start:-8].rsplit(thrift_number(ROWS), 1 if group_only else -1)
+    footer = thrift_number(rows).join(parts)
+    return content[:start] + footer + len(footer).to_bytes(4, "little") + b"PAR1"
+
+
+def arrow_claiming(new, values, number, instead_of=ROWS, **options):
+    table, file = pa.table({"x": values}), io.BytesIO()
+    with new(file, table.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+        writer.write_table(table.slice(0, 5))
+        writer.write_table(table)
+    return file.getvalue().replace(struct.pack("<q", instead_of), struct.pack("<q", number))
+
+
+@pytest.mark.parametrize("rows", [2**40, 2**31 - 1, -3])
+@pytest.mark.parametrize("column", TABLES)
+@pytest.mark.parametrize(
+    "write",
+    [
+        parquet_claiming,
+        functools.partial(parquet_claiming, group_only=True),
+        functools.partial(arrow_claiming, pa.ipc.new_file),
+        functools.partial(arrow_claiming, pa.ipc.new_stream),
+    ],
+    ids=["parquet", "row group", "arrow", "stream"],
+)
+def test_a_table_that_claims_rows_it_lacks_is_refused(write, column, rows, tmp_path):
+    (tmp_path / "true").write_bytes(write(TABLES[column], ROWS))
+    assert len(jb.Table(tmp_path / "true")) >= ROWS
+    (tmp_path / "false").write_bytes(write(TABLES[column], rows))
+    with pytest.raises(jb.DataError, match=r"false' (claims|is cut off or damaged)"), bounded():
+        jb.Table(tmp_path / "false")
+
+
+def test_a_row_group_that_claims_too_few_rows_is_refused(tmp_path):
+    (tmp_path / "a.parquet").write_bytes(parquet_claiming(TABLES["numbers"], 5, group_only=True))
+    with pytest.raises(jb.DataError, match=r"a\.parquet' .* claims 5 rows"):
+        jb.Table(tmp_path / "a.parquet")
+
+
+@pytest.mark.parametrize("new", [pa.ipc.new_file, pa.ipc.new_stream])
+def test_a_compressed_buffer_that_claims_a_petabyte_is_refused(new, tmp_path):
+    content = arrow_claiming(new, TABLES["numbers"], 2**50, 8 * ROWS, compression="zstd")
+    (tmp_path / "a.arrow").write_bytes(content)
+    with pytest.raises(jb.DataError, match=r"a\.arrow' asks for more memory"):
+        jb.Table(tmp_path / "a.arrow")
+
+
+def test_a_constant_column_may_pack_many_rows_into_few_bytes(tmp_path):
+    polars.DataFrame({"x": np.ones(2**20, np.int8)}).write_parquet(
+        path := tmp_path / "a.parquet", row_group_size=2**20, data_page_size=2**30
+    )
+    assert len(jb.Table(path)) == 2**20 > 1000 * path.stat().st_size
+
+
+def test_a_record_that_holds_itself_is_refused():
+    record, items = {"x": 1}, []
+    record["parent"] = record
+    items += [items, items]
+    for bad in record, {"x": items}:
+        with pytest.raises(jb.DataError, match="holds itself"), bounded():
+            jb.Loader(jb.Records([bad]), 1)[0]
+        with pytest.raises(jb.DataError, match="holds itself"), bounded():
+            jb.map_rows({"n": [0]}, lambda row, _, bad=bad: bad)[0]
+    with pytest.raises(jb.DataError, match=r"Record 3 .* 'parent/parent/"):
+        jb.Records([{"x": 1}] * 3 + [record])[3]
+    for source in jb.Arrays, jb.Sequences:
+        with pytest.raises(jb.DataError, match="holds itself"), bounded():
+            source({"x": [items]})
 
 
 @pytest.mark.parametrize("cache_bytes", [0, 2**20])

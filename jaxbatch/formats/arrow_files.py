@@ -8,7 +8,7 @@ import pyarrow as pa
 from jaxtyping import Int64
 
 from jaxbatch.formats.arrow_columns import Leaf
-from jaxbatch.formats.parquet import ExactReader
+from jaxbatch.formats.parquet import BinaryPart, ExactReader
 from jaxbatch.formats.table_parts import Part
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.stored_file import StoredFile
@@ -26,17 +26,12 @@ def open_arrow(file: StoredFile, cache: Cache) -> Part:
         if is_stream and file.read(-len(_STREAM_END), None, cache) != _STREAM_END:
             raise pa.ArrowInvalid("the mark that ends a stream is missing")
         part.measure()
+    part.check_rows()
     return part
 
 
-class _Batches(Part):
+class _Batches(BinaryPart):
     """The file format, whose footer says where each record batch is."""
-
-    file: StoredFile
-
-    def __init__(self, file: StoredFile, cache: Cache) -> None:
-        self.file, self.name, self._cache = file, repr(file.path), cache
-        self.path = file.path
 
     def measure(self) -> None:
         def count() -> Int64[np.ndarray, " groups"]:
@@ -45,10 +40,10 @@ class _Batches(Part):
             ]
             reader = self._reader(narrow[:1] or [0])
             batches = map(reader.get_batch, range(reader.num_record_batches))
-            return np.array([batch.num_rows for batch in batches], np.int64)
+            return np.array([_rows_of(batch) for batch in batches], np.int64)
 
         self.schema = self._reader([]).schema
-        self.groups = self._cache.get(("arrow batches 1", self.file.key), count, costly=True)
+        self.groups = self._cache.get(("arrow batches 2", self.file.key), count, costly=True)
 
     def arrays(self, group: int, leaf: Leaf) -> Iterator[Any]:
         batch = self._reader([self.schema.get_field_index(leaf.path[0])]).get_batch(group)
@@ -65,7 +60,7 @@ class _Stream(_Batches):
 
     def measure(self) -> None:
         self.schema = pa.ipc.open_stream(ExactReader(self.file, self._cache)).schema
-        found = self._cache.get(("arrow stream 1", self.file.key), self._messages, costly=True)
+        found = self._cache.get(("arrow stream 2", self.file.key), self._messages, costly=True)
         self._batches, self._preludes = found[found[:, 2] >= 0], found[found[:, 2] < 0]
         self.groups = self._batches[:, 2]
 
@@ -85,7 +80,13 @@ class _Stream(_Batches):
         batches = pa.ipc.open_stream(ExactReader(self.file, self._cache), options=options)
         stream, found, start = ExactReader(self.file, self._cache), [], 0
         for message in pa.ipc.MessageReader.open_stream(stream):
-            rows = batches.read_next_batch().num_rows if message.type == "record batch" else -1
+            rows = _rows_of(batches.read_next_batch()) if message.type == "record batch" else -1
             found.append((start, stream.tell() - start, rows))
             start = stream.tell()
         return np.array(found, np.int64)
+
+
+def _rows_of(batch: Any) -> int:
+    """Returns a record batch's count of rows, once its buffers are known to be that large."""
+    batch.validate()
+    return int(batch.num_rows)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import threading
 from collections.abc import Iterator
@@ -21,7 +22,8 @@ from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.stored_file import Read, StoredFile
 
 _SMALLEST_BLOCK_BYTES, _USUAL_BLOCK_BYTES, _LARGEST_BLOCK_BYTES = 2**16, 2**20, 2**28
-_MAX_UNWRITTEN_ROW_BYTES = 2**24
+# What a dataset with unwritten parts may claim. Variable-length values are read one by one.
+_MAX_UNWRITTEN_ROW_BYTES, _MAX_UNWRITTEN_ROWS, _MAX_UNWRITTEN_OBJECTS = 2**24, 2**28, 2**16
 
 
 class Hdf5Array(RawArray):
@@ -48,11 +50,10 @@ class Hdf5Array(RawArray):
         super().__init__(file.path, shape[::-1] if transposed else shape, dataset.dtype.base)
         self._name, self._transposed, self.is_remote = name, transposed, file.is_remote
         self._writer = os.getpid() if being_written else None
-        if self.row_bytes > _MAX_UNWRITTEN_ROW_BYTES and dataset.size and not hdf5.written(dataset):
-            # A sparse dataset is fine, unless a batch of its rows could exhaust memory.
+        if (claim := self._large_claim(file)) and not (dataset.size and hdf5.written(dataset)):
             raise DataError(
-                f"{name!r} in {file.path!r} claims {self.row_bytes:,} bytes a row, but parts were "
-                "never written. Write it again."
+                f"{name!r} in {file.path!r} claims {claim}, but parts were never written. Write "
+                "it again."
             )
         parts = list(parts_of(file, dataset))
         self.files = tuple({f.path: f for f in [file, *(p.file for p in parts)]}.values())
@@ -105,6 +106,17 @@ class Hdf5Array(RawArray):
             return super().load(cache)
         with self._dataset(cache) as dataset:
             return np.ascontiguousarray(dataset[()].T if self._transposed else dataset[()])
+
+    def _large_claim(self, file: StoredFile) -> str | None:
+        """Says what is too large for a sparse dataset, since it would exhaust memory or time."""
+        values = math.prod(self.shape)
+        if values and self.row_bytes > _MAX_UNWRITTEN_ROW_BYTES:
+            return f"{self.row_bytes:,} bytes a row"
+        if self.dtype.hasobject and values > max(file.size, _MAX_UNWRITTEN_OBJECTS):
+            return f"{values:,} variable-length values"
+        if self.shape and self.shape[0] > max(file.size, _MAX_UNWRITTEN_ROWS):
+            return f"{self.shape[0]:,} rows"
+        return None
 
     def _choose_blocks(self, chunk_rows: int, *, tiled: bool) -> None:
         """Sets `block_rows` if getting one row means reading or inflating others too."""

@@ -40,6 +40,7 @@ _DAMAGE = (
     zlib.error,
 )
 _MAX_HEADER_BYTES = 10_000  # NumPy's own limit
+_MAX_EMPTY_AXIS = 2**24  # The file's size sets no limit to the axes of an array without values.
 # A block of an array in Fortran order takes a read for each value of a row.
 _BLOCK_BYTES, _LARGEST_BLOCK_BYTES, _LEAST_READ_BYTES = 2**20, 2**26, 512
 
@@ -125,6 +126,8 @@ def read_header(file: IO[bytes], size: int) -> Header:
     needed, found = math.prod(shape) * dtype.itemsize, size - offset
     if min(shape, default=0) < 0 or (needed > found and not dtype.hasobject):
         raise ValueError(f"{dtype} {shape} needs {needed:,} bytes, and it has {found:,}")
+    if not needed and max(shape) > _MAX_EMPTY_AXIS:
+        raise ValueError(f"it claims the shape {shape}, and holds no values")
     return header
 
 

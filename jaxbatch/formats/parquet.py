@@ -1,37 +1,77 @@
 """Reads a Parquet file, one column of one row group at a time."""
 
+import contextlib
 import io
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 
-from jaxbatch.formats.arrow_columns import Leaf
+from jaxbatch.errors import DataError, SourceError
+from jaxbatch.formats.arrow_columns import Leaf, leaves_of
 from jaxbatch.formats.table_parts import PIECE_ROWS, Part
+from jaxbatch.permutation import MAX_SIZE
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.stored_file import StoredFile
 
 _PIECE_BYTES = 2**23
 _LOCAL_READ_BYTES, _REMOTE_READ_BYTES = 2**20, 2**24
 _FOOTER_GROWTH = 8  # about how much larger a footer is once it is parsed
+_MOST_UNCHECKED_ROWS = 1000  # for each byte of a file. Only constant columns pack more
 
 
-class ParquetPart(Part):
-    """Its groups are the row groups."""
+class BinaryPart(Part):
+    """A Parquet or Arrow file, whose own counts and sizes may be false."""
 
     file: StoredFile
 
     def __init__(self, file: StoredFile, cache: Cache) -> None:
         self.file, self.name, self._cache = file, repr(file.path), cache
         self.path = file.path
+
+    def check_rows(self) -> None:
+        """Refuses counts of rows that cannot be true, before anything takes memory for them."""
+        counts = self.groups.tolist()
+        if min(counts, default=0) < 0 or sum(counts) > MAX_SIZE:
+            raise DataError(
+                f"{self.name} claims {min(counts) if min(counts) < 0 else sum(counts):,} rows, and "
+                f"a table has from 0 to {MAX_SIZE:,}. Download or write it again."
+            )
+        if sum(counts) > _MOST_UNCHECKED_ROWS * self.file.size:
+            for leaf in leaves_of(self.schema)[:1]:
+                for group in np.flatnonzero(self.groups).tolist():
+                    for _ in self.pieces(group, leaf):  # which raises if rows are missing
+                        pass
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        try:
+            with super().reading():
+                yield
+        except pa.ArrowMemoryError as error:  # A true lack of memory must not be masked.
+            raise SourceError(
+                f"{self.name} asks for more memory than there is ({error}), so it may be damaged. "
+                "Download it again, or write it in smaller groups of rows."
+            ) from error
+
+
+class ParquetPart(BinaryPart):
+    """Its groups are the row groups."""
+
+    def __init__(self, file: StoredFile, cache: Cache) -> None:
+        super().__init__(file, cache)
         with self.reading():
             footer = self._footer()
             self.schema = pq.ParquetFile(ExactReader(file), metadata=footer).schema_arrow
             groups = [footer.row_group(group) for group in range(footer.num_row_groups)]
+            _check_values(footer, groups)
         self.groups = np.array([group.num_rows for group in groups], np.int64)
         size = sum(group.total_byte_size for group in groups)
-        self.piece_rows = min(_PIECE_BYTES * footer.num_rows // max(size, 1) + 1, PIECE_ROWS)
+        rows = sum(group.num_rows for group in groups)
+        self.piece_rows = min(_PIECE_BYTES * rows // max(size, 1) + 1, PIECE_ROWS)
+        self.check_rows()
 
     def arrays(self, group: int, leaf: Leaf) -> Iterator[Any]:
         # Unlike `ParquetFile`, this takes a column by number and does not list all the others.
@@ -67,6 +107,17 @@ class ParquetPart(Part):
             return _Footer(footer, _FOOTER_GROWTH * footer.serialized_size)
 
         return self._cache.get(("parquet footer", self.file.key), parse, used=0).parsed
+
+
+def _check_values(footer: Any, groups: list[Any]) -> None:
+    """Raises unless the first column without lists has one value for each row of each group."""
+    schema = footer.schema
+    plain = (at for at in range(len(schema)) if not schema.column(at).max_repetition_level)
+    if (column := next(plain, None)) is None:
+        return
+    for group in groups:
+        if column >= group.num_columns or group.column(column).num_values != group.num_rows:
+            raise pa.ArrowInvalid(f"a group claims {group.num_rows:,} rows, unlike its columns")
 
 
 class _Footer(NamedTuple):

@@ -10,6 +10,8 @@ from jaxbatch.formats.tensors import from_torch
 from jaxbatch.permutation import MAX_SIZE
 from jaxbatch.sources.protocol import Rows, Source
 
+MAX_DEPTH = 64  # of lists in lists, which is NumPy's limit on axes, and of records in records
+
 
 def row_count(source: Source) -> int:
     """Returns the source's length, once it is known to be usable."""
@@ -40,6 +42,8 @@ def as_array(name: str, value: Any) -> np.ndarray:
     first = value[0] if isinstance(value, list | tuple) and value else value
     if isinstance(first, str | bytes):
         return np.array(value, object)
+    if isinstance(first, list | tuple):
+        _check_depth(name, first)
     try:
         array = np.asanyarray(from_torch(value))
     except ValueError as error:
@@ -64,6 +68,15 @@ def check_numeric(name: str, dtype: np.dtype) -> None:
             f"Field {name!r} holds {held or 'values'} of type {dtype}, which a device cannot hold. "
             "Convert it to numbers, or leave it out."
         )
+
+
+def _check_depth(name: str, value: Any) -> None:
+    """NumPy takes the count of axes from the first items, and would search a cycle for ever."""
+    for _ in range(MAX_DEPTH):
+        if not (isinstance(value, list | tuple) and value):
+            return
+        value = value[0]
+    raise DataError(f"Field {name!r} is a list that holds itself. Give it plain numbers.")
 
 
 def _has_masks(rows: list[Any]) -> bool:

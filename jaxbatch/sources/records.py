@@ -41,7 +41,8 @@ class Records(BaseSource):
             them by field, for fields that differ in length. Those it leaves out have one shape.
         width: If the lengths are not known, the one width to pad to, or a dict of them by field.
         axis: With either of those, the time axis, as for `Sequences`.
-        fill: With either of those, the value that pads a field, by name. The default is 0.
+        fill: With either of those, the value that pads a field, by name. The default is 0,
+            or -100 for a field named `labels`.
         thread_safe: Whether several threads may call the data set at once. By default they take
             turns, unless it is a list or has the attribute `thread_safe = True`.
 
@@ -147,7 +148,10 @@ class Records(BaseSource):
             record = dict(zip(names, items, strict=True))
             if self._item_names:
                 chosen = {}  # all that lies below the named items is kept
-        values = dict(flatten(record))
+        try:
+            values = dict(flatten(record))
+        except DataError as error:
+            raise DataError(f"Record {row} cannot be used. {error}") from None
         if not chosen:
             return values
         return {new: values[arguments.choice("field", old, values)] for new, old in chosen.items()}

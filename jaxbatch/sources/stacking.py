@@ -9,7 +9,7 @@ import numpy as np
 from jaxbatch import arguments
 from jaxbatch.casting import is_numeric
 from jaxbatch.errors import DataError
-from jaxbatch.sources.access import as_array
+from jaxbatch.sources.access import MAX_DEPTH, as_array
 from jaxbatch.sources.lengths import Axis, choose_axes
 from jaxbatch.sources.protocol import Fields
 from jaxbatch.sources.ragged import Listed
@@ -65,6 +65,11 @@ def flatten(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]
     parts = named_parts(value)
     if parts is None:
         yield "/".join(path), value
+    elif len(path) == MAX_DEPTH:
+        raise DataError(
+            f"Field '{'/'.join(path[:4])}/...' never ends, since the record holds itself. Leave "
+            "out the part that leads back to it."
+        )
     else:
         for name, part in parts.items():
             yield from flatten(part, (*path, name.decode() if type(name) is bytes else str(name)))
