@@ -151,14 +151,14 @@ def _opened(file: IO[bytes], name: str) -> Iterator[Any]:
 
 def _open_other(file: IO[bytes], head: bytes, name: str) -> Any:
     """Opens a picture in any format that Pillow, or a plugin that was added to it, decodes."""
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     Image.init()
     try:
         return Image.open(file, formats=[one for one in Image.ID if one not in _NOT_PICTURES])
     except Image.DecompressionBombError as error:
         raise DataError(f"{name} has too many pixels: {error} Shrink or remove it.") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         found = f"begins with {head!r}" if head else "is empty"
         raise DataError(
             f"{name} {found}, and is not a picture that the installed Pillow reads. Convert or "
