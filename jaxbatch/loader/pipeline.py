@@ -25,7 +25,7 @@ from jaxbatch.read.prefetch import Prefetcher
 from jaxbatch.read.reader import Read, Reader
 from jaxbatch.read.schema import Schema
 from jaxbatch.sources.coercion import SourceLike, as_source
-from jaxbatch.sources.description import Description
+from jaxbatch.sources.description import LABELS, Description
 from jaxbatch.sources.fingerprints import fingerprint_of, sample_of
 from jaxbatch.sources.probing import first_results, probe_rows
 from jaxbatch.sources.scanning import runs_of
@@ -144,7 +144,9 @@ class Pipeline:
 
     def fingerprint(self, timeline: Timeline) -> dict[str, Any]:
         """Returns the settings and the data that decide the batches."""
-        fills = {name: str(fill) for name, fill in self.schema.fills.items() if fill}
+        # That of `labels` is held even if it is 0, since a state without it resumes with any.
+        held = self.schema.time_axes.keys() & {LABELS}
+        fills = {n: str(fill) for n, fill in self.schema.fills.items() if fill or n in held}
         return self.settings(timeline) | self._data | ({"fill": fills} if fills else {})
 
     @contextlib.contextmanager

@@ -7,6 +7,7 @@ from jaxbatch.loader.pipeline import Pipeline
 from jaxbatch.loader.state import State, differences
 from jaxbatch.plan.sampling import ClassBatchOrder
 from jaxbatch.plan.timeline import Position, Timeline
+from jaxbatch.sources.description import LABELS
 
 
 def timeline_after(state: State, pipeline: Pipeline, rebatch: bool) -> Timeline:
@@ -16,6 +17,9 @@ def timeline_after(state: State, pipeline: Pipeline, rebatch: bool) -> Timeline:
         # A run that began with version 1 repeats the same rows of a mixture in every epoch.
         timeline = pipeline.make_timeline(pipeline.ordering, take_turns=False)
     now = pipeline.fingerprint(timeline)
+    if LABELS in now.get("fill", ()) and isinstance(fills := saved.get("fill", {}), Mapping):
+        # A state that holds no fill for them is from a release that padded labels with 0.
+        saved = {**saved, "fill": {LABELS: now["fill"][LABELS], **fills}}
     if not (unlike := differences(saved, now)):
         return Timeline(timeline.schedules, state.origin)
     if not _differ_only_in_size(saved, now):

@@ -12,7 +12,7 @@ from jaxbatch.permutation import crop_starts
 from jaxbatch.plan.shapes import Shapes, Widths, too_long_error
 from jaxbatch.plan.slots import Slots
 from jaxbatch.read.padding import Places, pad, windows
-from jaxbatch.read.schema import Schema
+from jaxbatch.read.schema import Schema, cast
 from jaxbatch.sources.base import BaseSource
 from jaxbatch.sources.protocol import Fields, Rows
 from jaxbatch.sources.ragged import Listed, Ragged, with_time
@@ -139,11 +139,15 @@ class Collator:
     def _padded(
         self, name: str, field: Ragged, places: Places, slots: int, width: int
     ) -> np.ndarray:
-        fill, whole = self._schema.fills[name], name in self.unzeroed and len(field) == slots
+        fill, whole = self._schema.fills[name], places.offsets is None and len(field) == slots
+        if field.dtype == np.uint64 and fill.dtype.kind == "i":  # no integer type holds both
+            field = Listed(name, [cast(name, row, np.dtype(np.int64)) for row in field], field.axis)
+        if not np.can_cast(field.dtype, fill.dtype):  # then `cast` must see the real values
+            fill = fill.astype(np.result_type(field.dtype, fill.dtype))
         if not whole or (padded := windows(field, places.starts, width)) is None:
-            if not np.can_cast(field.dtype, fill.dtype):  # then `cast` must see the real values
-                fill = fill.astype(np.result_type(field.dtype, fill.dtype))
             padded = pad(field, places, slots, width, fill)
+        elif name not in self.unzeroed:
+            padded = np.where(np.arange(width) < places.counts[:, None], padded, fill)
         return self._schema.cast(name, padded)
 
     def _places(

@@ -9,6 +9,7 @@ from jaxbatch.casting import checked_cast, fill_value, is_numeric
 from jaxbatch.errors import DataError
 from jaxbatch.read.precision import check_precision
 from jaxbatch.sources.base import BaseSource
+from jaxbatch.sources.description import default_fill
 from jaxbatch.sources.probing import first_results, probe
 from jaxbatch.sources.protocol import Fields
 from jaxbatch.sources.ragged import Flat, Listed, format_shape, with_time
@@ -40,8 +41,11 @@ class Schema:
         }
         self.dtypes = {name: device_dtype(dtype) for name, dtype in found.dtypes.items()}
         self.fills = {name: np.zeros((), dtype) for name, dtype in self.dtypes.items()}
-        for name, value in source.description.fill.items():
-            arguments.choice("variable-length field in fill", name, axes)
+        defaults = {name: default_fill(name, self.dtypes[name]) for name in axes}
+        for name, value in {**defaults, **source.description.fill}.items():
+            default = defaults[arguments.choice("variable-length field in fill", name, axes)]
+            if default < 0 and self.dtypes[name].kind == "u" and np.array_equal(value, default):
+                self.dtypes[name] = device_dtype(np.dtype(np.int64))
             self.fills[name] = fill_value(f"The fill of {name!r}", value, self.dtypes[name])
         flat = (name for name in sorted(axes) if isinstance(found.rows[0][name], Flat))
         self.flat = tuple(name for name in flat if not self.fills[name])

@@ -16,6 +16,8 @@ from jaxbatch.sources.runs import Runs, checked_runs
 Bottleneck = Literal["memory", "cpu", "latency"]  # from the fewest useful workers to the most
 Extents = Callable[[Rows], tuple[Int64[np.ndarray, " n"], Int64[np.ndarray, " n"]]]
 
+LABELS, _NO_LABEL = "labels", -100
+
 
 class Shares(NamedTuple):
     """How a mixture draws on its sources.
@@ -44,7 +46,9 @@ class Description:
         lengths: Each row's length in each of those fields, if that is known. Fields that are
             aligned share one array.
         width: Failing that, the width to pad to: one for aligned fields, or one for each field.
-        fill: The value that pads a field, where it is not 0.
+        fill: The value that pads a field, where one was given. Otherwise see `default_fill`.
+        uniform_lists: The fields of fixed size whose rows are lists that happen to be equally long,
+            each with the fill that it was given, or `None`. A join with other lengths pads them.
         counted_by: For a field of fixed size whose rows end in padding, the field that counts
             the real values.
         dtypes: Types that fields need, though a few rows might not show it.
@@ -72,6 +76,7 @@ class Description:
     lengths: Mapping[str, Lengths] | None = None
     width: int | Mapping[str, int] | None = None
     fill: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    uniform_lists: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     counted_by: Mapping[str, str] = dataclasses.field(default_factory=dict)
     dtypes: Mapping[str, np.dtype] = dataclasses.field(default_factory=dict)
     classes: Any = None
@@ -96,6 +101,11 @@ class Description:
         if isinstance(self.block_rows, int):
             return np.append(np.arange(0, self.size, self.block_rows), self.size)
         return None if self.block_rows is None else np.append(0, np.cumsum(self.block_rows))
+
+
+def default_fill(name: str, dtype: np.dtype) -> int:
+    """Returns what pads a field that has no `fill`. In `labels`, 0 would be a real class."""
+    return _NO_LABEL if name == LABELS and dtype.kind != "b" else 0
 
 
 def read_members(source: Source) -> Description:

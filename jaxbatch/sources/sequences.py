@@ -29,7 +29,7 @@ class Sequences(BaseSource):
             a dict, a list of single numbers gives a value for each sequence, such as its label.
         axis: The time axis of every field whose rows have two or more axes. A dict gives the
             axis by field, and those that it leaves out have a fixed shape.
-        fill: The value that pads a field, by name. The default is 0.
+        fill: The value that pads a field, by name. The default is 0, or -100 for `labels`.
 
     Attributes:
         lengths: Each row's length, or a dict of them by field if the fields differ in length.
