@@ -14,13 +14,13 @@ from jaxbatch.offsets import Offsets
 from jaxbatch.sources.access import row_count
 from jaxbatch.sources.base import BaseSource, DerivedSource
 from jaxbatch.sources.coercion import SourceLike, as_sources
-from jaxbatch.sources.description import Bottleneck, Description
+from jaxbatch.sources.description import Bottleneck, Description, default_fill
 from jaxbatch.sources.fingerprints import digest, fingerprint_of
 from jaxbatch.sources.gathering import gather
 from jaxbatch.sources.lengths import as_given, lengths_by_field
-from jaxbatch.sources.probing import probe
+from jaxbatch.sources.probing import Probe, probe
 from jaxbatch.sources.protocol import Fields, Rows
-from jaxbatch.sources.ragged import Deferred, Listed, Ragged
+from jaxbatch.sources.ragged import Deferred, Listed, Ragged, without_time
 from jaxbatch.sources.request import Request
 from jaxbatch.sources.runs import Runs
 from jaxbatch.sources.scanning import groups_of, runs_of
@@ -34,8 +34,9 @@ _EXTENT_BITS = 44  # each source's windows get this much of the line to themselv
 def concat(sources: Iterable[SourceLike]) -> "Concatenation":
     """Returns a source with the rows of one source after another's.
 
-    They must have the same numeric fields and shapes, and the same `classes` if any. Lengths and
-    groups are kept, and so are the host fields that all have.
+    They must have the same numeric fields and shapes, and the same `classes` if any. A field is
+    variable-length if it is so in any source, or if tables hold it as lists of different lengths.
+    Lengths and groups are kept, and so are the host fields that all have.
 
     >>> concat([{"x": [1, 2]}, {"x": [3]}]).read([2, 0])["x"].tolist()
     [3, 1]
@@ -57,7 +58,11 @@ class Concatenation(DerivedSource):
 
     def __init__(self, parts: list[BaseSource]) -> None:
         self._parts, self._offsets = parts, Offsets([len(part) for part in parts])
-        self.fields, self._dtypes = _shared_fields(parts)
+        probes = [probe(part) for part in parts]
+        self._axes = _time_axes(parts, probes)
+        self._dtypes = _shared_types(parts, probes, self._axes)
+        self._shapes = [rows.shapes for rows in probes]
+        self.fields = [n for n in probes[0].rows[0] if all(n in rows.rows[0] for rows in probes)]
 
     @property
     def sources(self) -> tuple[Any, ...]:
@@ -77,7 +82,13 @@ class Concatenation(DerivedSource):
         """Returns the given rows."""
         reads, places = [], []
         for part, at, own in self._offsets.group(request.rows):
-            reads.append(self._parts[part].serve(request.take(at)._replace(rows=own)))
+            read = self._parts[part].serve(request.take(at)._replace(rows=own))
+            listed = {
+                name: Listed(name, [*map(np.asarray, read[name])], axis, request.rows[at])
+                for name, axis in self._axes.items()
+                if request.wants(name) and not isinstance(read[name], Ragged)
+            }
+            reads.append(read | listed)
             places.append(at)
         order = np.argsort(np.concatenate(places))
         return {
@@ -86,9 +97,18 @@ class Concatenation(DerivedSource):
             if request.wants(name)
         }
 
+    def describe_parts(self) -> list[Description]:
+        """Describes each source, with the time axes that its fields have in the join."""
+        return [
+            _with_axes(part.description, self._axes, shapes)
+            for part, shapes in zip(self._parts, self._shapes, strict=True)
+        ]
+
     def describe(self) -> Description:
         """Joins the sources' descriptions."""
-        each = [part.description for part in self._parts]
+        each = self.describe_parts()
+        fills = {name: fill for part in each for name, fill in _given_fills(part).items()}
+        fixed = {name for part in each for name in part.uniform_lists if name not in self._axes}
         edges = [part.block_edges() for part in each]
         keys, overlap = {part.split_by for part in each}, any(part.extents for part in each)
         return dataclasses.replace(
@@ -97,6 +117,12 @@ class Concatenation(DerivedSource):
             size=len(self),
             runs=self._runs,
             fingerprint=lambda: digest([[fingerprint_of(part), part.size] for part in each]),
+            fill={name: fill for name, fill in fills.items() if name not in fixed},
+            uniform_lists={
+                name: fills.get(name)
+                for name in fixed
+                if all(name in part.uniform_lists for part in each)
+            },
             dtypes=self._dtypes,
             classes=next((part.classes for part in each if part.classes is not None), None),
             names=Names(len(self), self._name_of),
@@ -166,6 +192,40 @@ def _gathered(name: str, reads: list[Any], order: Rows, dtype: np.dtype | None) 
     return Deferred(load, lengths, reads[0].row_shape, dtype)
 
 
+def _time_axes(parts: list[BaseSource], probes: list[Probe]) -> dict[str, int]:
+    """Returns the time axis of each field whose rows differ in length once they are joined."""
+    axes = {
+        name: shape.index(None)
+        for rows in probes
+        for name, shape in rows.shapes.items()
+        if None in shape
+    }
+    for name in parts[0].description.uniform_lists:
+        lengths = {rows.shapes.get(name, ())[:1] for rows in probes}
+        if len(lengths) > 1 and all(name in part.description.uniform_lists for part in parts):
+            axes[name] = 0
+    return axes
+
+
+def _with_axes(
+    part: Description, axes: Mapping[str, int], shapes: Mapping[str, Any]
+) -> Description:
+    """Describes a source as if its fields of fixed size among `axes` were variable-length."""
+    sizes = {name: shapes[name][axis] for name, axis in axes.items() if name not in part.time_axes}
+    if not sizes:
+        return part
+    if part.width is None:
+        lengths = {name: np.full(part.size, size, np.int32) for name, size in sizes.items()}
+        lengths = lengths_by_field({**(part.lengths or {}), **lengths}, axes, part.size)
+        return dataclasses.replace(part, time_axes=axes, lengths=lengths)
+    own = part.width if isinstance(part.width, Mapping) else dict.fromkeys(axes, part.width)
+    return dataclasses.replace(part, time_axes=axes, width={**own, **sizes})
+
+
+def _given_fills(part: Description) -> dict[str, Any]:
+    return {n: fill for n, fill in {**part.uniform_lists, **part.fill}.items() if fill is not None}
+
+
 def _with_joined_lengths(each: list[Description]) -> Description:
     """Returns the first description, with all the lengths or else with the largest width."""
     first, axes = each[0], each[0].time_axes
@@ -197,19 +257,25 @@ def _blocks(each: list[Description], edges: list[Rows | None]) -> Rows:
     return np.concatenate([np.diff(typing.cast(Rows, own)) for own in whole])
 
 
-def _shared_fields(parts: list[BaseSource]) -> tuple[list[str], dict[str, np.dtype]]:
-    """Returns the fields and a type that holds each numeric one, unless the sources disagree."""
+def _shared_types(
+    parts: list[BaseSource], probes: list[Probe], axes: Mapping[str, int]
+) -> dict[str, np.dtype]:
+    """Returns a type that holds each numeric field, unless the sources disagree."""
     found: dict[str, tuple[int, Any]] = {}  # the first source to have each fact, and its value
-    dtypes: dict[str, np.dtype] = {}
-    probes = [probe(part) for part in parts]
+    dtypes = {
+        name: np.result_type(*(rows.dtypes.get(name, dtype) for rows in probes))
+        for name, dtype in probes[0].dtypes.items()
+    }
     for number, (part, rows) in enumerate(zip(parts, probes, strict=True)):
-        fill, classes = part.description.fill, part.description.classes
-        facts: dict[str, Any] = {"fields": rows.shapes}
-        facts["fill"] = {name: str(value) for name, value in fill.items() if value}
+        fills, classes = _given_fills(part.description), part.description.classes
+        shapes = {n: without_time(s, axes[n]) if n in axes else s for n, s in rows.shapes.items()}
+        facts: dict[str, Any] = {"fields": shapes}
         facts |= {} if classes is None else {"classes": tuple(classes)}
         for name, dtype in rows.dtypes.items():
             facts[f"{name!r} in"] = "floats" if is_inexact(dtype) else "integers"
-            dtypes[name] = np.result_type(dtypes.get(name, dtype), dtype)
+            if name in part.description.time_axes or (name in axes and name in fills):
+                fill = fills.get(name, default_fill(name, dtypes.get(name, dtype)))
+                facts[f"fill of {name!r} at"] = str(fill or 0).removesuffix(".0")
         for what, value in facts.items():
             first, expected = found.setdefault(what, (number, value))
             if value != expected:
@@ -217,4 +283,4 @@ def _shared_fields(parts: list[BaseSource]) -> tuple[list[str], dict[str, np.dty
                     f"Source {first} has the {what} {expected}, but source {number} has {value}. "
                     "Join only sources that agree in this."
                 )
-    return [name for name in probes[0].rows[0] if all(name in p.rows[0] for p in probes)], dtypes
+    return dtypes

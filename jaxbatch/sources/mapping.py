@@ -85,7 +85,7 @@ class Mapped(DerivedSource):
         self._reshaped = {
             n
             for row, result in pairs
-            for n in given.counted_by
+            for n in (*given.counted_by, *given.uniform_lists)
             if np.shape(row.get(n, 0)) != np.shape(result.get(n, 0))
         }
         self._axes = self.description.time_axes
@@ -114,6 +114,11 @@ class Mapped(DerivedSource):
             lengths=None,
             width=None,
             fill={},
+            uniform_lists={
+                name: fill
+                for name, fill in inner.uniform_lists.items()
+                if name not in self._reshaped and name not in self._time[0]
+            },
             counted_by={n: by for n, by in inner.counted_by.items() if n not in self._reshaped},
             dtypes={name: t for name, t in inner.dtypes.items() if name not in self._changed},
             classes=None if "label" in self._changed else inner.classes,

@@ -48,8 +48,8 @@ def mix(
     by_tokens = arguments.choice("unit for by", by, ("rows", "tokens")) == "tokens"
     if weights is None and by_tokens:
         raise ValueError('by="tokens" says what weights are shares of, so give weights too.')
-    sizes = tuple(len(part) for part in parts)
-    row_sizes = [_mean_length(part.description) if by_tokens else Fraction(1) for part in parts]
+    sizes, joined = tuple(len(part) for part in parts), Concatenation(parts)
+    row_sizes = [_mean_length(own) if by_tokens else Fraction(1) for own in joined.describe_parts()]
     counts = {step: _counts(sizes, own, row_sizes) for step, own in _by_step(weights).items()}
     for total in map(sum, counts.values() or [sizes]):
         if total > MAX_SIZE:
@@ -58,7 +58,7 @@ def mix(
                 f"limit is {MAX_SIZE:,}. Raise the weight of the largest source, or use a part of "
                 "it."
             )
-    return Mixture(parts, counts)
+    return Mixture(parts, joined, counts)
 
 
 class Mixture(DerivedSource):
@@ -70,8 +70,10 @@ class Mixture(DerivedSource):
         counts: How many rows each source has in the mixture.
     """
 
-    def __init__(self, parts: list[BaseSource], counts: Mapping[int, tuple[int, ...]]) -> None:
-        self._parts, self._all, self._counts_by_step = parts, Concatenation(parts), counts
+    def __init__(
+        self, parts: list[BaseSource], joined: Concatenation, counts: Mapping[int, tuple[int, ...]]
+    ) -> None:
+        self._parts, self._all, self._counts_by_step = parts, joined, counts
         if "source" in self._all.fields:
             raise ValueError("mix adds the field 'source', which these have. Mix all in one call.")
         self._sizes = tuple(len(part) for part in parts)

@@ -198,7 +198,7 @@ def joined(parts: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def without_time(shape: tuple[int, ...], axis: int) -> Shape:
+def without_time(shape: Shape, axis: int) -> Shape:
     """Puts `None` at `axis`, if the shape has one."""
     if not -len(shape) <= axis < len(shape):
         return shape

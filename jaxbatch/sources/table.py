@@ -39,7 +39,8 @@ class Table(BaseSource):
         classes: The values in the order of their numbers. By default they are Hugging Face's class
             names, or else sorted.
         missing: The value that takes the place of a null, by field. Any other null is an error.
-        fill: The value that pads a variable-length field, by field. The default is 0.
+        fill: The value that pads a variable-length field, by field. The default is 0, or -100 for
+            `labels`.
         dtypes: A numeric type or `str` to convert to, by field.
         separator, decimal, skip_lines, names, encoding: For CSV, where the defaults do not do: the
             character between cells, the decimal mark, the count of lines above the header, the
@@ -130,6 +131,8 @@ class Table(BaseSource):
             for n, v in _by_field("fill", fill).items()
         }
         self.fill = {name: value for name, value in fill.items() if name in self.time_axes}
+        uniform = (n for n in lists if n not in self.time_axes and not self._columns[n].leaf.tensor)
+        self._uniform_lists = {name: fill.get(name) for name in uniform}
 
     def __len__(self) -> int:
         return self._size
@@ -180,6 +183,7 @@ class Table(BaseSource):
         waits: Bottleneck = "latency" if layout.is_remote else "cpu"
         return dataclasses.replace(
             super().describe(),
+            uniform_lists=self._uniform_lists,
             block_rows=None if self._reader.order is not None or not self.files else groups,
             bottleneck="memory" if self._reader.fits() else waits,
         )
