@@ -29,6 +29,9 @@ _OTHER_FORMATS = {
     b"PK\x03\x04\x00\x00": "a zip archive, as torch.save writes. Save its tokens with np.save",
 }
 _TEXT_SUFFIXES = (".txt", ".json", ".jsonl", ".parquet", ".arrow", ".csv")
+_NAMES = {2: "uint16", 4: "uint32", 8: "int64"}  # by width
+_MOST_IDS = 2**22  # no vocabulary has 4 million tokens
+_FEW_IDS = 4  # fewer show nothing of their width
 
 
 class Tokens(NamedTuple):
@@ -133,25 +136,41 @@ def _headerless(file: StoredFile, start: bytes, dtype: np.dtype | None) -> Token
     if dtype is None:
         raise DataError(
             f"{file.path!r} has no header and no Megatron .idx beside it, so nothing gives its "
-            'type. Pass dtype="uint16", or "uint32" for a vocabulary of over 65,536.'
+            'type. Pass dtype="uint16", "uint32" or "int64", whichever it was saved as.'
         )
     if file.size % dtype.itemsize:
         raise DataError(
             f"{file.path!r} has {file.size:,} bytes, which is no whole number of {dtype.name} "
             "tokens. Check dtype, or download the file again."
         )
-    if len(start) == _START_BYTES and (likelier := _likelier_type(np.frombuffer(start, dtype))):
+    ids = np.frombuffer(start, dtype)
+    if width := _other_width(ids):
         raise DataError(
-            f"As {dtype.name}, {file.path!r} begins {np.frombuffer(start, dtype)[:6].tolist()}, "
-            f'which are not token ids. Pass dtype="{likelier}".'
+            f"As {dtype.name}, {file.path!r} begins {ids[:6].tolist()}, which are not token ids. "
+            f'Pass dtype="{_NAMES[width]}".'
         )
     return Tokens(file, dtype, 0, file.size // dtype.itemsize)
 
 
-def _likelier_type(ids: np.ndarray) -> str | None:
-    """Notices the two widths taken for each other, which the file's size seldom shows."""
-    if ids.itemsize == 4 and 2 * np.count_nonzero(ids.view("u4") >= 2**22) > len(ids):
-        return "uint16"  # no vocabulary has 4 million tokens
-    if ids.itemsize == 2 and (ids[1::2].view("u2") < 4).all() and len(np.unique(ids[::2])) > 16:
-        return "uint32"  # every other one is the high half of an id
+def _other_width(ids: np.ndarray) -> int | None:
+    """Returns the bytes in an id, if `ids` has the wrong size, which a file's size seldom shows.
+
+    Read too narrow, ids alternate with their empty high halves. Read too wide, most are huge.
+    """
+
+    def read_as(width: int) -> np.ndarray:
+        count = ids.nbytes // width
+        return np.frombuffer(ids, f"{ids.dtype.byteorder}i{width}".strip("|"), count)
+
+    def fit(width: int, limit: int) -> np.ndarray:
+        return (-limit < read_as(width)) & (read_as(width) < limit)
+
+    if ids.itemsize in (2, 4) and fit(8, _MOST_IDS).all():
+        return 8 if np.count_nonzero(read_as(8)) >= _FEW_IDS else None
+    if ids.itemsize == 2 and np.count_nonzero(read_as(4)) >= _FEW_IDS:
+        # High halves of 1 to 3 could be ids too, but not beside many different low ones.
+        varied = len(np.unique(read_as(4) & 0xFFFF)) > 16
+        return 4 if fit(4, 2**18 if varied else 2**16).all() else None
+    if ids.itemsize > 2 and len(ids) >= _FEW_IDS and fit(ids.itemsize, _MOST_IDS).mean() < 0.5:
+        return 4 if ids.itemsize == 8 and fit(4, _MOST_IDS).mean() >= 0.5 else 2
     return None

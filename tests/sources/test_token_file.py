@@ -150,6 +150,31 @@ def test_a_bad_file_is_named(tmp_path, fault):
     assert str(tmp_path / "a.") in str(caught.value)
 
 
+@pytest.mark.parametrize("count", [16, 2_000])
+@pytest.mark.parametrize(
+    ("saved", "vocabulary"),
+    [
+        ("uint16", 50257),
+        *((t, size) for t in ("uint32", "int64") for size in (4, 50257)),
+        ("int64", 262144),
+    ],
+)
+def test_any_wrong_width_is_refused_with_the_right_one(tmp_path, saved, vocabulary, count):
+    tokens = np.random.default_rng(0).integers(0, vocabulary, count).astype(saved)
+    path = write_raw(tmp_path / "a.bin", tokens)
+    for wrong in {None, "uint16", "int32", "uint32", "int64"} - {saved, saved.lstrip("u")}:
+        with pytest.raises(jb.DataError, match=f'Pass dtype={"" if wrong else ".*"}"{saved}"'):
+            TokenFile(path, 4, dtype=wrong)
+    assert all_rows(TokenFile(path, 4, dtype=saved)) == slow_rows([tokens], 4)
+
+
+@pytest.mark.parametrize("dtype", ["<u2", "<u4", ">u2", ">i8"])
+def test_a_few_small_ids_or_a_padded_start_are_no_wrong_width(tmp_path, dtype):
+    for tokens in np.arange(2_000) % 4, np.pad([5, 0, 7], (0, 2_001)):
+        path = write_raw(tmp_path / "a.bin", tokens.astype(dtype))
+        assert all_rows(TokenFile(path, 4, dtype=dtype)) == slow_rows([tokens], 4)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "wide", 16])
 def test_a_dtype_must_be_an_integer_type(tmp_path, dtype):
     with pytest.raises(ValueError, match="dtype must be an integer type"):

@@ -26,8 +26,8 @@ def open_flat_tokens(found: Found, path: str, dtype: str | None = None) -> None:
     files = find_files(path, suffixes=(".bin", ".npy"))
     if dtype is None and (bare := next(filter(_has_no_header, files), None)):
         raise ValueError(
-            f"Nothing gives the type of the tokens in {bare.path!r}. Pass --dtype uint16, or "
-            "uint32 for a vocabulary of over 65,536."
+            f"Nothing gives the type of the tokens in {bare.path!r}. Pass --dtype uint16, uint32 "
+            "or int64, whichever it was saved as."
         )
     paths = [file.path for file in files if not file.path.endswith(".idx")]
     found.files, found.measured = len(paths), []
