@@ -11,6 +11,8 @@ from jaxbatch import arguments
 from jaxbatch.ops.inputs import INT32_RANGE, as_integers
 from jaxbatch.ops.token_fields import columns, ids_field, real_tokens, token_field
 
+_LOSS_MASKS = ("loss_mask", "assistant_masks", "completion_mask")  # ours, transformers' and TRL's
+
 
 def lm_inputs(
     batch: Any, *, eos_id: int | None = None, ignore_index: int = -100
@@ -18,8 +20,9 @@ def lm_inputs(
     """Expands a `Batch` from a `TokenFile`, or from any source of `input_ids`, padded or packed.
 
     Args:
-        batch: A field `loss_mask` marks the tokens that may be labels. A field `labels` is taken
-            as Hugging Face has it: not shifted, and negative where a token is no label.
+        batch: The fields `loss_mask`, `assistant_masks` and `completion_mask` are 0 where a token
+            may not be a label. A field `labels` is taken as Hugging Face has it: not shifted, and
+            negative where a token is no label.
         eos_id: A token that ends a sequence, so that the next one starts a new segment.
         ignore_index: The label where there is nothing to predict.
 
@@ -83,10 +86,10 @@ def _targets(batch: Any, name: str, ids: Array) -> tuple[Array, Array]:
     if (labels := token_field(batch, "labels", name)) is not None:
         targets = as_integers("labels", labels)
         wanted = targets >= 0
-    if "loss_mask" in batch:
-        if (loss_mask := token_field(batch, "loss_mask", name)) is None:
+    for mask in filter(batch.__contains__, _LOSS_MASKS):
+        if (loss_mask := token_field(batch, mask, name)) is None:
             raise ValueError(
-                f"Field 'loss_mask' must have a value for each token of {name!r}, but it has one "
+                f"Field {mask!r} must have a value for each token of {name!r}, but it has one "
                 "for each sequence. To leave sequences out, use jb.subset."
             )
         wanted &= loss_mask != 0

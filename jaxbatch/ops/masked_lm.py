@@ -88,7 +88,9 @@ def _mlm_inputs(batch: Any, ignore_index: int) -> dict[str, Array]:
     segments, positions = jnp.ones_like(ids), columns(ids)
     if packed:
         segments, positions = batch["segment_ids"], batch["position_ids"]
-    elif left and "input_ids" in dict(batch.padding.widths):
+    elif left and "input_ids" not in dict(batch.padding.axes):  # made after loading
+        positions = jnp.cumsum(real, real.ndim - 1, jnp.int32) - 1
+    elif left and dict(batch.padding.axes)["input_ids"] is not None:
         positions += batch[batch.padding.length_field("input_ids")][..., None] - ids.shape[-1]
 
     if "segment_a_length" in batch:

@@ -44,12 +44,14 @@ def first_batch(fields, kind=jb.Sequences, **options):
         ({"buckets": 1, "padding_side": "left"}, "labels", EOS),
         ({"buckets": [6], "too_long": "crop"}, "labels", None),
         ({"pack": 20}, "labels", None),
+        ({"pack": 20}, "assistant_masks", None),
+        ({"buckets": 1}, "completion_mask", None),
         ({"pack": 10, "too_long": "crop"}, "loss_mask", EOS),
     ],
 )
 def test_sequences_match_a_loop(options, marked_by, eos_id):
     labels = [np.where(m, i.astype(int), -100) for i, m in zip(IDS, MAY_BE_LABEL, strict=True)]
-    marks = {"labels": labels, "loss_mask": MAY_BE_LABEL}[marked_by]
+    marks = labels if marked_by == "labels" else MAY_BE_LABEL
     for batch in jb.Loader(jb.Sequences({"input_ids": IDS, marked_by: marks}), 8, **options):
         inputs = jb.lm_inputs(batch, eos_id=eos_id)
         assert [str(inputs[name].dtype) for name in NAMES] == [
@@ -129,6 +131,73 @@ def test_other_fields_may_differ_in_length_but_labels_may_not(function):
             function(first_batch({"input_ids": ids, "labels": [[6, 7], [9]]} | others))
     with pytest.raises(ValueError, match=r"1 has length . in '\w+', but . in"):
         function(first_batch({"input_ids": ids, "labels": [[5, 6, 7], [9]]}))
+
+
+def test_a_label_needs_every_loss_mask():
+    masks = {"assistant_masks": [[0, 1, 0, 1, 1]], "completion_mask": [[0, 0, 1, 1, 1]]}
+    inputs = jb.lm_inputs(first_batch({"input_ids": [[4, 5, 6, 7, 8]], **masks}))
+    assert inputs["labels"].tolist() == [[-100, -100, 7, 8, -100]]
+
+
+CHOSEN, OTHERS = [[5, 6, 7], [8, 9]], [[1], [2, 3, 4]]
+
+
+def loaded(fields, **options):
+    return jb.Loader(jb.Sequences(fields), 3, order="sequential", **options)[0]
+
+
+def assert_same(found, expected):
+    jax.tree.map(np.testing.assert_array_equal, found, expected)
+
+
+@pytest.mark.parametrize("function", [jb.lm_inputs, jb.mlm_inputs])
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("other", ["rejected", "input_ids"])
+def test_a_field_given_as_the_ids_keeps_its_own_mask(function, side, other):
+    expected = function(loaded({"input_ids": CHOSEN}, padding_side=side))
+    batch = loaded({"chosen": CHOSEN, other: OTHERS}, padding_side=side)
+    renamed = jax.jit(lambda batch: batch.replace(input_ids=batch["chosen"]))(batch)
+    assert_same(function(renamed), expected)
+    assert_same(renamed.mask_for("input_ids"), batch.mask_of("chosen"))
+
+    computed = batch.replace(input_ids=batch["chosen"].astype(jnp.uint16))
+    with pytest.raises(ValueError, match=r"not known.*attention_mask=batch\.mask_of"):
+        function(computed)
+    assert_same(function(computed.replace(attention_mask=batch.mask_of("chosen"))), expected)
+
+
+def test_a_loss_mask_must_go_with_the_field_that_is_given_as_the_ids():
+    batch = loaded({"chosen": CHOSEN, "replies": [[0, 0, 1], [0, 1]], "rejected": OTHERS})
+    inputs = jb.lm_inputs(batch.replace(input_ids=batch["chosen"], loss_mask=batch["replies"]))
+    assert inputs["labels"][:2].tolist() == [[-100, 7, -100], [9, -100, -100]]
+    with pytest.raises(ValueError, match="'loss_mask' must have a value for each token"):
+        jb.lm_inputs(batch.replace(input_ids=batch["rejected"], loss_mask=batch["replies"]))
+
+
+@pytest.mark.parametrize("function", [jb.lm_inputs, jb.mlm_inputs])
+@pytest.mark.parametrize("options", [{}, {"padding_side": "left"}, {"pack": 6}])
+def test_ids_made_after_loading_take_the_batchs_one_mask(function, options):
+    batch = loaded({"ids": CHOSEN}, **options)
+    expected = function(loaded({"input_ids": CHOSEN}, **options))
+    assert_same(function(batch.replace(input_ids=batch["ids"].astype(jnp.uint16))), expected)
+
+
+def test_the_tail_of_a_block_of_bytes_is_no_label(tmp_path):
+    (tmp_path / "a.txt").write_bytes(bytes([1, 2, 3, 4, 5, 6]))
+    batch = jb.Loader(jb.FileBlocks(tmp_path, block_size=4), 2, order="sequential")[0]
+    inputs = jb.lm_inputs(batch.replace(input_ids=batch["block"]))
+    assert inputs["labels"].tolist() == [[2, 3, 4, -100], [6, -100, -100, -100]]
+    with pytest.raises(ValueError, match="its padding is not known"):
+        jb.lm_inputs(batch.replace(input_ids=batch["block"][:, 1:]))
+
+
+def test_ids_keep_their_mask_where_no_other_field_could_be_their_origin():
+    batch = loaded({"input_ids": CHOSEN, "audio": [[0.5], [0.5] * 3]})
+    inputs = jb.lm_inputs(batch.replace(input_ids=batch["input_ids"] + 1))
+    assert inputs["labels"][:2].tolist() == [[7, 8, -100], [10, -100, -100]]
+    captions = jb.Sequences({"audio": OTHERS, "caption": [[5, 6, 7]] * 2}, axis={"audio": 0})
+    batch = jb.Loader(captions, 2, buckets=1)[0]
+    assert jb.lm_inputs(batch.replace(input_ids=batch["caption"]))["attention_mask"].all()
 
 
 def test_bad_input():
