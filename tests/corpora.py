@@ -1,5 +1,6 @@
 """A tiny vocabulary, and synthetic tables in its words."""
 
+import hashlib
 import json
 import random
 
@@ -72,6 +73,11 @@ def write_lines(path, entries):
     lines = (entry if isinstance(entry, str) else json.dumps(entry) for entry in entries)
     path.write_text("".join(line + "\n" for line in lines), encoding="utf-8")
     return path
+
+
+def goes_to_dev(text, share=0.1, seed=0):
+    """The rule for a record's side, as the manual gives it."""
+    return int(hashlib.sha256(f"{seed}\n{text}".encode()).hexdigest()[:16], 16) < share * 2**64
 
 
 def unmasked(row):

@@ -44,7 +44,7 @@ ALLOWED = {
     "pickles": DEVICE | {"storage", "formats"},
     "statistics": DEVICE | set(WAY),
     "inspection": HOST | set(WAY) | {"statistics", "h5py", "matplotlib"},
-    "corpus": HOST | before("sources") | {"h5py", "pyarrow", "tokenizers"},
+    "corpus": HOST | before("plan") | {"h5py", "pyarrow", "tokenizers"},
     "cli": BASE | {"__version__", "corpus", "inspection"},
     "graph": DEVICE - BASE | {"arguments"},
     "mini_tf": DEVICE | {"graph", "storage"},

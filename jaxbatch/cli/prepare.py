@@ -12,7 +12,7 @@ _NUMBERS: dict[str, dict[str, tuple[float, str]]] = {
     "corpus": {
         "--epochs": (1, "training shards to write, each with its own cells and masks"),
         "--seed": (0, "decides the dev split, cells, contexts and masks"),
-        "--dev-share": (recipe.DEV_SHARE, "share of the records for dev, up to 100,000"),
+        "--dev-share": (recipe.DEV_SHARE, "each record's chance of going to dev"),
         "--max-bad-share": (recipe.MAX_BAD_SHARE, "stop if a larger share of the records is bad"),
     },
     "instances": {

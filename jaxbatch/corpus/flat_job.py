@@ -32,7 +32,7 @@ class FlatJob:
     part_starts: list[int]
     world_size: int
 
-    version = 2
+    shuffled_version = 2
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from jaxbatch import arguments
 from jaxbatch.corpus.job import Job
 from jaxbatch.storage.atomic import replacing
 
+VERSION = 3
 SPLITS = ("train", "dev")
 _TEMPORARY = re.compile(r"\.\w+\.shard(\d+)\..+\.tmp")
 
@@ -28,24 +29,27 @@ class OutputFolder:
     """The place of one run's files.
 
     Args:
+        version: That of its `config.json`.
         settings: All that decides the shards' contents. A shard made with the same is finished.
     """
 
-    def __init__(self, root: Path, job: Job, settings: dict[str, Any]) -> None:
+    def __init__(self, root: Path, job: Job, version: int, settings: dict[str, Any]) -> None:
         self.root, self._job, self._config = root, job, root / "config.json"
-        text = json.dumps([job.version, settings], sort_keys=True)
+        self._version, text = version, json.dumps([version, settings], sort_keys=True)
         self._fingerprint = hashlib.sha256(text.encode()).hexdigest()[:32]
+
+    def shards(self) -> list[Path]:
+        """Returns the shards and token files that are there, of any run."""
+        paths = (path for split in SPLITS for path in sorted((self.root / split).glob("*")))
+        return [path for path in paths if path.match("*.h5") or path.match("part_*.npy")]
 
     def claim(self) -> None:
         """Makes the folders, unless files there would be lost or be mixed up with the new ones."""
-        self._config_fingerprint()
+        self.read_config()
         stale = [
             str(path)
-            for split in SPLITS
-            for path in sorted((self.root / split).glob("*"))
-            if (path.match("*.h5") or path.match("part_*.npy"))
-            and not self._job.expects(split, path.name)
-            and not self.finished(path)
+            for path in self.shards()
+            if not self._job.expects(path.parent.name, path.name) and not self.finished(path)
         ]
         if stale:
             raise ValueError(
@@ -80,21 +84,23 @@ class OutputFolder:
         return None
 
     def write_config(self, config: dict[str, Any]) -> dict[str, Any]:
-        config = {"format_version": self._job.version, "fingerprint": self._fingerprint, **config}
+        config = {"format_version": self._version, "fingerprint": self._fingerprint, **config}
         with replacing(self._config) as temporary:
             Path(temporary).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
         return config
 
     def drop_old_config(self) -> None:
         """A folder that holds shards of two runs must not pass for a finished one."""
-        if self._config_fingerprint() != self._fingerprint:
+        if self.read_config().get("fingerprint") != self._fingerprint:
             self._config.unlink(missing_ok=True)
 
-    def _config_fingerprint(self) -> str | None:
+    def read_config(self) -> dict[str, Any]:
+        """Returns an earlier run's `config.json`, or nothing."""
         try:
-            return json.loads(self._config.read_bytes())["fingerprint"]
+            config = json.loads(self._config.read_bytes())
+            return {"fingerprint": config["fingerprint"], **config}
         except FileNotFoundError:
-            return None
+            return {}
         except (KeyError, TypeError, ValueError):
             raise ValueError(
                 f"{str(self._config)!r} was written by another program. Choose another folder."

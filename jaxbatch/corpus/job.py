@@ -33,8 +33,8 @@ class Job(Protocol):
     """One kind of output."""
 
     @property
-    def version(self) -> int:
-        """That of its `config.json`."""
+    def shuffled_version(self) -> int:
+        """That of its `config.json` in a folder whose dev records were chosen by a shuffle."""
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -37,7 +37,7 @@ class MaskedJob:
     records: int
     world_size: int
 
-    version = 1
+    shuffled_version = 1
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -38,9 +38,7 @@ def parse(record: Record, column: str = "text") -> Table | str:
         return _checked(record)
     entry = _decoded(_checked(record))
     if isinstance(entry, dict):
-        # Beside a text, "header" may be a title, and "table" where it came from.
-        tabular = isinstance(entry.get("table"), dict) or isinstance(entry.get("header"), list)
-        if column in entry and not tabular:
+        if column in entry and not _is_table(entry):
             return _text(column, entry[column])
         if "table" in entry or "header" in entry:
             return _table(entry)
@@ -59,6 +57,27 @@ def parse_text(record: Record, column: str) -> str:
     if column not in entry:
         raise DataError(f"it has no {column!r}. Set column to one of {arguments.listed(entry)}.")
     return entry[column] if isinstance(entry[column], str) else _text(column, entry[column])
+
+
+def content_of(record: Record, column: str) -> str:
+    """Returns a record's text, however it was saved, or else its line.
+
+    Raises a `DataError` if it is too long to hold, or is meant to be a JSON object and is not.
+    """
+    text = record.text if record.text is not None else _checked(record)
+    if record.is_json:
+        if not isinstance(entry := _decoded(text), dict):
+            raise DataError(
+                f"it is not an object, but {reprlib.repr(entry)}. Put one on each line."
+            )
+        if isinstance(entry.get(column), str) and not _is_table(entry):
+            text = entry[column]
+    return text.strip()
+
+
+def _is_table(entry: dict[str, Any]) -> bool:
+    """Beside a text, "header" may be a title, and "table" where it came from."""
+    return isinstance(entry.get("table"), dict) or isinstance(entry.get("header"), list)
 
 
 def _checked(record: Record) -> str:

@@ -2,7 +2,9 @@
 
 import dataclasses
 import hashlib
+import json
 import os
+import sys
 import zlib
 from collections.abc import Iterable
 from concurrent.futures import Executor
@@ -10,20 +12,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxbatch import arguments
+from jaxbatch.corpus.dev_split import DevSplit, HashSplit, ShuffleSplit
 from jaxbatch.corpus.flat_job import FlatJob
-from jaxbatch.corpus.folder import OutputFolder, ShardSummary
+from jaxbatch.corpus.folder import VERSION, OutputFolder, ShardSummary
 from jaxbatch.corpus.instances import Builder
 from jaxbatch.corpus.job import Job
 from jaxbatch.corpus.masked_job import MaskedJob
-from jaxbatch.corpus.recipe import DEV_SHARE, MAX_BAD_SHARE, MAX_DEV_RECORDS, Recipe, share
+from jaxbatch.corpus.recipe import DEV_SHARE, MAX_BAD_SHARE, Recipe, share
 from jaxbatch.corpus.records import Corpus
 from jaxbatch.corpus.run import RankRun
-from jaxbatch.corpus.tasks import DevSplit
 from jaxbatch.corpus.tokenizer import load_tokenizer
 from jaxbatch.corpus.workers import pool
 from jaxbatch.errors import DataError
 from jaxbatch.permutation import MAX_SEED, MAX_SIZE
 from jaxbatch.storage.listing import StrPath
+from jaxbatch.terminal import escaped
 
 _EXECUTOR_WORKERS = 16
 
@@ -76,7 +79,8 @@ def prepare(
         encoding: That of the files without a byte-order mark, by default UTF-8.
         epochs: The training shards to write, each with its own cells and masks.
         seed: Decides the dev split, the cells, the contexts and the masks.
-        dev_share: The share of the records that go to dev, up to 100,000.
+        dev_share: Each record's chance of going to dev. Its text and the seed decide, so it keeps
+            its side as the corpus grows.
         max_bad_share: With more bad records than this, it stops with a `DataError`.
         workers: The processes to spawn, by default none. With `executor`, how many of its workers
             to keep busy, by default 16.
@@ -117,13 +121,17 @@ def prepare(
     else:
         Builder(encoder, how)  # refuses an unsuitable tokenizer before the corpus is read
         corpus = Corpus(inputs, format, encoding, column=column)
-    records, corpus_hash, part_starts = corpus.survey(progress)
+    if corpus.passed_over:
+        names = arguments.listed(corpus.passed_over, 3)
+        print(escaped(f"Not documents, and so passed over: {names}"), file=sys.stderr)
+    hashed = HashSplit(seed, dev_share)
+    records, corpus_hash, part_starts = corpus.survey(hashed, progress)
     if not 0 < records <= MAX_SIZE:
         raise DataError(
             f"Found {records:,} records in {arguments.listed(corpus.paths, 3)}, but a corpus needs "
             f"from 1 to {MAX_SIZE:,}."
         )
-    dev = DevSplit(seed, records, min(int(round(records * dev_share, 6)), MAX_DEV_RECORDS))
+    shuffled = ShuffleSplit(seed, dev_share, records)
     job: Job
     if flat:
         job = FlatJob(encoder.packed, column, eos_id, records, part_starts, world_size)
@@ -134,14 +142,28 @@ def prepare(
         "seed": seed,
         "world_size": world_size,
         "records": records,
-        "dev_records": dev.dev_records,
+        "dev_records": shuffled.dev_records,
         "corpus_sha256": corpus_hash,
         "tokenizer_sha256": hashlib.sha256(zlib.decompress(encoder.packed)).hexdigest(),
     }
     # These count only where they change the files, so that a rerun keeps the ones that are right.
     unusual = {} if column == "text" else {"column": column}
     revision = {} if encoder.revision == 1 else {"tokenizer_revision": encoder.revision}
-    folder = OutputFolder(Path(out), job, settings | unusual | revision)
+    folder = OutputFolder(Path(out), job, job.shuffled_version, settings | unusual | revision)
+    dev: DevSplit = shuffled
+    if not _was_shuffled(folder, corpus_hash, dev_share):
+        dev, vocabulary = hashed, json.dumps(sorted(encoder.tokens.items())).encode()
+        if dev.dev_records == records and dev_share < 1:
+            raise DataError(
+                f"All {records:,} of the records fell to dev, which leaves none to train on. Add "
+                "more, or use another seed, or set dev_share to 0."
+            )
+        settings |= {
+            "dev_share": dev_share,
+            "dev_records": dev.dev_records,
+            "vocabulary_sha256": hashlib.sha256(vocabulary).hexdigest(),
+        }
+        folder = OutputFolder(Path(out), job, VERSION, settings | unusual | revision)
     folder.claim()
     folder.remove_leftovers(rank, world_size)
 
@@ -158,6 +180,24 @@ def prepare(
         **settings,
     }
     return Summary(run.records, run.bad_records, shards, folder.write_config(config))
+
+
+def _was_shuffled(folder: OutputFolder, corpus_hash: str, dev_share: float) -> bool:
+    """Whether a shuffle chose the folder's dev records, as it then must again to keep them."""
+    if not (config := folder.read_config()):
+        return any(map(folder.finished, folder.shards()))
+    if config.get("format_version") not in (1, 2):
+        return False
+    if config.get("corpus_sha256") == corpus_hash:
+        return True
+    if dev_share or config.get("dev_records"):
+        raise ValueError(
+            f"{str(folder.root)!r} was prepared from other records, or with a README among them, "
+            "by a release whose dev split depends on all records. So documents would change "
+            "sides. Prepare only the new files into another folder, and give the source a list of "
+            "both. Or, for a new split that will last, prepare the whole corpus into another."
+        )
+    return False
 
 
 def _check_kind(flat: bool, eos: str | None, how: Recipe, epochs: int) -> None:

@@ -9,7 +9,7 @@ from jaxbatch import arguments
 CONTEXTS = ("nearest", "windows")
 FORMATS = ("auto", "jsonl", "lines", "paragraphs", "documents", "parquet")
 MAX_BAD_SHARE = 0.05
-DEV_SHARE, MAX_DEV_RECORDS = 0.1, 100_000
+DEV_SHARE = 0.1
 
 _TABLE_ROOM = 8  # [CLS], [SEP] and one short cell
 

@@ -1,23 +1,31 @@
 """A corpus as the records of its files, one at a time and not yet parsed."""
 
 import hashlib
+import os
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxbatch import arguments
 from jaxbatch.corpus import text_formats
+from jaxbatch.corpus.dev_split import HashSplit
+from jaxbatch.corpus.parsing import content_of
 from jaxbatch.corpus.recipe import FORMATS
 from jaxbatch.corpus.text_formats import Record
 from jaxbatch.errors import DataError
 from jaxbatch.progress import Progress
-from jaxbatch.storage.listing import Paths, list_files
+from jaxbatch.sources.split_folders import check_one_split
+from jaxbatch.storage.listing import Paths, list_files, spelled_out
 from jaxbatch.storage.stored_file import StoredFile
 from jaxbatch.storage.text import checked_encoding, open_text
+from jaxbatch.storage.urls import shown
 
 _PART_CHARACTERS = 400_000_000  # about 100 million tokens
 _JSON_NAME = re.compile(r"\.(json|jsonl|ndjson)(\.gz)?$", re.IGNORECASE)
 _TABLE_NAME = re.compile(r"\.[ct]sv(\.gz)?$", re.IGNORECASE)
+_NOTES_NAME = re.compile(
+    r"(readme|licen[cs]e)(\.(md|rst|txt))?|citation\.cff|dataset_infos?\.json", re.IGNORECASE
+)
 _JSON_START = re.compile(r'\{\s*"')
 
 
@@ -31,6 +39,8 @@ class Survey(NamedTuple):
 
 class Corpus:
     """The records of files, and of the files below folders, in order of name.
+
+    A README or the like is about the corpus, and is passed over unless there is nothing else.
 
     Args:
         column: The text's column in a Parquet file.
@@ -51,37 +61,58 @@ class Corpus:
         self._format = arguments.choice("format", format, FORMATS)
         self._encoding = checked_encoding(encoding)
         self._column, self._plain, self._separator = column, plain, separator
-        listing = list_files(inputs)
-        self._files = [file.stored for file in listing.files]
-        self.paths = [file.path for file in listing.files]
-        self.names = [file.name for file in listing.files]
+        listing = list_files(given := spelled_out(inputs))
+        files = [f for f in listing.files if not _NOTES_NAME.fullmatch(f.name.rpartition("/")[2])]
+        files = files or listing.files
+        self._files = [file.stored for file in files]
+        self.paths = [file.path for file in files]
+        self.names = [file.name for file in files]
+        self.passed_over = sorted({file.path for file in listing.files} - set(self.paths))
         if not self.paths:
             raise DataError(
                 f"Found no regular file among {arguments.listed(listing.skipped or [listing.root])}"
                 ". Name files or folders; a pipe will not do, since the corpus is read more than "
                 "once."
             )
+        _check_splits(given, self._files)
 
     def __iter__(self) -> Iterator[Record]:
         for file in self._files:
             yield from self._records(file, self._format_of(file))
 
-    def survey(self, progress: bool) -> Survey:
-        """Counts and hashes the records."""
+    def survey(self, dev: HashSplit, progress: bool) -> Survey:
+        """Counts and hashes the records, and adds each to `dev`."""
         count, digest, part_starts, size = 0, hashlib.sha256(), [0], 0
+        pairs = (pair for file in self._files for pair in self._with_contents(file))
         hidden = None if progress else True
-        for record in Progress(self, desc="Counting", unit=" records", disable=hidden):
+        for record, content in Progress(pairs, desc="Counting", unit=" records", disable=hidden):
             if size >= _PART_CHARACTERS:
                 part_starts.append(count)
                 size = 0
             count, size = count + 1, size + len(record.text or "")
             kind = record.is_json if record.ends else "Continued"
             digest.update(f"{kind}{record.text}\n".encode(errors="surrogatepass"))
+            dev.add(content)
         return Survey(count, digest.hexdigest(), part_starts)
 
     def check_unchanged(self) -> None:
         for file in self._files:
             file.check()
+
+    def _with_contents(self, file: StoredFile) -> Iterator[tuple[Record, str]]:
+        """Adds `content_of` each record. A file in which none has any would be lost whole."""
+        problem, usable = None, False
+        for record in self._records(file, self._format_of(file)):
+            try:
+                content, usable = content_of(record, self._column), True
+            except DataError as error:
+                content, problem = record.text or "", problem or record.report(error)
+            yield record, content
+        if problem and not usable:
+            raise DataError(
+                f"{file.path!r} has no record that can be used. Mend it, choose another format, or "
+                f"leave it out. The first was {problem}"
+            )
 
     def _format_of(self, file: StoredFile) -> str:
         if self._format != "auto":
@@ -102,9 +133,19 @@ class Corpus:
             return
         # A byte that does not decode then spoils only its own record.
         with open_text(file, self._encoding, "surrogateescape") as stream:
+            text_formats.check_text(file.path, stream)
             if format == "documents":
                 yield from text_formats.documents(file.path, stream, self._separator)
             elif format == "paragraphs":
                 yield from text_formats.paragraphs(file.path, stream)
             else:
                 yield from text_formats.lines(file.path, stream, format == "jsonl")
+
+
+def _check_splits(inputs: list[str], files: list[StoredFile]) -> None:
+    """Raises if one of the inputs is a folder that holds both training and held-out files."""
+    listed = {file.path for file in files}
+    for path in inputs:
+        if not os.path.isfile(path) and shown(path) not in listed:
+            own = files if len(inputs) == 1 else [f.stored for f in list_files(path).files]
+            check_one_split(path, own)

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from concurrent.futures import Executor
 from pathlib import Path
 
+from jaxbatch.corpus.dev_split import DevSplit
 from jaxbatch.corpus.folder import OutputFolder, ShardSummary
 from jaxbatch.corpus.job import Job, OpenFile, Pass
 from jaxbatch.corpus.records import Corpus
-from jaxbatch.corpus.tasks import DevSplit, make_tasks
+from jaxbatch.corpus.tasks import make_tasks
 from jaxbatch.corpus.text_formats import Record
 from jaxbatch.corpus.workers import in_order
 from jaxbatch.errors import DataError

@@ -1,16 +1,12 @@
 """Cuts a pass over a corpus into tasks, each of which any worker turns into the same result."""
 
-import dataclasses
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from jaxbatch.corpus.dev_split import DevSplit
 from jaxbatch.corpus.text_formats import Record
-from jaxbatch.permutation import Use, make_key, permute
 
 _TASK_CHARACTERS, _TASK_RECORDS = 500_000, 2_000
-_SPLIT_BLOCK = 2**14
 
 Task = list[tuple[int, str, Record]]  # each record's number in the corpus, and its split
 
@@ -21,22 +17,6 @@ class Outcome(NamedTuple):
     split: str
     instances: list[Any]  # for the split's open file to add
     problem: str | None
-
-
-@dataclasses.dataclass(frozen=True)
-class DevSplit:
-    """Dev is the records that a shuffle of all of them puts first, and train is the rest."""
-
-    seed: int
-    records: int
-    dev_records: int
-
-    def of(self, numbers: range) -> Iterator[str]:
-        """Yields the split of each record."""
-        key = make_key(self.seed, Use.SPLIT)
-        for start in range(0, len(numbers), _SPLIT_BLOCK):
-            places = permute(np.array(numbers[start : start + _SPLIT_BLOCK]), self.records, key)
-            yield from ("dev" if place < self.dev_records else "train" for place in places.tolist())
 
 
 def make_tasks(

@@ -16,6 +16,10 @@ _PIECE_CHARACTERS = 2**14
 # Tokenizers begin a token at a lone space or line break, so a cut before one changes no token.
 _UP_TO_A_CUT = [re.compile(r"(?s).*\w(?= \w)"), re.compile(r"(?s).*\S(?=\s\S)")]
 _PARQUET_ROWS, _PARQUET_BUFFER = 256, 2**22
+_PACKED_NAME = re.compile(r"\.(zstd?|xz|bz2|lz4|zip|7z|tar|tgz|tar\.gz)$", re.IGNORECASE)
+_START_CHARACTERS, _CONTROL_SHARE = 4_096, 0.02  # random bytes have a share of 0.09
+_CONTROL = re.compile(r"[\x00-\x07\x0e-\x1a\x1c-\x1f]")
+_UNREADABLE = re.compile(r"[\x00\udc80-\udcff]")  # a zero byte, or one that did not decode
 
 
 class Record(NamedTuple):
@@ -30,6 +34,18 @@ class Record(NamedTuple):
 
     def report(self, cause: object) -> str:
         return f"{self.path}:{self.line}: bad record: {cause}"
+
+
+def check_text(path: str, file: IO[str]) -> None:
+    """Raises if the file is packed or binary, since all of it could pass for one bad record."""
+    start = file.read(_START_CHARACTERS)
+    file.seek(0)
+    controls = len(_CONTROL.findall(start)) if _UNREADABLE.search(start) else 0
+    if _PACKED_NAME.search(path) or controls > max(_CONTROL_SHARE * len(start), 1):
+        raise DataError(
+            f"{path!r} is not text: it begins {start[:12]!a}. Unpack it, since only gzip is read "
+            "as it is, or leave it out."
+        )
 
 
 def lines(path: str, file: IO[str], is_json: bool) -> Iterator[Record]:

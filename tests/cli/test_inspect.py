@@ -200,7 +200,7 @@ def test_every_bad_shard_is_listed():
 def test_a_prepared_folder_is_checked_whole_and_loaded_by_epoch():
     prepare("out[1]")
     report = report_of("out[1]")
-    assert (report["files"], report["rows"], len(pasted("out[1]").source)) == (4, 27, 27)
+    assert (report["files"], report["rows"], len(pasted("out[1]").source)) == (4, 28, 28)
     os.remove("out[1]/train/epoch_1.shard0.h5")
     os.truncate("out[1]/dev/epoch_0.shard0.h5", 100)
     assert [Path(path).parent.name for path in faults_of("out[1]")] == ["dev", "train"]

@@ -12,7 +12,7 @@ import tokenizers
 import jaxbatch as jb
 from jaxbatch.cli.main import main
 from jaxbatch.corpus import records, tasks, text_formats
-from tests.corpora import VOCABULARY, WORDS, contents, write_lines, write_tokenizer
+from tests.corpora import VOCABULARY, WORDS, contents, goes_to_dev, write_lines, write_tokenizer
 from tests.helpers import DATA
 
 SEP = VOCABULARY.index("[SEP]")
@@ -121,7 +121,8 @@ def test_a_document_ends_where_a_piece_of_it_goes_to_the_other_split(tmp_path, f
 def test_any_workers_and_ranks_give_the_same_tokens(tmp_path, flat, corpus):
     assert len(flat(corpus, "one", dev_share=0.2).shards) == 10
     train, dev = (documents_of(stream(tmp_path / "one" / split)) for split in ("train", "dev"))
-    assert (len(dev), sorted(train + dev)) == (12, sorted(DOCUMENTS))
+    assert sorted(train + dev) == sorted(DOCUMENTS)
+    assert dev == [text for text in DOCUMENTS if goes_to_dev(text, 0.2)]
     flat(corpus, "processes", dev_share=0.2, workers=2)
     assert contents(tmp_path / "processes") == contents(tmp_path / "one")
     ranks = [flat(corpus, "array", dev_share=0.2, rank=r, world_size=7) for r in range(7)[::-1]]
@@ -186,11 +187,18 @@ def test_a_vocabulary_past_uint16(tmp_path, flat, tokenizer):
     assert (stream(tmp_path / "out/train"), summary.config["dtype"]) == ([65_536, SEP], "uint32")
 
 
-def test_the_command_writes_config_version_2(tmp_path, tokenizer, capsys, monkeypatch):
+def test_the_command_writes_config_version_3_and_keeps_version_2(
+    tmp_path, tokenizer, capsys, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     write_lines(tmp_path / "a.txt", ["w1 w2"])
     command = "prepare a.txt out --tokenizer tokenizer.json --flat --eos [SEP]"
     assert main(command.split()) == 0
     assert "part_00000.shard0.npy: 1 documents, 3 tokens" in capsys.readouterr().out
-    recorded = json.loads((DATA / "prepare_config_v2.json").read_text())
+    recorded = json.loads((DATA / "prepare_config_v3.json").read_text())
     assert json.loads((tmp_path / "out/config.json").read_text()) == recorded
+    (tmp_path / "out/config.json").write_bytes(
+        old := (DATA / "prepare_config_v2.json").read_bytes()
+    )
+    assert main(command.split()) == 0
+    assert (tmp_path / "out/config.json").read_bytes() == old

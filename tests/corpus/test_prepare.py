@@ -1,5 +1,4 @@
 import contextlib
-import importlib
 import json
 import os
 import threading
@@ -17,6 +16,7 @@ from tests.corpora import (
     VOCABULARY,
     WORDS,
     contents,
+    goes_to_dev,
     random_tables,
     texts,
     write_lines,
@@ -46,7 +46,9 @@ def test_the_files_of_a_run(tmp_path, prepare):
     assert json.loads(files["config.json"]) == summary.config
     assert summary.config["vocab_size"] == len(VOCABULARY)
     assert summary.config["special_tokens"] == {"pad": 0, "unk": 1, "cls": 2, "sep": 3, "mask": 4}
-    for stem, shard, count in zip(stems, summary.shards, (90, 10, 90), strict=True):
+    dev = sum(goes_to_dev(json.dumps(table)) for table in random_tables(100))
+    assert summary.config["dev_records"] == dev
+    for stem, shard, count in zip(stems, summary.shards, (100 - dev, dev, 100 - dev), strict=True):
         rows = instances(tmp_path / "out" / f"{stem}.h5")
         assert (shard.instances, len(rows)) == (count, count)
         assert shard.tokens == sum(len(row["token_ids"]) for row in rows)
@@ -55,29 +57,23 @@ def test_the_files_of_a_run(tmp_path, prepare):
         assert sample[0]["tokens"] == [VOCABULARY[number] for number in rows[0]["token_ids"]]
 
 
-def test_config_version_1_keeps_its_keys(prepare):
+def test_the_config_keeps_the_keys_of_version_1(prepare):
     recorded = json.loads((DATA / "prepare_config_v1.json").read_text())
     config = prepare().config
     assert {key: type(config[key]) for key in recorded} == {k: type(v) for k, v in recorded.items()}
-    assert config["format_version"] == recorded["format_version"]
 
 
 def test_every_epoch_has_all_but_the_dev_records_with_new_masks(tmp_path, tokenizer):
     corpus = write_lines(tmp_path / "a.txt", [f"{word} " * 20 for word in WORDS[:50]])
     first, dev, second = (
-        s.path for s in jb.prepare(corpus, tmp_path / "a", tokenizer=tokenizer, epochs=2).shards
+        s.path
+        for s in jb.prepare(corpus, tmp_path / "a", tokenizer=tokenizer, epochs=2, seed=2).shards
     )
     assert texts(first) == texts(second)
     assert sorted(text.split()[1] for text in texts(first) + texts(dev)) == sorted(WORDS[:50])
     assert instances(first) != instances(second)
     other = jb.prepare(corpus, tmp_path / "b", tokenizer=tokenizer, seed=1).shards[1].path
-    assert len(texts(other)) == len(texts(dev)) == 5
-    assert texts(other) != texts(dev)
-
-
-def test_dev_has_a_ceiling(prepare, monkeypatch):
-    monkeypatch.setattr(importlib.import_module("jaxbatch.corpus.prepare"), "MAX_DEV_RECORDS", 4)
-    assert [shard.instances for shard in prepare().shards] == [96, 4]
+    assert [] != texts(other) != texts(dev) != []
 
 
 def test_the_bytes_are_the_same_for_any_workers(tmp_path, prepare):

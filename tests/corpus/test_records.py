@@ -1,15 +1,21 @@
+import bz2
 import codecs
 import gzip
 import json
+import lzma
 import os
+import re
 import tracemalloc
 
+import pyarrow
 import pytest
 
 import jaxbatch as jb
 from jaxbatch.corpus.parsing import parse
 from jaxbatch.corpus.text_formats import MAX_CHARACTERS, Record
-from tests.corpora import heading, texts, web_table, wiki_table, write_lines
+from tests.corpora import WORDS, heading, texts, web_table, wiki_table, write_lines
+from tests.helpers import write_files
+from tests.servers import WebServer
 from tests.shards import instances
 
 FORMS = {
@@ -64,6 +70,53 @@ def test_a_folder_is_read_in_order_of_name(tmp_path, train_shard):
     for name, line in {"b.jsonl": {"text": "w2"}, "a.txt": "w1", ".hidden": "w3"}.items():
         write_lines(tmp_path / "in" / name, [line])
     assert texts(train_shard(tmp_path / "in")) == ["[CLS] w1 [SEP]", "[CLS] w2 [SEP]"]
+
+
+def test_a_folder_of_several_splits_is_refused_and_a_readme_is_no_document(
+    tmp_path, train_shard, tokenizer, capsys
+):
+    names = {"c4-train.00000.json": "w1", "c4-validation.00000.json": "w2", "README.md": "w3"}
+    names |= {"LICENSE": "w4", "en/readme.txt": "w5", "readme.jsonl": "w6"}
+    folder = write_files(
+        tmp_path / "c4", {n: b'{"text": "%s"}' % w.encode() for n, w in names.items()}
+    )
+    other = write_lines(tmp_path / "a.txt", ["w7"])
+    with WebServer(tmp_path) as web:
+        for inputs in folder, [folder], [other, folder], [f"{web.url}/a.txt", f"{web.url}/c4/"]:
+            with pytest.raises(jb.DataError, match=r"holds both 'c4-train.*' and 'c4-validation"):
+                jb.prepare(inputs, tmp_path / "out", tokenizer=tokenizer)
+    assert texts(train_shard(folder / "c4-train.*")) == ["[CLS] w1 [SEP]"]
+    assert [text.split()[1] for text in texts(train_shard(folder / "*"))] == ["w1", "w2", "w6"]
+    assert re.search("passed over: .*LICENSE.*README.md", capsys.readouterr().err)
+    assert texts(train_shard(folder / "README.md")) == ["[CLS] w3 [SEP]"]
+
+
+TEXT = "".join(f'{{"text": "{word} {n**3}"}}\n' for n, word in enumerate(WORDS)).encode()
+UNUSABLE = {
+    "b.jsonl.zst": (pyarrow.compress(TEXT[:20], "zstd", asbytes=True), "is not text"),
+    "zstd": (pyarrow.compress(TEXT, "zstd", asbytes=True), "is not text"),
+    "bz2.txt": (bz2.compress(TEXT), "is not text"),
+    "xz.jsonl.gz": (gzip.compress(lzma.compress(TEXT)), "is not text"),
+    "unfinished.txt": (bytes(9_000), "is not text"),
+    "array.json": (b'[{"text": "w1"}, {"text": "w2"}]', "has no record.*Put one on each line"),
+    "indented.json": (b'{\n "text": "w1"\n}', "has no record.*not JSON"),
+}
+
+
+@pytest.mark.parametrize("options", [{}, {"flat": True, "eos": "[SEP]"}, {"encoding": "latin-1"}])
+@pytest.mark.parametrize("name", UNUSABLE)
+def test_a_whole_file_is_never_skipped_as_a_bad_record(tmp_path, tokenizer, name, options):
+    content, cause = UNUSABLE[name]
+    folder = write_files(tmp_path / "in", {"a.jsonl": TEXT, name: content})
+    with pytest.raises(jb.DataError, match=f"{name}' {cause}"):
+        jb.prepare(folder, tmp_path / "out", tokenizer=tokenizer, **options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_stray_byte_spoils_only_its_record(tmp_path, tokenizer):
+    files = {"a.jsonl": TEXT, "b.txt": b"w1\0", "c.txt": b"caf\xe9", "d.txt": b"w1\1w2\1w3"}
+    summary = jb.prepare(write_files(tmp_path / "in", files), tmp_path / "out", tokenizer=tokenizer)
+    assert (summary.records, summary.bad_records) == (303, 2)
 
 
 BAD = [

@@ -74,6 +74,7 @@ def test_a_rerun_keeps_a_first_releases_shards_only_if_they_are_right(tmp_path, 
     old = hashlib.sha256(json.dumps([1, settings], sort_keys=True).encode()).hexdigest()[:32]
     with h5py.File(summary.shards[0].path, "r+") as file:
         file.attrs["prepare"] = file.attrs["prepare"].replace(summary.config["fingerprint"], old)
+    (tmp_path / "out/config.json").write_text(json.dumps(summary.config | {"format_version": 1}))
     rerun = jb.prepare(corpus, tmp_path / "out", tokenizer=tokenizer)
     assert rerun.shards[0].reused == (kind == "plain")
 

@@ -1,0 +1,59 @@
+"""Decides which of a corpus's records go to dev, and which to train."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxbatch.permutation import Use, make_key, permute
+
+_BLOCK = 2**14
+_MOST_SHUFFLED = 100_000
+
+
+class HashSplit:
+    """Dev is the records whose hash falls within `share`, so no record moves another across."""
+
+    def __init__(self, seed: int, share: float) -> None:
+        self._seeded, self._limit = hashlib.sha256(b"%d\n" % seed), int(share * 2**64)
+        self._bits = bytearray()  # one for each record, set for dev
+        self.records = self.dev_records = 0
+
+    def add(self, content: str) -> None:
+        """Gives the next record its side."""
+        hasher = self._seeded.copy()
+        hasher.update(content.encode(errors="surrogatepass"))
+        held = int.from_bytes(hasher.digest()[:8], "big") < self._limit
+        if not (place := self.records % 8):
+            self._bits.append(0)
+        self._bits[-1] |= held << place
+        self.records, self.dev_records = self.records + 1, self.dev_records + held
+
+    def of(self, numbers: range) -> Iterator[str]:
+        """Yields the split of each record."""
+        return ("dev" if self._bits[n // 8] >> n % 8 & 1 else "train" for n in numbers)
+
+
+@dataclasses.dataclass(frozen=True)
+class ShuffleSplit:
+    """Dev is the records that a shuffle of all puts first, as in folders of versions 1 and 2."""
+
+    seed: int
+    share: float
+    records: int
+
+    @property
+    def dev_records(self) -> int:
+        """How many records go to dev."""
+        return min(int(round(self.records * self.share, 6)), _MOST_SHUFFLED)
+
+    def of(self, numbers: range) -> Iterator[str]:
+        """Yields the split of each record."""
+        key, held = make_key(self.seed, Use.SPLIT), self.dev_records
+        for start in range(0, len(numbers), _BLOCK):
+            places = permute(np.array(numbers[start : start + _BLOCK]), self.records, key)
+            yield from ("dev" if place < held else "train" for place in places.tolist())
+
+
+DevSplit = HashSplit | ShuffleSplit
