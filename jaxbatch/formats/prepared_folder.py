@@ -1,17 +1,76 @@
-"""Notices that files come from a run of `prepare` that is still going, or was stopped."""
+"""Reads what a folder from `prepare` says of its files: their tokenizer, and if all are there."""
 
+import contextlib
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import h5py
 
-from jaxbatch.errors import DataError
+from jaxbatch.errors import DataError, SourceError
+from jaxbatch.storage.listing import find_file
+from jaxbatch.storage.remote import stamp_of
 from jaxbatch.storage.stored_file import StoredFile
 
 _NAME = re.compile(r"(?P<stem>epoch_\d+|part_\d+)\.shard(?P<rank>\d+)\.(?:h5|npy)")
+_BELOW_ROOT = rf"(?<=[^/][/\\])(train|dev)[/\\]{_NAME.pattern}$"
+
+
+class TokenizerHashes(NamedTuple):
+    """What a `config.json` says of its tokenizer.
+
+    Attributes:
+        saved: The hash of its JSON, which differs if it was only saved in another way.
+        vocabulary: The hash of its ids and their tokens, which versions 1 and 2 lack.
+    """
+
+    saved: str
+    vocabulary: str | None
+
+
+def tokenizers_of(files: Sequence[StoredFile]) -> dict[str, TokenizerHashes]:
+    """Returns the tokenizer of the files that `prepare` wrote, by their `config.json`."""
+    targets = (find_file(os.path.realpath(f.path)) for f in files if os.path.islink(f.path))
+    prepared = (f for f in (*files, *targets) if _NAME.fullmatch(os.path.basename(f.path)))
+    found = {}
+    for file in {os.path.dirname(file.path): file for file in prepared}.values():
+        if config := file_beside(file, _BELOW_ROOT, "config.json"):
+            text = config.read(0, config.size)
+            with contextlib.suppress(ValueError, LookupError, TypeError):  # another program's
+                entries = json.loads(text)
+                hashes = entries["tokenizer_sha256"], entries.get("vocabulary_sha256")
+                found[config.path] = TokenizerHashes(*hashes)
+    check_one_tokenizer(found)
+    return found
+
+
+def check_one_tokenizer(tokenizers: Mapping[str, TokenizerHashes]) -> None:
+    """Raises unless all have one vocabulary or, where that is not known, one saved form."""
+    by_vocabulary = all(own.vocabulary for own in tokenizers.values())
+    paths = {own.vocabulary if by_vocabulary else own.saved: p for p, own in tokenizers.items()}
+    if len(paths) > 1:
+        one, other, *_ = paths.values()
+        raise SourceError(
+            f"{one!r} and {other!r} name different tokenizers, so one id would stand for two "
+            "tokens. Prepare both with one tokenizer. If their ids do mean the same, remove "
+            '"tokenizer_sha256" from one of those files.'
+        )
+
+
+def file_beside(file: StoredFile, ending: str, replacement: str) -> StoredFile | None:
+    """Returns the file whose path is this one's with the pattern `ending` replaced, if any."""
+    path, changed = re.subn(ending, replacement, file.path)
+    if file.store is None:
+        return find_file(path) if changed and os.path.isfile(path) else None
+    location, moved = re.subn(ending, replacement, file.location)
+    if changed and moved:  # a signed URL is good for one object only
+        with contextlib.suppress(DataError):  # a bucket may answer "forbidden" for "not found"
+            stamp = stamp_of(file.store.info(location, path))
+            return StoredFile(path, stamp, store=file.store, location=location)
+    return None
 
 
 def check_finished(given: Iterable[str], files: Iterable[StoredFile]) -> None:

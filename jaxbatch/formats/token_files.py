@@ -1,8 +1,6 @@
 """Finds where the tokens lie in a flat file: llm.c's, Megatron's, `.npy`, or one with no header."""
 
-import contextlib
 import io
-import os
 import struct
 from typing import NamedTuple
 
@@ -10,8 +8,7 @@ import numpy as np
 
 from jaxbatch.errors import DataError
 from jaxbatch.formats import npy
-from jaxbatch.storage.listing import find_file
-from jaxbatch.storage.remote import stamp_of
+from jaxbatch.formats.prepared_folder import file_beside
 from jaxbatch.storage.stored_file import StoredFile
 
 _START_BYTES = 1_024  # llm.c's header, and more than that of any one-axis `.npy` file
@@ -50,7 +47,7 @@ def find_tokens(file: StoredFile, dtype: np.dtype | None, index: StoredFile | No
         tokens, described_by = _from_npy(file, start), "its header"
     elif int.from_bytes(start[:4], "little") in dict(_LLMC_TYPES.keys()):
         tokens, described_by = _from_llmc(file, start), "its header"
-    elif index := index or _index_beside(file):
+    elif index := index or file_beside(file, r"\.bin$", ".idx"):
         tokens, described_by = _from_index(file, index), repr(index.path)
     else:
         return _headerless(file, start, dtype)
@@ -109,20 +106,6 @@ def _from_index(file: StoredFile, index: StoredFile) -> Tokens:
     (last_size,) = struct.unpack("<i", index.read(sizes_end - 4, sizes_end))
     (last_offset,) = struct.unpack("<q", index.read(offsets_end - 8, offsets_end))
     return Tokens(file, dtype, 0, last_offset // dtype.itemsize + last_size)
-
-
-def _index_beside(file: StoredFile) -> StoredFile | None:
-    if not file.path.endswith(".bin"):
-        return None
-    path = file.path.removesuffix(".bin") + ".idx"
-    if file.store is None:
-        return find_file(path) if os.path.isfile(path) else None
-    if file.location.endswith(".bin"):  # a signed URL is good for one object only
-        location = file.location.removesuffix(".bin") + ".idx"
-        with contextlib.suppress(DataError):  # a bucket may answer "forbidden" for "not found"
-            stamp = stamp_of(file.store.info(location, path))
-            return StoredFile(path, stamp, store=file.store, location=location)
-    return None
 
 
 def _headerless(file: StoredFile, start: bytes, dtype: np.dtype | None) -> Tokens:

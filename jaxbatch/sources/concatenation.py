@@ -10,6 +10,7 @@ import numpy as np
 from jaxbatch import arguments
 from jaxbatch.casting import is_inexact
 from jaxbatch.errors import SourceError
+from jaxbatch.formats.prepared_folder import check_one_tokenizer
 from jaxbatch.offsets import Offsets
 from jaxbatch.sources.access import row_count
 from jaxbatch.sources.base import BaseSource, DerivedSource
@@ -34,9 +35,9 @@ _EXTENT_BITS = 44  # each source's windows get this much of the line to themselv
 def concat(sources: Iterable[SourceLike]) -> "Concatenation":
     """Returns a source with the rows of one source after another's.
 
-    They must have the same numeric fields and shapes, and the same `classes` if any. A field is
-    variable-length if it is so in any source, or if tables hold it as lists of different lengths.
-    Lengths and groups are kept, and so are the host fields that all have.
+    They must have the same numeric fields and shapes, and the same `classes` and tokenizer if any.
+    A field is variable-length if it is so in any source, or if tables hold it as lists of different
+    lengths. Lengths and groups are kept, and so are the host fields that all have.
 
     >>> concat([{"x": [1, 2]}, {"x": [3]}]).read([2, 0])["x"].tolist()
     [3, 1]
@@ -58,6 +59,8 @@ class Concatenation(DerivedSource):
 
     def __init__(self, parts: list[BaseSource]) -> None:
         self._parts, self._offsets = parts, Offsets([len(part) for part in parts])
+        self._tokenizers = {k: v for part in parts for k, v in part.description.tokenizers.items()}
+        check_one_tokenizer(self._tokenizers)
         probes = [probe(part) for part in parts]
         self._axes = _time_axes(parts, probes)
         self._dtypes = _shared_types(parts, probes, self._axes)
@@ -124,6 +127,7 @@ class Concatenation(DerivedSource):
                 if all(name in part.uniform_lists for part in each)
             },
             dtypes=self._dtypes,
+            tokenizers=self._tokenizers,
             classes=next((part.classes for part in each if part.classes is not None), None),
             names=Names(len(self), self._name_of),
             origin=self,

@@ -52,6 +52,7 @@ class Description:
         counted_by: For a field of fixed size whose rows end in padding, the field that counts
             the real values.
         dtypes: Types that fields need, though a few rows might not show it.
+        tokenizers: For ids that `prepare` wrote, the `TokenizerHashes` of each `config.json`.
         classes: The name of each number in the field `label`.
         names: A name for each row.
         faults: The reason for each row that is known to be bad.
@@ -79,6 +80,7 @@ class Description:
     uniform_lists: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     counted_by: Mapping[str, str] = dataclasses.field(default_factory=dict)
     dtypes: Mapping[str, np.dtype] = dataclasses.field(default_factory=dict)
+    tokenizers: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     classes: Any = None
     names: Sequence[str] | None = None
     faults: Mapping[int, str] = dataclasses.field(default_factory=dict)

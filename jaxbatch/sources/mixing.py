@@ -34,7 +34,7 @@ def mix(
     """Returns a source that has the rows of all `sources`, with a field `source` that says which.
 
     Args:
-        sources: They must have the same fields and shapes, and the same `classes` if any.
+        sources: They must agree as for `concat`.
         weights: Each one's share. The mixture is the smallest that has these shares and every
             row, so the other sources repeat. Without weights, each row comes once. A dict such as
             `{0: [3, 1], 5000: [1, 1]}` gives the weights from each of these steps on.

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
 from jaxbatch.formats.file_order import by_number
-from jaxbatch.formats.prepared_folder import check_finished
+from jaxbatch.formats.prepared_folder import check_finished, tokenizers_of
 from jaxbatch.formats.token_files import Tokens, find_tokens
 from jaxbatch.offsets import Numbers, Offsets
 from jaxbatch.sources.base import BaseSource
@@ -80,6 +80,7 @@ class TokenFile(BaseSource):
         self.counted_by = {"tokens": "token_count"}
         self._cache = Cache(cache_bytes, cache_dir)
         self._parts, self._mark = _open(paths, _integer_type(dtype), storage_options)
+        self._tokenizers = tokenizers_of([part.file for part in self._parts])
         self._remote = any(part.file.is_remote for part in self._parts)
         self.files = tuple(part.file.path for part in self._parts)
         self.token_counts = np.array([part.size for part in self._parts], np.int64)
@@ -125,6 +126,7 @@ class TokenFile(BaseSource):
     def describe(self) -> Description:
         return dataclasses.replace(
             super().describe(),
+            tokenizers=self._tokenizers,
             block_rows=max(_BLOCK_BYTES // (self.length * self._dtype.itemsize), 1),
             bottleneck="latency" if self._remote else "memory",
         )

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Int64
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
 from jaxbatch.formats.array_files import as_stored, named_files
-from jaxbatch.formats.prepared_folder import check_finished
+from jaxbatch.formats.prepared_folder import check_finished, tokenizers_of
 from jaxbatch.formats.shard_reader import ShardReader
 from jaxbatch.formats.stored import Reading, for_each
 from jaxbatch.offsets import Offsets
@@ -84,6 +84,7 @@ class TokenShards(BaseSource):
         given = in_order(paths)
         self._stored = [*map(as_stored, named_files(given, storage_options, _SUFFIXES, "shard"))]
         check_finished(given, self._stored)
+        self._tokenizers = tokenizers_of(self._stored)
         self.files = tuple(file.path for file in self._stored)
         self._remote = any(file.is_remote for file in self._stored)
         shards = self._open(Progress(self._stored, desc="Opening"))
@@ -118,6 +119,7 @@ class TokenShards(BaseSource):
         waits = self._loaded() is None
         return dataclasses.replace(
             super().describe(),
+            tokenizers=self._tokenizers,
             block_rows=np.concatenate([s.block_rows() for s in shards]) if compressed else None,
             bottleneck=bottleneck_of(remote=waits and self._remote, inflates=waits and compressed),
         )

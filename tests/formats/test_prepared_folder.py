@@ -1,9 +1,12 @@
+import json
 import shutil
 
 import pytest
 
 import jaxbatch as jb
-from tests.corpora import write_lines, write_tokenizer
+from tests.corpora import VOCABULARY, write_lines, write_tokenizer
+from tests.helpers import DATA
+from tests.servers import WebServer
 
 
 @pytest.fixture(params=[True, False], ids=["flat", "masked"])
@@ -14,8 +17,9 @@ def kind(request, tmp_path):
     tokenizer = write_tokenizer(tmp_path / "tokenizer.json")
     options = {"flat": True, "eos": "[SEP]"} if flat else {}
 
-    def run(**more):
-        jb.prepare(corpus, tmp_path / "out", tokenizer=tokenizer, format="lines", **options, **more)
+    def run(out="out", **more):
+        jb.prepare(corpus, tmp_path / out, tokenizer=tokenizer, format="lines", **options, **more)
+        return tmp_path / out / "train"
 
     return run, (lambda paths: jb.TokenFile(paths, 2)) if flat else jb.TokenShards
 
@@ -41,3 +45,47 @@ def test_a_job_array_is_refused_until_every_job_has_run(kind, tmp_path):
         source(tmp_path / "out/train")
     run(rank=0, world_size=2)
     assert len(source(tmp_path / "out/train").files) == 2
+
+
+def test_files_of_two_tokenizers_do_not_join(kind, tmp_path):
+    run, source = kind
+    one = run("one")
+    write_tokenizer(tmp_path / "tokenizer.json", [*VOCABULARY[:5], *VOCABULARY[:4:-1]])
+    other = run("other")
+    (file,) = other.glob("*.[hn][5p]*")
+    link = tmp_path / f"link{file.suffix}"
+    link.symlink_to(file)
+    derived = jb.map_rows(jb.concat([jb.subset(source(other), [0])]), lambda row, rng: row)
+    joins = [
+        lambda: source([one, other]),
+        lambda: source([one, link]),
+        lambda: jb.concat([source(one), source(other)]),
+        lambda: jb.mix([source(one), derived], [1, 1]),
+    ]
+    for join in joins:
+        with pytest.raises(jb.DataError, match=r"one/config\.json.*other/config\.json.*tokenizers"):
+            join()
+    with WebServer(tmp_path) as web, pytest.raises(jb.DataError, match="different tokenizers"):
+        jb.mix([source(one), source(f"{web.url}/other/train/{file.name}")])
+
+    config = json.loads((tmp_path / "other/config.json").read_text())
+    del config["tokenizer_sha256"]
+    (tmp_path / "other/config.json").write_text(json.dumps(config))
+    assert len(jb.concat([source(one), source(other)])) == len(source([one, other]))
+
+
+def test_one_tokenizer_that_was_saved_in_two_ways_is_one(kind, tmp_path):
+    run, source = kind
+    one, tokenizer = run("one"), tmp_path / "tokenizer.json"
+    tokenizer.write_text(json.dumps(json.loads(tokenizer.read_text()), indent=1))
+    assert len(jb.mix([source(one), source(run("other"))])) == 2 * len(source(one))
+
+
+def test_folders_of_versions_1_and_2_name_their_tokenizer_too(kind, tmp_path):
+    run, source = kind
+    same = run("same")
+    old = DATA / ("prepared_v2" if any(same.glob("*.npy")) else "prepared_v1") / "train"
+    assert len(source([old, same]).files) == 2
+    write_tokenizer(tmp_path / "tokenizer.json", [*VOCABULARY[:5], *VOCABULARY[:4:-1]])
+    with pytest.raises(jb.DataError, match="different tokenizers"):
+        source([old, run("other")])

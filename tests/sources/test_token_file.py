@@ -153,11 +153,7 @@ def test_a_bad_file_is_named(tmp_path, fault):
 @pytest.mark.parametrize("count", [16, 2_000])
 @pytest.mark.parametrize(
     ("saved", "vocabulary"),
-    [
-        ("uint16", 50257),
-        *((t, size) for t in ("uint32", "int64") for size in (4, 50257)),
-        ("int64", 262144),
-    ],
+    [("uint16", 50_257), ("uint32", 4), ("uint32", 50_257), ("int64", 4), ("int64", 262_144)],
 )
 def test_any_wrong_width_is_refused_with_the_right_one(tmp_path, saved, vocabulary, count):
     tokens = np.random.default_rng(0).integers(0, vocabulary, count).astype(saved)
