@@ -1,11 +1,15 @@
-"""Finds the separator and the header of a CSV file, from its first lines."""
+"""Finds the separator and the header of a CSV file, from its first lines.
 
-import collections
+The header is the first line. A later one is taken only where the file shows that the lines above it
+are titles, and a file that may be read either way is refused.
+"""
+
 import csv
 import io
+import itertools
 import re
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple, NoReturn, Self
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
@@ -14,22 +18,25 @@ from jaxbatch.storage.stored_file import StoredFile
 from jaxbatch.storage.text import checked_encoding, open_text
 from jaxbatch.voting import vote
 
-_SEPARATORS = "\t;,|"  # of two that fit equally well, the first is the rarer inside a cell
-_NO_SEPARATOR = "\x1f"
+NO_SEPARATOR = "\x1f"  # for a file of one column
+
+_SEPARATORS = "\t;,|"  # in the order in which they are tried
 _SAMPLE_CHARACTERS, _SAMPLE_ROWS = 2**18, 200
+_MOST_HEADER_LINES = 4
 _HINT = re.compile(r'"?sep=(.)"?\n', re.IGNORECASE)  # Excel's own way to name the separator
 _JSON_OR_XML = re.compile(r'\s*(\{\s*"|\[\s*[{\[]|<[?!]|<html)')
-_VALUE = re.compile(r"[+-]?[.,]?\d[\d.,:/ T-]*(e[+-]?\d+)?")
+_COMMENT = re.compile(r"#(?!\w)")  # "#tag" is a name
+_NUMBER = re.compile(r"[+-]?[.,]?\d[\d.,:/ T-]*(e[+-]?\d+)?")
 # What a cell may be that a column's name seldom is. The first that fits counts.
 _FORMS = {
     "year": r"(19|20)\d\d",
     "date": r"\d+([-/.]\d+){2}([ T]\d.*)?",
-    "number": _VALUE.pattern,
+    "number": rf"(?i){_NUMBER.pattern}|[+-]?inf(inity)?",
     "boolean": r"(?i)true|false",
     "address": r"\S+[./]\w{2,4}|\w+://\S+",
     "sentence": r"(?s).*[.!?。]|\S+(\s+\S+){4,}",
 }
-_TYPED = ("year", "date", "number", "boolean")
+_VALUES = ("year", "date", "number", "boolean")
 
 
 class CsvOptions(NamedTuple):
@@ -47,6 +54,7 @@ class CsvOptions(NamedTuple):
     skip_lines: int | None = None
     names: Sequence[str] | None = None
     encoding: str | None = None
+    quoted: bool | None = None
     texts: Sequence[str] = ()
     nullable: Sequence[str | None] = ()
     numbers: Sequence[str | None] = ()
@@ -60,6 +68,8 @@ class CsvOptions(NamedTuple):
             raise ValueError(f'separator must be one character, such as ";", not {separator!r}.')
         if decimal is not None:
             arguments.choice("decimal", decimal, (".", ","))
+        if not isinstance(self.quoted, bool | None):
+            raise TypeError(f"quoted must be True or False, not {self.quoted!r:.80}.")
         return self._replace(
             skip_lines=None if skip is None else arguments.integer("skip_lines", skip, 0),
             names=None if names is None else [*map(str, arguments.distinct("names", names))],
@@ -76,13 +86,35 @@ class Header(NamedTuple):
 
 
 class _Row(NamedTuple):
+    """A row that is not blank, with its trimmed cells and the lines above and up to its end."""
+
     cells: list[str]
-    lines: int  # in the sample, up to its end
+    start: int
+    stop: int
     after_blank: bool
 
 
 def find_header(file: StoredFile, options: CsvOptions) -> Header:
     """Works out whatever the options leave open."""
+    sample, skipped, separator = _sample(file, options)
+    cuts = {mark: _rows(sample, mark, skipped) for mark in separator or _SEPARATORS + NO_SEPARATOR}
+    if not (cuts := {mark: rows for mark, rows in cuts.items() if rows}):
+        raise DataError(f"{file.path!r} has no rows. Check the file.")
+    if options.names is not None:
+        fitting = (mark for mark, rows in cuts.items() if _width(rows) == len(options.names))
+        separator = NO_SEPARATOR if len(options.names) == 1 and not separator else None
+        return Header(separator or next(fitting, _of_first_line(cuts)), skipped, [*options.names])
+    if options.skip_lines is None:
+        separator, rows = _without_titles(file.path, cuts)
+        _check_is_header(file.path, rows)
+        _check_is_one_line(file.path, rows, options.texts)
+    else:
+        rows = cuts[separator := _of_first_line(cuts)]
+    return Header(separator, rows[0].stop, rows[0].cells)
+
+
+def _sample(file: StoredFile, options: CsvOptions) -> tuple[str, int, str | None]:
+    """Returns the first lines, how many were skipped above them, and any stated separator."""
     skipped, separator = options.skip_lines or 0, options.separator
     with open_text(file, options.encoding) as stream:
         for _ in range(skipped):
@@ -95,42 +127,19 @@ def find_header(file: StoredFile, options: CsvOptions) -> Header:
         raise DataError(
             f"{file.path!r} {found}, so it is not CSV. Table reads Parquet, Arrow, CSV and TSV."
         )
-    if separator is None:
-        fits = {mark: _fit(_rows(sample, mark)) for mark in _SEPARATORS}
-        best = max(fits, key=fits.__getitem__)
-        separator = best if fits[best][0] else _NO_SEPARATOR
-    if not (rows := _rows(sample, separator)):
-        raise DataError(f"{file.path!r} has no rows. Check the file.")
-    if options.names is not None:
-        return Header(separator, skipped, list(options.names))
-    rows = rows[0 if options.skip_lines is not None else _header_place(rows) :]
-    names, lines = [cell.strip() for cell in rows[0].cells], skipped + rows[0].lines
-    if options.skip_lines is not None:
-        return Header(separator, lines, names)
-    if _are_values(names) or _is_like_the_rest(names, rows[1:]):
-        raise DataError(
-            f"{file.path!r} seems to have no header: line {lines:,} is "
-            f"[{arguments.listed(names, 6)}]. Name its columns with names=[...]. If that line is "
-            f"the header, pass skip_lines={lines - 1}."
-        )
-    if not any(names[1:]) and _is_set_off(rows, 1) and _form(rows[1].cells[0]) not in _TYPED:
-        raise DataError(
-            f"In {file.path!r}, {names[0]!r:.80} may be a title or the header. If it is the "
-            f"header, pass skip_lines={lines - 1}. If {rows[1].cells[0]!r:.80} is, pass "
-            f"skip_lines={skipped + rows[1].lines - 1}."
-        )
-    return Header(separator, lines, names)
+    return sample, skipped, separator
 
 
-def _rows(sample: str, separator: str) -> list[_Row]:
+def _rows(sample: str, separator: str, skipped: int) -> list[_Row]:
     """Returns the first rows that are not blank."""
     reader, rows = csv.reader(io.StringIO(sample), delimiter=separator), []
-    after_blank = False
+    start, after_blank = skipped, False
     try:
         for cells in reader:
-            if is_filled := any(cell.strip() for cell in cells):
-                rows.append(_Row(cells, reader.line_num, after_blank))
-            after_blank = not is_filled
+            cells, stop = [cell.strip() for cell in cells], skipped + reader.line_num
+            if any(cells):
+                rows.append(_Row(cells, start, stop, after_blank))
+            start, after_blank = stop, not any(cells)
             if len(rows) == _SAMPLE_ROWS:
                 break
     except csv.Error:  # a very long cell, which pyarrow will judge
@@ -138,53 +147,147 @@ def _rows(sample: str, separator: str) -> list[_Row]:
     return rows
 
 
-def _usual_width(rows: Sequence[_Row]) -> int:
-    """A row of one cell counts for half, since titles and notes are such rows."""
-    counts = collections.Counter(len(row.cells) for row in rows)
-    return max(counts, key=lambda width: (counts[width] * min(width, 2), width), default=1)
+def _width(rows: Sequence[_Row]) -> int:
+    """Returns the usual count of cells, among the rows that have several."""
+    return vote([len(row.cells) for row in rows[::-1] if len(row.cells) > 1] or [1]).winner
 
 
-def _fit(rows: Sequence[_Row]) -> tuple[float, bool]:
-    """Scores a separator by the share of rows that it cuts alike, and by finding names."""
-    if not rows:
-        return 0, False
-    place, width = _header_place(rows), _usual_width(rows)
-    is_named = not _are_values(rows[place].cells)
-    if width == 1:  # a header is still a header if the lines below it are broken
-        return (1e-3 if len(rows[place].cells) > 1 else 0), is_named
-    if place and not is_named and width == 2:  # one column of numbers with decimal commas
-        return 0, False
-    return sum(len(row.cells) == width for row in rows) / len(rows), is_named
+def _even(cuts: dict[str, list[_Row]]) -> list[str]:
+    """Returns the separators that cut every line into the same number of cells."""
+    widths = {mark: {len(row.cells) for row in rows} for mark, rows in cuts.items()}
+    return [mark for mark, own in widths.items() if len(own) == 1 and own != {1}]
 
 
-def _header_place(rows: Sequence[_Row]) -> int:
-    """Passes over comments, and over titles, which fill fewer cells than a header does."""
-    cells = _usual_width(rows)
-    places = [[at for at, cell in enumerate(row.cells) if cell.strip()] for row in rows]
-    width = min(cells, max(own[-1] for own in places) + 1)  # lines may end in separators
-    if width == 1:  # Only a blank line tells a title from a header, and only above values.
-        values = [at for at, row in enumerate(rows) if _form(row.cells[0]) in _TYPED]
-        first = min(values, default=0)
-        if first > 1 and 2 * len(values) > len(rows) - first and _is_set_off(rows, first - 1):
-            return first - 1
-    for place, (row, filled) in enumerate(zip(rows[:-1], places, strict=False)):
-        is_comment = row.cells[0].startswith("#") and (len(row.cells) != cells or width == 1)
-        is_title = len(filled) == 1 and (width > 2 or (width == 2 and filled == [0]))
-        is_note = len(filled) == 2 and width > 3
-        if not (is_comment or is_title or is_note):
+def _of_first_line(cuts: dict[str, list[_Row]]) -> str:
+    """Returns the separator of a file that has no title."""
+    if even := _even(cuts):
+        return even[0]
+    widest = max(cuts, key=lambda mark: len(cuts[mark][0].cells))
+    if len(cuts[widest][0].cells) > 1 or NO_SEPARATOR not in cuts:
+        return widest
+    # One column. If numbers with commas are quoted in it, its writer separates by commas.
+    rows = cuts.get(",", [])
+    is_quoted = _width(rows) == 1 and any(re.fullmatch(r"\d+(,\d+)+", r.cells[0]) for r in rows)
+    return "," if is_quoted else NO_SEPARATOR
+
+
+def _without_titles(path: str, cuts: dict[str, list[_Row]]) -> tuple[str, list[_Row]]:
+    """Returns the separator, and the rows from the header on."""
+    for separator in _even(cuts) or cuts:
+        rows = cuts[separator]
+        if _width(rows) > 1 and (place := _header_place(path, separator, rows)) is not None:
+            return separator, rows[place:]
+    rows = cuts[separator := _of_first_line(cuts)]
+    return separator, rows[0 if any(rows[0].cells[1:]) else _lone_header_place(path, rows) :]
+
+
+def _header_place(path: str, separator: str, rows: Sequence[_Row]) -> int | None:
+    """Finds the header of a table of several columns, if this separator makes one."""
+    width = _width(rows)
+    table = [at for at, row in enumerate(rows) if len(row.cells) == width and any(row.cells[1:])]
+    if not table or 2 * sum(len(r.cells) == width for r in rows) <= len(rows) - table[0]:
+        return None
+    # A spreadsheet pads its notes to the table's width. They leave gaps that a header fills.
+    used = max(at for place in table for at, cell in enumerate(rows[place].cells) if cell)
+    full = next((at for at in table if all(rows[at].cells[1 : used + 1])), table[0])
+    columns = _value_columns(rows[full:])
+    notes = [rows[at].cells for at in table if at < full]
+    is_data = any(all(_is_value(note[column]) for column in columns) for note in notes)
+    for place in [table[0]] if is_data else [full, table[0]]:
+        if not place or _names_values(rows[place:]):
             return place
-    return len(rows) - 1
+    if any(len(row.cells) != width for row in rows[place:]):
+        return None
+    if _are_comments(rows[:place]):
+        return place
+    if 2 * place >= len(rows) + 2 * _is_set_off(rows, place):
+        return None
+    if separator == "," and width == 2 and _NUMBER.fullmatch(",".join(rows[place].cells)):
+        return None  # one column, with decimal commas
+    if _is_set_off(rows, place):
+        return place
+    if separator == "|" and len(rows[0].cells) == 1:  # one column of tags, as in "Comedy|Drama"
+        return None
+    _refuse_title(path, rows[0], rows[place])
+
+
+def _lone_header_place(path: str, rows: Sequence[_Row]) -> int:
+    """Finds the header of one column, below which a title looks just like a row."""
+    words = len([*itertools.takewhile(lambda row: _is_word(row.cells[0]), rows)])
+    if (place := words - 1) > 0 and _names_values(rows[place:]):
+        return place if _is_set_off(rows, place) or _are_comments(rows[:place]) else 0
+    place = next((at for at, row in enumerate(rows) if not _are_comments([row])), 0)
+    if 0 < (place := place or int(_is_set_off(rows, 1))) < words:
+        _refuse_title(path, rows[0], rows[place])
+    return 0
+
+
+def _refuse_title(path: str, first: _Row, other: _Row) -> NoReturn:
+    raise DataError(
+        f"In {path!r}, {first.cells[0]!r:.80} may be a title or the header. If it is the header, "
+        f"pass skip_lines={first.start}. If {arguments.listed(filter(None, other.cells), 6):.200} "
+        f"is, pass skip_lines={other.start}, and if that is a row, pass names=[...] too."
+    )
+
+
+def _check_is_header(path: str, rows: Sequence[_Row]) -> None:
+    """Refuses a first row that is like the others, since taking it for names would lose it."""
+    header, filled = rows[0], [cell for cell in rows[0].cells if cell]
+    numbers = [cell for cell in filled if _NUMBER.fullmatch(cell)]
+    if len(numbers) > 2 and numbers == [str(n) for n in range(len(numbers))]:
+        return  # as pandas names columns
+    if 2 * len(numbers) >= len(filled) or _is_like_the_rest(header.cells, rows[1:]):
+        raise DataError(
+            f"{path!r} seems to have no header: line {header.stop:,} is "
+            f"[{arguments.listed(header.cells, 6)}]. Name its columns with names=[...]. If that "
+            f"line is the header, pass skip_lines={header.start}."
+        )
+
+
+def _check_is_one_line(path: str, rows: Sequence[_Row], texts: Sequence[str]) -> None:
+    """Refuses more words below the header and above numbers: units, or a second level of names."""
+    head = [*itertools.takewhile(lambda row: not any(map(_is_value, row.cells)), rows)]
+    if len(head) < 2 or any(len(row.cells) != len(rows[0].cells) for row in head):
+        return
+    columns = [at for at in _value_columns(rows[len(head) - 1 :]) if rows[0].cells[at] not in texts]
+    if not columns or head[1].cells == head[0].cells or len(head) > _MOST_HEADER_LINES:
+        return
+    if all(_is_word(head[1].cells[at]) for at in columns if rows[0].cells[at]):
+        levels = zip(*(row.cells for row in head), strict=True)
+        names = ["/".join(filter(None, parts)) for parts in levels]
+        raise DataError(
+            f"In {path!r}, line {head[1].stop:,} has [{arguments.listed(head[1].cells, 6)}] above "
+            f"numbers. If the header has several lines, pass skip_lines={head[-1].stop} and "
+            f"names=[{arguments.listed(names, 100)}]. If that line alone is the header, pass "
+            f"skip_lines={head[1].start}, and if it is a row, skip_lines={head[0].start}."
+        )
+
+
+def _are_comments(rows: Sequence[_Row]) -> bool:
+    return all(_COMMENT.match(row.cells[0]) for row in rows)
 
 
 def _is_set_off(rows: Sequence[_Row], place: int) -> bool:
-    """Whether a row could be a header below a title: it follows a blank line, unlike the next."""
-    spacing = [row.after_blank for row in rows[place : place + 2]]
-    return spacing == [True, False] and rows[place].cells[0].strip().lower() not in NULLS
+    """Whether a row follows a blank line, unlike the next."""
+    return [row.after_blank for row in rows[place : place + 2]] == [True, False]
+
+
+def _value_columns(rows: Sequence[_Row]) -> list[int]:
+    """Returns the columns in which most cells below the first row are numbers, dates or flags."""
+    below = [row.cells for row in rows[1:] if len(row.cells) == len(rows[0].cells)]
+    filled = ([c for c in column if c.lower() not in NULLS] for column in zip(*below, strict=True))
+    return [at for at, cells in enumerate(filled) if 2 * sum(map(_is_value, cells)) > len(cells)]
+
+
+def _names_values(rows: Sequence[_Row]) -> bool:
+    """Whether the first row has a word above a column of values, and no value above one."""
+    cells = [rows[0].cells[at] for at in _value_columns(rows)]
+    return any(map(_is_word, cells)) and all(_form(c) == "year" or not _is_value(c) for c in cells)
 
 
 def _is_like_the_rest(cells: Sequence[str], rows: Sequence[_Row]) -> bool:
     """Whether some cell is like those below it, while none is a name above values or paths."""
-    below = [[cell.strip().lstrip("\ufeff") for cell in row.cells] for row in rows]
+    below = [[cell.lstrip("\ufeff") for cell in row.cells] for row in rows]
     # A header that comes again, as in files that were joined, has an error of its own.
     is_repeated = len(cells) > 1 and cells in below
     below = [row for row in below if len(row) == len(cells) and not (is_repeated and row == cells)]
@@ -194,29 +297,23 @@ def _is_like_the_rest(cells: Sequence[str], rows: Sequence[_Row]) -> bool:
         if not column or cell.lower() in NULLS:
             continue
         own, usual = _form(cell), vote(map(_form, column)).winner
-        if (usual in _TYPED and own not in _TYPED) or (usual == "address" and "." not in cell):
+        if (usual in _VALUES and own not in _VALUES) or (usual == "address" and "." not in cell):
             return False
         is_class = cell in column and len(set(column)) <= max(len(column) / 2, 10)
         is_like |= (is_class and not is_repeated) or own == usual != ""
-    return is_like and not _counts_up(cells)
+    return is_like
 
 
 def _form(cell: str) -> str:
     """Returns a key of `_FORMS`, or the same text for all ids such as "S07", or else ""."""
-    cell = cell.strip()[:200]
+    cell = cell[:200]
     found = (name for name, pattern in _FORMS.items() if re.fullmatch(pattern, cell))
     return next(found, re.sub(r"\d+", "0", cell) if re.search(r"\d", cell) else "")
 
 
-def _are_values(cells: Sequence[str]) -> bool:
-    """Whether a row has too many numbers or dates to be a header."""
-    filled = [cell.strip() for cell in cells if cell.strip()]
-    return 2 * sum(map(bool, map(_VALUE.fullmatch, filled))) >= len(filled) and not _counts_up(
-        filled
-    )
+def _is_value(cell: str) -> bool:
+    return _form(cell) in _VALUES
 
 
-def _counts_up(cells: Sequence[str]) -> bool:
-    """Whether the numbers are 0, 1, 2 and so on, as pandas names columns."""
-    numbers = [cell for cell in cells if _VALUE.fullmatch(cell)]
-    return len(numbers) > 2 and numbers == [str(n) for n in range(len(numbers))]
+def _is_word(cell: str) -> bool:
+    return any(map(str.isalpha, cell)) and cell.lower() not in NULLS and not _is_value(cell)

@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +21,24 @@ _LOOKS_NUMERIC = (
 _DATE = r"^\d{1,4}[./-]\d{1,2}[./-]\d{1,4}"
 _DAYS = ["%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y"]
 _TOTAL = re.compile(r"(grand |sub)?(total[es]?|totaal|sum|summ[ae]|somme|gesamt):?", re.IGNORECASE)
+_WHOLE = r"(0|[1-9]\d*)"
+_COMMA_LIST, _SPACE_LIST = (rf"^{_WHOLE}({between}{_WHOLE})*$" for between in (", ?", " +"))
+_GROUPED = r"^-?\d{1,3}(\.\d{3})*(,\d{3})+$"
 _SAMPLE = 1000
+
+
+class Spelling(NamedTuple):
+    """What is known of how a column's numbers are written.
+
+    Attributes:
+        separator: What stands between the file's cells.
+        decimal: The file's decimal mark, if it is known.
+        is_number: Whether the user has said that the column holds numbers.
+    """
+
+    separator: str
+    decimal: str | None
+    is_number: bool = False
 
 
 def has_text(cells: Any) -> Bool[np.ndarray, " rows"]:
@@ -29,12 +46,12 @@ def has_text(cells: Any) -> Bool[np.ndarray, " rows"]:
     return np.asarray(pc.not_equal(pc.utf8_trim_whitespace(cells), ""))
 
 
-def ends_in_totals(columns: Sequence[Any], decimal: str | None) -> bool:
+def ends_in_totals(columns: Sequence[Any], spelling: Spelling) -> bool:
     """Whether the last row says "Total" or the like, and has the sum of a column."""
     last = [column[-1].as_py().strip() for column in columns] if len(columns[0]) > 2 else []
     for column in columns if any(map(_TOTAL.fullmatch, last)) else ():
         with contextlib.suppress(DataError):
-            numbers = typed(column, "", decimal, str)
+            numbers = typed(column, "", spelling, str)
             if pa.types.is_integer(numbers.type) or pa.types.is_floating(numbers.type):
                 values = numbers.fill_null(0).to_numpy()
                 if values[-1] and np.isclose(values[:-1].sum(), values[-1], rtol=1e-3):
@@ -42,20 +59,22 @@ def ends_in_totals(columns: Sequence[Any], decimal: str | None) -> bool:
     return False
 
 
-def decimal_mark(columns: Sequence[Any], separator: str | None) -> str | None:
-    """Returns the mark that a file's numbers use, or `None` if its first rows do not show it."""
+def decimal_mark(columns: Sequence[Any], separator: str) -> str | None:
+    """Returns the mark that a file's fractions have, or `None` if its first rows do not show it."""
     cells = pa.concat_arrays([pc.utf8_trim(column[:_SAMPLE], _SPACES) for column in columns])
-    shown = [mark for mark in ".," if _shows(cells, mark)]
-    if len(shown) == 1:
-        return shown[0]
-    has_commas = pc.any(pc.match_substring_regex(cells, r"^-?[\d.]+,\d+$")).as_py()
-    return "." if separator == "," and not shown and not has_commas else None
+    unlike_lists = ~_matches(cells, _COMMA_LIST) | (separator == ";")
+    has_point, has_comma = _shows(cells, ".").any(), (_shows(cells, ",") & unlike_lists).any()
+    if has_point != has_comma:
+        return "." if has_point else ","
+    return (
+        "." if separator == "," and not has_point and not _matches(cells, _GROUPED).any() else None
+    )
 
 
-def typed(cells: Any, name: str, decimal: str | None, row_name: Callable[[int], str]) -> Any:
+def typed(cells: Any, name: str, spelling: Spelling, row_name: Callable[[int], str]) -> Any:
     """Returns a column as numbers, booleans or times if all of its cells are, and else as text."""
     with contextlib.suppress(pa.ArrowInvalid):  # most columns are this plain
-        return _plain_numbers(cells, decimal)
+        return _plain_numbers(cells, spelling.decimal)
     trimmed = pc.utf8_trim(cells, _SPACES)
     lower = pc.utf8_lower(trimmed)
     values = pc.if_else(pc.is_in(lower, pa.array(NULLS, lower.type)), None, trimmed)
@@ -67,7 +86,9 @@ def typed(cells: Any, name: str, decimal: str | None, row_name: Callable[[int], 
         if _all_match(values, _DATE) and (times := _times(values)) is not None:
             return times
         _check_not_dates(values, name, row_name)
-        if (numbers := _numbers(values, name, decimal, row_name)) is not None:
+        if not _is_list_column(values, name, spelling, row_name) and (
+            (numbers := _numbers(values, name, spelling, row_name)) is not None
+        ):
             return numbers
     elif _all_match(lower, "^(|na|nan|null|n/a)$"):
         return pa.nulls(len(cells))
@@ -78,6 +99,11 @@ def are_codes(digits: Any) -> bool:
     """Whether whole numbers have leading zeros that matter, unlike those of months or hours."""
     is_padded = pc.any(pc.match_substring_regex(digits, r"^0\d")).as_py()
     return bool(is_padded) and _all_match(digits, r"^\d+$") and not _all_match(digits, r"^\d\d$")
+
+
+def are_lists(cells: Any) -> bool:
+    """Whether each cell that is not empty has whole numbers, with commas or spaces between."""
+    return any(_all_match(cells, f"^$|{pattern}") for pattern in (_COMMA_LIST, _SPACE_LIST))
 
 
 def as_typed(cells: Any, numbers: Any) -> Any:
@@ -96,18 +122,40 @@ def _plain_numbers(cells: Any, decimal: str | None) -> Any:
     return numbers
 
 
-def _numbers(values: Any, name: str, decimal: str | None, row_name: Callable[[int], str]) -> Any:
+def _is_list_column(
+    values: Any, name: str, spelling: Spelling, row_name: Callable[[int], str]
+) -> bool:
+    """Tells lists of whole numbers, such as "4,15" or "7 592", from numbers with marks in them."""
+    if spelling.is_number or not are_lists(values) or _all_match(values, r"^\d+$"):
+        return False
+    with_point, with_comma = (_all_match(values, _pattern(mark)) for mark in ".,")
+    if _all_match(values, _SPACE_LIST):  # Spaces set off thousands where decimals follow a comma.
+        return not (with_comma and spelling.decimal == ",")
+    if not (with_point or with_comma):
+        return True
+    if spelling.decimal == "," or (spelling.decimal and with_point):
+        return False
+    has_comma = _matches(values, ",")
+    if with_comma and (with_point or spelling.separator == ";"):
+        return False
+    if with_comma and spelling.separator == "," and has_comma.sum() < pc.count(values).as_py():
+        return True
+    row, mark = int(has_comma.argmax()), "," if with_comma else "."
+    raise DataError(
+        f"Column {name!r} holds {values[row].as_py()!r} in {row_name(row)}, which may be one "
+        f'number or several. Pass decimal="{mark}" for one, or dtypes={{{name!r}: str}} for text.'
+    )
+
+
+def _numbers(values: Any, name: str, spelling: Spelling, row_name: Callable[[int], str]) -> Any:
     """Returns the numbers, or `None` if the column is text."""
-    looks = np.asarray(pc.match_substring_regex(values, _LOOKS_NUMERIC).fill_null(False))
+    looks = _matches(values, _LOOKS_NUMERIC)
     present = np.asarray(values.is_valid())
     if 2 * looks.sum() <= present.sum() and not _all_match(values, _pattern(".")):
         return None
     spelled = pc.replace_substring(values, "\N{MINUS SIGN}", "-")
     spelled = pc.replace_substring_regex(spelled, r"^\+", "")
-    fits = {
-        mark: np.asarray(pc.match_substring_regex(spelled, _pattern(mark)).fill_null(True))
-        for mark in decimal or ".,"
-    }
+    fits = {mark: _matches(spelled, _pattern(mark)) | ~present for mark in spelling.decimal or ".,"}
     marks = [mark for mark, fit in fits.items() if fit.all()]
     keep_text = f"If the column is text, pass dtypes={{{name!r}: str}}."
     if not marks:
@@ -119,12 +167,13 @@ def _numbers(values: Any, name: str, decimal: str | None, row_name: Callable[[in
             return None  # dates, versions, addresses or telephone numbers
         row = int(fit.argmin())
         keep_text += " If that row belongs to the header, pass skip_lines." * (row < 2)
+        keep_text += ' For decimal commas, pass decimal=",".' * ("," not in fits)
         raise DataError(
             f"Column {name!r} holds numbers, but {values[row].as_py()!r:.80} in {row_name(row)}. "
             f"Write it as a plain number with {' or '.join(map(repr, fits))} as its decimal mark, "
             f"or leave the cell empty. {keep_text}"
         )
-    marked = np.asarray(pc.match_substring_regex(spelled, "[.,]").fill_null(False))
+    marked = _matches(spelled, "[.,]")
     if len(marks) > 1 and marked.any():
         row = int(marked.argmax())
         raise DataError(
@@ -142,10 +191,8 @@ def _numbers(values: Any, name: str, decimal: str | None, row_name: Callable[[in
 
 def _check_not_dates(values: Any, name: str, row_name: Callable[[int], str]) -> None:
     """Raises if the column would be dates but for a few cells, such as a footer's."""
-    if 2 * pc.sum(pc.match_substring_regex(values[:_SAMPLE], _DATE), min_count=0).as_py() > len(
-        values[:_SAMPLE]
-    ):
-        fits = np.asarray(pc.match_substring_regex(values, _DATE).fill_null(True))
+    if _matches(values[:_SAMPLE], _DATE).mean() > 0.5:
+        fits = _matches(values, _DATE) | np.asarray(values.is_null())
         if not fits.all() and _times(values.filter(fits)) is not None:
             row = int(fits.argmin())
             raise DataError(
@@ -191,11 +238,15 @@ def _pattern(decimal: str) -> str:
     return rf"(?i)^-?(({whole}(\{decimal}\d*)?|\{decimal}\d+)(e[+-]?\d+)?|inf|infinity)$"
 
 
-def _shows(cells: Any, decimal: str) -> bool:
-    """Whether some cell is a number with this decimal mark, and cannot be one with the other."""
-    other = "," if decimal == "." else "."
-    fits = (pc.match_substring_regex(cells, _pattern(mark)) for mark in (decimal, other))
-    return bool(pc.any(pc.and_not(*fits)).as_py())
+def _shows(cells: Any, decimal: str) -> Bool[np.ndarray, " cells"]:
+    """Marks the fractions that have this decimal mark, and cannot be numbers with the other."""
+    fits = {mark: _matches(cells, _pattern(mark)) for mark in ".,"}
+    return fits.pop(decimal) & ~fits.popitem()[1] & _matches(cells, re.escape(decimal))
+
+
+def _matches(cells: Any, pattern: str) -> Bool[np.ndarray, " cells"]:
+    """Marks the cells that hold a pattern, of which a null is none."""
+    return np.asarray(pc.match_substring_regex(cells, pattern).fill_null(False))
 
 
 def _all_match(cells: Any, pattern: str) -> bool:

@@ -53,6 +53,9 @@ class FramePart(LoadedPart):
 
     def _from_pandas(self, frame: Any, wanted: Callable[[str], bool]) -> Any:
         frame = frame.to_frame() if frame.ndim == 1 else frame
+        if frame.columns.nlevels > 1:  # named as a struct's members are
+            levels = (filter(None, map(str, names)) for names in frame.columns)
+            frame = frame.set_axis([*map("/".join, levels)], axis=1)
         # An index with a name is data, such as the dates. Any other only numbers the rows.
         named = [name for name in frame.index.names if name is not None and name not in frame]
         frame = (frame.reset_index(named) if named else frame).rename(columns=str)

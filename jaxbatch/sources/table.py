@@ -33,7 +33,7 @@ class Table(BaseSource):
         data: Parquet, Arrow, CSV or TSV: a file, a pattern, a folder, a URL or a list of these. Or
             a `save_to_disk` folder, an Arrow table, a pandas or Polars frame, or a Hugging Face
             data set.
-        fields: The columns to read. By default, all.
+        fields: The columns to read. By default, all that have any value.
         label: A column whose values are numbered, as the field `label`. It takes that column's
             place, unless `fields` names the column too.
         classes: The values in the order of their numbers. By default they are Hugging Face's class
@@ -45,6 +45,7 @@ class Table(BaseSource):
         separator, decimal, skip_lines, names, encoding: For CSV, where the defaults do not do: the
             character between cells, the decimal mark, the count of lines above the header, the
             column names of a file without a header, and the encoding.
+        quoted: For CSV, whether quotes enclose cells. If `False`, they are plain text.
         cache_bytes: The most memory that decoded columns take.
         cache_dir: The folder that keeps them too, or `False` for none.
         storage_options: Passed to fsspec, for URLs.
@@ -75,6 +76,7 @@ class Table(BaseSource):
         skip_lines: int | None = None,
         names: Sequence[str] | None = None,
         encoding: str | None = None,
+        quoted: bool | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
         cache_dir: CacheDir = None,
         storage_options: StorageOptions = None,
@@ -99,7 +101,15 @@ class Table(BaseSource):
         samples = [*missing.items(), *((label, one) for one in classes or ())]
         numbers = [*dtypes, *{name for name, one in samples if isinstance(one, Number)}]
         csv = CsvOptions(
-            separator, decimal, skip_lines, names, encoding, texts, [*missing, label], numbers
+            separator,
+            decimal,
+            skip_lines,
+            names,
+            encoding,
+            quoted,
+            texts,
+            [*missing, label],
+            numbers,
         ).checked()
         self._parts, self._mark = opening.open_parts(
             data, needed, csv, storage_options, self._cache

@@ -1,6 +1,9 @@
+import ast
 import csv
 import datetime
 import gzip
+import io
+import re
 
 import numpy as np
 import pytest
@@ -20,8 +23,8 @@ GERMAN = "day;city;heat;count\n05.01.2024;Zürich;3,5;1.200\n13.02.2024;Oslo;-1,
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, **options):
-        path = tmp_path / "a.csv"
+    def read(content, name="a.csv", **options):
+        path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         source = jb.Table(path, **options)
         return {name: values.tolist() for name, values in source.read(range(len(source))).items()}
@@ -71,7 +74,13 @@ def test_text_that_pythons_csv_module_wrote(read, tmp_path, separator):
 @pytest.mark.parametrize(
     ("content", "expected"),
     [
-        ("v\n1,5\n2,25\n", [1.5, 2.25]),
+        ("v\n1,05\n2,25\n", [1.05, 2.25]),
+        ("v;n\n1,5;1\n3;2\n", [1.5, 3]),
+        ("v\tn\n1,5\t-0,5\n3\t2\n", [1.5, 3]),
+        ("v;n\n1 200;0,5\n3;2\n", [1200, 3]),
+        ("v;n\n1 200,5;1\n3;2\n", [1200.5, 3]),
+        ("v;n\n1\u00a0200;1\n3;2\n", [1200, 3]),
+        ("v\n-inf\n1\n2\n", [-np.inf, 1, 2]),
         ("v\nhello, you\n\nbye\nso\nlong\n", ["hello, you", "bye", "so", "long"]),
         ("v\na\n\nb\n42\nc\nd\n", ["a", "b", "42", "c", "d"]),
         ("v\nTRUE\nfalse\n", [True, False]),
@@ -97,6 +106,17 @@ def test_a_columns_type_suits_all_of_its_cells(read, content, expected):
     [
         ("v;n\n1,234;1\n", "decimals or for thousands", {"decimal": ","}, [1.234]),
         ('v,n\n"1,234",1\n', "decimals or for thousands", {"decimal": "."}, [1234]),
+        ("v\n1,5\n2,25\n", "one number or several", {"decimal": ","}, [1.5, 2.25]),
+        ('v,n\n"1,5",1\n"2,25",2\n', 'decimal=","', {"decimal": ","}, [1.5, 2.25]),
+        ("v\tn\n1,5\t1\n3\t2\n", "dtypes=", {"dtypes": {"v": str}}, ["1,5", "3"]),
+        ('v,n\n"1,202,303",1\n7,2\n', r'decimal="\."', {"decimal": "."}, [1202303, 7]),
+        ("Staff\nv,city\nAnn,Oslo\nBob,Rome\n", "skip_lines=1", {"skip_lines": 1}, ["Ann", "Bob"]),
+        ("v\na;b\nc;d\n", "pass skip_lines=0", {"skip_lines": 0}, ["a;b", "c;d"]),
+        ("Staff,,\nv,b,c\nAnn,x,y\n", "skip_lines=1", {"skip_lines": 1}, ["Ann"]),
+        ("# Staff\nv\nAnn\nBob\n", "skip_lines=1", {"skip_lines": 1}, ["Ann", "Bob"]),
+        ("Run 7\n1,2,3\n4,5,6\n", "names=", {"skip_lines": 1, "names": [*"vbc"]}, [1, 4]),
+        ("v,n\nkg,m\n1,2\n", "skip_lines=2 and", {"skip_lines": 2, "names": [*"vn"]}, [1]),
+        ('n,v\n1,"a\n2,b "c" d\n', "line 2 .* quoted=False", {"quoted": False}, ['"a', 'b "c" d']),
         ("a\nb\na\n", "seems to have no header", {"names": ["v"]}, ["a", "b", "a"]),
         ("1,2\n3,4\n", "seems to have no header", {"names": ["v", "n"]}, [1, 3]),
         ("v,2020,2021\n5,6,7\n", "pass skip_lines=0", {"skip_lines": 0}, [5]),
@@ -119,10 +139,11 @@ def test_what_is_ambiguous_is_refused_with_a_remedy(read, content, message, reme
     [
         (CLEAN + "2024-03-01,Rome,1\n", "Line 4 of .* has 3 cells, but the header has 4"),
         ("Title\n" + CLEAN.replace("Oslo", "Oslo, NO"), "Line 4 of .* has 5 cells"),
-        ('n,text\n1,"open\n2,b\n3,c\n', "quote in row 0 .* is never closed"),
+        ('n,text\n1,"open\n2,b\n3,c\n', "quote in line 2 .* is never closed"),
         ("name,n\na,1\nb,2\nTotal,3\n", "holds the totals"),
         ("day,n\n2024-01-01,1\n2024-01-02,1\nsoon,1\n", "holds dates, but 'soon' in row 2"),
-        ("a,b,\n1,2,3\n", "Column 3 of .* has values, but no name"),
+        ("Title\na,b\n1,2,3\n4,5\n6,7\n8,9\n", "Line 3 of .* has 3 cells"),
+        ("a,b\n1,2,3\n4,5,6\n", "Line 2 of .* has 3 cells|title or the header"),
         ("a,b\n", "no rows"),
         ("a\n", "no rows"),
         ("", "no rows"),
@@ -230,3 +251,94 @@ def test_one_column_as_people_save_it(read, cells, above, end):
             read(content)
         options = {"skip_lines": 2}
     assert read(content, **options) == {"v": cells}
+
+
+def written(rows, **options):
+    csv.writer(stream := io.StringIO(), **options).writerows(rows)
+    return stream.getvalue()
+
+
+@pytest.mark.parametrize("others", [[], ["n"]])
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["1,2", "3", "4,15"],
+        ["1,2,7", "3", "4,15", "5", "6"],
+        ["1, 2", "3", "4, 15"],
+        ["101 202 303", "7 592"],
+        ["101 2023 3", "7", "5", "8"],
+    ],
+)
+def test_lists_of_whole_numbers_stay_text(read, cells, others):
+    content = written([["v", *others], *([cell] + [0.5] * len(others) for cell in cells)])
+    assert read(content)["v"] == cells
+
+
+def test_what_would_be_a_list_is_a_number_if_dtypes_says_so(read):
+    assert read("v\n101 202\n7\n", dtypes={"v": int})["v"] == [101202, 7]
+    assert read('v\n"1,5"\n7\n', decimal=",")["v"] == [1.5, 7]
+
+
+def test_a_file_whose_lists_all_have_one_number_joins_the_others(tmp_path):
+    (tmp_path / "0.csv").write_text('v,n\n"1,2",1\n3,2\n')
+    (tmp_path / "1.csv").write_text("v,n\n4,3\n")
+    assert jb.Table(tmp_path).read([0, 1, 2])["v"].tolist() == ["1,2", "3", "4"]
+
+
+@pytest.mark.parametrize("name", ["genres", "#tag"])
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["Comedy|Drama", "Action|War", "Crime|Noir"],
+        ["Comedy|Drama", "Action", "Crime|Noir|War", "Drama|War"],
+        ["a;b", "c", "d;e"],
+        ["#jax", "#flax", "plain"],
+        ["1|2", "3|4"],
+    ],
+)
+def test_the_first_line_is_the_header_of_one_column(read, name, cells):
+    assert read("\n".join([name, *cells])) == {name: cells}
+
+
+def test_columns_without_a_name_are_kept_if_they_have_values(read):
+    rows = [["ham", "hi", "", ""], ["spam", "win", "now", "or"], ["ham", "ok", "so", ""]]
+    for some in rows, rows[1:], [["1", "2", "3", "4"], ["5", "6", "7", "8"]]:
+        found = read(written([["a", "b", "", ""], *some]))
+        assert [*found] == ["a", "b", "column 3", "column 4"]
+        assert [[*map(str, row)] for row in zip(*found.values(), strict=True)] == some
+
+
+@pytest.mark.parametrize("above", ["Staff\n\n", "Staff,\n,\n", "# Staff\n# of May\n"])
+def test_a_title_that_is_set_off_from_a_table_of_text(read, above):
+    assert read(above + "v,city\nAnn,Oslo\nBob,Rome\n")["v"] == ["Ann", "Bob"]
+
+
+@pytest.mark.parametrize("separator", "\t|")
+@pytest.mark.parametrize("first", [True, False])
+def test_quotes_that_span_whole_rows_are_plain_text(read, separator, first):
+    texts = ["one", '"two begins', "three", 'four ends"', "five"]
+    rows = [("v", "n"), *((text, str(n)) for n, text in enumerate(texts))]
+    content = "".join(separator.join(row if first else row[::-1]) + "\n" for row in rows)
+    assert read(content) == {"v": texts, "n": [0, 1, 2, 3, 4]}
+
+
+def test_quotes_across_the_lines_of_a_tsv_of_one_column_are_ambiguous(read):
+    content = 'v\n"a\nb"\nc\n'
+    with pytest.raises(DataError, match=r"quoted=True.*quoted=False"):
+        read(content, "a.tsv")
+    assert read(content, "a.tsv", quoted=False)["v"] == ['"a', 'b"', "c"]
+    assert read(content, "a.tsv", quoted=True)["v"] == read(content)["v"] == ["a\nb", "c"]
+
+
+@pytest.mark.parametrize("index", [False, None, "day"])
+def test_two_levels_of_column_names(read, index):
+    pd = pytest.importorskip("pandas")
+    columns = {"a/x": [1, 4, 7], "a/y": [2, 5, 8], "b/x": [3, 6, 9]}
+    frame = pd.DataFrame({tuple(name.split("/")): values for name, values in columns.items()})
+    frame.index.name = index or None
+    expected = ({"day": [0, 1, 2]} if index else {}) | columns
+    assert {n: a.tolist() for n, a in jb.Table(frame).read([0, 1, 2]).items()} == expected
+    with pytest.raises(DataError, match="header has several lines") as caught:
+        read(content := frame.to_csv(index=index is not False))
+    skip, names = re.search(r"skip_lines=(\d) and names=(\[.*?\])", str(caught.value)).groups()
+    assert read(content, skip_lines=int(skip), names=ast.literal_eval(names)) == expected

@@ -1,0 +1,119 @@
+"""Has pyarrow cut a CSV file into cells of text, and refuses rows that do not fit its header."""
+
+import contextlib
+import re
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from jaxbatch import arguments
+from jaxbatch.errors import DataError
+from jaxbatch.formats.csv_header import NO_SEPARATOR, CsvOptions, Header
+from jaxbatch.formats.csv_values import has_text
+from jaxbatch.storage.stored_file import StoredFile
+from jaxbatch.storage.text import open_text
+
+_BLOCK_BYTES = 2**24
+
+
+def read_cells(file: StoredFile, header: Header, options: CsvOptions) -> list[Any]:
+    """Returns each column below the header as text, without the rows that are blank."""
+    with open_text(file, options.encoding) as stream:
+        for _ in range(header.lines):
+            stream.readline()
+        data = b"".join(text.encode() for text in iter(lambda: stream.read(_BLOCK_BYTES), ""))
+    # With one column, a blank line between two others is how an empty cell is saved.
+    if is_narrow := len(header.names) == 1:
+        is_double_spaced = re.fullmatch(rb"(?:\n[^\n]++\n)++\n?", data)
+        data = (data.replace(b"\n\n", b"\n") if is_double_spaced else data).strip()
+    table = _with_or_without_quotes(file.path, data + b"\n", header, options.quoted)
+    blank = np.arange(0 if is_narrow and data else len(table))
+    for column in table.columns:
+        blank = blank[~has_text(column.take(blank))] if blank.size else blank
+    if blank.size:
+        table = table.filter(~np.isin(np.arange(len(table)), blank))
+    return [column.combine_chunks() for column in table.columns]
+
+
+def _with_or_without_quotes(path: str, data: bytes, header: Header, quoted: bool | None) -> Any:
+    """Files with tabs or bars often do not quote, so that a cell may begin with a quote of its own.
+
+    They are read so if some quote does not enclose one cell, and every line is a whole row.
+    """
+    if quoted is False or b'"' not in data:
+        return _parse(path, data, header, quoted=False)
+    mark = re.escape(header.separator.encode())
+    is_lone_tsv = header.separator == NO_SEPARATOR and ".tsv" in path.lower()
+    if quoted is None and (header.separator in "\t|" or is_lone_tsv):
+        one_cell = rb'"(?:[^"\n%b]++|"")*+" *+(?=[\n%b])' % (mark, mark)
+        if _first_odd_quote(data, mark, one_cell) is not None:
+            with contextlib.suppress(DataError):
+                table = _parse(path, data, header, quoted=False)
+                if not is_lone_tsv or _first_odd_quote(data, mark, _closed(mark)) is not None:
+                    return table
+            if is_lone_tsv:
+                raise DataError(
+                    f"A quote in {path!r} is closed on a later line. If the lines between are one "
+                    "cell, pass quoted=True. If each line is a row, pass quoted=False."
+                )
+    # A quote that is closed on its own line swallows no row, whatever follows it.
+    place = _first_odd_quote(data, mark, _closed(mark) + rb'|"(?:[^"\n]++|"")*+"')
+    if place is not None:
+        line = header.lines + data.count(b"\n", 0, place) + 1
+        raise DataError(
+            f"A quote in line {line:,} of {path!r} is never closed at the end of a cell. Close it, "
+            "or pass quoted=False if the file's quotes are plain text."
+        )
+    return _parse(path, data, header, quoted=True)
+
+
+def _closed(mark: bytes) -> bytes:
+    """Matches a quoted cell, which may hold separators and line ends."""
+    return rb'"(?:[^"]++|"")*+" *+(?=[\n%b])' % mark
+
+
+def _first_odd_quote(data: bytes, mark: bytes, allowed: bytes) -> int | None:
+    """Returns the place of the first quote that begins a cell, but not an `allowed` one."""
+    found = re.match(rb'(?:[^"]++|(?<=[^\n%b])"|%b)*+' % (mark, allowed), data)
+    return found.end() if found and found.end() < len(data) else None
+
+
+def _parse(path: str, data: bytes, header: Header, *, quoted: bool) -> Any:
+    numbers, odd = [str(at) for at in range(len(header.names))], []
+
+    def judge(row: Any) -> str:
+        if not row.text.strip(f'{header.separator}" \t'):
+            return "skip"
+        odd.append(row)
+        return "error"
+
+    try:
+        return pyarrow.csv.read_csv(
+            pa.py_buffer(data),
+            pyarrow.csv.ReadOptions(
+                use_threads=False, block_size=_BLOCK_BYTES, column_names=numbers
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=header.separator,
+                quote_char=quoted and '"',
+                newlines_in_values=quoted,
+                ignore_empty_lines=len(numbers) > 1,
+                invalid_row_handler=judge,
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(numbers, pa.large_string())),
+        )
+    except pa.ArrowInvalid as error:
+        if not odd:
+            raise DataError(
+                f"{path!r} cannot be parsed ({error!s:.200}). A row may have at most "
+                f"{_BLOCK_BYTES // 2**20} MiB."
+            ) from error
+        above = (b"\n" + data).partition(b"\n" + odd[0].text.encode() + b"\n")[0]
+        line = header.lines + above.count(b"\n") + 1
+        raise DataError(
+            f"Line {line:,} of {path!r} has {odd[0].actual_columns} cells, but the header has "
+            f"{len(numbers)}: {odd[0].text!r:.120}. Correct or remove the line. If the header is "
+            f"not [{arguments.listed(header.names, 6)}], pass separator or skip_lines."
+        ) from error
