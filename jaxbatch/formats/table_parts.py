@@ -55,6 +55,10 @@ class Part(abc.ABC):
         """Returns a column's least and greatest value, if it is known to have no nulls."""
         return None
 
+    def null_count(self, leaf: Leaf) -> int | None:
+        """Returns how many rows of a column without lists are null, if that takes no reading."""
+        return int(self.groups.sum()) if leaf.kind == "nulls" else None
+
     def pieces(self, group: int, leaf: Leaf) -> Iterator[Any]:
         """Yields the column in arrays of `piece_rows` rows, and then one with the rest."""
         left, held = int(self.groups[group]), []
@@ -115,6 +119,11 @@ class LoadedPart(Part):
     def column(self, leaf: Leaf) -> Any:
         """Returns the chunked array that holds a leaf."""
         return self.table.column(leaf.path[0])
+
+    def null_count(self, leaf: Leaf) -> int | None:
+        if leaf.name in self.constants or len(leaf.path) > 1:
+            return super().null_count(leaf)
+        return self.column(leaf).null_count
 
     def arrays(self, group: int, leaf: Leaf) -> Iterator[Any]:
         return iter(self.column(leaf).slice(group * PIECE_ROWS, PIECE_ROWS).chunks)

@@ -1,7 +1,6 @@
 """Finds the series in a timeline, and puts each one's rows in order of time."""
 
 import contextlib
-import datetime
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +8,7 @@ from jaxtyping import Int64
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
+from jaxbatch.formats.text_dates import looks_like_date, parse_dates
 from jaxbatch.sources.protocol import Fields, Rows
 from jaxbatch.sources.request import Request
 from jaxbatch.sources.runs import check_key_shape, column_runs
@@ -16,14 +16,6 @@ from jaxbatch.sources.scanning import Scan, runs_of
 from jaxbatch.sources.timelines import Timeline
 
 AUTO = "auto"
-# For dates that are still text. Only their order is used.
-_DAYS = (
-    *("%Y-%m", "%Y/%m/%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d-%m-%Y", "%m/%d/%y", "%d/%m/%y"),
-    *("%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%d-%b-%Y", "%d-%b-%y", "%b %Y", "%B %Y"),
-    *("%d.%m.%y", "%d %b %y"),
-)
-_SPELLINGS = ("ISO", *(day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S")))
-_CENTURY = np.timedelta64(36_525, "D")
 _REWRITE = "Write them as 2024-01-31, or pass time=None to take the rows as they are stored."
 
 
@@ -42,9 +34,8 @@ class Arrangement(NamedTuple):
 
 
 def arrange(line: Timeline, sample: Fields, by: str | None, time: str | None) -> Arrangement:
-    """Groups rows by the field `by`, and orders them by `time`. `sample` has each field."""
-    dates = (name for name, values in sample.items() if name != by and _holds_dates(values))
-    field = next(dates, None) if time == AUTO else time
+    """Groups rows by the field `by`, and orders them by `time`. `sample` has a few rows."""
+    field = _first_dates(sample, by) if time == AUTO else time
     if by is None and field is None:
         return Arrangement(None, np.array([line.size]), None)
     keys, groups = None, np.zeros(line.size, np.int64)
@@ -65,30 +56,27 @@ def arrange(line: Timeline, sample: Fields, by: str | None, time: str | None) ->
     return Arrangement(keys, np.bincount(groups), None if in_place else order)
 
 
+def _first_dates(sample: Fields, by: str | None) -> str | None:
+    """Returns the first field of dates or, failing that, the first that only looks like one."""
+    fields = [name for name, values in sample.items() if name != by and _holds_dates(values)]
+    for name in fields:
+        with contextlib.suppress(ValueError):
+            if isinstance(first := sample[name][0], str):
+                parse_dates([first])
+            return name
+    return next(iter(fields), None)
+
+
 def _holds_dates(values: np.ndarray) -> bool:
-    if values.ndim != 1 or not len(values):
-        return False
-    if isinstance(values[0], str):
-        return not values[0].isalnum() and bool(_parsed(values[:1]))
-    return values.dtype.kind == "M" or isinstance(values[0], datetime.date)
-
-
-def _parsed(texts: np.ndarray) -> dict[str, np.ndarray]:
-    """Returns the dates in each spelling that fits all the texts."""
-
-    def parse(text: str, spelling: str) -> float:
-        if spelling == "ISO" and "-" in text:  # without one, it may well be an id
-            moment = datetime.datetime.fromisoformat(text)
-        else:
-            moment = datetime.datetime.strptime(text, spelling)
-        return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
-
-    found = {}
-    for spelling in _SPELLINGS:
-        with contextlib.suppress(ValueError, TypeError):
-            seconds = {text: parse(text, spelling) for text in dict.fromkeys(texts.tolist())}
-            found[spelling] = np.array([seconds[t] * 1e3 for t in texts.tolist()]).astype("M8[ms]")
-    return found
+    """Most of the cells decide, so that an empty or odd one is blamed."""
+    if values.ndim != 1 or values.dtype.kind not in "OUT":
+        return values.ndim == 1 and values.dtype.kind == "M" and len(values) > 0
+    marks = [
+        looks_like_date(value) if isinstance(value, str) else hasattr(value, "timetuple")
+        for value in values
+        if not isinstance(value, float | None) and not (isinstance(value, str) and not value)
+    ]
+    return 2 * sum(marks) >= len(marks) > 0
 
 
 def _times(line: Timeline, field: str) -> np.ndarray:
@@ -110,33 +98,13 @@ def _times(line: Timeline, field: str) -> np.ndarray:
         )
     if not len(times) or not isinstance(times[0], str):
         return times
-    if not (readings := _parsed(times)):
+    try:
+        return parse_dates(times.tolist())
+    except ValueError as error:
         raise DataError(
-            f"In series {line.name!r}, {field!r} holds text such as {times[0]!r}, but not dates in "
-            "one spelling. Convert it, or pass time=None to take the rows as they are stored."
-        )
-    where = f"In series {line.name!r}, {field!r} holds dates such as {times[0]!r}"
-    dates, *others = (
-        _in_one_run(dates, where) if "%y" in spelling else dates
-        for spelling, dates in readings.items()
-    )
-    order = np.argsort(dates, kind="stable")
-    if any((np.diff(other[order]) < np.timedelta64(0, "s")).any() for other in others):
-        raise DataError(
-            f"{where}, whose order depends on whether the day or the month comes first. {_REWRITE}"
-        )
-    return dates
-
-
-def _in_one_run(dates: np.ndarray, where: str) -> np.ndarray:
-    """Gives two-digit years their century: they begin after the long gap among the hundred."""
-    years = np.unique(dates.astype("M8[Y]"))
-    gaps = np.diff(years, prepend=years[-1] - np.timedelta64(100, "Y")).astype(np.int64)
-    if np.count_nonzero(2 * gaps >= gaps.max()) > 1:
-        raise DataError(f"{where}, whose order depends on each year's century. {_REWRITE}")
-    return (
-        np.where(dates >= years[gaps.argmax()], dates - _CENTURY, dates) if gaps.argmax() else dates
-    )
+            f"In series {line.name!r}, {field!r} holds text such as {str(times[0])!r:.80}, but "
+            f"{error}. {_REWRITE}"
+        ) from None
 
 
 def _by_time(times: np.ndarray, groups: Rows, order: Rows) -> Rows:

@@ -11,12 +11,14 @@ from jaxbatch import arguments
 from jaxbatch.casting import is_numeric
 from jaxbatch.errors import DataError
 from jaxbatch.formats.file_order import by_number
-from jaxbatch.sources.access import as_array
+from jaxbatch.formats.versioned_tables import check_not_versioned
+from jaxbatch.sources.access import as_array, spread
 from jaxbatch.sources.arrays import Arrays
 from jaxbatch.sources.base import BaseSource
 from jaxbatch.sources.coercion import as_source
 from jaxbatch.sources.probing import probe
 from jaxbatch.sources.protocol import Fields, Source
+from jaxbatch.sources.ragged import joined
 from jaxbatch.sources.split_folders import check_one_split
 from jaxbatch.sources.table import Table
 from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES
@@ -25,6 +27,7 @@ from jaxbatch.storage.urls import is_url, shown
 
 Field = tuple[tuple[int, ...], np.dtype]  # a step's shape and type
 
+_SAMPLED_ROWS = 5
 _ARRAY_SUFFIXES = (".npy", ".npz", ".h5", ".hdf5", ".nc", ".mat")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet", ".pq", ".arrow", ".feather")
 # How Spark, Dask, pyarrow and Hugging Face name the parts of a table, and Hive its folders.
@@ -99,6 +102,8 @@ def _files(
     _, files, mark = by_number(
         pattern, lambda path: find_files(path, storage_options, suffixes=suffixes)
     )
+    if len(files) > 1:
+        check_not_versioned(shown(str(pattern)), files)
     check_one_split(pattern, files)
     shared = len(os.path.dirname(os.path.commonprefix([f.path for f in files])))  # noqa: RUF071
     if grouped and len(files) > 1 and all(_PART.search(file.path, shared) for file in files):
@@ -154,7 +159,7 @@ def _with_dates_of_index(item: Any) -> Any:
 
 
 def shared_fields(lines: list[Timeline]) -> tuple[list[Fields], dict[str, Field]]:
-    """Returns a row of each timeline, and their fields. The numeric ones must agree."""
+    """Returns a few rows of each timeline, and their fields. The numeric ones must agree."""
     samples = [_sample(line) for line in lines]
     # An empty list says nothing of the type or of the other axes.
     told = [pair for pair in zip(lines, samples, strict=True) if pair[0].size]
@@ -184,13 +189,14 @@ def shared_fields(lines: list[Timeline]) -> tuple[list[Fields], dict[str, Field]
 
 
 def _sample(line: Timeline) -> Fields:
-    """Returns one row, in types that hold them all."""
+    """Returns a few rows, in types that hold them all."""
     if isinstance(line.data, dict):
-        return {name: array[:1] for name, array in line.data.items()}
+        return {name: array[spread(line.size, _SAMPLED_ROWS)] for name, array in line.data.items()}
     if axes := line.data.description.time_axes:
         raise ValueError(
             f"The rows of series {line.name!r} differ in length in {arguments.listed(axes)}, but "
             "each row must be one step. Pass a list of the series, or choose with fields=[...]."
         )
     found = probe(line.data)
-    return {name: a.astype(found.dtypes.get(name, a.dtype)) for name, a in found.rows[0].items()}
+    sample = joined(found.rows)
+    return {name: a.astype(found.dtypes.get(name, a.dtype)) for name, a in sample.items()}

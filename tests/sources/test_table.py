@@ -1,3 +1,4 @@
+import ast
 import datetime
 import decimal
 import io
@@ -523,3 +524,88 @@ def test_a_second_header_among_text_is_not_a_row(tmp_path):
     (path := tmp_path / "a.csv").write_text("text,mood\ntext,glad\ntext,mood\nbye now,sad\n")
     with pytest.raises(jb.DataError, match="header is repeated in row 1 "):
         jb.Table(path, label="mood")
+
+
+@pytest.mark.parametrize("kind", [int, float])
+def test_a_label_of_amounts_is_refused_like_fractions(kind):
+    prices = [kind(price) for price in np.random.default_rng(0).integers(50, 900, 200) * 1000]
+    with pytest.raises(ValueError, match=r"only once\. For regression, leave label out"):
+        jb.Table({"price": prices}, label="price")
+    assert whole(jb.Table({"price": prices})) == {"price": prices}
+    source = jb.Table({"price": prices}, label="price", classes=sorted(set(prices)))
+    assert [source.classes[number] for number in whole(source)["label"]] == prices
+
+
+@pytest.mark.parametrize("values", [[*range(50)], [*range(1, 50)], [*range(0, 500, 10)] * 2])
+def test_many_classes_are_no_amounts(values):
+    assert jb.Table({"y": values}, label="y").classes == tuple(sorted(set(values)))
+
+
+@pytest.mark.parametrize("log", [".hoodie/hoodie.properties", "_delta_log/0.json"])
+def test_a_table_that_keeps_old_versions_is_refused(log, tmp_path):
+    paths = [parquet(tmp_path / "t" / "day=1" / f"{n}.parquet", {"x": [n]}) for n in range(2)]
+    (tmp_path / "t" / log).parent.mkdir()
+    (tmp_path / "t" / log).write_text("{}")
+    for given in tmp_path / "t", paths[0].parent, f"{tmp_path}/t/*/*.parquet":
+        for source in jb.Table, lambda path: jb.Windows(path, 1):
+            with pytest.raises(DataError, match=r"(Hudi|Delta Lake) table.*old versions"):
+                source(given)
+    assert whole(jb.Table(paths[1:])) == {"x": [1]}
+
+
+def test_a_remote_hudi_table_is_known_by_its_names():
+    fsspec = pytest.importorskip("fsspec")
+    for commit in "20240101120000123", "20240102120000123":
+        url = f"memory://hudi/1f0c0a8e-5d3b-4c77-9d51-0b6e3a2f4c11-0_0-25-34_{commit}.parquet"
+        with fsspec.open(url, "wb") as file:
+            pq.write_table(pa.table({"x": [1]}), file)
+    with pytest.raises(DataError, match="Hudi table"):
+        jb.Table("memory://hudi/")
+
+
+@pytest.mark.parametrize("cache_bytes", [0, 2**20])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_part_whose_lists_of_structs_are_all_empty(tmp_path, order, cache_bytes):
+    things = [[{"kind": 3, "name": "cat", "box": [1, 2]}], []]
+    paths = [
+        parquet(tmp_path / "0.parquet", {"things": [[], []], "who": [None, None]}),
+        parquet(tmp_path / "1.parquet", {"things": things, "who": [{"id": 7}, {"id": 8}]}),
+    ]
+    source = jb.Table(paths[::order], missing={"who/id": -1}, cache_bytes=cache_bytes)
+    rows = [0, 1, 2, 3] if order == 1 else [2, 3, 0, 1]
+    assert listed(source.read(rows)) == {
+        "things/kind": [[], [], [3], []],
+        "things/name": [[], [], ["cat"], []],
+        "things/box": [[], [], [[1, 2]], []],
+        "who/id": [-1, -1, 7, 8],
+    }
+    assert jb.Table(paths[::order], fields=["things"]).fields == source.fields[:3]
+
+
+def saved(frame, form, folder):
+    if form != "frame":
+        getattr(frame, f"to_{form}")(folder / f"a.{form}")
+    return frame if form == "frame" else folder / f"a.{form}"
+
+
+@pytest.mark.parametrize("form", ["frame", "csv", "parquet"])
+def test_an_empty_column_is_left_out_unless_it_is_asked_for(form, tmp_path):
+    pd = pytest.importorskip("pandas")
+    frame = pd.DataFrame({"x": [1, 2], "note": pd.array([None] * 2, "string"), "y": np.nan})
+    data = saved(frame, form, tmp_path)
+    assert whole(jb.Table(data)) == {"x": [1, 2]}
+    assert whole(jb.Table(data, missing={"y": 0.5})) == {"x": [1, 2], "y": [0.5, 0.5]}
+    with pytest.raises(DataError, match="'y' has no value in row 0"):
+        jb.Loader(jb.Table(data, fields=["x", "y"]), 2)
+
+
+@pytest.mark.parametrize("form", ["frame", "csv", "parquet"])
+def test_one_error_names_every_column_with_nulls(form, tmp_path):
+    pd = pytest.importorskip("pandas")
+    frame = pd.DataFrame(np.where(np.eye(20), np.nan, 1.5)).add_prefix("c")
+    data = saved(frame.assign(note=["a", None] * 10), form, tmp_path)
+    with pytest.raises(DataError, match=r"'c0' has no value in row 0.*nulls in 2\d col") as caught:
+        jb.Loader(jb.Table(data), 4)
+    missing = ast.literal_eval(re.search(r"missing=(\{.*\})", str(caught.value))[1])
+    found = whole(jb.Table(data, missing=missing))
+    assert found == frame.fillna(0).assign(note=["a", ""] * 10).to_dict("list")

@@ -97,7 +97,14 @@ def test_dates_stay_on_the_host_and_set_the_order(tmp_path, step):
     assert jb.Loader(source, 4)[0].keys() == {"sales", "series", "start"}
 
 
-@pytest.mark.parametrize("spelling", ["%Y-%m-%dT%H:%M+01:00", "%m/%d/%Y", "%d.%m.%Y", "%d %b %Y"])
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        *("%Y-%m-%dT%H:%M+01:00", "%m/%d/%Y", "%d.%m.%Y", "%d %b %Y", "%b %d %Y", "%d%b%Y"),
+        *("%A, %B %d, %Y", "%d/%m/%y", "%Y.%m.%d", "%a %b %d 10:00:00 EST %Y", "%d-%b-%y"),
+        *("%m/%d/%Y 12:00:00 AM", "%a, %d %b %Y 09:30:00 +0100", "%Y%m%dT1200"),
+    ],
+)
 def test_dates_as_text_set_the_order(spelling):
     data = {"id": ["20240101"] * 30, "date": [day.strftime(spelling) for day in DAYS.tolist()]}
     backwards = {name: values[::-1] for name, values in (data | {"sales": SALES}).items()}
@@ -260,3 +267,60 @@ def test_a_series_goes_on_through_partition_folders(tmp_path):
         write_csv(folder / "data_0.csv", [[month], [-month]], "sales")
     source = jb.Windows(tmp_path, 4, by="shop")
     assert (source.series, source[0]["sales"].tolist()) == (("a",), [9, -9, 10, -10])
+
+
+@pytest.mark.parametrize(
+    ("spelling", "step"),
+    [
+        ("%m/%d/%Y %I:%M:%S %p", "317min"),
+        ("%d/%m/%Y %H:%M", "7h"),
+        ("%b %d %Y %H:%M:%S.%f", "250ms"),
+        ("%d %B %Y, %I:%M%p", "5h"),
+        ("%m/%Y", "MS"),
+        ("%Y-%m", "MS"),
+        ("%B %Y", "MS"),
+    ],
+)
+def test_shuffled_dates_are_sorted_as_pandas_wrote_them(tmp_path, spelling, step):
+    texts = pd.date_range("2023-12-20", periods=120, freq=step).strftime(spelling)
+    frame, path = pd.DataFrame({"when": texts, "x": range(120)}), tmp_path / "a.csv"
+    frame[::-1].to_csv(path, index=False)
+    assert jb.Windows(path, 120)[0]["x"].tolist() == [*range(120)]
+    pd.concat([frame, frame]).to_csv(path, index=False)
+    with pytest.raises(jb.DataError, match="pass by="):
+        jb.Windows(path, 3)
+    frame.sample(frac=1, random_state=0).to_csv(path, index=False)
+    assert jb.Windows(path, 120, time="when")[0]["x"].tolist() == [*range(120)]
+
+
+@pytest.mark.parametrize(
+    ("texts", "message"),
+    [
+        (["2020Q3", "2020Q2", "2020Q1"], "'2020Q3' cannot be read"),
+        (["Mar-20", "Feb-20", "Jan-20"], "'Mar-20' cannot be read"),
+        (["3. Okt 2020", "2. Okt 2020", "1. Okt 2020"], "'3. Okt 2020' cannot be read"),
+        (["", "Jan 2 2000", "Jan 1 2000"], "'' cannot be read"),
+        (["Feb 30 2000", "Feb 2 2000", "Feb 1 2000"], "'Feb 30 2000' cannot be read"),
+        (["13/01/2020", "01/14/2020", "15/01/2020"], "'01/14/2020' cannot be read"),
+        (["1/13/20", "1/14/2020", "1/15/2020"], "digits of their years"),
+        (["Nov 5 2023 1:30 EDT", "Nov 5 2023 1:10 EST", "Nov 5 2023 2:00 EST"], "their zones"),
+    ],
+)
+def test_what_looks_like_dates_and_cannot_be_read_is_refused(texts, message):
+    data = {"when": texts, "x": [3, 2, 1]}
+    with pytest.raises(jb.DataError, match=f"{message}.*time=None"):
+        jb.Windows(data, 3)
+    assert jb.Windows(data, 3, time=None)[0]["x"].tolist() == [3, 2, 1]
+    assert jb.Windows(data | {"day": DAYS[2::-1]}, 3, time="day")[0]["x"].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "text", ["May", "May 15 was wet", "1.2.3", "10.0.0.1", "555-123-4567", "S-2020", "10:30", "12"]
+)
+def test_other_text_is_no_date(text):
+    assert jb.Windows({"note": [text] * 3, "x": [3, 2, 1]}, 3)[0]["x"].tolist() == [3, 2, 1]
+
+
+def test_dates_that_can_be_read_go_before_those_that_cannot():
+    data = {"quarter": ["2024Q1"] * 30, "date": DAYS[::-1], "sales": SALES[::-1]}
+    assert found(jb.Windows(data, 7), "sales") == slow_windows([SALES], 7)

@@ -106,15 +106,17 @@ def _scanned(
 
 
 def _guess_label(found: Found, reader: Any, nulls: dict[str, Rows]) -> str | None:
+    from jaxbatch.sources.tables.labels import are_amounts
+
     # Another column's numbers would take the name `label`, so one of that name is the only choice.
     for name in ["label"] if "label" in reader.columns else named_like_labels(reader.columns):
         leaf = reader.columns[name].leaf
         is_whole = leaf.kind == "numbers" and leaf.dtype.kind in "biu"
         if leaf.depth or len(nulls[name]) or not (is_whole or leaf.kind == "text"):
             continue
-        values = set(reader.runs(name).values.tolist())
+        values = set((runs := reader.runs(name)).values.tolist())
         if name == "label" or len(values) <= min(reader.size / 2, _MOST_GUESSED_CLASSES):
-            if "" in values:
+            if "" in values or are_amounts(runs):
                 continue
             found.notes.append(f"The classes seem to be in {name!r}. If not, pass --no-labels.")
             return name

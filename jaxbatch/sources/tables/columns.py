@@ -42,6 +42,12 @@ class Column:
         """The name of the field."""
         return self.leaf.name
 
+    def null_count(self, parts: Sequence[Part]) -> int:
+        """Returns how many nulls that nothing fills are known to be there, without any reading."""
+        if self.filled or self.leaf.depth:
+            return 0
+        return sum(part.null_count(own) or 0 for part, own in zip(parts, self.leaves, strict=True))
+
     @functools.cached_property
     def key(self) -> str:
         """All that its decoded values depend on, besides the file."""
@@ -60,9 +66,12 @@ def choose_columns(
     dtypes: Mapping[str, Any],
     label: str | None,
 ) -> dict[str, Column]:
-    """Returns the columns that `fields` names, or all that have a type which can be read."""
+    """Returns the columns that `fields` names, or all that have values which can be read."""
     found = [_by_name(part, fields) for part in parts]
     every = {name: leaf for leaves in found for name, leaf in leaves.items()}
+    # A part with only nulls or empty lists in a column does not know that it holds structs.
+    outer = {"/".join(leaf.path[:at]) for leaf in every.values() for at in range(len(leaf.path))}
+    every = {n: leaf for n, leaf in every.items() if leaf.kind != "nulls" or n not in outer}
     known = dict.fromkeys([*getattr(parts[0], "columns", ()), *every])
     known = {n: None for n in known if n in every or not any(is_within(e, n) for e in every)}
     known.pop("", None)
@@ -73,8 +82,6 @@ def choose_columns(
         names = [name for name in names if name and not _ROW_NUMBERS.fullmatch(name)]
     else:
         names = [name for field in fields for name in _members(field, known, parts[0].name)]
-    if not names:
-        raise DataError(f"{parts[0].name} has no columns that can be read.")
     for argument, given in (("missing", missing), ("dtypes", dtypes)):
         for name in given:
             arguments.choice(f"field in {argument}", name, names)
@@ -86,6 +93,11 @@ def choose_columns(
         columns[name] = Column(
             leaf, leaves, name in missing or leaf.optional, value, name in dtypes
         )
+    if fields is None:
+        rows, asked = sum(int(part.groups.sum()) for part in parts), {label, *dtypes}
+        columns = {n: c for n, c in columns.items() if n in asked or c.null_count(parts) < rows}
+    if not columns:
+        raise DataError(f"{parts[0].name} has no columns that can be read.")
     return columns
 
 
@@ -95,7 +107,8 @@ def _by_name(part: Part, fields: Sequence[str] | None) -> dict[str, Leaf]:
         if count > 1 and (fields is None or any(is_within(name, field) for field in fields)):
             raise DataError(
                 f"{part.name} has {count} columns named {name!r}. Rename one, or choose the other "
-                "columns with fields."
+                "columns with fields. For a CSV file with two header lines, pass names and "
+                "skip_lines."
             )
     return {leaf.name: leaf for leaf in leaves}
 
@@ -113,21 +126,25 @@ def _members(field: str, known: Iterable[str], where: str) -> list[str]:
 
 def _in_each(name: str, parts: Sequence[Part], found: list[dict[str, Leaf]]) -> tuple[Leaf, ...]:
     owner = next(part for part, leaves in zip(parts, found, strict=True) if name in leaves)
+    path, each = found[parts.index(owner)][name].path, []
+    outer = ["/".join(path[:at]) for at in range(1, len(path))]
     for part, leaves in zip(parts, found, strict=True):
-        if name not in leaves:
+        empty = (leaves[n] for n in outer if n in leaves and leaves[n].kind == "nulls")
+        if (leaf := leaves.get(name) or next(empty, None)) is None:
             raise DataError(
                 f"{part.name} has no column {name!r}, but {owner.name} has. It has "
                 f"{arguments.listed(leaves)}. Choose the columns that all files have with fields, "
                 "or leave a file out."
             )
-    return tuple(leaves[name] for leaves in found)
+        each.append(leaf)
+    return tuple(each)
 
 
 def _unified(parts: Sequence[Part], leaves: Sequence[Leaf]) -> Leaf:
     """A part in which the column has only nulls has no say."""
     typed = [pair for pair in zip(parts, leaves, strict=True) if pair[1].kind != "nulls"]
     if not typed:
-        return max(leaves, key=lambda leaf: leaf.depth)
+        return max(leaves, key=lambda leaf: (len(leaf.path), leaf.depth))
 
     def form(leaf: Leaf) -> tuple[Any, ...]:
         return leaf.kind, leaf.depth, leaf.tensor, leaf.kind == "times" and str(leaf.dtype)[0]

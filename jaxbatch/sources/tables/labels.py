@@ -12,11 +12,18 @@ from jaxbatch import arguments
 from jaxbatch.errors import DataError
 from jaxbatch.formats.csv_header import CsvOptions
 from jaxbatch.formats.table_parts import Part
+from jaxbatch.sources.runs import Runs
 from jaxbatch.sources.tables.columns import Column, choose_columns
 from jaxbatch.sources.tables.opening import open_parts, other_split_files
 from jaxbatch.sources.tables.reading import Reader
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.urls import is_url
+
+_NO_CLASSES = (
+    "label must name a column of classes, but {!r} holds {}. For regression, leave label out: the "
+    "column is a field already."
+)
+_FEWEST_AMOUNTS = 5
 
 
 class Labels(NamedTuple):
@@ -52,10 +59,7 @@ def number_labels(reader: Reader, name: str, classes: Sequence[Any] | None) -> L
     except DataError:
         raise
     except ValueError as error:
-        raise ValueError(
-            f"label must name a column of classes, but {name!r} holds fractions or NaN. For "
-            "regression, leave label out: the column is a field already."
-        ) from error
+        raise ValueError(_NO_CLASSES.format(name, "fractions or NaN")) from error
     values = runs.values.astype(bool) if leaf.dtype == np.dtype(bool) else runs.values
     distinct, codes = _distinct(values)
     names = stored_classes(reader.layout.parts, reader.columns[name])
@@ -68,6 +72,11 @@ def number_labels(reader: Reader, name: str, classes: Sequence[Any] | None) -> L
     if names is not None and (classes is None or are_names):
         distinct = [names[value] if 0 <= value < len(names) else value for value in distinct]
     is_guess = not (classes or names)
+    if is_guess and are_amounts(runs):
+        raise ValueError(
+            _NO_CLASSES.format(name, f"{len(distinct):,} different numbers, most of them only once")
+            + " If they are classes, list them all in classes."
+        )
     classes = tuple(classes or names or _sorted(distinct))
     numbers = {one: number for number, one in enumerate(classes)}
     if names is not None or reader.columns[name].missing == -1:
@@ -89,6 +98,17 @@ def number_labels(reader: Reader, name: str, classes: Sequence[Any] | None) -> L
         )
     lookup = np.array([numbers[value] for value in distinct], np.int32)
     return Labels(classes, np.repeat(lookup[codes], runs.counts))
+
+
+def are_amounts(runs: Runs) -> bool:
+    """Whether most of a column's numbers come only once, as prices do, and are not 0, 1, 2..."""
+    if runs.values.dtype == object and isinstance(runs.values[0], str):
+        return False
+    distinct, codes = _distinct(runs.values)
+    if len(distinct) < _FEWEST_AMOUNTS:
+        return False
+    count_up = min(distinct) in (-1, 0, 1) and max(distinct) - min(distinct) < len(distinct)
+    return not count_up and 2 * np.sum(np.bincount(codes, runs.counts) == 1) > len(distinct)
 
 
 def check_other_splits(reader: Reader, name: str, classes: Sequence[Any], csv: CsvOptions) -> None:

@@ -15,6 +15,7 @@ from jaxbatch.formats.data_frames import FramePart, is_frame
 from jaxbatch.formats.file_order import by_number
 from jaxbatch.formats.parquet import ParquetPart
 from jaxbatch.formats.table_parts import Part
+from jaxbatch.formats.versioned_tables import check_not_versioned
 from jaxbatch.sources.split_folders import are_splits, other_splits, split_words
 from jaxbatch.sources.tables.columns import is_within
 from jaxbatch.sources.tables.partitions import partitions
@@ -101,11 +102,7 @@ def _files_of(path: str, options: StorageOptions) -> list[StoredFile]:
         if lost := [name for name in names if name not in by_name]:
             raise DataError(f"{shown(path)!r} lacks {arguments.listed(lost)}. Save it again.")
         return [by_name[name] for name in names]
-    if any(name.startswith("_delta_log/") or name.endswith(".metadata.json") for name in by_name):
-        raise DataError(
-            f"{shown(path)!r} is a Delta Lake or Iceberg table, whose folder also holds deleted "
-            "rows. Load it with its own library, and give Table the Arrow table."
-        )
+    check_not_versioned(shown(path), files)
     # Spark and its kin begin the names of what is not data with "_".
     tables = {n: f for n, f in by_name.items() if not re.search(r"(^|/)_|\.json$", n)}
     if not tables:

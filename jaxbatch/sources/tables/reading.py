@@ -1,5 +1,6 @@
 """Reads a table's columns by row number, and refuses nulls."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from jaxbatch.sources.tables.objects import ObjectReader, nulls_in
 from jaxbatch.storage.cache import Cache, CacheDir
 
 _SCAN_ROWS = 2**16
+_MOST_NAMED = 100  # columns in one message
 _MOST_FAULTS = 1000  # of a column. Any others are still found when they are read
 
 
@@ -112,11 +114,30 @@ class Reader:
         return values
 
     def _null_message(self, name: str, row: int) -> str:
-        leaf = self.columns[name].leaf
-        example = {"numbers": "0", "times": '"NaT"', "bytes": 'b""'}.get(leaf.kind, '""')
-        example = "[]" if leaf.depth and leaf.kind != "numbers" else example
+        """Names the other columns with nulls too, so that one correction is enough."""
+        examples = {name: self._example(name)} | self._fillings
+        others = f" There are nulls in {len(examples):,} columns." * (len(examples) > 1)
+        shown = [*examples.values()][:_MOST_NAMED] + ["..."] * (len(examples) > _MOST_NAMED)
         return (
-            f"Column {name!r} has no value in {self.row_name(row)}. Fill its nulls, as in "
-            f"missing={{{name!r}: {example}}}, leave it out of fields, or pass "
+            f"Column {name!r} has no value in {self.row_name(row)}.{others} Fill the nulls, as in "
+            f"missing={{{', '.join(shown)}}}, choose other columns with fields, or pass "
             'on_error="mask" to the loader to skip such rows.'
         )
+
+    @functools.cached_property
+    def _fillings(self) -> dict[str, str]:
+        """An item of `missing` for each column that is known to need one."""
+        return {
+            name: self._example(name)
+            for name, reader in self._readers.items()
+            if (
+                reader.index.nulls.size
+                if isinstance(reader, NumberReader)
+                else self.columns[name].null_count(self.layout.parts)
+            )
+        }
+
+    def _example(self, name: str) -> str:
+        leaf = self.columns[name].leaf
+        value = {"numbers": "0", "times": '"NaT"', "bytes": 'b""'}.get(leaf.kind, '""')
+        return f"{name!r}: {'[]' if leaf.depth and leaf.kind != 'numbers' else value}"
