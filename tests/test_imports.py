@@ -20,7 +20,7 @@ FORMAT_LIBRARIES = {
     "soundfile",
     "soxr",
 }
-FORMAT_LIBRARIES |= {"miniaudio"}
+FORMAT_LIBRARIES |= {"miniaudio", "cftime", "dateutil"}
 # The way that a batch goes. Each folder may import those before it.
 WAY = ["storage", "formats", "sources", "plan", "read", "ops", "device", "loader"]
 

@@ -41,6 +41,7 @@ def add_parser(commands: Any) -> None:
     add("--decimal", metavar="CHAR", help="the decimal mark")
     add("--skip-lines", type=int, metavar="N", help="the lines above the header")
     add("--names", nargs="+", metavar="NAME", help="the columns of a file without a header")
+    add("--quoted", action=argparse.BooleanOptionalAction, help="whether quotes enclose cells")
     add = parser.add_argument_group("flat token files").add_argument
     add("--dtype", metavar="TYPE", help="that of a file without a header, such as uint16")
 

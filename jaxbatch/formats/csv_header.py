@@ -196,15 +196,16 @@ def _header_place(path: str, separator: str, rows: Sequence[_Row]) -> int | None
     for place in [table[0]] if is_data else [full, table[0]]:
         if not place or _names_values(rows[place:]):
             return place
-    if any(len(row.cells) != width for row in rows[place:]):
-        return None
+    is_even = all(len(row.cells) == width for row in rows[place:])
     if _are_comments(rows[:place]):
         return place
+    if not is_even and separator in ";|":  # which a file of one column may hold unquoted
+        return None
     if 2 * place >= len(rows) + 2 * _is_set_off(rows, place):
         return None
     if separator == "," and width == 2 and _NUMBER.fullmatch(",".join(rows[place].cells)):
         return None  # one column, with decimal commas
-    if _is_set_off(rows, place):
+    if is_even and _is_set_off(rows, place):
         return place
     if separator == "|" and len(rows[0].cells) == 1:  # one column of tags, as in "Comedy|Drama"
         return None
@@ -252,7 +253,8 @@ def _check_is_one_line(path: str, rows: Sequence[_Row], texts: Sequence[str]) ->
     columns = [at for at in _value_columns(rows[len(head) - 1 :]) if rows[0].cells[at] not in texts]
     if not columns or head[1].cells == head[0].cells or len(head) > _MOST_HEADER_LINES:
         return
-    if all(_is_word(head[1].cells[at]) for at in columns if rows[0].cells[at]):
+    cells = [head[1].cells[at] for at in columns if rows[0].cells[at]]
+    if cells and all(_is_word(cell) and not cell[0].isdigit() for cell in cells):
         levels = zip(*(row.cells for row in head), strict=True)
         names = ["/".join(filter(None, parts)) for parts in levels]
         raise DataError(

@@ -11,6 +11,7 @@ from jaxbatch.formats.decoding import as_text, columns_of, is_wanted, with_plain
 from jaxbatch.formats.hdf5_dataset import Hdf5Array
 from jaxbatch.formats.hdf5_links import member_of
 from jaxbatch.formats.stored import StoredArray, unchanged
+from jaxbatch.formats.time_units import time_units_of
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.stored_file import StoredFile
 
@@ -86,6 +87,8 @@ def _open_member(
         return {}
     from_matlab = matlab.is_variable(dataset)
     array = StoredArray.of(Hdf5Array(file, name, dataset, transposed=from_matlab))
+    if array.dtype.kind in "iuf":
+        array = dataclasses.replace(array, time_units=time_units_of(dataset.attrs))
     step = matlab.decoder(dataset) if from_matlab else netcdf.unpacking(dataset)
     if step is None:
         return fields_of(field, array)

@@ -101,6 +101,17 @@ class ParquetPart(BinaryPart):
             values += [found.min, found.max] if leaf.dtype and leaf.dtype.kind in "iu" else [0]
         return min(values, default=0), max(values, default=0)
 
+    def null_count(self, leaf: Leaf) -> int | None:
+        if leaf.name in self.constants or leaf.kind == "nulls":
+            return super().null_count(leaf)
+        footer, count = self._footer(), 0
+        for group in np.flatnonzero(self.groups).tolist():
+            found = footer.row_group(group).column(leaf.number).statistics
+            if found is None or not found.has_null_count:
+                return None
+            count += found.null_count
+        return count
+
     def _footer(self) -> Any:
         def parse() -> _Footer:
             footer = pq.read_metadata(ExactReader(self.file, self._cache))

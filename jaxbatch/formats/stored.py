@@ -10,6 +10,7 @@ from typing import TypeVar
 import numpy as np
 from jaxtyping import Int64, Shaped
 
+from jaxbatch.formats.time_units import TimeUnits
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.parallel import at_once
 from jaxbatch.storage.stored_file import Read, StoredFile, read_all
@@ -104,6 +105,7 @@ class StoredArray:
     Attributes:
         item_dtype: The type of each row's values, if its rows are arrays of different lengths.
         pickled: Whether its values are pickled, and so cannot be read.
+        time_units: What its numbers count, if they stand for dates.
     """
 
     raw: RawArray
@@ -112,6 +114,7 @@ class StoredArray:
     steps: tuple[Decoder, ...] = ()
     item_dtype: np.dtype | None = None
     pickled: bool = False
+    time_units: TimeUnits | None = None
 
     @classmethod
     def of(cls, raw: RawArray) -> "StoredArray":

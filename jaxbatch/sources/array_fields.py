@@ -1,6 +1,7 @@
 """Finds the fields of `Arrays` in a dict or in files, and chooses among them."""
 
 import collections
+import dataclasses
 import functools
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -46,7 +47,9 @@ def dict_columns(data: Mapping[Any, Any], names: Names) -> dict[str, Column]:
     return {name: Column(name, [array]) for name, array in chosen.items()}
 
 
-def file_columns(files: Sequence[StoredFile], names: Names, cache: Cache) -> dict[str, Column]:
+def file_columns(
+    files: Sequence[StoredFile], names: Names, cache: Cache, dates: bool
+) -> dict[str, Column]:
     """Returns the fields of some files, each with the rows of one file after those of another."""
     open_one = functools.partial(open_arrays, wanted=names and names.values(), cache=cache)
     opened = for_each(open_one, files, remote=any(file.is_remote for file in files))
@@ -65,7 +68,27 @@ def file_columns(files: Sequence[StoredFile], names: Names, cache: Cache) -> dic
             raise DataError(f"In {arguments.listed(paths, 3)}: {error}") from None
     if not any(array.shape[0] for arrays in chosen for array in arrays.values()):
         raise DataError(f"There are no rows in {arguments.listed(file.path for file in files)}.")
-    return {name: Column(name, [arrays[name] for arrays in chosen]) for name in chosen[0]}
+    parts = {name: [arrays[name] for arrays in chosen] for name in chosen[0]}
+    return {name: Column(name, _with_dates(name, own, dates)) for name, own in parts.items()}
+
+
+def _with_dates(name: str, parts: list[StoredArray], always: bool) -> list[StoredArray]:
+    """Turns times into dates if they count from different ones, so that files can be compared."""
+    units = {part.time_units for part in parts} - {None}
+    if len(units) < (1 if always else 2):
+        return parts
+    dated = []
+    for part in parts:
+        try:
+            if part.time_units is None:
+                raise ValueError("it has no units")
+            dated.append(dataclasses.replace(part.then(part.time_units), time_units=None))
+        except ValueError as error:
+            raise DataError(
+                f"{name!r} in {part.raw.path!r} cannot be read as dates ({error}). Save it in days "
+                "or hours since a date, or leave it out with fields=[...]."
+            ) from error
+    return dated
 
 
 def _name(key: Any) -> str:

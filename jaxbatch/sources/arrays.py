@@ -47,6 +47,8 @@ class Arrays(BaseSource):
             field of an `.npy` file is named after it: `images` for `images.npy`, and for
             `images_0.npy` with `images_1.npy`.
         fields: The names to keep, by default all. A dict such as `{"x": "x_train"}` renames too.
+        dates: Whether netCDF's times, such as hours since a date, become dates on the host. They
+            always do if the files differ in those units.
         cache_bytes: Arrays in files are loaded, smallest first, while they fit in this many bytes.
             The rest are read as needed, and what is left of it keeps their latest blocks.
         cache_dir: The folder that keeps inflated and remote blocks, or `False` for none.
@@ -61,6 +63,7 @@ class Arrays(BaseSource):
         data: Paths | Mapping[Any, Any],
         *,
         fields: Sequence[str] | Mapping[str, str] | None = None,
+        dates: bool = False,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
         cache_dir: CacheDir = None,
         storage_options: StorageOptions = None,
@@ -79,7 +82,7 @@ class Arrays(BaseSource):
             _, files, self._mark = by_number(data, files_of)
             # An `.npy` file is a field of its own, so `x_train` is never joined to `x_test`.
             check_one_split(data, [f for f in files if not f.path.lower().endswith(".npy")])
-            self._columns = file_columns(files, names, self._cache)
+            self._columns = file_columns(files, names, self._cache, dates)
         else:
             raise TypeError(f"Arrays takes paths or a dict, but it got a {type(data).__name__}.")
         row_count(self)
@@ -113,6 +116,7 @@ class Arrays(BaseSource):
         remote, inflates = any(raw.is_remote for raw in raws), any(raw.block_rows for raw in raws)
         return dataclasses.replace(
             super().describe(),
+            time_units={n: u for n, c in self._columns.items() if (u := c.parts[0].time_units)},
             block_rows=largest.block_rows(),
             bottleneck=bottleneck_of(remote=remote, inflates=inflates),
         )

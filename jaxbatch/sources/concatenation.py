@@ -11,6 +11,7 @@ from jaxbatch import arguments
 from jaxbatch.casting import is_inexact
 from jaxbatch.errors import SourceError
 from jaxbatch.formats.prepared_folder import check_one_tokenizer
+from jaxbatch.formats.time_units import differing_units
 from jaxbatch.offsets import Offsets
 from jaxbatch.sources.access import row_count
 from jaxbatch.sources.base import BaseSource, DerivedSource
@@ -62,6 +63,11 @@ class Concatenation(DerivedSource):
         self._tokenizers = {k: v for part in parts for k, v in part.description.tokenizers.items()}
         check_one_tokenizer(self._tokenizers)
         probes = [probe(part) for part in parts]
+        if unlike := differing_units(
+            {n: units for n, units in part.description.time_units.items() if n in rows.dtypes}
+            for part, rows in zip(parts, probes, strict=True)
+        ):
+            raise ValueError(unlike)
         self._axes = _time_axes(parts, probes)
         self._dtypes = _shared_types(parts, probes, self._axes)
         self._shapes = [rows.shapes for rows in probes]

@@ -53,6 +53,7 @@ class Description:
             the real values.
         dtypes: Types that fields need, though a few rows might not show it.
         tokenizers: For ids that `prepare` wrote, the `TokenizerHashes` of each `config.json`.
+        time_units: The `TimeUnits` of each field of numbers that stand for dates.
         classes: The name of each number in the field `label`.
         names: A name for each row.
         faults: The reason for each row that is known to be bad.
@@ -81,6 +82,7 @@ class Description:
     counted_by: Mapping[str, str] = dataclasses.field(default_factory=dict)
     dtypes: Mapping[str, np.dtype] = dataclasses.field(default_factory=dict)
     tokenizers: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    time_units: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     classes: Any = None
     names: Sequence[str] | None = None
     faults: Mapping[int, str] = dataclasses.field(default_factory=dict)

@@ -121,6 +121,7 @@ class Mapped(DerivedSource):
             },
             counted_by={n: by for n, by in inner.counted_by.items() if n not in self._reshaped},
             dtypes={name: t for name, t in inner.dtypes.items() if name not in self._changed},
+            time_units={n: u for n, u in inner.time_units.items() if n not in self._changed},
             classes=None if "label" in self._changed else inner.classes,
             bottleneck="latency" if inner.bottleneck == "latency" else "cpu",
             serial=False,

@@ -11,6 +11,7 @@ from jaxbatch import arguments
 from jaxbatch.casting import is_numeric
 from jaxbatch.errors import DataError
 from jaxbatch.formats.file_order import by_number
+from jaxbatch.formats.time_units import differing_units
 from jaxbatch.formats.versioned_tables import check_not_versioned
 from jaxbatch.sources.access import as_array, spread
 from jaxbatch.sources.arrays import Arrays
@@ -76,10 +77,16 @@ def open_timelines(
             "cache_bytes", options.get("cache_bytes", DEFAULT_CACHE_BYTES), 0
         )
         shared = options | {"cache_bytes": budget // len(paths)}
-    return [
+    lines = [
         Timeline(name, _open_file(item, shared) if isinstance(item, str) else _open(item, options))
         for name, item in named
-    ], marks
+    ]
+    sources = (line.data for line in lines if not isinstance(line.data, dict))
+    if unlike := differing_units(one.description.time_units for one in sources):
+        if len(paths) < len(named):
+            raise ValueError(unlike)
+        lines = [Timeline(name, _open_file(item, shared | {"dates": True})) for name, item in named]
+    return lines, marks
 
 
 def _is_several(given: Any) -> bool:

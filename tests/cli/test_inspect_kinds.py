@@ -252,3 +252,14 @@ def test_pictures_can_be_read_as_bytes_without_their_extra(monkeypatch):
     assert (status, ".[images]" in err, "--kind files" in err) == (2, True, True)
     assert report_of("pets", "--kind", "files")["files"] == 4
     assert pasted("pets", "--label", "extension").source.classes == ("jpg", "png", "txt")
+
+
+def test_a_csv_file_whose_quotes_are_plain_text():
+    Path("a.csv").write_text('x,text\n1,"open\n2,shut\n')
+    assert "quoted=False" in faults_of("a.csv")["a.csv"]
+    assert valid_rows(pasted("a.csv", "--no-quoted")) == 2
+
+
+def test_a_label_column_of_amounts_is_not_taken_for_classes():
+    Path("a.csv").write_text("label\n" + "".join(f"{n * n}\n" for n in range(9)))
+    assert sorted(pasted("a.csv")[0]["label"].tolist())[-1] == 64

@@ -144,6 +144,7 @@ def test_what_is_ambiguous_is_refused_with_a_remedy(read, content, message, reme
         ("day,n\n2024-01-01,1\n2024-01-02,1\nsoon,1\n", "holds dates, but 'soon' in row 2"),
         ("Title\na,b\n1,2,3\n4,5\n6,7\n8,9\n", "Line 3 of .* has 3 cells"),
         ("a,b\n1,2,3\n4,5,6\n", "Line 2 of .* has 3 cells|title or the header"),
+        ("Staff\nv,city\nAnn,Oslo\nBob,Rome\nEnd\n", "title or the header"),
         ("a,b\n", "no rows"),
         ("a\n", "no rows"),
         ("", "no rows"),

@@ -10,6 +10,7 @@ import threading
 import wave
 from pathlib import Path
 
+import h5py
 import numpy as np
 
 import jaxbatch as jb
@@ -49,6 +50,13 @@ def audio():
             soundfile.write(f"clips/hum/{name}", np.full(8000, 0.5), 8000)
     batch = jb.Loader(jb.Audio("clips", 16_000), 3)[0]
     assert np.abs(batch["audio"][:, 8000] - 0.5).max() < 0.05
+
+
+def netcdf():
+    with h5py.File("times.nc", "w") as file:
+        file["time"] = [0, 36]
+        file["time"].attrs["units"] = "hours since 2020-01-01"
+    assert jb.Arrays("times.nc", dates=True)[1]["time"] == np.datetime64("2020-01-02T12")
 
 
 def tables():
@@ -107,7 +115,7 @@ def orbax():
     assert last.step == 3
 
 
-USES = {use.__name__: use for use in (images, audio, tables, remote, plot, tokenizers, orbax)}
+USES = {use.__name__: use for use in (images, audio, netcdf, tables, remote, plot, tokenizers, orbax)}
 
 
 def error_of(use):

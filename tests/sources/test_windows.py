@@ -3,6 +3,7 @@ import pickle
 import tracemalloc
 
 import h5py
+import netCDF4
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -324,3 +325,50 @@ def test_other_text_is_no_date(text):
 def test_dates_that_can_be_read_go_before_those_that_cannot():
     data = {"quarter": ["2024Q1"] * 30, "date": DAYS[::-1], "sales": SALES[::-1]}
     assert found(jb.Windows(data, 7), "sales") == slow_windows([SALES], 7)
+
+
+def write_netcdf(path, origin, hours, calendar="standard", kind="i8", unit="hours"):
+    with netCDF4.Dataset(path, "w") as file:
+        file.createDimension("time", len(hours))
+        time = file.createVariable("time", kind, ("time",))
+        time.units, time.calendar, time[:] = f"{unit} since {origin}", calendar, hours
+        file.createVariable("x", "f4", ("time",))[:] = np.arange(len(hours))
+        return netCDF4.num2date(time[:], time.units, calendar).tolist() if unit == "hours" else None
+
+
+@pytest.mark.parametrize("cache_bytes", [0, 2**20])
+@pytest.mark.parametrize("calendar", ["standard", "noleap", "360_day"])
+def test_netcdf_files_that_count_from_different_dates(tmp_path, calendar, cache_bytes):
+    dates = write_netcdf(tmp_path / "a.nc", "2020-02-28", [0, 24, 48], calendar)
+    dates += write_netcdf(tmp_path / "b.nc", "2020-03-05 06:00 +01:00", [0, 1.5, 3], calendar, "f8")
+    dates += write_netcdf(tmp_path / "c.nc", "1-1-1 00:00:0.0", [17_800_000], calendar, "i4")
+    paths = sorted(tmp_path.iterdir())
+    for source in (
+        jb.Arrays(paths, cache_bytes=cache_bytes),
+        jb.concat([jb.Arrays(path, dates=True) for path in paths]),
+    ):
+        window = jb.Windows(source, 7, time="time")[0]
+        assert [*map(str, window["time"].tolist())] == [*map(str, dates)]
+        assert window["x"].tolist() == [0, 1, 2, 0, 1, 2, 0]
+    assert jb.Windows(jb.Arrays(paths[::-1]), 7, time="time")[0]["x"].tolist()[:3] == [0, 1, 2]
+    by_file = read_all(jb.Windows(tmp_path, 3))["time"].ravel().tolist()
+    assert [*map(str, by_file)] == [*map(str, dates[:6])]
+    for join in jb.concat, lambda sources: jb.Windows(sources, 3):
+        with pytest.raises(ValueError, match=r"since 2020-02-28.*dates=True"):
+            join([jb.Arrays(path) for path in paths])
+
+
+def test_netcdf_times_stay_numbers_if_the_files_agree(tmp_path):
+    for name, hours in ("a.nc", [0, 1]), ("b.nc", [2, 3]):
+        write_netcdf(tmp_path / name, "2020-01-01", hours)
+    assert jb.Loader(jb.Windows(jb.Arrays(tmp_path), 4), 1)[0]["time"].tolist() == [[0, 1, 2, 3]]
+
+
+def test_netcdf_times_that_are_missing_or_no_dates(tmp_path):
+    write_netcdf(tmp_path / "a.nc", "2020-01-01", np.ma.masked_equal([1, 2], 2))
+    times = jb.Arrays(tmp_path, dates=True).read([0, 1])["time"]
+    assert times.astype(str).tolist() == ["2020-01-01T01:00:00.000000", "NaT"]
+    write_netcdf(tmp_path / "b.nc", "2021-01-01", [0, 1], unit="months")
+    with pytest.raises(jb.DataError, match=r"'time' in .*b\.nc' cannot be read as dates"):
+        jb.Arrays(tmp_path)
+    assert len(jb.Arrays(tmp_path, fields=["x"])) == 4

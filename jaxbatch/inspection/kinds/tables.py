@@ -32,10 +32,11 @@ def open_table(
     skip_lines: int | None = None,
     names: list[str] | None = None,
     encoding: str | None = None,
+    quoted: bool | None = None,
 ) -> None:
     """`label` is `""` for `--no-labels`."""
     csv: dict[str, Any] = {"separator": separator, "decimal": decimal, "skip_lines": skip_lines}
-    csv |= {"names": names, "encoding": encoding}
+    csv |= {"names": names, "encoding": encoding, "quoted": quoted}
     wanted = list(dict.fromkeys([*fields, label])) if fields and label else fields
     data: str | list[str] = path
     try:

@@ -4,8 +4,9 @@ import collections
 import dataclasses
 import difflib
 import functools
+import operator
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,11 +43,10 @@ class Column:
         """The name of the field."""
         return self.leaf.name
 
-    def null_count(self, parts: Sequence[Part]) -> int:
-        """Returns how many nulls that nothing fills are known to be there, without any reading."""
-        if self.filled or self.leaf.depth:
-            return 0
-        return sum(part.null_count(own) or 0 for part, own in zip(parts, self.leaves, strict=True))
+    def null_counts(self, parts: Sequence[Part]) -> Iterator[int]:
+        """Yields each part's nulls that nothing fills, as far as they are known without reading."""
+        for part, own in zip(parts, self.leaves, strict=True):
+            yield 0 if self.filled or self.leaf.depth else part.null_count(own) or 0
 
     @functools.cached_property
     def key(self) -> str:
@@ -94,8 +94,10 @@ def choose_columns(
             leaf, leaves, name in missing or leaf.optional, value, name in dtypes
         )
     if fields is None:
-        rows, asked = sum(int(part.groups.sum()) for part in parts), {label, *dtypes}
-        columns = {n: c for n, c in columns.items() if n in asked or c.null_count(parts) < rows}
+        sizes = [int(part.groups.sum()) for part in parts]
+        for name in columns.keys() - {label, *dtypes}:
+            if all(map(operator.eq, columns[name].null_counts(parts), sizes)):
+                del columns[name]
     if not columns:
         raise DataError(f"{parts[0].name} has no columns that can be read.")
     return columns

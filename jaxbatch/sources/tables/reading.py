@@ -133,7 +133,7 @@ class Reader:
             if (
                 reader.index.nulls.size
                 if isinstance(reader, NumberReader)
-                else self.columns[name].null_count(self.layout.parts)
+                else any(self.columns[name].null_counts(self.layout.parts))
             )
         }
 
