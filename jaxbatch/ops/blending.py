@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int32, Key, Shaped
 
 from jaxbatch import arguments
-from jaxbatch.ops.inputs import as_exact, as_numbers
+from jaxbatch.ops.inputs import as_exact
 
 _OWN_STREAM = 0x6D6978  # any number that users are unlikely to fold in
 
@@ -21,12 +21,13 @@ def mixup(
     *,
     classes: int | None = None,
     alpha: float = 0.2,
-) -> tuple[Float[Array, "batch ..."], Float[Array, "batch classes"]]:
+) -> tuple[Shaped[Array, "batch ..."], Float[Array, "batch classes"]]:
     """Replaces each valid row by a weighted mean of itself and another valid row.
 
     Args:
         key: One key, or `batch.rngs`.
-        x: The examples. Floats keep their type, and integers give `float32` in the same units.
+        x: The examples. Numbers keep their type, so integers are rounded: convert them first to
+            keep the fractions. Booleans give `float32`.
         labels: A class number for each row, or a row of floats such as probabilities.
         valid: `batch.valid`. Other rows are left as they are, and never reach a valid one.
         classes: How many classes there are, if `labels` holds class numbers.
@@ -40,7 +41,7 @@ def mixup(
     >>> bool(jnp.allclose(x[:2], labels[:2, 1]))
     True
     """
-    x = as_numbers(x)
+    x = as_exact("x", x)
     return _mixup(key, x, *_checked(x, labels, valid, classes, alpha), float(alpha))
 
 
@@ -81,7 +82,8 @@ def cutmix(
 @functools.partial(jax.jit, static_argnums=4)
 def _mixup(key: Array, x: Array, labels: Array, valid: Array, alpha: float) -> tuple[Array, Array]:
     partners, shares, _ = _draw(key, valid, alpha)
-    return _blend(x, partners, shares), _blend(labels, partners, shares)
+    blend = _blend_integers if jnp.issubdtype(x.dtype, jnp.integer) else _blend
+    return blend(x, partners, shares), _blend(labels, partners, shares)
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
@@ -138,6 +140,14 @@ def _blend(x: Array, partners: Array, shares: Array) -> Array:
     dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else np.dtype(np.float32)
     shares = shares.reshape(-1, *[1] * (x.ndim - 1))
     return jnp.where(shares == 0, x, (1 - shares) * x + shares * x[partners]).astype(dtype)
+
+
+def _blend_integers(x: Array, partners: Array, shares: Array) -> Array:
+    """Rounds each value's step towards its partner's, since `float32` cannot hold every integer."""
+    others, shares = x[partners], shares.reshape(-1, *[1] * (x.ndim - 1))
+    gaps = (jnp.maximum(x, others) - jnp.minimum(x, others)).astype(f"uint{8 * x.itemsize}")
+    steps = jnp.minimum(jnp.round(shares * gaps).astype(gaps.dtype), gaps).astype(x.dtype)
+    return jnp.where(x < others, x + steps, x - steps)
 
 
 def _checked(

@@ -61,8 +61,36 @@ def test_types_and_layouts():
     assert x.dtype == np.uint8
     np.testing.assert_array_equal(first[0].transpose(0, 2, 3, 1), x)
     np.testing.assert_array_equal(first[1], labels)
-    for given, expected in ((np.uint8, np.float32), (jnp.bfloat16, jnp.bfloat16)):
-        assert jb.mixup(KEY, pixels.astype(given), LABELS, valid, classes=ROWS)[0].dtype == expected
+    assert jb.mixup(KEY, pixels > 99, LABELS, valid, classes=ROWS)[0].dtype == np.float32
+
+
+@both
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.int64, np.float16, jnp.bfloat16])
+def test_the_examples_keep_their_type_and_labels_are_floats(blend, dtype):
+    images, labels = (IMAGES * 255).astype(dtype), np.eye(ROWS, dtype=np.uint8)
+    x, labels = getattr(jb, blend)(KEY, images, labels, np.ones(ROWS, bool))
+    assert (x.dtype, labels.dtype) == (jnp.asarray(images).dtype, np.float32)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int16, np.int32, np.uint32])
+def test_integers_are_rounded_to_the_nearest_and_never_wrap(dtype):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    given = np.random.default_rng(0).integers(low, high, (ROWS, 500), dtype)
+    given[:, 0], given[::2, 1], given[1::2, 1] = high - 1, low, high
+    x, labels = map(np.asarray, jb.mixup(KEY, given, LABELS, LABELS > 0, classes=ROWS, alpha=1))
+    error = 0.5 + (high - low) * 2e-7  # the weights are float32
+    np.testing.assert_allclose(x, labels.astype(float) @ given, rtol=0, atol=error)
+    assert (x[:, 0] == high - 1).all()
+    assert (x[0] == given[0]).all()
+
+
+@both
+def test_blended_bytes_still_need_a_scale(blend):
+    pixels, imagenet = (IMAGES * 255).astype(np.uint8), ([0.485, 0.456, 0.406], [0.229] * 3)
+    x, _ = getattr(jb, blend)(KEY, pixels, LABELS, np.ones(ROWS, bool), classes=ROWS)
+    with pytest.raises(ValueError, match="scale=255"):
+        jb.normalize(x, *imagenet)
+    assert 2 < np.abs(jb.normalize(x, *imagenet, scale=255)).max() < 2.7
 
 
 @both
