@@ -1,6 +1,7 @@
 """The one jitted call that moves a batch to the device, expands it and transforms it."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import operator
@@ -71,9 +72,16 @@ class Transfer:
         self._late_calls: dict[Hashable, Callable[..., Any]] = {}
         self.counted = tuple(c for c in source.counted_by.items() if set(c) <= schema.shapes.keys())
         self.paddings = paddings_of(source, schema, shapes, collator)
-        # JAX shares compiled code between equal functions, and with it the batches' static parts.
-        owner = object() if shapes.by_field else None
-        self.finish = _Finish(transform, owner)
+        self.finish = functools.partial(_finish, transform)
+        self._by_field = shapes.by_field
+
+    def resident_finish(self) -> Callable[[Batch], Any]:
+        """Returns `finish` for a new `Resident`, whose compiled code JAX finds by that function.
+
+        It is a new object if an earlier trace could hold what has changed since: the values that
+        a transform reads, or the remark on which fields differ in length.
+        """
+        return expand if self._is_plain and not self._by_field else copy.copy(self.finish)
 
     def start(self, host: HostBatch) -> Pending:
         """Does what can be done before a batch is due. An error waits until then."""
@@ -216,19 +224,5 @@ def _jit(function: Callable[..., Any], sharding: Any, plain: bool) -> Any:
     return jax.jit(function, in_shardings=sharding, **options)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Finish:
-    """Expands and then transforms. It goes by the transform's identity, since not all can hash."""
-
-    transform: Transform
-    owner: object = None
-
-    def __call__(self, batch: Batch) -> Any:
-        return expand(batch) if self.transform is None else self.transform(expand(batch))
-
-    def __eq__(self, other: object) -> bool:
-        same = isinstance(other, _Finish) and other.owner is self.owner
-        return same and getattr(other, "transform", None) is self.transform
-
-    def __hash__(self) -> int:
-        return id(self.transform)
+def _finish(transform: Transform, batch: Batch) -> Any:
+    return expand(batch) if transform is None else transform(expand(batch))

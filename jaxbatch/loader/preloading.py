@@ -56,7 +56,7 @@ def load_onto_device(pipeline: Pipeline, timeline: Timeline, report: Report) -> 
         transfer.counted,
         shapes.options.too_long == "crop",
         sharding,
-        transfer.finish,
+        transfer.resident_finish(),
     )
     firsts = [(own.cumsum() - own).astype(np.int32) for own in room]
     starts: Any = {n: own for names, own in zip(shapes.axes, firsts, strict=True) for n in names}

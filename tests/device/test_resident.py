@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
+from benchmarks.timing import compilations
 from tests.helpers import Counting, numbered, plain
 
 RNG = np.random.default_rng(0)
@@ -80,6 +81,39 @@ def test_the_program_does_not_grow_with_the_data():
         return scanned.lower(resident, jnp.arange(3)).as_text()
 
     assert len(program(100_000)) < 1.02 * len(program(1000))
+
+
+class Shift:
+    by = 0
+
+    def __call__(self, batch):
+        return batch["x"] - self.by
+
+
+def shifted(batch):
+    return batch["x"] - Shift.by
+
+
+@pytest.mark.parametrize("transform", [Shift(), shifted])
+def test_each_runs_its_transform_with_the_values_of_its_time(transform, monkeypatch):
+    def make():
+        return jb.Loader({"x": [5, 7]}, 2, order="sequential", transform=transform)
+
+    kept = make()
+    for by, loader in enumerate([kept, make(), kept]):
+        monkeypatch.setattr(Shift, "by", by)
+        resident = loader.resident()
+        assert resident[0].tolist() == [5 - by, 7 - by]
+        assert scanned(resident, jnp.arange(1)).tolist() == [[5 - by, 7 - by]]
+
+
+def test_without_a_transform_a_later_one_compiles_nothing():
+    steps = jnp.arange(2)
+    scanned(jb.Loader({"x": [1, 2]}, 2).resident(), steps)
+    resident = jb.Loader({"x": [3, 4]}, 2).resident()
+    with compilations() as later:
+        batches = scanned(resident, steps)
+    assert (later["count"], batches["x"].sum()) == (0, 14)
 
 
 def test_steps_that_are_no_steps():
