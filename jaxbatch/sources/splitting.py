@@ -13,6 +13,7 @@ from jaxbatch.permutation import MAX_SEED, Use, fold, make_key, permute
 from jaxbatch.sources.base import BaseSource
 from jaxbatch.sources.coercion import SourceLike, as_source
 from jaxbatch.sources.concatenation import OWN_GROUPS
+from jaxbatch.sources.repeats import join_repeats
 from jaxbatch.sources.runs import Ranges, Runs, check_plannable
 from jaxbatch.sources.scanning import groups_of, runs_of
 from jaxbatch.sources.subsets import Subset
@@ -34,6 +35,7 @@ def split(
 
     The blocks of a file stay together, and so do the windows of a series. The windows of a lone
     series are split by time, and those that would overlap the validation part are left out.
+    The copies of a row that `subset` or `concat` repeats stay together too, and count as one.
     Neither part is ever empty.
 
     Args:
@@ -115,7 +117,9 @@ class _Units:
             raise ValueError("A mixture cannot be split. Split each source, and mix the parts.")
         self._by = by or self._source.description.split_by
         self._extents = self._source.description.extents
-        self._runs, self.unit = groups_of(self._source, by), self._by or "row"
+        groups = groups_of(self._source, by)
+        self._runs = join_repeats(self._source, groups)
+        self.unit = self._by or ("row" if self._runs is groups else "distinct row")
         self.by_time = self._extents is not None and (not self._by or not self._runs.values.any())
         if self.by_time:
             check_plannable(size := len(self._source))
@@ -163,7 +167,8 @@ def _identities(source: BaseSource, by: str | None, groups: Runs) -> np.ndarray:
     firsts = groups.starts()[np.unique(groups.values, return_index=True)[1]]
     description = source.description
     if by is None:
-        return firsts if description.names is None else np.array(list(description.names), object)
+        names = description.names
+        return firsts if names is None else np.array(list(names), object)[firsts]
     if by == description.split_by == OWN_GROUPS:
         raise ValueError("These groups have no lasting names. Split each source, and then concat.")
     numbered = by == description.split_by and by in ("file", "series")

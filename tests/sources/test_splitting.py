@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from PIL import Image
 
 import jaxbatch as jb
 from tests.helpers import Counting, read_all, write_files
@@ -186,3 +187,86 @@ def test_joined_parts_of_one_series_do_not_leak():
         set(read_all(p)["features"].flat) for p in jb.split(jb.concat(halves), 0.5)
     )
     assert (len(train) > 50, train & validation) == (True, set())
+
+
+def same(row, rng):
+    return row
+
+
+ROWS = np.random.default_rng(0).integers(40, size=120)
+REPEATING = {
+    "subset": lambda whole: jb.subset(whole, ROWS),
+    "subset of that": lambda whole: jb.subset(jb.subset(whole, ROWS), range(119, 9, -1)),
+    "part of that": lambda whole: jb.split(jb.subset(whole, ROWS), 0.1, seed=5)[0],
+    "mapped": lambda whole: jb.map_rows(jb.subset(whole, ROWS), same),
+    "joined to another": lambda whole: jb.concat(
+        [{"x": [50, 51], "y": [0, 1]}, jb.subset(whole, ROWS)]
+    ),
+    "oversampled": lambda whole: jb.concat([whole, jb.subset(whole, range(1, 40, 2))]),
+    "joined twice": lambda whole: jb.concat([jb.concat([whole]), jb.map_rows(whole, same)]),
+    "subset of copies": lambda whole: jb.subset(jb.concat([whole, whole]), range(10, 70)),
+}
+
+
+@pytest.mark.parametrize("options", [{}, {"stratify": "y"}, {"stable": True}])
+@pytest.mark.parametrize("kind", REPEATING)
+def test_the_copies_of_a_row_fall_on_one_side(kind, options):
+    source = REPEATING[kind](jb.Arrays({"x": np.arange(40), "y": np.arange(40) % 2}))
+    train, held = (read_all(part)["x"].tolist() for part in jb.split(source, 0.25, **options))
+    assert not set(train) & set(held)
+    assert sorted(train + held) == sorted(read_all(source)["x"])
+    if "stable" not in options:
+        assert abs(len(set(held)) - len(set(train + held)) / 4) <= 1
+
+
+@pytest.mark.parametrize("kind", REPEATING)
+def test_the_copies_of_a_row_fall_in_one_fold(kind):
+    source = REPEATING[kind](jb.Arrays({"x": np.arange(40), "y": np.arange(40) % 2}))
+    held = [read_all(validation)["x"].tolist() for _, validation in jb.folds(source, 3)]
+    assert sorted(np.concatenate(held)) == sorted(values := read_all(source)["x"])
+    assert sum(len(set(own)) for own in held) == len(set(values))
+
+
+@pytest.mark.parametrize("options", [{}, {"by": "file"}, {"stable": True}])
+def test_a_file_stays_whole_with_the_copies_of_its_blocks(blocks, options):
+    rows = np.append(np.arange(len(blocks)), extra := np.arange(0, len(blocks), 3))
+    parts = jb.split(jb.concat([blocks, jb.subset(blocks, extra)]), 0.4, **options)
+    train, held = ({blocks.locate(row)[0] for row in rows[source_rows(part)]} for part in parts)
+    assert (len(train | held), train & held) == (33, set())
+
+
+def test_groups_that_copies_link_in_a_chain_stay_together():
+    whole = Counting(12)
+    pairs = [jb.map_rows(whole, same), jb.subset(whole, [1, 2, 3, 4, 7, 8])]
+    labelled = [
+        jb.map_rows(part, lambda row, rng, n=n: row | {"g": 99 * n + (row["x"] + n) // 2})
+        for n, part in enumerate(pairs)
+    ]
+    folds = jb.folds(jb.concat(labelled), 3, by="g")
+    held = sorted(sorted(set(read_all(part)["x"].tolist())) for _, part in folds)
+    assert held == [[0, 1, 2, 3, 4, 5], [6, 7, 8, 9], [10, 11]]
+
+
+def test_repeated_pictures_fall_on_one_side(tmp_path):
+    for number in range(8):
+        Image.new("L", (2, 2), number).save(tmp_path / f"{number}.png")
+    pictures = jb.Images(jb.subset(jb.Files(tmp_path, label=None), ROWS % 8), 2)
+    for stable in False, True:
+        parts = jb.split(pictures, 0.5, stable=stable)
+        train, held = (set(read_all(part)["image"].flat) for part in parts)
+        assert (len(train | held), train & held) == (8, set())
+
+
+def test_copies_of_one_row_cannot_be_split():
+    with pytest.raises(ValueError, match="only one distinct row"):
+        jb.split(jb.subset(Counting(9), [4, 4, 4]))
+
+
+def test_a_split_of_rows_that_come_once_never_changes():
+    whole = Counting(20)
+    halves = [jb.subset(whole, range(19, 9, -1)), jb.subset(whole, range(10))]
+    held = jb.split(jb.concat(halves), 0.25)[1]
+    assert (read_all(held)["x"].tolist(), held.fingerprint()) == (
+        [17, 13, 1, 4, 8],
+        "e5674325e851ea6ef476ec3a4f46d2f3",
+    )
