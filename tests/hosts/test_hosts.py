@@ -80,6 +80,7 @@ def test_predict_gives_every_process_the_whole_result(reports):
     expected = {
         "fixed": [4 * row + 1 for row in range(21)],
         "bucketed": [row.sum() for row in rows],
+        "padded": [[*row, *[-1] * (worker.LENGTHS.max() - len(row))] for row in rows],
         "packed": slow_pad(rows, worker.LENGTHS.max()).tolist(),
     }
     for key, views in under(reports, "predictions/"):

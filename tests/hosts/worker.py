@@ -47,14 +47,16 @@ def loaders(folder):
 
 
 def predictions(**options):
-    """Each row's sum, or its tokens, from a fixed, a bucketed and a packed loader."""
+    """Each row's sum, or its tokens, from a fixed, a bucketed, a padded and a packed loader."""
     fixed = jb.Loader({"x": np.arange(42).reshape(21, 2)}, 8, **options)
     bucketed = jb.Loader(numbered(LENGTHS), 4, buckets=2, **options)
+    padded = jb.Loader(numbered(LENGTHS), 8, buckets=1, **options)
     packed = jb.Loader(numbered(LENGTHS), 4, pack=16, **options)
     sums = jax.jit(lambda batch: batch["x"].sum(axis=1))
     return {
         "fixed": jb.predict(sums, fixed).tolist(),
         "bucketed": jb.predict(sums, bucketed).tolist(),
+        "padded": jb.predict(lambda batch: batch["x"], padded).filled(-1).tolist(),
         "packed": jb.predict(lambda batch: batch["x"], packed).filled(0).tolist(),
     }
 

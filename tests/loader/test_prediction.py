@@ -1,4 +1,7 @@
+import warnings
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -46,6 +49,150 @@ def test_results_for_sequences_and_for_their_tokens(options):
     np.testing.assert_array_equal(tokens.filled(0)[:, ::step], expected)
 
 
+def padding_of(lengths, width, left=False):
+    real = slow_pad([np.ones(n, int) for n in lengths], width)
+    return real[:, :: -1 if left else 1] == 0
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"buckets": 1},
+        {"buckets": 2},
+        {"buckets": 1, "multiple_of": 5, "padding_side": "left"},
+        {"buckets": 2, "padding_side": "left", "transform": lambda batch: {"x": batch["x"]}},
+        {"buckets": 1, "transform": lambda batch: {"x": batch["x"]}},
+        {"batch_size": jb.Budget(80), "buckets": 2},
+        {"pack": 16},
+    ],
+)
+def test_all_padding_is_masked_and_nothing_else(options):
+    def results(batch):
+        ones = np.ones(batch["x"].shape)
+        return ones, ones[..., None].repeat(10, axis=-1)  # as many classes as the widest has tokens
+
+    tokens, logits = jb.predict(results, jb.Loader(SOURCE, **{"batch_size": 8} | options))
+    padding = padding_of(LENGTHS, 10, "padding_side" in options)
+    assert tokens.mean() == logits.mean() == 1
+    np.testing.assert_array_equal(tokens.mask, padding)
+    np.testing.assert_array_equal(logits.mask, padding[..., None].repeat(10, axis=-1))
+
+
+@pytest.mark.parametrize("buckets", [1, [4, 10]])
+def test_time_may_lie_on_any_axes_and_an_equal_size_is_not_enough(buckets):
+    def results(batch):
+        rows, width = batch["x"].shape
+        return np.ones((rows, 10)), np.ones((rows, 4, width)), np.ones((rows, width, width))
+
+    classes, last, pairs = jb.predict(results, jb.Loader(SOURCE, 8, buckets=buckets))
+    padding = padding_of(LENGTHS, 10)
+    assert type(classes) is np.ndarray
+    np.testing.assert_array_equal(last.mask, padding[:, None].repeat(4, axis=1))
+    np.testing.assert_array_equal(pairs.mask, padding[:, None] | padding[:, :, None])
+
+
+@pytest.mark.parametrize(
+    ("buckets", "per_token"),
+    [(1, None), ([{"a": 4, "b": 4}, {"a": 10, "b": 10}], None), (3, None), (1, ("a", "b"))],
+)
+def test_each_field_has_its_own_padding(buckets, per_token):
+    lengths = {"a": LENGTHS, "b": LENGTHS // 2 + 5 * (LENGTHS > 8)}
+    pairs = jb.Sequences({name: [[1] * n for n in own] for name, own in lengths.items()})
+    loader = jb.Loader(pairs, 8, buckets=buckets)
+    results = jb.predict(lambda batch: (batch["a"], batch["b"]), loader, per_token=per_token)
+    for result, own in zip(results, lengths.values(), strict=True):
+        np.testing.assert_array_equal(result.mask, padding_of(own, 10))
+    with pytest.raises(ValueError, match="holds True, but this loader takes False, 'a', 'b'"):
+        jb.predict(lambda batch: batch["a"], loader, per_token=True)
+
+
+def test_rows_that_are_cut_or_whose_length_shows_only_on_reading():
+    records = jb.Records([[1] * n for n in (2, 9, 0)], width=9)
+    loader = jb.Loader(records, 2, max_width=3, too_long="truncate")
+    assert jb.predict(lambda batch: batch["0"], loader).count(axis=1).tolist() == [2, 3, 0]
+
+
+def test_a_token_that_the_transform_adds_is_not_hidden():
+    def with_end(batch):
+        ends = jnp.arange(batch["x"].shape[1])[None] == batch["length"][:, None]
+        return batch.replace(x=jnp.where(ends, 9, batch["x"]), mask=batch.mask | ends)
+
+    loader = jb.Loader(jb.Sequences({"x": [[1], [2, 3]]}), 2, buckets=[3], transform=with_end)
+    assert jb.predict(lambda batch: batch["x"], loader).tolist() == [[1, 9, None], [2, 3, 9]]
+
+
+def test_the_function_may_donate_its_batch():
+    double = jax.jit(lambda batch: (2 * batch["x"], batch["length"] + 1), donate_argnums=0)
+    with warnings.catch_warnings(action="ignore"):  # of the buffers that it cannot use
+        tokens, _ = jb.predict(double, jb.Loader(numbered([1, 2]), 2, buckets=1))
+    assert tokens.tolist() == [[2, None], [2002, 2004]]
+
+
+@pytest.mark.parametrize(
+    ("buckets", "field", "per_token", "widths"),
+    [([4, 10], "x", None, {4, 10}), (1, "label", None, {10}), (1, "x", True, {10})],
+)
+def test_no_other_width_is_tried_without_need(buckets, field, per_token, widths):
+    def result(batch):
+        seen.add(batch["x"].shape[1])
+        return batch[field]
+
+    seen = set()
+    jb.predict(result, jb.Loader(SOURCE, 8, buckets=buckets), per_token=per_token)
+    assert seen == widths
+
+
+def test_a_model_of_one_width_must_say_which_results_are_per_token():
+    def results(batch):
+        return {"tokens": np.asarray(batch["x"]) + np.ones(10), "classes": batch["x"] @ np.eye(10)}
+
+    loader = jb.Loader(SOURCE, 8, buckets=1)
+    with pytest.raises(ValueError, match=r"as wide as the batch, 10, .* width 9.*per_token=True"):
+        jb.predict(results, loader)
+    found = jb.predict(results, loader, per_token={"tokens": True, "classes": False})
+    np.testing.assert_array_equal(found["tokens"].mask, padding_of(LENGTHS, 10))
+    assert type(found["classes"]) is np.ndarray
+
+
+def test_a_model_of_width_2_is_not_tried_at_a_width_that_broadcasts():
+    loader = jb.Loader(numbered([1, 2]), 2, buckets=1)
+    with pytest.raises(ValueError, match="tried a batch of width 3"):
+        jb.predict(lambda batch: np.asarray(batch["x"]) + np.ones(2), loader)
+
+
+def test_a_result_that_is_shorter_than_the_batch_cannot_be_masked():
+    loader = jb.Loader(SOURCE, 8, buckets=[4, 10])
+    with pytest.raises(ValueError, match=r"sizes \[(3, 9|9, 3)\] .* widths \[(4, 10|10, 4)\]"):
+        jb.predict(lambda batch: batch["x"][:, 1:], loader)
+    padded = jb.predict(lambda batch: jnp.pad(batch["x"][:, 1:], [(0, 0), (1, 0)]), loader)
+    x, mask = jb.predict(lambda b: (b["x"][:, 1:], b.mask[:, 1:]), loader, per_token=False)
+    expected = [value for row in SOURCE.read(range(37))["x"] for value in row[1:]]
+    assert padded[:, 1:].compressed().tolist() == x[mask.filled(False)].tolist() == expected
+
+
+def test_per_token_tells_segments_from_as_many_tokens():
+    loader = jb.Loader(numbered([1, 1, 2]), 2, pack=2)
+    with pytest.raises(ValueError, match="Pass that if they are equal"):
+        jb.predict(lambda batch: batch["x"], loader)
+    x, lengths = jb.predict(lambda b: (b["x"], b["length"]), loader, per_token=(True, False))
+    assert (x.tolist(), lengths.tolist()) == ([[1, None], [1001, None], [2001, 2002]], [1, 1, 2])
+
+
+@pytest.mark.parametrize(
+    ("per_token", "message"),
+    [
+        (True, r"shape \(8,\), whose second axis is not the batch's width, 10"),
+        ((1, False), "holds 1, but this loader takes False, 'x', True"),
+        ((True, None), "one value for all the results, or one for each"),
+        ({"x": True}, "one value for all the results, or one for each"),
+    ],
+)
+def test_a_wrong_per_token_is_named(per_token, message):
+    loader = jb.Loader(SOURCE, 8, buckets=1)
+    with pytest.raises(ValueError, match=message):
+        jb.predict(lambda batch: (batch["x"], batch["label"]), loader, per_token=per_token)
+
+
 @pytest.mark.parametrize("options", [{"buckets": 2}, {"pack": 8}])
 def test_the_padding_that_predict_adds_cannot_pass_for_a_result(options):
     source = jb.Sequences({"labels": [[5] * n for n in (1, 2, 3, 6)]}, fill={"labels": -100})
@@ -58,7 +205,7 @@ def test_rows_that_are_left_out_keep_their_place():
         result = jb.predict(lambda b: b["x"], jb.Loader(Counting(6, [3]), 4, on_error="mask"))
     assert result.tolist() == [0, 1, 2, None, 4, 5]
     loader = jb.Loader(numbered([1, 9, 2]), 2, max_width=2, too_long="drop")
-    assert jb.predict(lambda b: b["x"], loader).tolist() == [[1, 0], [None, None], [2001, 2002]]
+    assert jb.predict(lambda b: b["x"], loader).tolist() == [[1, None], [None, None], [2001, 2002]]
 
 
 def test_a_mixture_gives_each_of_its_rows():
