@@ -1,6 +1,7 @@
 """Runs a function over every row of a loader's source."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -65,7 +66,8 @@ def predict(fn: Callable[[Any], Any], loader: Loader, *, per_token: Any = None) 
     ordering = pipeline.ordering._replace(order=order, drop_last=False)
     timeline = pipeline.make_timeline(ordering, take_turns=False)
     shapes, gather = pipeline.shapes, pipeline.placement.gather
-    evidence, axes = Evidence(), None
+    evidence = Evidence()
+    axes: Sequence[TimeAxes] = ()  # for each result, once they are known
     pieces: list[list[Piece]] = []
     with contextlib.closing(loader.first_epoch(timeline)) as batches:
         for host, batch in Progress(batches, desc="predict"):
@@ -73,16 +75,16 @@ def predict(fn: Callable[[Any], Any], loader: Loader, *, per_token: Any = None) 
             padding = _padding(shapes, batch, layout)  # first, since fn may donate the batch
             result = gather(fn(batch))
             leaves, tree = jax.tree.flatten(result)
-            whole = layout if pipeline.placement.mesh is None else gather(layout)
+            whole: Any = layout if pipeline.placement.mesh is None else gather(layout)
             rows = whole.bookkeeping[:, ROWS]
             _check_rows(leaves, len(rows))
             if per_token is not None:
                 axes = stated_time_axes(per_token, result, shapes, widths)
             if shapes.packed:
-                pairs = zip(leaves, axes or [None] * len(leaves), strict=True)
+                pairs = itertools.zip_longest(leaves, axes)
                 pieces.append([_unpacked(*pair, rows, whole["length"], *widths) for pair in pairs])
                 continue
-            if widths and axes is None:
+            if widths and not axes:
                 evidence.add(widths, leaves)
             real = rows[:, 0] >= 0
             needed = any(size in widths for leaf in leaves for size in leaf.shape[1:])
@@ -90,7 +92,7 @@ def predict(fn: Callable[[Any], Any], loader: Loader, *, per_token: Any = None) 
                 [own.reshape(-1, own.shape[-1])[real] for own in gather(padding)] if needed else []
             )
             pieces.append([Piece(rows[real, 0], leaf[real], kept) for leaf in leaves])
-    if axes is None and any(own.any() for step in pieces for p in step[:1] for own in p.padding):
+    if not axes and any(own.any() for step in pieces for p in step[:1] for own in p.padding):
         axes = evidence.time_axes(
             shapes.options.multiple_of, lambda other: fn(_filler(pipeline, host.shape, other))
         )
