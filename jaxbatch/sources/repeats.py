@@ -39,9 +39,7 @@ def _origins(source: Any, firsts: dict[object, int]) -> Ranges:
     if isinstance(source, Mapped | DecodedSource):
         return _origins(source.source, firsts)
     if isinstance(source, Subset):
-        whole = _origins(source.source, firsts)
-        counts = source.ranges.pieces(whole.offsets.edges[:-1])[1]
-        return Ranges(whole.rows(source.ranges.rows(np.cumsum(counts) - counts)), counts)
+        return source.cut(_origins(source.source, firsts))
     if isinstance(source, Concatenation):
         parts = [_origins(part, firsts) for part in source.sources]
         counts = np.concatenate([np.diff(part.offsets.edges) for part in parts])

@@ -50,7 +50,7 @@ class Subset(DerivedSource):
     """Some of a source's rows, numbered from 0. `subset`, `split` and `folds` make these."""
 
     def __init__(self, whole: BaseSource, ranges: Ranges, split_by: str | None) -> None:
-        self._whole, self.ranges, self.split_by = whole, ranges, split_by
+        self._whole, self._ranges, self.split_by = whole, ranges, split_by
 
     @property
     def source(self) -> Any:
@@ -58,18 +58,23 @@ class Subset(DerivedSource):
         return self._whole.original
 
     def __len__(self) -> int:
-        return len(self.ranges)
+        return len(self._ranges)
 
     def source_rows(self, rows: Integer[Any, "*shape"]) -> Int64[np.ndarray, "*shape"]:
         """Returns the whole source's numbers for this part's rows. Filler, -1, stays -1."""
         rows = np.asarray(rows).astype(np.int64, casting="same_kind")
         for bound in (rows.min(initial=0), rows.max(initial=0)):
             arguments.integer("row", bound, -1, len(self) - 1)
-        return np.where(rows < 0, -1, self.ranges.rows(np.maximum(rows, 0)))
+        return np.where(rows < 0, -1, self._ranges.rows(np.maximum(rows, 0)))
+
+    def cut(self, whole: Ranges) -> Ranges:
+        """Takes a number for each of the whole source's rows, and returns those of these rows."""
+        counts = self._ranges.pieces(whole.offsets.edges[:-1])[1]
+        return Ranges(whole.rows(self._ranges.rows(np.cumsum(counts) - counts)), counts)
 
     def fetch(self, request: Request) -> Fields:
         """Returns the given rows."""
-        return self._whole.serve(request._replace(rows=self.ranges.rows(request.rows)))
+        return self._whole.serve(request._replace(rows=self._ranges.rows(request.rows)))
 
     def stores(self) -> Mapping[str, Store]:
         """Returns the whole source's."""
@@ -77,7 +82,7 @@ class Subset(DerivedSource):
 
     def describe(self) -> Description:
         """Cuts the whole source's description down to these rows."""
-        whole, ranges = self._whole.description, self.ranges
+        whole, ranges = self._whole.description, self._ranges
         names, extents, edges = whole.names, whole.extents, whole.block_edges()
 
         def runs(key: str) -> Runs | None:
