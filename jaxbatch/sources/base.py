@@ -30,6 +30,8 @@ class BaseSource(abc.ABC):
     """
 
     thread_safe = True
+    # If it stands for a bare dict, that dict's values. Two wrappers of them have the same rows.
+    dict_values: tuple[Any, ...] = ()
 
     def __init_subclass__(cls) -> None:
         if "fetch" in vars(cls) and "stores" not in vars(cls):  # it may change its parent's values
@@ -112,7 +114,7 @@ class BaseSource(abc.ABC):
         return f"{self.description.kind}({', '.join(parts)})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "description"}
+        return {n: v for n, v in vars(self).items() if n not in ("description", "dict_values")}
 
     @functools.cached_property
     def _witnesses(self) -> set[int]:

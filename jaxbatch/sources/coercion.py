@@ -18,7 +18,10 @@ def as_source(source: SourceLike) -> BaseSource:
     if not isinstance(source, Source):
         if not isinstance(source, Mapping):
             raise TypeError(f"A {type(source).__name__} is not a source. {_remedy(source)}")
+        # Another kind of mapping, such as an open .npz file, may read a value at each access.
+        values = tuple(source.values()) if isinstance(source, dict) else (source,)
         source = Arrays(source)
+        source.dict_values = values
     row_count(source)
     if isinstance(source, BaseSource) and getattr(source.read, "__func__", None) is BaseSource.read:
         return source

@@ -44,5 +44,6 @@ def _origins(source: Any, firsts: dict[object, int]) -> Ranges:
         parts = [_origins(part, firsts) for part in source.sources]
         counts = np.concatenate([np.diff(part.offsets.edges) for part in parts])
         return Ranges(np.concatenate([part.starts for part in parts]), counts)
-    first = firsts.setdefault(id(source), len(firsts) * MAX_SIZE)
+    wrapped = source.dict_values if isinstance(source, BaseSource) else ()
+    first = firsts.setdefault(tuple(map(id, wrapped or [source])), len(firsts) * MAX_SIZE)
     return Ranges(np.array([first]), np.array([len(source)]))

@@ -247,6 +247,15 @@ def test_groups_that_copies_link_in_a_chain_stay_together():
     assert held == [[0, 1, 2, 3, 4, 5], [6, 7, 8, 9], [10, 11]]
 
 
+def test_a_dict_that_is_given_twice_is_one_source_but_an_equal_one_is_not():
+    def shared(one, other):
+        parts = jb.split(jb.concat([one, jb.subset(other, range(1, 40))]), 0.5)
+        return set.intersection(*(set(read_all(part)["x"].tolist()) for part in parts))
+
+    data = {"x": list(range(40))}
+    assert shared(data, data) == set() != shared(data, {"x": list(range(40))})
+
+
 def test_repeated_pictures_fall_on_one_side(tmp_path):
     for number in range(8):
         Image.new("L", (2, 2), number).save(tmp_path / f"{number}.png")
