@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxbatch.storage.listing import File
-from jaxbatch.storage.stamps import Stamp
+from jaxbatch.storage.stamps import Inode, Stamp
 from jaxbatch.storage.stored_file import StoredFile
 
 
@@ -24,13 +24,15 @@ class FileTable:
         self.sizes = np.array([file.size for file in files], np.int64)
         self.is_remote = files[0].stored.is_remote
         self._root = files[0].path[: -len(files[0].name)]
-        self._times = np.zeros((len(files), 2), np.int64)
+        self._statuses = np.zeros((len(files), 3), np.int64)
+        self._samples = np.zeros((len(files), 1), np.int64)
         self._others: dict[int, StoredFile] = {}  # those that the columns cannot describe
         for number, (name, path, _, _, _, stored) in enumerate(files):
             if stored.is_remote or path != self._path(name) or not _fits(stored.stamp.modified):
                 self._others[number] = stored
             else:
-                self._times[number] = stored.stamp.modified, stored.inode_changed
+                touched, inode_number, self._samples[number] = stored.inode
+                self._statuses[number] = stored.stamp.modified, touched, inode_number
 
     def __len__(self) -> int:
         return len(self.names)
@@ -38,9 +40,10 @@ class FileTable:
     def __getitem__(self, number: int) -> StoredFile:
         if number in self._others:
             return self._others[number]
-        modified, inode_changed = self._times[number].tolist()
+        modified, touched, inode_number = self._statuses[number].tolist()
         stamp = Stamp(self.sizes.item(number), modified)
-        return StoredFile(self._path(self.names[number]), stamp, inode_changed)
+        inode = Inode(touched, inode_number, self._samples[number])  # a view, so checks fill it
+        return StoredFile(self._path(self.names[number]), stamp, inode)
 
     def _path(self, name: str) -> str:
         return self._root + name.replace("/", os.sep)

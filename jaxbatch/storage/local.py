@@ -8,10 +8,11 @@ import contextlib
 import io
 import os
 import time
+import zlib
 from collections.abc import Callable, Sequence
 
 from jaxbatch.errors import DataError, SourceError
-from jaxbatch.storage.stamps import Stamp, changed
+from jaxbatch.storage.stamps import Inode, Stamp, changed
 
 Span = tuple[int, int, int]  # an offset in a file, and a start and a stop in a buffer
 
@@ -19,12 +20,13 @@ READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _NO_WAIT = getattr(os, "RWF_NOWAIT", 0)  # only Linux has it
 LARGEST_READ = 2**30  # macOS refuses 2 GiB or more
 _SLOW_SECONDS = 2e-4  # a byte that takes longer did not come from memory
+_SAMPLE_BYTES = 2**12
 
 
 def read(
-    path: str, stamp: Stamp, buffer: memoryview, spans: Sequence[Span], *, wait: bool
+    path: str, stamp: Stamp, inode: Inode, buffer: memoryview, spans: Sequence[Span], *, wait: bool
 ) -> Sequence[Span]:
-    """Fills spans of `buffer` from a file, and then checks the file's stamp.
+    """Fills spans of `buffer` from a file, and then checks that it is unchanged.
 
     Unless it is to `wait`, it stops at the first span that is not in the page cache, asks the
     system to start on all the rest, and returns those. The disk then works on many at once.
@@ -37,7 +39,7 @@ def read(
                 if spans and _ask_ahead(descriptor, spans):
                     return spans
             complete = not spans or fill(descriptor, buffer, spans)
-            check_unchanged(path, stamp, descriptor)
+            check_unchanged(path, stamp, inode, descriptor)
         finally:
             os.close(descriptor)
     except OSError as error:
@@ -58,14 +60,27 @@ def fill(descriptor: int, buffer: memoryview, spans: Sequence[Span]) -> bool:
     return True
 
 
-def check_unchanged(path: str, stamp: Stamp, descriptor: int | None = None) -> None:
-    """Raises unless a file, which may be open, has this stamp. Call it after a read."""
+def check_unchanged(path: str, stamp: Stamp, inode: Inode, descriptor: int | None = None) -> None:
+    """Raises unless a file, which may be open, is the one that was listed. Call it after a read.
+
+    A copy can keep the stamp, but it touches the inode. So do a chmod and a new link, which are
+    harmless. A touched file therefore passes if it has the same inode, and begins and ends as it
+    did when it was first checked. Numbers of inodes alone prove nothing: ext4 gives that of a
+    removed file to the next one, and some mounts number an untouched file anew.
+    """
     try:
         status = os.stat(path if descriptor is None else descriptor)
+        touched = status.st_ctime_ns != inode.touched
+        if (status.st_size, status.st_mtime_ns) != stamp or (
+            touched and hash(status.st_ino) != inode.number
+        ):
+            raise changed(path)
+        if not inode.sample[0]:
+            inode.sample[0] = _sample(path, stamp.size, descriptor)
+        elif touched and inode.sample[0] != _sample(path, stamp.size, descriptor):
+            raise changed(path)
     except OSError as error:
         raise unreadable(path, error) from error
-    if (status.st_size, status.st_mtime_ns) != stamp:
-        raise changed(path)
 
 
 def unreadable(path: str, error: OSError) -> DataError:
@@ -83,6 +98,17 @@ def past_the_end(path: str, size: int) -> DataError:
     return DataError(
         f"{path!r} ends at byte {size:,}, short of what its contents describe. Copy it again."
     )
+
+
+def _sample(path: str, size: int, descriptor: int | None) -> int:
+    """Returns a checksum of a file's first and last bytes, which is never 0."""
+    with io.FileIO(path if descriptor is None else descriptor, closefd=descriptor is None) as file:
+        file.seek(0)
+        ends = file.read(_SAMPLE_BYTES)
+        if size > _SAMPLE_BYTES:
+            file.seek(size - _SAMPLE_BYTES)
+            ends += file.read(_SAMPLE_BYTES)
+    return zlib.crc32(ends) + 1
 
 
 def _read_warm(descriptor: int, buffer: memoryview, spans: Sequence[Span]) -> Sequence[Span]:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxbatch.errors import SourceError
 
 
@@ -10,6 +12,14 @@ class Stamp(NamedTuple):
 
     size: int
     modified: int | str  # in nanoseconds, or what a remote store calls this version
+
+
+class Inode(NamedTuple):
+    """What tells a local file from a copy that was given its stamp."""
+
+    touched: int  # when it last changed in any way, which no copy can keep
+    number: int  # hashed to fit in 64 bits
+    sample: list[int] | np.ndarray  # one cell, which holds 0 until the first check fills it
 
 
 def changed(path: str) -> SourceError:

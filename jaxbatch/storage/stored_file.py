@@ -15,9 +15,10 @@ from jaxbatch.storage import fetching, local
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.remote import Store
 from jaxbatch.storage.spans import Counts, Span, merged_spans
-from jaxbatch.storage.stamps import Stamp
+from jaxbatch.storage.stamps import Inode, Stamp
 
 _OWN_CACHE_BYTES = 2**24  # for the headers that a library reads from a remote file, bit by bit
+_NO_INODE = Inode(0, 0, [0])
 
 
 # It is never changed, but a frozen one is slow to make, and a read makes one for each file.
@@ -31,8 +32,7 @@ class StoredFile:
 
     path: str  # absolute, or a URL without its secrets
     stamp: Stamp
-    # A copy can keep a local file's stamp, but not the time at which its inode last changed.
-    inode_changed: int = dataclasses.field(default=0, repr=False, compare=False)
+    inode: Inode = dataclasses.field(default=_NO_INODE, repr=False, compare=False)
     store: Store | None = dataclasses.field(default=None, repr=False, compare=False)
     location: str = dataclasses.field(default="", repr=False)  # in the store; may hold secrets
     only_whole: bool = dataclasses.field(default=False, repr=False)  # its server ignores ranges
@@ -40,7 +40,8 @@ class StoredFile:
     @classmethod
     def local(cls, path: str, status: os.stat_result) -> "StoredFile":
         """Returns the file at an absolute path, given what `os.stat` says of it."""
-        return cls(path, Stamp(status.st_size, status.st_mtime_ns), status.st_ctime_ns)
+        inode = Inode(status.st_ctime_ns, hash(status.st_ino), [0])
+        return cls(path, Stamp(status.st_size, status.st_mtime_ns), inode)
 
     @property
     def size(self) -> int:
@@ -55,13 +56,13 @@ class StoredFile:
     @property
     def key(self) -> str:
         """Stands for this version of this file in the keys of a cache."""
-        parts = ascii((self.path, self.location, *self.stamp, self.inode_changed))
+        parts = ascii((self.path, self.location, *self.stamp, self.inode.touched))
         return hashlib.sha256(parts.encode()).hexdigest()[:32]
 
     def check(self) -> None:
         """Raises unless the file is as it was."""
         if self.store is None:
-            local.check_unchanged(self.path, self.stamp)
+            local.check_unchanged(self.path, self.stamp, self.inode)
         else:
             self.store.check(self.location, self.path, self.stamp)
 
@@ -115,13 +116,13 @@ def read_all(reads: Iterable[Read], cache: Cache | None = None, *, single: bool 
                 file.store, file.location, file.path, file.stamp, file.key, file.only_whole
             )
             remote.append((source, buffer, list(spans)))
-        elif rest := local.read(file.path, file.stamp, buffer, list(spans), wait=False):
+        elif rest := local.read(file.path, file.stamp, file.inode, buffer, list(spans), wait=False):
             cold.append((file, buffer, rest))
     if remote:
         fetching.read(remote, cache, single)
     for file, buffer, rest in cold:
         check_cancelled()
-        local.read(file.path, file.stamp, buffer, rest, wait=True)
+        local.read(file.path, file.stamp, file.inode, buffer, rest, wait=True)
 
 
 def read_whole(files: Sequence[StoredFile], cache: Cache | None = None) -> list[bytes]:
@@ -172,7 +173,7 @@ class _Reader(io.RawIOBase):
             check_cancelled()
             try:
                 complete = local.fill(self._descriptor, room, spans)
-                local.check_unchanged(file.path, file.stamp, self._descriptor)
+                local.check_unchanged(file.path, file.stamp, file.inode, self._descriptor)
             except OSError as error:
                 raise local.unreadable(file.path, error) from error
             if not complete:

@@ -107,10 +107,11 @@ def test_files_are_read_without_the_calls_that_windows_lacks(on_disk, monkeypatc
     for name in ("pread", "preadv", "posix_fadvise", "RWF_NOWAIT"):
         monkeypatch.delattr(os, name, raising=False)
     read, out = runpy.run_path(local.__file__)["read"], bytearray(8)
-    read(on_disk.path, on_disk.stamp, memoryview(out), [(9000, 0, 5), (3, 5, 8)], wait=False)
+    listed = on_disk.path, on_disk.stamp, on_disk.inode
+    read(*listed, memoryview(out), [(9000, 0, 5), (3, 5, 8)], wait=False)
     assert out == DATA[9000:9005] + DATA[3:6]
     with pytest.raises(jb.DataError, match="ends at byte 700,001"):
-        read(on_disk.path, on_disk.stamp, memoryview(out), [(700_000, 0, 8)], wait=False)
+        read(*listed, memoryview(out), [(700_000, 0, 8)], wait=False)
 
 
 @pytest.mark.skipif(not hasattr(os, "RWF_NOWAIT"), reason="needs Linux")
