@@ -4,16 +4,21 @@ An entry is written under another name and then renamed. Its bytes are cut into 
 checksum, so that a few rows can be read and verified alone. An entry that is missing, cut or
 damaged is just a miss, so nothing needs to be synced.
 
+A quota shows only when a write is refused. The process that meets it halves the folder, and tells
+the others with an empty `bound-BYTES.tmp`, which expires as any temporary file does.
+
 Version 1 of a file: the value's bytes, its description in JSON, and the description's length as 4
 bytes, in pages of 4,092 bytes (the last may be shorter). Each page is followed by its CRC-32,
 started from the first 32 bits of the file's name plus the page's number. Numbers are little-endian.
 """
 
 import contextlib
+import errno
 import functools
 import hashlib
 import json
 import os
+import re
 import shutil
 import threading
 import time
@@ -35,6 +40,7 @@ _PAGE, _DATA = 4096, 4092
 _SOUND = 0x2144DF1C  # the CRC-32 of any bytes that are followed by their own
 _SURVEYS = 32  # other processes write too, so the folder is measured this often as it fills
 _ABANDONED_SECONDS = 3600  # a temporary file of this age was left by a killed process
+_LOWERED = re.compile(r"bound-([0-9]+)\.tmp")
 
 
 class CacheFolder:
@@ -55,7 +61,7 @@ class CacheFolder:
         self._lock, self._born = threading.Lock(), time.time()
         self._allowance = 0  # what may be written before the next survey
         self._full_until = 0.0
-        self._private = self._unusable = False
+        self._private = self._unusable = self._warned = False
 
     def read(self, key: Key) -> Any:
         """Returns an entry, or `None`."""
@@ -92,20 +98,24 @@ class CacheFolder:
         return True
 
     def write(self, key: Key, value: bytes | np.ndarray, displace: bool) -> None:
-        """Stores an entry if there is room. Only to `displace` does it evict this run's own."""
+        """Stores an entry if there is room. Only to `displace` does it replace this run's own."""
         data = bytes_of(value)
         kind = (None, None) if isinstance(value, bytes) else (_descr(value.dtype), value.shape)
         description = json.dumps([len(data), *kind]).encode()
         if not self._reserve((len(data) + len(description)) // _DATA * _PAGE + 2 * _PAGE, displace):
             return
-        path, seed = _locate(self._path, key)
+        bound, (path, seed) = self._bound, _locate(self._path, key)
         temporary = f"{path}.{os.urandom(6).hex()}.tmp"
         try:
             with open(temporary, "xb", opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
                 _write_pages(file, data, description + len(description).to_bytes(4, "little"), seed)
             os.replace(temporary, path)
-        except OSError:  # The disk is full, or somebody removed the folder.
+        except FileNotFoundError:  # Somebody removed the folder.
             self._allowance = 0
+        except OSError as error:
+            if error.errno in (errno.EDQUOT, errno.ENOSPC):
+                with self._lock, contextlib.suppress(OSError):
+                    self._give_back(bound, error)
         finally:
             with contextlib.suppress(OSError):
                 os.unlink(temporary)
@@ -135,6 +145,40 @@ class CacheFolder:
             self._allowance -= size
             return True
 
+    def _give_back(self, bound: int, error: OSError) -> None:
+        """Makes room for the user's own files, after a write under `bound` found none."""
+        total = sum(taken for _, taken, _ in self._entries())
+        is_first = self._bound == bound  # or another thread or process has lowered it since
+        if is_first:
+            self._bound = min(bound, total // 2)
+        self._survey(0, displace=False)
+        if not is_first:
+            return
+        with contextlib.suppress(OSError), open(f"{self._path}bound-{self._bound}.tmp", "wb"):
+            pass
+        if not self._warned:
+            self._warned = True
+            warn(
+                f"The cache folder {self._path!r} ran out of room: {error.strerror}. It gave back "
+                f"half of what it held, and now keeps at most {self._bound:,} bytes. Pass a "
+                "cache_dir with more room, or set JAXBATCH_CACHE_DIR_BYTES to what you can spare."
+            )
+
+    def _entries(self) -> list[tuple[float, int, str]]:
+        """Returns each entry's last use, bytes and path, and heeds a bound that was lowered."""
+        entries, abandoned = [], time.time() - _ABANDONED_SECONDS
+        for entry in list(os.scandir(self._path)):
+            with contextlib.suppress(OSError):  # another process may evict it meanwhile
+                status = entry.stat()
+                if entry.name.endswith(".tmp") and status.st_mtime < abandoned:
+                    os.unlink(entry.path)
+                elif lowered := _LOWERED.fullmatch(entry.name):
+                    self._bound = min(self._bound, int(lowered[1]))
+                else:
+                    taken = -(-status.st_size // _PAGE) * _PAGE
+                    entries.append((max(status.st_atime, status.st_mtime), taken, entry.path))
+        return entries
+
     def _survey(self, size: int, displace: bool) -> None:
         """Measures the folder, and evicts the entries used longest ago to make an allowance."""
         start = time.time()
@@ -142,20 +186,12 @@ class CacheFolder:
         os.makedirs(self._path, 0o700, exist_ok=True)
         if not self._is_private():
             raise PermissionError(0, "other users can write to it")
-        entries = []
-        for entry in list(os.scandir(self._path)):
-            with contextlib.suppress(OSError):  # another process may evict it meanwhile
-                status = entry.stat()
-                if entry.name.endswith(".tmp") and status.st_mtime < start - _ABANDONED_SECONDS:
-                    os.unlink(entry.path)
-                else:
-                    taken = -(-status.st_size // _PAGE) * _PAGE
-                    entries.append((max(status.st_atime, status.st_mtime), taken, entry.path))
+        entries = self._entries()
         total = sum(taken for _, taken, _ in entries)
         bound = min(self._bound, (total + shutil.disk_usage(self._path).free) // 2)
         wanted = max(size, bound // _SURVEYS) if size <= bound else 0
         for used, taken, path in sorted(entries):
-            if total + wanted <= bound or (used >= self._born and not displace):
+            if total + wanted <= bound or (total <= bound and used >= self._born and not displace):
                 break
             with contextlib.suppress(OSError):
                 os.unlink(path)

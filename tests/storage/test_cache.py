@@ -184,13 +184,66 @@ def test_the_folder_is_bounded(tmp_path, monkeypatch, limit):
     assert cache.peek(("blocks", 19), costly=True) is not None
 
 
-def test_a_full_disk_or_a_removed_folder_only_costs_time(tmp_path, monkeypatch):
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
+QUOTA = 400_000
+
+
+@pytest.fixture(params=[errno.EDQUOT, errno.ENOSPC])
+def quota(request, tmp_path, monkeypatch):
+    """Refuses entries past a limit that the free space does not show, and counts the refusals."""
+    quota = SimpleNamespace(refused=0, taken=lambda: sum(map(os.path.getsize, entries(tmp_path))))
+
+    def replace(*paths, real=os.replace):
+        if quota.taken() > QUOTA:
+            quota.refused += 1
+            raise OSError(request.param, os.strerror(request.param))
+        real(*paths)
+
+    monkeypatch.setattr(os, "replace", replace)
+    return quota
+
+
+def put_many(cache, name, single=False):
+    for number in range(50):
+        cache.put((name, number), bytes(20_000), costly=True, single=single)
+
+
+@pytest.mark.parametrize("single", [False, True])
+def test_a_folder_at_its_quota_gives_space_back_and_says_so_once(tmp_path, quota, single):
+    first, peer = Cache(0, tmp_path), Cache(0, tmp_path)
+    peer.put(("early",), b"", costly=True)
+    with pytest.warns(UserWarning, match="ran out of room.*JAXBATCH_CACHE_DIR_BYTES") as caught:
+        put_many(first, "first", single)
+    assert (len(caught), quota.refused) == (1, 1)
+    assert QUOTA // 3 < quota.taken() < QUOTA * 0.55
+    put_many(peer, "peer", single)  # which meets the quota once, and finds it dealt with
+    put_many(Cache(0, tmp_path), "later", single)
+    assert quota.refused == 2
+    assert QUOTA // 3 < quota.taken() < QUOTA * 0.55
+
+
+def test_a_bound_within_the_quota_never_meets_it(tmp_path, quota, monkeypatch):
+    monkeypatch.setenv("JAXBATCH_CACHE_DIR_BYTES", str(QUOTA // 2))
+    put_many(Cache(0, tmp_path), "a")
+    assert quota.refused == 0 < quota.taken()
+
+
+def test_a_lowered_bound_expires(tmp_path, quota, monkeypatch):
+    with pytest.warns(UserWarning, match="ran out of room"):
+        put_many(Cache(0, tmp_path), "a")
+    monkeypatch.undo()
+    for entry in entries(tmp_path):
+        os.utime(entry, (0, 0))
+    put_many(Cache(0, tmp_path), "b")
+    assert quota.taken() > 2 * QUOTA
+
+
+def test_a_failing_disk_or_a_removed_folder_only_costs_time(tmp_path, monkeypatch):
+    def failing(*_):
+        raise OSError(errno.EIO, "Input/output error")
 
     cache, loads = Cache(0, tmp_path / "c"), Loads()
     with monkeypatch.context() as patch:
-        patch.setattr(os, "replace", full)
+        patch.setattr(os, "replace", failing)
         take(cache, loads, np.array([0]))
     assert entries(tmp_path / "c") == []
     take(cache, loads, np.array([0]))
