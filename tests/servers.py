@@ -9,8 +9,18 @@ import threading
 import time
 import urllib.parse
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
+
+
+class Reply(NamedTuple):
+    """Unless it is `sized`, it is sent in chunks and states no length."""
+
+    status: int
+    headers: dict
+    body: bytes = b""
+    sized: bool = True
 
 
 class WebServer(http.server.ThreadingHTTPServer):
@@ -23,6 +33,7 @@ class WebServer(http.server.ThreadingHTTPServer):
             "cut" (half of the promised body), "short" (half, and says so), "shifted" (a later
             range than was asked for), "gzip" (says that the body is compressed) or `None`.
         down: A status to give to every request.
+        answer: Takes a request's handler, and may return a `Reply` to send in place of the file.
         ranges, versions: Whether it honours `Range`, and whether it sends an ETag.
         requests: The path and headers of each request so far.
         sent: The bytes of all bodies so far.
@@ -36,6 +47,7 @@ class WebServer(http.server.ThreadingHTTPServer):
         self.folder, self.url = Path(folder), f"http://127.0.0.1:{self.server_port}"
         self.delay, self.faults, self.down = delay, collections.deque(), None
         self.ranges = self.versions = True
+        self.answer = lambda request: None
         self.requests, self.sent, self.at_once, self.most_at_once = [], 0, 0, 0
         self.lock, self.connections = threading.Lock(), set()
 
@@ -75,8 +87,12 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         time.sleep(server.delay)
         with server.lock:
             server.at_once -= 1
-        path = server.folder / urllib.parse.unquote(self.path.partition("?")[0]).lstrip("/")
-        if fault == "drop":
+        target = self.path.partition("?")[0]
+        target = re.sub("^http://[^/]+", "", target)  # as a proxy is asked
+        path = server.folder / urllib.parse.unquote(target).lstrip("/")
+        if reply := server.answer(self):
+            (self._reply if reply.sized else self._reply_in_chunks)(*reply[:3])
+        elif fault == "drop":
             self.close_connection = True
         elif isinstance(fault, int) or not path.exists():
             self._reply(fault if isinstance(fault, int) else 404, {}, b"It went wrong.")
@@ -87,7 +103,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         else:
             self._send_file(path, fault)
 
-    do_HEAD = do_GET
+    do_HEAD = do_CONNECT = do_GET
 
     def _send_file(self, path, fault):
         status = path.stat()
@@ -121,6 +137,13 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             with self.server.lock:
                 self.server.sent += len(body)
             self.wfile.write(body)
+
+    def _reply_in_chunks(self, code, headers, body):
+        self.send_response(code)
+        for name, value in (headers | {"Transfer-Encoding": "chunked"}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body))
 
     def log_message(self, *_):
         pass

@@ -130,9 +130,9 @@ def _fetch(ranges: Sequence[Range]) -> list[bytes]:
         request_of[place] = len(requests)
         requests.append(Range(source, start, stop))
     replies = at_once(_request, requests)
-    # A web server's reply names its version. Other stores have to be asked.
-    unchecked = {source.key: source for source, _, _ in requests if not source.store.is_http}
-    at_once(lambda o: o.store.check(o.location, o.path, o.stamp), unchecked.values())
+    sources = {source.key: source for source, _, _ in requests}.values()
+    unchecked = [o for o in sources if o.store.needs_check(o.location, o.stamp)]
+    at_once(lambda o: o.store.check(o.location, o.path, o.stamp), unchecked)
     found = []
     for place, (_, start, stop) in enumerate(ranges):
         first = requests[request_of[place]].start

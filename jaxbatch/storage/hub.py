@@ -10,6 +10,15 @@ import time
 from typing import Any
 
 _REMEMBERED_SECONDS = 10  # a list of shards asks once
+_systems: dict[str, Any] = {}
+
+
+def shared(system: Any) -> Any:
+    """Returns the process's one file system with these options.
+
+    The Hub's client makes one for each thread, and each would list the repository again.
+    """
+    return _systems.setdefault(repr((system.endpoint, system.storage_options)), system)
 
 
 def pinned(system: Any, location: str) -> str:

@@ -153,7 +153,10 @@ def _list(paths: list[str], options: StorageOptions) -> tuple[Listing, set[str]]
         found = at_once(lambda url: remote_listing.find(url, options), urls)
         for url, part in zip(urls, found, strict=True):
             if not part.files:
-                raise DataError(f"{shown(url)!r} does not exist, or has no files. Check the URL.")
+                raise DataError(
+                    f"{shown(url)!r} does not exist, or has no files. Check the URL, and that it "
+                    "has not expired and needs no login."
+                )
         named = {file.path for part in found if not part.is_folder for file in part.files}
         return _list_remote(found), named
     matches, folders = set(), []

@@ -102,13 +102,14 @@ def past_the_end(path: str, size: int) -> DataError:
 
 def _sample(path: str, size: int, descriptor: int | None) -> int:
     """Returns a checksum of a file's first and last bytes, which is never 0."""
-    with io.FileIO(path if descriptor is None else descriptor, closefd=descriptor is None) as file:
-        file.seek(0)
-        ends = file.read(_SAMPLE_BYTES)
-        if size > _SAMPLE_BYTES:
-            file.seek(size - _SAMPLE_BYTES)
-            ends += file.read(_SAMPLE_BYTES)
-    return zlib.crc32(ends) + 1
+    if descriptor is None:
+        with io.FileIO(path) as file:
+            return _sample(path, size, file.fileno())
+    checksum = 0
+    for offset in (0, size - _SAMPLE_BYTES) if size > _SAMPLE_BYTES else (0,):
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        checksum = zlib.crc32(os.read(descriptor, _SAMPLE_BYTES), checksum)
+    return checksum + 1
 
 
 def _read_warm(descriptor: int, buffer: memoryview, spans: Sequence[Span]) -> Sequence[Span]:

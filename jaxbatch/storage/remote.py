@@ -6,6 +6,7 @@ type and the status are passed on.
 
 import contextlib
 import datetime
+import email.utils
 import functools
 import os
 import random
@@ -18,6 +19,7 @@ from typing import Any, TypeVar
 from jaxbatch.errors import DataError, SourceError
 from jaxbatch.extras import extra
 from jaxbatch.storage import hub, web
+from jaxbatch.storage.options import identity, with_defaults
 from jaxbatch.storage.parallel import check_wanted, holding, pause
 from jaxbatch.storage.stamps import Stamp, changed
 from jaxbatch.storage.urls import is_http, shown
@@ -27,14 +29,16 @@ StorageOptions = Mapping[str, Any] | None
 
 RETRY_SECONDS = 60.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 8.0
+_ASKED_SHARE = 0.1  # of a wait that the store asks for counts, so two of the Hub's windows fit
 _PASSING_STATUSES = {408, 425, 429}  # besides those from 500 up
-# What stores call the version of an object, best first.
+# What stores call the version of an object, best first. On GCS the ETag changes with metadata.
 _VERSION_KEYS = (
-    *("ETag", "etag", "generation", "blob_id", "sha"),
+    *("generation", "ETag", "etag", "blob_id", "sha"),
     *("Last-Modified", "LastModified", "last_modified", "mtime", "created"),
 )
 # Other file systems that are not asynchronous, such as FTP's, have one connection or file position.
-_THREAD_SAFE = {"hf", "memory"}
+# On the Hub's repositories, calls take turns so that one listing answers them all.
+_THREAD_SAFE = ("hf://buckets/", "memory://")
 _turn = threading.RLock()
 _jitter = random.SystemRandom()  # leaves the global generator, which users seed, alone
 
@@ -55,7 +59,13 @@ class Store:
         self._connection: tuple[int, Any, str] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self._url, self._options)
+        # An option's `repr` may hold its address, which differs in a worker.
+        return Store, (self._url, self._options), {"identity": self.identity}
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """A hash of the settings, from the options or the URL, that may choose the object."""
+        return identity(self._connect()[1].storage_options)
 
     @functools.cached_property
     def location(self) -> str:
@@ -69,10 +79,15 @@ class Store:
         """Says whether what lies at `location` could ever be something else."""
         return not (self._scheme == "hf" and hub.is_pinned(location))
 
-    def call(self, name: str, request: Callable[[Any], T]) -> T:
+    def needs_check(self, location: str, stamp: Stamp) -> bool:
+        """Says whether `fetch` could give another version's bytes without noticing."""
+        named = self.is_http or self._generation(location, stamp)
+        return not named and self.may_change(location)
+
+    def call(self, name: str, request: Callable[[Any], T], *, concurrent: bool = False) -> T:
         """Returns what `request` does with the fsspec file system. `name` is for messages."""
         system = self._connect()[1]
-        safe = system.async_impl or self._scheme in _THREAD_SAFE
+        safe = concurrent or system.async_impl or self._url.startswith(_THREAD_SAFE)
         with contextlib.nullcontext() if safe else holding(_turn):
             return _retrying(name, lambda: request(system))
 
@@ -84,6 +99,8 @@ class Store:
                 return web.info(system, location)
             if self.may_change(location):
                 system.invalidate_cache(location)
+                # adlfs would still answer from its listing of the folder.
+                system.invalidate_cache(location.rpartition("/")[0])
             return system.info(location)
 
         return self.call(name, ask)
@@ -94,12 +111,25 @@ class Store:
             _compare(name, self.info(location, name), stamp)
 
     def fetch(self, location: str, name: str, stamp: Stamp, start: int, stop: int) -> bytes:
-        """Returns a range of an object. Unless the store `is_http`, `check` it afterwards."""
+        """Returns a range of an object. If it `needs_check`, `check` it afterwards."""
+        generation, is_commit = self._generation(location, stamp), not self.may_change(location)
+        if is_commit:  # or each thread of a new worker would list its folder
+            self.info(location, name)
 
         def attempt(system: Any) -> bytes:
             if self.is_http:
                 data, info = web.get(system, location, start, stop)
+                if web.is_stray_page(info, name):
+                    raise SourceError(
+                        f"{name!r} leads to a web page in place of the file, as a link does once "
+                        "it or its login has expired. Renew it, and make the source again."
+                    )
                 _compare(name, info, stamp)
+            elif generation:
+                try:
+                    data = system.cat_file(generation, start=start, end=stop)
+                except FileNotFoundError:
+                    data = b""  # The check below says what became of it.
             else:
                 # The others open a file for it, which would read 5 MiB ahead.
                 exact = {} if system.async_impl else {"cache_type": "none"}
@@ -109,7 +139,16 @@ class Store:
                 raise web.BadReply
             return data
 
-        return self.call(name, attempt)
+        return self.call(name, attempt, concurrent=is_commit)
+
+    def _generation(self, location: str, stamp: Stamp) -> str | None:
+        """Returns gcsfs's name for the listed version of an object, if it has one."""
+        key, _, number = str(stamp.modified).partition(" ")
+        if key != "generation" or self._scheme not in ("gs", "gcs"):
+            return None
+        # Many of its releases ignore `generation=`, and some misread a name with "#", "?" or ":".
+        pinned, meant = f"{location}#{number}", (*location.split("/", 1), number)
+        return pinned if self._connect()[1].split_path(pinned) == meant else None
 
     def _connect(self) -> tuple[int, Any, str]:
         if self._connection is None or self._connection[0] != os.getpid():
@@ -121,12 +160,18 @@ class Store:
         with extra("remote", f"Reading {name!r}"):
             import fsspec
         try:
-            fsspec.get_filesystem_class(self._scheme)
+            kind = fsspec.get_filesystem_class(self._scheme)
         except ImportError as error:  # fsspec names the package, such as s3fs
             raise ImportError(f"Reading {name!r} needs another package: {error}") from None
         except ValueError:
             raise DataError(f"fsspec knows no such store as {name!r}. Check its scheme.") from None
-        return _retrying(name, lambda: fsspec.core.url_to_fs(self._url, **self._options))
+
+        def open_system() -> tuple[Any, str]:
+            options = with_defaults(self._scheme, fsspec.config.apply_config(kind, self._options))
+            system, location = fsspec.core.url_to_fs(self._url, **options)
+            return hub.shared(system) if self._scheme == "hf" else system, location
+
+        return _retrying(name, open_system)
 
 
 class NotFound(SourceError):
@@ -159,7 +204,7 @@ def _retrying(name: str, call: Callable[[], T]) -> T:
         except Exception as error:
             status, kind = _status(error), type(error).__name__
             missing = isinstance(error, FileNotFoundError) or status in (404, 410)
-            passing = not missing and _may_pass(error, status)
+            passing, asked = not missing and _may_pass(error, status), _asked_wait(error)
         # These are raised outside `except`, so that the client's error is not their context.
         cause, tries = kind if status is None else f"status {status}", tries + 1
         if missing:
@@ -172,13 +217,15 @@ def _retrying(name: str, call: Callable[[], T]) -> T:
                 "storage_options."
             )
         first_fault = first_fault or time.monotonic()
-        if (left := first_fault + patience - time.monotonic()) <= 0:
+        if (left := first_fault + patience - time.monotonic()) <= asked * _ASKED_SHARE:
+            cause += f", and it asks for a wait of {asked:,.0f} seconds" if asked else ""
             raise Outage(
                 f"{name!r} cannot be read after {tries} tries ({cause}). Check the URL and the "
                 "network, and resume once the store is back. JAXBATCH_RETRY_SECONDS sets how long "
                 f"to keep trying ({patience:g})."
             )
-        pause(min(left, wait * _jitter.uniform(0.5, 1)))
+        pause(asked + min(left, wait * _jitter.uniform(0.5, 1)))
+        first_fault += asked * (1 - _ASKED_SHARE)
         wait = min(2 * wait, _LONGEST_PAUSE)
 
 
@@ -214,6 +261,25 @@ def _status(error: BaseException) -> int | None:
             if isinstance(status, int) and 400 <= status < 600:
                 return int(status)
     return None
+
+
+def _asked_wait(error: BaseException) -> float:
+    """Returns the seconds of a reply's `Retry-After`, or until its used-up `RateLimit` renews."""
+    headers: dict[str, str] = {}
+    for cause in _causes(error):
+        reply = getattr(cause, "response", cause)
+        if isinstance(reply, dict):
+            found = reply.get("ResponseMetadata", {}).get("HTTPHeaders")
+        else:
+            found = getattr(reply, "headers", None)
+        headers |= {name.lower(): value for name, value in (found or {}).items()}
+    if window := re.search(r"\br=0\s*;\s*t=([0-9]+)", headers.get("ratelimit", "")):
+        return float(window[1])
+    if (after := headers.get("retry-after", "")).isdecimal():
+        return float(after)
+    with contextlib.suppress(ValueError):
+        return max(email.utils.parsedate_to_datetime(after).timestamp() - time.time(), 0)
+    return 0
 
 
 def _may_pass(error: BaseException, status: int | None) -> bool:

@@ -10,6 +10,7 @@ from jaxbatch.storage.parallel import at_once
 from jaxbatch.storage.remote import NotFound, StorageOptions, Store, stamp_of
 from jaxbatch.storage.stored_file import StoredFile
 from jaxbatch.storage.urls import shown
+from jaxbatch.storage.web import is_stray_page
 
 _WILDCARD = re.compile(r"[*?]|(?<!://)\[")  # a host's address may begin with a bracket
 _MOST_DEPTH = 32  # a web server's pages may link in circles
@@ -72,7 +73,7 @@ def _one_file(store: Store, name: str) -> Found | None:
     except NotFound:  # in a bucket, a folder is only the start of a name
         return None
     # A web server shows a folder as a page of links.
-    if info["type"] == "directory" or (info.get("page") and not name.endswith((".htm", ".html"))):
+    if info["type"] == "directory" or is_stray_page(info, name):
         return None
     return Found(name.rpartition("/")[0], [_file(store, store.location, name, info)], True)
 
@@ -93,7 +94,7 @@ def _objects(store: Store, name: str, base: str, pattern: str | None) -> dict[st
     if store.is_http:
         from fsspec.utils import glob_translate
 
-        wanted = re.compile(glob_translate(pattern or base + "/**"))
+        wanted = re.compile(glob_translate(urllib.parse.unquote(pattern or base + "/**")))
         deep = pattern is None or "**" in pattern
         depth = _MOST_DEPTH if deep else str(pattern).count("/") - base.count("/")
         links = _crawl(store, name, base + "/", depth)

@@ -56,7 +56,8 @@ class StoredFile:
     @property
     def key(self) -> str:
         """Stands for this version of this file in the keys of a cache."""
-        parts = ascii((self.path, self.location, *self.stamp, self.inode.touched))
+        origin = self.inode.touched if self.store is None else self.store.identity
+        parts = ascii((self.path, self.location, *self.stamp, origin))
         return hashlib.sha256(parts.encode()).hexdigest()[:32]
 
     def check(self) -> None:

@@ -17,6 +17,8 @@ Info = dict[str, Any]
 
 _SILENT_SECONDS = 30
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)")
+_ESCAPE = "([0-9A-Fa-f]{2})"
+_UNSENDABLE = re.compile(rf"[^!-~]|%(?!{_ESCAPE})|/\.\.?/")
 
 
 class BadReply(Exception):
@@ -25,6 +27,18 @@ class BadReply(Exception):
 
 class CompressedInTransit(Exception):
     """The server insists on compressing a file, so its ranges are not those of the file."""
+
+
+def request(method: str, url: Any, **options: Any) -> Any:
+    """Makes aiohttp's request, for a session that leaves the spelling of redirects alone."""
+    import aiohttp
+
+    return aiohttp.ClientRequest(method, _as_spelled(str(url)), **options)
+
+
+def is_stray_page(info: Info, name: str) -> bool:
+    """Says whether a reply is a web page, though the file's name is not that of one."""
+    return bool(info.get("page")) and not name.lower().endswith(("htm", "html"))
 
 
 def info(system: Any, url: str) -> Info:
@@ -37,8 +51,21 @@ def get(system: Any, url: str, start: int, stop: int) -> tuple[bytes, Info]:
     return _wait(system, _get(system, url, start, stop, measure=False))
 
 
-def _wait(system: Any, request: Coroutine[Any, Any, T]) -> T:
-    future = asyncio.run_coroutine_threadsafe(request, system.loop)
+def _as_spelled(url: str) -> Any:
+    """Parses a URL and keeps its escapes. aiohttp would turn `%2A` into `*`, and fail a signature.
+
+    It still gets to mend what cannot be sent, such as a space, while the escapes are hidden.
+    """
+    from yarl import URL
+
+    if _UNSENDABLE.search(url):
+        mended = str(URL(re.sub(f"%{_ESCAPE}", r"%25\1", url)))
+        url = re.sub(f"%25{_ESCAPE}", r"%\1", mended)
+    return URL(url, encoded=True)
+
+
+def _wait(system: Any, work: Coroutine[Any, Any, T]) -> T:
+    future = asyncio.run_coroutine_threadsafe(work, system.loop)
     try:
         while not futures.wait([future], POLL_SECONDS).done:
             check_wanted()
@@ -57,7 +84,7 @@ async def _get(system: Any, url: str, start: int, stop: int, measure: bool) -> t
         limit = aiohttp.ClientTimeout(sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
         options.setdefault("timeout", limit)
     session = await system.set_session()
-    async with session.get(system.encode_url(url), auto_decompress=False, **options) as reply:
+    async with session.get(_as_spelled(url), auto_decompress=False, **options) as reply:
         found = {key: reply.headers.get(key) for key in ("ETag", "Last-Modified")}
         found |= {"type": "file", "page": reply.content_type == "text/html"}
         found["ignores ranges"] = reply.status == 200
@@ -74,7 +101,7 @@ async def _get(system: Any, url: str, start: int, stop: int, measure: bool) -> t
             position, size = int(given[1]), None if given[2] == "*" else int(given[2])
         else:  # The server ignored the range, and is sending the whole file.
             position, size = 0, reply.content_length
-        count_all = measure and size is None and reply.status != 206
+        count_all = size is None and reply.status != 206  # or it could be any other file
         pieces = []
         try:
             async for piece in reply.content.iter_any():

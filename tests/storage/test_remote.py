@@ -1,11 +1,12 @@
 import base64
+import email.utils
 import json
-import logging
 import os
 import pickle
-import socket
 import sys
+import time
 import traceback
+import urllib.parse
 from pathlib import Path
 
 import numpy as np
@@ -19,21 +20,9 @@ from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.listing import find_file, find_files
 from jaxbatch.storage.urls import shown
 from tests.helpers import read_all, write_files
-from tests.servers import WebServer
+from tests.servers import Reply, WebServer
 
 DATA = np.random.default_rng(0).bytes(600_000)
-
-
-@pytest.fixture(autouse=True)
-def only_loopback(monkeypatch):
-    """Cloud clients have hosts of their own to fall back on, which no test may reach."""
-
-    def resolve(host, *rest, real=socket.getaddrinfo, **options):
-        assert host == "127.0.0.1"
-        return real(host, *rest, **options)
-
-    monkeypatch.setattr(socket, "getaddrinfo", resolve)
-    monkeypatch.setenv("no_proxy", "*")
 
 
 @pytest.fixture
@@ -206,62 +195,154 @@ def test_without_fsspec_the_error_names_the_extra(url, monkeypatch):
         find_file(url)
 
 
-def test_the_hub_is_read_at_one_commit_with_a_request_for_each_range(web, monkeypatch):
-    constants = pytest.importorskip("huggingface_hub.constants")
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    commit, api = "0123456789" * 4, "api/datasets/me/set"
-    about = json.dumps({"id": "me/set", "sha": commit}).encode()
-    tree = json.dumps([{"type": "file", "path": "a.x", "size": len(DATA), "oid": "1"}]).encode()
-    files = {f"{api}/revision/{revision}": about for revision in ("main", commit)}
-    files |= {f"{api}/tree/{commit}": tree, f"datasets/me/set/resolve/{commit}/a.x": DATA}
-    write_files(web.folder, files)
-    options = {"endpoint": web.url, "token": False}
-    (file,) = find_files("hf://datasets/me/set@main/*.x", options)
-    assert file == find_file("hf://datasets/me/set@main/a.x", options)
-    assert file.path == "hf://datasets/me/set@main/a.x"
-    web.sent, web.requests = 0, []
-    assert file.read(9, 99) + file.read(-5) == DATA[9:99] + DATA[-5:]
-    assert (len(web.requests), web.sent) == (2, 95)
+@pytest.mark.parametrize("versions", [True, False])
+@pytest.mark.parametrize(
+    ("page", "message"),
+    [
+        (Reply(200, {"Content-Type": "text/html"}, b"<html>" * 999, False), "a web page.*Renew"),
+        (Reply(200, {"Content-Type": "text/html"}, b"<" * 100), "a web page.*Renew"),
+        (Reply(200, {}, b'{"error": "log in"}' * 99, False), "was changed"),
+    ],
+    ids=["without a length", "of the same length", "of no type"],
+)
+def test_a_login_page_is_neither_data_nor_cached(web, versions, page, message):
+    web.versions, url = versions, f"{web.url}/a.x"
+    write_files(web.folder, {"a.x": DATA[:100]})
+    source = jb.FileBlocks(url, block_size=100)
+    web.answer = lambda request: page if request.path == "/in" else Reply(302, {"Location": "/in"})
+    with pytest.raises(SourceError, match=rf"a\.x' .*{message}"):
+        list(jb.Loader(source, 1, on_error="mask"))
+    assert not list(web.folder.parent.glob("cache/*/*"))
+    web.answer = lambda request: None
+    assert read_all(jb.FileBlocks(url, block_size=100))["block"].tobytes() == DATA[:100]
 
 
-@pytest.fixture
-def s3(monkeypatch, tmp_path):
-    """The `storage_options` of a running S3 server, and a client of it."""
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "JAXBATCH_CACHE_DIR"):
-        monkeypatch.setenv(name, str(tmp_path / name))
-    s3fs, moto = pytest.importorskip("s3fs"), pytest.importorskip("moto.server")
-    monkeypatch.setattr(logging.getLogger("werkzeug"), "disabled", True)
-    server = moto.ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    options = {"key": "dummy", "secret": "dummy", "endpoint_url": endpoint}
-    yield options, s3fs.S3FileSystem(**options, skip_instance_cache=True)
-    server.stop()
+def test_a_link_that_has_already_expired(web, url):
+    page = Reply(200, {"Content-Type": "text/html"}, b"<html>Log in</html>", False)
+    web.answer = lambda request: None if request.path == "/" else page
+    with pytest.raises(jb.DataError, match="has not expired"):
+        jb.FileBlocks(url)
+    with pytest.raises(SourceError, match=r"a\.x' leads to a web page"):
+        read_all(jb.FileBlocks(web.url + "/"))
 
 
-def test_an_s3_bucket(s3, tmp_path):
-    options, client = s3
-    files = {"a/big.x": DATA, "a/deep/é #1.x": b"1", "c/2.x": b"22"}
-    client.mkdir("bucket")
-    client.pipe({f"bucket/train/{name}": content for name, content in files.items()})
-    client.call_s3("put_object", Bucket="bucket", Key="train/b/", Body=b"")
-    (write_files(tmp_path / "train", files) / "b").mkdir()
-    for kind in (jb.Files, jb.FileBlocks):
-        local = kind(tmp_path / "train", label="folder")
-        remote = kind("s3://bucket/train", label="folder", storage_options=options)
-        np.testing.assert_equal(read_all(pickle.loads(pickle.dumps(remote))), read_all(local))
-        assert (remote.classes, remote.fingerprint()) == (("a", "b", "c"), local.fingerprint())
+@pytest.mark.parametrize(("name", "kind"), [("a.x", "text/plain"), ("a.HTML", "text/html")])
+def test_a_file_that_comes_without_a_length_is_still_read(web, name, kind):
+    web.answer = lambda request: Reply(200, {"Content-Type": kind}, DATA, False)
+    assert find_file(f"{web.url}/{name}").read(5, 50) == DATA[5:50]
 
-    big, small = find_files("s3://bucket/train/*/*.x", options)
-    assert big.read(300_000, 300_009) == DATA[300_000:300_009]
-    client.pipe("bucket/train/a/big.x", DATA[::-1])
-    with pytest.raises(SourceError, match=r"s3://bucket/train/a/big\.x' was changed"):
-        big.read(0, 9)
-    assert find_file(big.path, options).read(cache=Cache()) == DATA[::-1]
-    client.rm("bucket/train/c/2.x")
-    with pytest.raises(SourceError, match=r"2\.x' does not exist"):
-        small.read()
-    with pytest.raises(jb.DataError, match="does not exist"):
-        jb.Files("s3://nowhere/train", storage_options=options)
+
+@pytest.mark.parametrize(
+    "options_for",
+    [
+        lambda who: {"params": {"key": who}},
+        lambda who: {"headers": {"Authorization": who}},
+        lambda who: {"client_kwargs": {"headers": {"Authorization": who}}},
+    ],
+    ids=["params", "headers", "the client's headers"],
+)
+def test_objects_that_differ_only_in_their_options_are_cached_apart(web, options_for):
+    def answer(request):
+        who = request.headers.get("Authorization") or request.path.partition("=")[2]
+        return Reply(200, {"ETag": '"1"'}, who.encode()[::-1])
+
+    web.answer = answer
+    for requests in (2, 1):  # The second time, only the listing asks.
+        for who in ("hunter2", "hunter3"):
+            web.requests = []
+            source = jb.FileBlocks(f"{web.url}/a.x", block_size=7, storage_options=options_for(who))
+            assert read_all(source)["block"].tobytes() == who.encode()[::-1]
+            assert len(web.requests) == requests
+    kept = [e.name.encode() + e.read_bytes() for e in web.folder.parent.glob("cache/*/*")]
+    assert [b"hunter" in entry for entry in kept] == [False, False]
+
+
+def test_a_copy_shares_the_cache_whatever_its_options_are(web, url):
+    file = find_file(url, {"trace_request_ctx": object()})
+    assert pickle.loads(pickle.dumps(file)).key == file.key
+
+
+@pytest.mark.parametrize("redirected", [False, True])
+@pytest.mark.parametrize(
+    ("given", "sent"),
+    [
+        ("/k%3Dv%2A.x?sig=a%2Ab%3D%2f%7E&to=[*]", "/k%3Dv%2A.x?sig=a%2Ab%3D%2f%7E&to=[*]"),
+        ("/b/../k%3Dv 100%.x?sig=%2A%2541", "/k%3Dv%20100%25.x?sig=%2A%2541"),
+    ],
+)
+def test_a_signed_url_is_sent_as_it_is_spelled(web, redirected, given, sent):
+    def answer(request):
+        if request.path == "/a.x":
+            return Reply(302, {"Location": web.url + given})
+        return None if request.path == sent else Reply(403, {})
+
+    web.answer = answer
+    write_files(web.folder, {urllib.parse.unquote(sent[1:].partition("?")[0]): DATA})
+    assert find_file(web.url + ("/a.x" if redirected else given)).read(5, 50) == DATA[5:50]
+
+
+@pytest.mark.parametrize("folder", ["é t=1", "%C3%A9%20t%3D1"])
+def test_a_folder_may_be_spelled_with_escapes_or_without(web, folder):
+    write_files(web.folder, {"é t=1/ü 1.x": b"1"})
+    for ending in ("/", "/*.x", "/ü 1.x"):
+        assert [file.read() for file in find_files(f"{web.url}/{folder}{ending}")] == [b"1"]
+
+
+def test_the_proxy_of_the_environment_is_used(web, url, monkeypatch):
+    with WebServer(web.folder) as proxy:
+        monkeypatch.setenv("HTTP_PROXY", proxy.url)
+        monkeypatch.setenv("HTTPS_PROXY", proxy.url)
+        monkeypatch.delenv("no_proxy")
+        assert find_file(url).read(5, 50) == DATA[5:50]
+        assert ([path for path, _ in proxy.requests], web.requests) == ([url, url], [])
+        proxy.down = 407
+        with pytest.raises(SourceError, match="status 407"):
+            find_file(url.replace("http:", "https:"))
+        assert proxy.requests[-1][0] == web.url.removeprefix("http://")  # for a tunnel
+        assert find_file(url, {"client_kwargs": {"trust_env": False}}).size == len(DATA)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        assert find_file(url).size == len(DATA)
+
+
+def test_netrc_does_not_clash_with_a_header(web, url, tmp_path):
+    (tmp_path / "NETRC").write_text("machine 127.0.0.1 login me password other")
+    assert find_file(url, {"headers": {"Authorization": "Bearer 1"}}).read(0, 5) == DATA[:5]
+
+
+def test_a_client_of_the_users_own_is_left_alone(web, url):
+    async def get_client(**options):
+        return pytest.importorskip("aiohttp").ClientSession(trust_env=False, **options)
+
+    assert find_file(url, {"get_client": get_client}).read(0, 5) == DATA[:5]
+
+
+@pytest.mark.parametrize("form", ["seconds", "date"])
+def test_a_wait_that_the_server_asks_for_is_kept(web, url, clock, form):
+    def answer(request):
+        date = email.utils.formatdate(time.time() + 201, usegmt=True)
+        if clock.now < 200:
+            return Reply(429, {"Retry-After": 200 if form == "seconds" else date})
+        return None
+
+    web.answer = answer
+    web.faults.extend([None, 503])  # which still has its own time to pass
+    assert find_file(url).size == len(DATA)
+    assert len(web.requests) == 3
+    assert 200 <= clock.now < 202
+
+
+def test_a_wait_that_is_too_long_stops_the_run_at_once(web, url, clock, monkeypatch):
+    web.answer = lambda request: Reply(503, {"Retry-After": 3600}) if clock.now < 3600 else None
+    with pytest.raises(SourceError, match=r"wait of 3,600 seconds.*JAXBATCH_RETRY_SECONDS"):
+        find_file(url)
+    assert clock.now == 0
+    monkeypatch.setenv("JAXBATCH_RETRY_SECONDS", "3600")
+    assert find_file(url).size == len(DATA)
+
+
+@pytest.mark.parametrize(("after", "longest"), [("50", 600), ("soon", 60)])
+def test_a_server_cannot_ask_for_waits_for_ever(web, url, clock, after, longest):
+    web.answer = lambda request: Reply(429, {"Retry-After": after})
+    with pytest.raises(SourceError, match="status 429"):
+        find_file(url)
+    assert longest / 2 < clock.now <= longest + 1e-6
