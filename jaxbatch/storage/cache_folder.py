@@ -5,7 +5,7 @@ checksum, so that a few rows can be read and verified alone. An entry that is mi
 damaged is just a miss, so nothing needs to be synced.
 
 A quota shows only when a write is refused. The process that meets it halves the folder, and tells
-the others with an empty `bound-BYTES.tmp`, which expires as any temporary file does.
+the others the new bound in `bound.tmp`, which expires as any temporary file does.
 
 Version 1 of a file: the value's bytes, its description in JSON, and the description's length as 4
 bytes, in pages of 4,092 bytes (the last may be shorter). Each page is followed by its CRC-32,
@@ -18,12 +18,12 @@ import functools
 import hashlib
 import json
 import os
-import re
 import shutil
 import threading
 import time
 import zlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,7 @@ _PAGE, _DATA = 4096, 4092
 _SOUND = 0x2144DF1C  # the CRC-32 of any bytes that are followed by their own
 _SURVEYS = 32  # other processes write too, so the folder is measured this often as it fills
 _ABANDONED_SECONDS = 3600  # a temporary file of this age was left by a killed process
-_LOWERED = re.compile(r"bound-([0-9]+)\.tmp")
+_LOWERED = "bound.tmp"
 
 
 class CacheFolder:
@@ -154,8 +154,13 @@ class CacheFolder:
         self._survey(0, displace=False)
         if not is_first:
             return
-        with contextlib.suppress(OSError), open(f"{self._path}bound-{self._bound}.tmp", "wb"):
-            pass
+        lowered = Path(self._path, _LOWERED)
+        with contextlib.suppress(OSError):
+            try:
+                lowered.touch(0o600, exist_ok=False)
+            except FileExistsError:  # Workers meet a quota together, and one warning will do.
+                self._warned = True
+            lowered.write_text(str(self._bound), "ascii")
         if not self._warned:
             self._warned = True
             warn(
@@ -168,12 +173,12 @@ class CacheFolder:
         """Returns each entry's last use, bytes and path, and heeds a bound that was lowered."""
         entries, abandoned = [], time.time() - _ABANDONED_SECONDS
         for entry in list(os.scandir(self._path)):
-            with contextlib.suppress(OSError):  # another process may evict it meanwhile
+            with contextlib.suppress(OSError, ValueError):  # another process may be changing it
                 status = entry.stat()
                 if entry.name.endswith(".tmp") and status.st_mtime < abandoned:
                     os.unlink(entry.path)
-                elif lowered := _LOWERED.fullmatch(entry.name):
-                    self._bound = min(self._bound, int(lowered[1]))
+                elif entry.name == _LOWERED:
+                    self._bound = min(self._bound, int(Path(entry).read_bytes()))
                 else:
                     taken = -(-status.st_size // _PAGE) * _PAGE
                     entries.append((max(status.st_atime, status.st_mtime), taken, entry.path))

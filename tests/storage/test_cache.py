@@ -221,6 +221,22 @@ def test_a_folder_at_its_quota_gives_space_back_and_says_so_once(tmp_path, quota
     assert QUOTA // 3 < quota.taken() < QUOTA * 0.55
 
 
+def test_workers_that_meet_the_quota_together_warn_once(tmp_path, quota, monkeypatch):
+    peers = [Cache(0, tmp_path)]
+    peers[0].put(("early",), b"", costly=True)
+
+    def disk_usage(path, real=shutil.disk_usage):
+        if quota.refused and peers:  # while the first is still making room
+            peers.pop().put(("late",), bytes(20_000), costly=True)
+        return real(path)
+
+    monkeypatch.setattr(shutil, "disk_usage", disk_usage)
+    with pytest.warns(UserWarning, match="ran out of room") as caught:
+        put_many(Cache(0, tmp_path), "first")
+    assert (len(caught), quota.refused) == (1, 2)
+    assert QUOTA // 3 < quota.taken() < QUOTA * 0.6
+
+
 def test_a_bound_within_the_quota_never_meets_it(tmp_path, quota, monkeypatch):
     monkeypatch.setenv("JAXBATCH_CACHE_DIR_BYTES", str(QUOTA // 2))
     put_many(Cache(0, tmp_path), "a")
