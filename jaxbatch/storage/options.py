@@ -20,14 +20,19 @@ _NO_PART_OF_IDENTITY = {
 
 def with_defaults(scheme: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the options for a store's client, in which the user's own settings win."""
+    from fsspec import config, get_filesystem_class
+
+    # fsspec also takes settings from under the scheme's name and from its configuration, and a
+    # default that was passed beside those would replace them.
     options = dict(given)
+    options = config.apply_config(get_filesystem_class(scheme), options.pop(scheme, {}) | options)
 
     def add(group: str, **defaults: Any) -> None:
-        options[group] = defaults | dict(given.get(group) or {})
+        options[group] = defaults | dict(options.get(group) or {})
 
     # Only if there is a proxy, since aiohttp then also searches ~/.netrc for each request.
     has_proxy = bool({"http", "https"} & urllib.request.getproxies().keys())
-    if scheme in ("http", "https") and "get_client" not in given:
+    if scheme in ("http", "https") and "get_client" not in options:
         as_spelled = {"requote_redirect_url": False, "request_class": web.request}
         add("client_kwargs", trust_env=has_proxy, **as_spelled)
     elif scheme in ("s3", "s3a"):

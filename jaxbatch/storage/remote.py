@@ -160,14 +160,14 @@ class Store:
         with extra("remote", f"Reading {name!r}"):
             import fsspec
         try:
-            kind = fsspec.get_filesystem_class(self._scheme)
+            fsspec.get_filesystem_class(self._scheme)
         except ImportError as error:  # fsspec names the package, such as s3fs
             raise ImportError(f"Reading {name!r} needs another package: {error}") from None
         except ValueError:
             raise DataError(f"fsspec knows no such store as {name!r}. Check its scheme.") from None
 
         def open_system() -> tuple[Any, str]:
-            options = with_defaults(self._scheme, fsspec.config.apply_config(kind, self._options))
+            options = with_defaults(self._scheme, self._options)
             system, location = fsspec.core.url_to_fs(self._url, **options)
             return hub.shared(system) if self._scheme == "hf" else system, location
 

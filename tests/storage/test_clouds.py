@@ -160,7 +160,9 @@ def test_s3_gets_all_of_a_reads_requests_at_once(web, plain_s3):
     assert not together.broken
 
 
-def test_settings_in_fsspecs_configuration_are_kept(web, plain_s3, monkeypatch):
+def test_the_users_settings_are_kept_wherever_fsspec_takes_them(web, plain_s3, monkeypatch):
+    find_file("s3://bucket/a.x", {"s3": plain_s3 | {"config_kwargs": {"user_agent": "nested"}}})
+    assert web.requests[-1][1]["User-Agent"].startswith("nested")
     settings = {"config_kwargs": {"user_agent": "configured"}}
     monkeypatch.setitem(pytest.importorskip("fsspec.config").conf, "s3", settings)
     find_file("s3://bucket/a.x", plain_s3)
@@ -214,6 +216,16 @@ def test_on_gcs_only_new_contents_are_a_change(gcs, name):
         file.read(5, 50)
     gcs.objects.clear()
     with pytest.raises(SourceError, match="was removed"):
+        file.read(5, 50)
+
+
+@pytest.mark.parametrize("options", [{}, {"version_aware": False}])
+def test_on_gcs_a_name_may_look_like_a_generation(gcs, options):
+    gcs.objects["train/take#7"] = DATA
+    (file,) = find_files("gs://bucket/train", gcs.options | options)
+    assert file.read(5, 50) == DATA[5:50]
+    gcs.generation = 2
+    with pytest.raises(SourceError, match="removed"):
         file.read(5, 50)
 
 
