@@ -33,7 +33,7 @@ def before(folder):
 ALLOWED = {
     **dict.fromkeys(BASE, HOST),
     "progress": {"tqdm"},
-    "storage": HOST | {"fsspec", "aiohttp", "huggingface_hub"},
+    "storage": HOST | {"fsspec", "aiohttp", "yarl", "huggingface_hub"},
     "formats": HOST | before("formats") | FORMAT_LIBRARIES,
     "sources": HOST | before("sources") | {"h5py", "pyarrow"},
     "plan": HOST | {"sources"},

@@ -71,9 +71,8 @@ def check_unchanged(path: str, stamp: Stamp, inode: Inode, descriptor: int | Non
     try:
         status = os.stat(path if descriptor is None else descriptor)
         touched = status.st_ctime_ns != inode.touched
-        if (status.st_size, status.st_mtime_ns) != stamp or (
-            touched and hash(status.st_ino) != inode.number
-        ):
+        is_another = touched and hash(status.st_ino) != inode.number
+        if is_another or status.st_size != stamp.size or status.st_mtime_ns != stamp.modified:
             raise changed(path)
         if not inode.sample[0]:
             inode.sample[0] = _sample(path, stamp.size, descriptor)

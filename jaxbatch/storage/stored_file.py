@@ -21,7 +21,7 @@ _OWN_CACHE_BYTES = 2**24  # for the headers that a library reads from a remote f
 _NO_INODE = Inode(0, 0, [0])
 
 
-# It is never changed, but a frozen one is slow to make, and a read makes one for each file.
+# No field is ever set again, but a frozen one is slow to make, and a read makes one for each file.
 @dataclasses.dataclass(slots=True, unsafe_hash=True)
 class StoredFile:
     """Holds no handle, so it can be pickled and used by many threads.

@@ -34,6 +34,13 @@ def save_parquet(path, values):
     pq.write_table(pa.table({"x": values.ravel()}), path, compression="none")
 
 
+def save_arrow(path, values):
+    pa = pytest.importorskip("pyarrow")
+    table = pa.table({"x": values.ravel()})
+    with pa.ipc.new_file(path, table.schema) as writer:
+        writer.write_table(table)
+
+
 def save_raw(path, values):
     values.tofile(path)
 
@@ -45,11 +52,17 @@ KINDS = {
     "array.h5": (save_hdf5, lambda path: jb.Arrays(path, **UNCACHED)),
     "mapped.npy": (np.save, lambda path: jb.Arrays({"x": np.load(path, mmap_mode="r")})),
     "table.parquet": (save_parquet, lambda path: jb.Table(path, **UNCACHED)),
+    "table.arrow": (save_arrow, lambda path: jb.Table(path, **UNCACHED)),
+    "sequence.npy": (np.save, lambda path: jb.NpyFolder(path.parent, **UNCACHED)),
     "shard.tar": (save_tar, lambda path: jb.Tars(path, **UNCACHED)),
     "tokens.bin": (save_raw, lambda path: jb.TokenFile(path, 99, dtype="int32", **UNCACHED)),
     "file.x": (save_raw, lambda path: jb.Files(path.parent, label=None, **UNCACHED)),
     "blocks.x": (save_raw, lambda path: jb.FileBlocks(path.parent, **UNCACHED)),
 }
+
+
+def rows_in(source):
+    return {name: list(rows) for name, rows in read_all(source).items()}
 
 
 def saved(path, values):
@@ -78,15 +91,15 @@ def remove_and_copy(new, path):
 def test_a_copy_of_the_same_size_and_time_is_noticed(tmp_path, name, replace):
     path, new = saved(tmp_path / "a" / name, VALUES), saved(tmp_path / "b" / name, VALUES + 1)
     assert path.stat().st_size == new.stat().st_size
-    source, expected = KINDS[name][1](path), read_all(KINDS[name][1](new))
+    source, expected = KINDS[name][1](path), rows_in(KINDS[name][1](new))
     source.read([0])
     copy = pickle.dumps(source)
     wait_for_the_clock(path)
     replace(new, path)
     for stale in (source, pickle.loads(copy)):
         with pytest.raises(SourceError, match=f"{name}' was changed.*Make the source again"):
-            read_all(stale)
-    np.testing.assert_equal(read_all(KINDS[name][1](path)), expected)
+            rows_in(stale)
+    np.testing.assert_equal(rows_in(KINDS[name][1](path)), expected)
 
 
 def test_another_file_is_noticed_before_any_read_and_wherever_it_differs(tmp_path):
@@ -97,14 +110,14 @@ def test_another_file_is_noticed_before_any_read_and_wherever_it_differs(tmp_pat
     wait_for_the_clock(path)
     os.replace(new, path)
     with pytest.raises(SourceError, match="was changed"):
-        read_all(source)
+        rows_in(source)
 
 
 @pytest.mark.parametrize("name", KINDS)
 def test_a_chmod_a_link_or_a_backup_stops_nothing(tmp_path, name):
     path, backup = saved(tmp_path / "a" / name, VALUES), tmp_path / "backup"
     source, unread = KINDS[name][1](path), KINDS[name][1](path)
-    expected = read_all(source)
+    expected = rows_in(source)
     wait_for_the_clock(path)
     for touch in (
         lambda: path.chmod(path.stat().st_mode),
@@ -114,5 +127,5 @@ def test_a_chmod_a_link_or_a_backup_stops_nothing(tmp_path, name):
         lambda: path.chmod(0o400),
     ):
         touch()
-        np.testing.assert_equal(read_all(source), expected)
-    np.testing.assert_equal(read_all(unread), expected)
+        np.testing.assert_equal(rows_in(source), expected)
+    np.testing.assert_equal(rows_in(unread), expected)
