@@ -2,6 +2,7 @@
 
 import signal
 
+import hdf5plugin  # noqa: F401  (If netCDF4 is imported first, h5py cannot write Blosc.)
 import jax
 import jax.numpy as jnp
 import numpy as np
