@@ -31,7 +31,7 @@ _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 _TICK = datetime.timedelta(microseconds=1)
 
 
-class _Words(parser.parserinfo):
+class _Words(parser.parserinfo):  # type: ignore[misc]
     def convertyear(self, year: int, century_specified: bool = False) -> int:
         """dateutil would choose the century by today's date."""
         return year + _SHORT_YEARS * (year < 100 and not century_specified)

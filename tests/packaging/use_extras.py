@@ -115,7 +115,9 @@ def orbax():
     assert last.step == 3
 
 
-USES = {use.__name__: use for use in (images, audio, netcdf, tables, remote, plot, tokenizers, orbax)}
+USES = {
+    use.__name__: use for use in (images, audio, netcdf, tables, remote, plot, tokenizers, orbax)
+}
 
 
 def error_of(use):
