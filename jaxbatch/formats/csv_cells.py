@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from jaxbatch import arguments
@@ -38,26 +39,49 @@ def read_cells(file: StoredFile, header: Header, options: CsvOptions) -> list[An
 
 
 def _with_or_without_quotes(path: str, data: bytes, header: Header, quoted: bool | None) -> Any:
-    """Files with tabs or bars often do not quote, so that a cell may begin with a quote of its own.
-
-    They are read so if some quote does not enclose one cell, and every line is a whole row.
-    """
+    """Files with tabs or bars often do not quote, so that a cell may begin with its own quote."""
     if quoted is False or b'"' not in data:
         return _parse(path, data, header, quoted=False)
     mark = re.escape(header.separator.encode())
     is_lone_tsv = header.separator == NO_SEPARATOR and ".tsv" in path.lower()
-    if quoted is None and (header.separator in "\t|" or is_lone_tsv):
-        one_cell = rb'"(?:[^"\n%b]++|"")*+" *+(?=[\n%b])' % (mark, mark)
-        if _first_odd_quote(data, mark, one_cell) is not None:
-            with contextlib.suppress(DataError):
-                table = _parse(path, data, header, quoted=False)
-                if not is_lone_tsv or _first_odd_quote(data, mark, _closed(mark)) is not None:
-                    return table
-            if is_lone_tsv:
-                raise DataError(
-                    f"A quote in {path!r} is closed on a later line. If the lines between are one "
-                    "cell, pass quoted=True. If each line is a row, pass quoted=False."
-                )
+    if quoted or not (header.separator in "\t|" or is_lone_tsv):
+        return _with_quotes(path, data, header)
+    plain = None
+    if (
+        _first_odd_quote(data, mark, rb'"(?:[^"\n%b]++|"")*+" *+(?=[\n%b])' % (mark, mark))
+        is not None
+    ):
+        with contextlib.suppress(DataError):
+            plain = _parse(path, data, header, quoted=False)
+    else:
+        return _parse(path, data, header, quoted=True)  # each quote encloses one plain cell
+    if plain is not None and _first_odd_quote(data, mark, _closed(mark)) is not None:
+        return plain
+    try:
+        table = _with_quotes(path, data, header)
+    except DataError:
+        if plain is None:
+            raise
+        return plain
+    # Both ways may be meant. Only a writer that quotes doubles a quote within a cell.
+    cells = [] if re.search(rb'[^\n%b]""' % mark, data) else _cells_of_several_lines(table)
+    if not (cells := [cell for cell in cells if is_lone_tsv or header.separator in cell]):
+        return table
+    if plain is not None and not is_lone_tsv and any(cell.count("\n") > 1 for cell in cells):
+        return plain  # a whole row lies between two quotes
+    raise DataError(
+        f"In {path!r}, quotes enclose several lines: {cells[0]!r:.80}. If those are one cell, "
+        "pass quoted=True. If each line is a row, pass quoted=False."
+    )
+
+
+def _cells_of_several_lines(table: Any) -> list[str]:
+    found = (column.filter(pc.match_substring(column, "\n")) for column in table.columns)
+    return [cell for cells in found for cell in cells.to_pylist()]
+
+
+def _with_quotes(path: str, data: bytes, header: Header) -> Any:
+    mark = re.escape(header.separator.encode())
     # A quote that is closed on its own line swallows no row, whatever follows it.
     place = _first_odd_quote(data, mark, _closed(mark) + rb'|"(?:[^"\n]++|"")*+"')
     if place is not None:

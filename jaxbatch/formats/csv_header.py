@@ -97,7 +97,8 @@ class _Row(NamedTuple):
 def find_header(file: StoredFile, options: CsvOptions) -> Header:
     """Works out whatever the options leave open."""
     sample, skipped, separator = _sample(file, options)
-    cuts = {mark: _rows(sample, mark, skipped) for mark in separator or _SEPARATORS + NO_SEPARATOR}
+    marks = separator or _SEPARATORS + NO_SEPARATOR
+    cuts = {mark: _rows(sample, mark, skipped, options.quoted) for mark in marks}
     if not (cuts := {mark: rows for mark, rows in cuts.items() if rows}):
         raise DataError(f"{file.path!r} has no rows. Check the file.")
     if options.names is not None:
@@ -105,7 +106,7 @@ def find_header(file: StoredFile, options: CsvOptions) -> Header:
         separator = NO_SEPARATOR if len(options.names) == 1 and not separator else None
         return Header(separator or next(fitting, _of_first_line(cuts)), skipped, [*options.names])
     if options.skip_lines is None:
-        separator, rows = _without_titles(file.path, cuts)
+        separator, rows = _without_titles(file.path, _without_comments(file.path, cuts))
         _check_is_header(file.path, rows)
         _check_is_one_line(file.path, rows, options.texts)
     else:
@@ -130,9 +131,10 @@ def _sample(file: StoredFile, options: CsvOptions) -> tuple[str, int, str | None
     return sample, skipped, separator
 
 
-def _rows(sample: str, separator: str, skipped: int) -> list[_Row]:
+def _rows(sample: str, separator: str, skipped: int, quoted: bool | None) -> list[_Row]:
     """Returns the first rows that are not blank."""
-    reader, rows = csv.reader(io.StringIO(sample), delimiter=separator), []
+    quote = None if quoted is False else '"'
+    reader, rows = csv.reader(io.StringIO(sample), delimiter=separator, quotechar=quote), []
     start, after_blank = skipped, False
     try:
         for cells in reader:
@@ -171,56 +173,63 @@ def _of_first_line(cuts: dict[str, list[_Row]]) -> str:
     return "," if is_quoted else NO_SEPARATOR
 
 
+def _without_comments(path: str, cuts: dict[str, list[_Row]]) -> dict[str, list[_Row]]:
+    """Drops the comments at the top, but not the last if it is the header, as NumPy writes it."""
+    count = min(
+        next((at for at, row in enumerate(rows) if not _COMMENT.match(row.cells[0])), 0)
+        for rows in cuts.values()
+    )
+    rest = {mark: rows[count:] for mark, rows in cuts.items()}
+    last, rows = cuts[separator := _of_first_line(rest)][count - 1], rest[separator]
+    is_apart = len(last.cells) != len(rows[0].cells) or _is_set_off(rows, 0)
+    is_named = all(map(_is_word, rows[0].cells))
+    if not count or is_apart or _names_values(rows) or (is_named and len(last.cells) == 1):
+        return rest
+    if is_named:
+        _refuse_title(path, last, rows[0])
+    return {mark: rows[count - 1 :] for mark, rows in cuts.items()}
+
+
 def _without_titles(path: str, cuts: dict[str, list[_Row]]) -> tuple[str, list[_Row]]:
     """Returns the separator, and the rows from the header on."""
     for separator in _even(cuts) or cuts:
         rows = cuts[separator]
-        if _width(rows) > 1 and (place := _header_place(path, separator, rows)) is not None:
-            return separator, rows[place:]
+        if not _is_table(separator, rows, place := _below_titles(rows)):
+            continue
+        if place and not (_names_values(rows[place:]) or _is_set_off(rows, place)):
+            _refuse_title(path, rows[0], rows[place])
+        return separator, rows[place:]
     rows = cuts[separator := _of_first_line(cuts)]
-    return separator, rows[0 if any(rows[0].cells[1:]) else _lone_header_place(path, rows) :]
+    # In one column a title looks like a row, so it needs both a blank line and numbers below.
+    place = len([*itertools.takewhile(lambda row: _is_word(row.cells[0]), rows)]) - 1
+    is_titled = place > 0 and _is_set_off(rows, place) and _names_values(rows[place:])
+    return separator, rows[place if is_titled and not any(rows[0].cells[1:]) else 0 :]
 
 
-def _header_place(path: str, separator: str, rows: Sequence[_Row]) -> int | None:
-    """Finds the header of a table of several columns, if this separator makes one."""
+def _below_titles(rows: Sequence[_Row]) -> int:
+    """Counts the first lines that have the shape of titles."""
     width = _width(rows)
-    table = [at for at, row in enumerate(rows) if len(row.cells) == width and any(row.cells[1:])]
-    if not table or 2 * sum(len(r.cells) == width for r in rows) <= len(rows) - table[0]:
-        return None
-    # A spreadsheet pads its notes to the table's width. They leave gaps that a header fills.
-    used = max(at for place in table for at, cell in enumerate(rows[place].cells) if cell)
-    full = next((at for at in table if all(rows[at].cells[1 : used + 1])), table[0])
-    columns = _value_columns(rows[full:])
-    notes = [rows[at].cells for at in table if at < full]
-    is_data = any(all(_is_value(note[column]) for column in columns) for note in notes)
-    for place in [table[0]] if is_data else [full, table[0]]:
-        if not place or _names_values(rows[place:]):
-            return place
-    is_even = all(len(row.cells) == width for row in rows[place:])
-    if _are_comments(rows[:place]):
-        return place
-    if not is_even and separator in ";|":  # which a file of one column may hold unquoted
-        return None
-    if 2 * place >= len(rows) + 2 * _is_set_off(rows, place):
-        return None
-    if separator == "," and width == 2 and _NUMBER.fullmatch(",".join(rows[place].cells)):
-        return None  # one column, with decimal commas
-    if is_even and _is_set_off(rows, place):
-        return place
-    if separator == "|" and len(rows[0].cells) == 1:  # one column of tags, as in "Comedy|Drama"
-        return None
-    _refuse_title(path, rows[0], rows[place])
+    for place, row in enumerate(rows):
+        if place and _is_set_off(rows, place) and _names_values(rows[place:]):
+            return place  # below notes that a spreadsheet has padded to the table's width
+        if len(row.cells) == width and all(row.cells[1:]):
+            break
+    named = (at for at, r in enumerate(rows) if any(r.cells[1:]) and 2 * len(r.cells) > width)
+    return next(named, len(rows))
 
 
-def _lone_header_place(path: str, rows: Sequence[_Row]) -> int:
-    """Finds the header of one column, below which a title looks just like a row."""
-    words = len([*itertools.takewhile(lambda row: _is_word(row.cells[0]), rows)])
-    if (place := words - 1) > 0 and _names_values(rows[place:]):
-        return place if _is_set_off(rows, place) or _are_comments(rows[:place]) else 0
-    place = next((at for at, row in enumerate(rows) if not _are_comments([row])), 0)
-    if 0 < (place := place or int(_is_set_off(rows, 1))) < words:
-        _refuse_title(path, rows[0], rows[place])
-    return 0
+def _is_table(separator: str, rows: Sequence[_Row], place: int) -> bool:
+    """Whether the rows from `place` on are several columns, and not one that holds separators."""
+    widths = [len(row.cells) for row in rows[place:]]
+    if len(widths) < 2 or 2 * widths.count(_width(rows)) <= len(widths):
+        return False
+    if not place or _names_values(rows[place:]):
+        return True
+    if separator == "," and re.fullmatch(r"-?[\d.]+,\d+", ",".join(rows[place].cells)):
+        return False  # decimal commas
+    if separator == "|" and len(rows[0].cells[0].split()) == 1 and not _is_set_off(rows, place):
+        return False  # tags, as in "Comedy|Drama" below "genres"
+    return len(set(widths)) == 1 or separator in ",\t"  # which a writer would have quoted
 
 
 def _refuse_title(path: str, first: _Row, other: _Row) -> NoReturn:
@@ -246,15 +255,19 @@ def _check_is_header(path: str, rows: Sequence[_Row]) -> None:
 
 
 def _check_is_one_line(path: str, rows: Sequence[_Row], texts: Sequence[str]) -> None:
-    """Refuses more words below the header and above numbers: units, or a second level of names."""
+    """Refuses a second row that may be the header, or its units or second level of names."""
     head = [*itertools.takewhile(lambda row: not any(map(_is_value, row.cells)), rows)]
-    if len(head) < 2 or any(len(row.cells) != len(rows[0].cells) for row in head):
+    if len(head) < 2 or head[1].cells == head[0].cells or not any(map(_is_word, head[1].cells)):
+        return
+    if _is_set_off(rows, 1):
+        _refuse_title(path, rows[0], rows[1])
+    if len(head) > _MOST_HEADER_LINES or len({len(row.cells) for row in head}) > 1:
         return
     columns = [at for at in _value_columns(rows[len(head) - 1 :]) if rows[0].cells[at] not in texts]
-    if not columns or head[1].cells == head[0].cells or len(head) > _MOST_HEADER_LINES:
-        return
-    cells = [head[1].cells[at] for at in columns if rows[0].cells[at]]
-    if cells and all(_is_word(cell) and not cell[0].isdigit() for cell in cells):
+    body = [row.cells for row in rows[len(head) :] if len(row.cells) == len(rows[0].cells)]
+    columns = [at for at in columns if not any(_is_word(cells[at]) for cells in body)]
+    cells = [head[1].cells[at] for at in columns if rows[0].cells[at] or at]
+    if cells and all(cells) and any(_is_word(cell) and not cell[0].isdigit() for cell in cells):
         levels = zip(*(row.cells for row in head), strict=True)
         names = ["/".join(filter(None, parts)) for parts in levels]
         raise DataError(
@@ -263,10 +276,6 @@ def _check_is_one_line(path: str, rows: Sequence[_Row], texts: Sequence[str]) ->
             f"names=[{arguments.listed(names, 100)}]. If that line alone is the header, pass "
             f"skip_lines={head[1].start}, and if it is a row, skip_lines={head[0].start}."
         )
-
-
-def _are_comments(rows: Sequence[_Row]) -> bool:
-    return all(_COMMENT.match(row.cells[0]) for row in rows)
 
 
 def _is_set_off(rows: Sequence[_Row], place: int) -> bool:

@@ -21,9 +21,9 @@ _LOOKS_NUMERIC = (
 _DATE = r"^\d{1,4}[./-]\d{1,2}[./-]\d{1,4}"
 _DAYS = ["%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y"]
 _TOTAL = re.compile(r"(grand |sub)?(total[es]?|totaal|sum|summ[ae]|somme|gesamt):?", re.IGNORECASE)
-_WHOLE = r"(0|[1-9]\d*)"
-_COMMA_LIST, _SPACE_LIST = (rf"^{_WHOLE}({between}{_WHOLE})*$" for between in (", ?", " +"))
-_GROUPED = r"^-?\d{1,3}(\.\d{3})*(,\d{3})+$"
+# A number with a decimal comma may have zeros after it, but never before its first digit.
+_COMMA_LIST = r"^((0|[1-9]\d*)(, ?(0|[1-9]\d*))*|0\d+(, ?\d+)*)$"
+_SPACE_LIST = r"^-?\d+( +-?\d+)*$"
 _SAMPLE = 1000
 
 
@@ -66,9 +66,8 @@ def decimal_mark(columns: Sequence[Any], separator: str) -> str | None:
     has_point, has_comma = _shows(cells, ".").any(), (_shows(cells, ",") & unlike_lists).any()
     if has_point != has_comma:
         return "." if has_point else ","
-    return (
-        "." if separator == "," and not has_point and not _matches(cells, _GROUPED).any() else None
-    )
+    has_commas = _matches(cells, r"^-?[\d.]+(,\d+)+$").any()
+    return "." if separator == "," and not has_point and not has_commas else None
 
 
 def typed(cells: Any, name: str, spelling: Spelling, row_name: Callable[[int], str]) -> Any:
@@ -126,7 +125,7 @@ def _is_list_column(
     values: Any, name: str, spelling: Spelling, row_name: Callable[[int], str]
 ) -> bool:
     """Tells lists of whole numbers, such as "4,15" or "7 592", from numbers with marks in them."""
-    if spelling.is_number or not are_lists(values) or _all_match(values, r"^\d+$"):
+    if spelling.is_number or not are_lists(values) or _all_match(values, r"^-?\d+$"):
         return False
     with_point, with_comma = (_all_match(values, _pattern(mark)) for mark in ".,")
     if _all_match(values, _SPACE_LIST):  # Spaces set off thousands where decimals follow a comma.

@@ -102,8 +102,8 @@ class ParquetPart(BinaryPart):
         return min(values, default=0), max(values, default=0)
 
     def null_count(self, leaf: Leaf) -> int | None:
-        if leaf.name in self.constants or leaf.kind == "nulls":
-            return super().null_count(leaf)
+        if leaf.name in self.constants or leaf.kind == "nulls" or leaf.depth:
+            return super().null_count(leaf)  # Parquet counts an empty list as a null too.
         footer, count = self._footer(), 0
         for group in np.flatnonzero(self.groups).tolist():
             found = footer.row_group(group).column(leaf.number).statistics

@@ -56,8 +56,8 @@ class Part(abc.ABC):
         return None
 
     def null_count(self, leaf: Leaf) -> int | None:
-        """Returns how many rows of a column without lists are null, if that takes no reading."""
-        return int(self.groups.sum()) if leaf.kind == "nulls" else None
+        """Returns how many rows of a column are null, if that takes no reading."""
+        return int(self.groups.sum()) if leaf.kind == "nulls" and not leaf.depth else None
 
     def pieces(self, group: int, leaf: Leaf) -> Iterator[Any]:
         """Yields the column in arrays of `piece_rows` rows, and then one with the rest."""

@@ -13,15 +13,20 @@ from jaxtyping import Shaped
 
 Dates = Shaped[np.ndarray, " n"]  # of datetime64
 
-_CLOCK = re.compile(r"(?<![\d:+-])(\d\d?:\d\d)(?::(\d\d(?:[.,]\d+)?))?(?: ?([ap])\.?m\b\.?)?", re.I)
+_CLOCK = re.compile(
+    r"(?<![\d:+-])(\d\d?:\d\d)(?::(\d\d(?:[.,]\d+)?))?(?:\s?([ap])\.?m\b\.?)?", re.I
+)
 _YEAR_LAST = re.compile(r"(?<![\d/.-])(\d\d?)([/.-])\d\d?\2(\d{4}|\d\d)(?!\d)")
 _FIRST_NUMBER = {".": ("day",), "/": ("day", "month"), "-": ("day", "month", "year")}
 _YEAR = r"(1[6-9]|2[01])\d\d"
-_DATE_SHAPES = re.compile(
-    rf"\d{{4}}([/.-])\d\d?\1\d\d?|\d\d?([/.-])\d\d?\2(\d{{4}}|\d\d)|{_YEAR}\d{{4}}T\d+"
-    rf"|{_YEAR}[/-]\d\d?|\d\d?[/-]{_YEAR}"  # a month
-    rf"|{_YEAR}[ -]?[QWM]\d\d?(-\d)?|Q\d[ -]{_YEAR}|{_YEAR}[年년].*[月日월일]"
-    rf"|\d\d?\.?[ -][^\W\d]{{3,10}}\.?[ -]{_YEAR}"  # a month's name in any language
+_DAY_SHAPES = re.compile(
+    r"(?<![\d/.:-])(\d{4}([/.:-])\d\d?\2\d\d?(?![/.:]?\d)"
+    rf"|\d\d?([/.-])\d\d?\3(\d{{4}}|\d\d)(?![/.-]?\d)|{_YEAR}[01]\d[0-3]\d[T ]\d\d)"
+)
+_OTHER_SHAPES = re.compile(
+    rf"{_YEAR}[/-]\d\d?|\d\d?[/-]{_YEAR}"  # a month
+    rf"|{_YEAR}[ -]?[QWM]\d\d?(-\d)?|Q\d[ -]{_YEAR}|{_YEAR}[年년].*[月日월일].*"
+    rf"|\d\d?\.?[ -][^\W\d]{{3,10}}\.?[ -]{_YEAR}([, ]+[\d:]+)?"  # a month's name in any language
 )
 _LONGEST = 64
 # Two-digit years are given the fifth century, whose leap years are those of the twenty-first.
@@ -38,6 +43,18 @@ class _Words(parser.parserinfo):  # type: ignore[misc]
 
 
 _WORDS = _Words()
+_DATE_WORDS = {
+    word.lower()
+    for words in (
+        _Words.JUMP,
+        _Words.UTCZONE,
+        *_Words.MONTHS,
+        *_Words.WEEKDAYS,
+        *_Words.HMS,
+        *_Words.AMPM,
+    )
+    for word in words
+}
 
 
 class _Day(NamedTuple):
@@ -56,14 +73,15 @@ def looks_like_date(text: str) -> bool:
     """
     if len(text := text.strip()) > _LONGEST or not re.search(r"\d", text):
         return False
-    day = re.split(r",?[ T_]+\d\d?[:h.]\d\d", text, maxsplit=1)[0]
-    words = re.findall(r"[^\W\d_]+", day)
-    known = _WORDS.month, _WORDS.weekday
-    return bool(_DATE_SHAPES.fullmatch(day)) or (
-        any(map(_WORDS.month, words))
-        and len(re.findall(r"\d", day)) > 1
-        and all(_WORDS.jump(word) or any(is_(word) is not None for is_ in known) for word in words)
-    )
+    words = re.findall(r"[^\W\d_]+", text)
+    has_month = any(map(_WORDS.month, words)) and len(re.findall(r"\d", text)) > 1
+    if _OTHER_SHAPES.fullmatch(text):
+        return True
+    if not (has_month or _DAY_SHAPES.search(text)):
+        return False
+    if words and ":" in text and re.fullmatch("[A-Z]{3,5}", words[-1]):
+        words.pop()  # a time zone
+    return all(word.lower() in _DATE_WORDS for word in words)
 
 
 def parse_dates(texts: Sequence[str]) -> Dates:
@@ -82,7 +100,9 @@ def parse_dates(texts: Sequence[str]) -> Dates:
     dates, *others = _readings(list(places))
     order = np.argsort(dates, kind="stable")
     if any((np.diff(other[order]) < np.timedelta64(0, "s")).any() for other in others):
-        raise ValueError("their order depends on whether the day or the month comes first")
+        raise ValueError(
+            "their order depends on whether the year, the day or the month comes first"
+        )
     return dates[rows]
 
 
@@ -91,7 +111,8 @@ def _readings(texts: list[str]) -> list[Dates]:
     days, clocks = zip(*map(_day_and_clock, texts), strict=True)
     shape = _YEAR_LAST.search(days[0])
     readings, misfits = [], []
-    for first in _FIRST_NUMBER[shape[2]] if shape else ("month",):
+    usual = _FIRST_NUMBER[shape[2]] if shape else ("month",)
+    for first in dict.fromkeys([*usual, "year"]) if shape and len(shape[3]) == 2 else usual:
         found = {day: _parse_day(day, first) for day in dict.fromkeys(days)}
         fitting = [day for day in found.values() if day is not None]
         if len(fitting) < len(found):
@@ -101,7 +122,11 @@ def _readings(texts: list[str]) -> list[Dates]:
             raise ValueError("they differ in the digits of their years or the names of their zones")
         ticks = dict(zip(found, (day.ticks for day in fitting), strict=True))
         dates = (np.array([ticks[day] for day in days]) + clocks).astype("M8[us]")
-        readings.append(dates if fitting[0].has_century else _in_one_run(dates))
+        dates = dates if fitting[0].has_century else _in_one_run(dates)
+        # 19/11/25 may begin with its year, but that counts only if the rows are in order that way.
+        steps = np.diff(dates).astype(np.int64)
+        if first in usual or (steps >= 0).all() or (steps <= 0).all():
+            readings.append(dates)
     if not readings:
         raise ValueError(f"{texts[max(misfits)]!r:.80} cannot be read as a date like the others")
     return readings
@@ -127,6 +152,8 @@ def _parse_clock(minute: str, half: str | None) -> int | None:
 @functools.lru_cache(2**15)  # Files of many series have the same days.
 def _parse_day(text: str, first: str) -> _Day | None:
     """Returns `None` unless the text has a year, and its first number can mean `first`."""
+    if not looks_like_date(text):  # dateutil would make a date of any number
+        return None
     shape, zones = _YEAR_LAST.search(text), []
 
     def offset_of(zone: str | None, offset: int | None) -> int:

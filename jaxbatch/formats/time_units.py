@@ -1,8 +1,10 @@
 """Turns netCDF's times, which are numbers in units such as "hours since 2020-01-01", into dates."""
 
+import contextlib
+import dataclasses
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,13 +14,18 @@ from jaxbatch.extras import extra
 _REAL_CALENDARS = ("standard", "gregorian", "proleptic_gregorian")
 _TICKS = "microseconds since 1970-01-01"
 _MOST_TICKS = 2**62
+_SOME_NUMBERS = np.array([0, 1])
 
 
-class TimeUnits(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class TimeUnits:
     """A variable's attributes `units` and `calendar`."""
 
     units: str
     calendar: str
+
+    def __str__(self) -> str:
+        return f"{self.units!r} in the calendar {self.calendar!r}"
 
     def __call__(self, numbers: np.ndarray) -> np.ndarray:
         """Returns `datetime64`, or cftime's dates if the calendar is a climate model's."""
@@ -46,17 +53,26 @@ def time_units_of(attrs: Mapping[str, Any]) -> TimeUnits | None:
     units, calendar = (
         a.decode(errors="replace") if isinstance(a, bytes) else str(a) for a in given
     )
-    return TimeUnits(units, calendar.lower()) if re.match(r"\s*\w+ since +\d", units) else None
+    is_time = re.match(r"\s*\w+ +since +\d", units, re.IGNORECASE)
+    return TimeUnits(units, calendar.lower()) if is_time else None
+
+
+def are_alike(one: TimeUnits, other: TimeUnits) -> bool:
+    """Whether a number means the same date in both, however they are spelled."""
+    if one == other:
+        return True
+    with contextlib.suppress(ValueError, TypeError):  # no dates, or none that can be compared
+        return np.array_equal(one(_SOME_NUMBERS), other(_SOME_NUMBERS))
+    return False
 
 
 def differing_units(each: Iterable[Mapping[str, TimeUnits]]) -> str | None:
     """Describes a field whose numbers count from different dates in different sources, if any."""
     seen: dict[str, TimeUnits] = {}
     for name, own in (item for by_field in each for item in by_field.items()):
-        if seen.setdefault(name, own) != own:
+        if not are_alike(seen.setdefault(name, own), own):
             return (
-                f"Field {name!r} counts {' in the calendar '.join(map(repr, seen[name]))} in one "
-                f"source, but {' in the calendar '.join(map(repr, own))} in another. Make each "
-                "with jb.Arrays(..., dates=True)."
+                f"Field {name!r} counts {seen[name]} in one source, but {own} in another. Make "
+                "each with jb.Arrays(..., dates=True)."
             )
     return None

@@ -14,6 +14,7 @@ from jaxbatch.formats.array_files import open_arrays
 from jaxbatch.formats.decoding import is_wanted
 from jaxbatch.formats.npy import NpyArray
 from jaxbatch.formats.stored import StoredArray, for_each
+from jaxbatch.formats.time_units import are_alike
 from jaxbatch.sources.array_columns import Column
 from jaxbatch.sources.given_arrays import given_fields
 from jaxbatch.storage.cache import Cache
@@ -74,8 +75,8 @@ def file_columns(
 
 def _with_dates(name: str, parts: list[StoredArray], always: bool) -> list[StoredArray]:
     """Turns times into dates if they count from different ones, so that files can be compared."""
-    units = {part.time_units for part in parts} - {None}
-    if len(units) < (1 if always else 2):
+    units = [*{part.time_units for part in parts if part.time_units}]
+    if not units or (not always and all(are_alike(units[0], other) for other in units)):
         return parts
     dated = []
     for part in parts:

@@ -1,6 +1,7 @@
 """Finds the series in a timeline, and puts each one's rows in order of time."""
 
 import contextlib
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,13 +58,15 @@ def arrange(line: Timeline, sample: Fields, by: str | None, time: str | None) ->
 
 
 def _first_dates(sample: Fields, by: str | None) -> str | None:
-    """Returns the first field of dates or, failing that, the first that only looks like one."""
+    """Returns the first field of dates. Months, and text that cannot be read, come last."""
     fields = [name for name, values in sample.items() if name != by and _holds_dates(values)]
     for name in fields:
-        with contextlib.suppress(ValueError):
-            if isinstance(first := sample[name][0], str):
-                parse_dates([first])
+        if not isinstance(first := sample[name][0], str):
             return name
+        with contextlib.suppress(ValueError):
+            parse_dates([first])
+            if len(re.findall(r"\d+|[^\W\d]+", first)) > 2:
+                return name
     return next(iter(fields), None)
 
 

@@ -158,6 +158,8 @@ def _with_dates_of_index(item: Any) -> Any:
     """Makes columns of a pandas index that holds dates, since they set the order."""
     if not hasattr(item, "reset_index"):
         return item
+    if hasattr(item.index, "to_timestamp") and not item.index.is_monotonic_increasing:  # periods
+        item = item.to_timestamp()
     levels = getattr(item.index, "levels", [item.index])
     if not any(level.dtype.kind == "M" for level in levels):
         return item

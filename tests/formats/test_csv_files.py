@@ -50,6 +50,8 @@ def read(tmp_path):
         CLEAN.replace("2024-01-05", "1/5/2024").replace("2024-02-13", "2/13/2024"),
         "\ufeff" + CLEAN,
         "Weather\n\n" + CLEAN,
+        "Exported:,today\nBy:,me\n" + CLEAN,
+        "# From the station, by hand, in May, twice\n" + CLEAN,
         "Weather,,,\nExported:,today,,\n,,,\n" + CLEAN,
         "# From the station, by hand\n" + CLEAN,
         "Wetter, 2024\n" + GERMAN,
@@ -80,6 +82,16 @@ def test_text_that_pythons_csv_module_wrote(read, tmp_path, separator):
         ("v;n\n1 200;0,5\n3;2\n", [1200, 3]),
         ("v;n\n1 200,5;1\n3;2\n", [1200.5, 3]),
         ("v;n\n1\u00a0200;1\n3;2\n", [1200, 3]),
+        ("# Heat, in C\nv\n20.5\n21\n", [20.5, 21]),
+        ('v,n\n"01,02",1\n03,2\n', ["01,02", "03"]),
+        ("v,n\n101 202,1\n-1,2\n", ["101 202", "-1"]),
+        ('n\tv\na\t"Steps:\n1.\tOpen ""it"""\nb\tok\n', ['Steps:\n1.\tOpen "it"', "ok"]),
+        ('n\tv\na\t"two\nlines"\nb\t"a\ttab"\n', ["two\nlines", "a\ttab"]),
+        ('v\tn\n"a\tb"\nc\td\n', ['"a', "c"]),
+        ("v,score,\nAnn,,\nBob,absent,ill\nCy,x,\nDi,y,\n", ["Ann", "Bob", "Cy", "Di"]),
+        ("v,b,,\nA,x,,\nB,y,Team,Place\nC,x,red,z\n", ["A", "B", "C"]),
+        ("# Staff\nv\nAnn\nBob\n", ["Ann", "Bob"]),
+        ("v,n\nS,a\nXL,b\n10,c\n12,d\nM,e\n", ["S", "XL", "10", "12", "M"]),
         ("v\n-inf\n1\n2\n", [-np.inf, 1, 2]),
         ("v\nhello, you\n\nbye\nso\nlong\n", ["hello, you", "bye", "so", "long"]),
         ("v\na\n\nb\n42\nc\nd\n", ["a", "b", "42", "c", "d"]),
@@ -113,10 +125,19 @@ def test_a_columns_type_suits_all_of_its_cells(read, content, expected):
         ("Staff\nv,city\nAnn,Oslo\nBob,Rome\n", "skip_lines=1", {"skip_lines": 1}, ["Ann", "Bob"]),
         ("v\na;b\nc;d\n", "pass skip_lines=0", {"skip_lines": 0}, ["a;b", "c;d"]),
         ("Staff,,\nv,b,c\nAnn,x,y\n", "skip_lines=1", {"skip_lines": 1}, ["Ann"]),
-        ("# Staff\nv\nAnn\nBob\n", "skip_lines=1", {"skip_lines": 1}, ["Ann", "Bob"]),
         ("Run 7\n1,2,3\n4,5,6\n", "names=", {"skip_lines": 1, "names": [*"vbc"]}, [1, 4]),
         ("v,n\nkg,m\n1,2\n", "skip_lines=2 and", {"skip_lines": 2, "names": [*"vn"]}, [1]),
         ('n,v\n1,"a\n2,b "c" d\n', "line 2 .* quoted=False", {"quoted": False}, ['"a', 'b "c" d']),
+        ('n|v\na|"use\nx | y"\n', "several lines.*quoted=True", {"quoted": True}, ["use\nx | y"]),
+        (
+            "Report\nMay\nBy Ann\nv,b\nAnn,x\nBob,y\n",
+            "skip_lines=3",
+            {"skip_lines": 3},
+            ["Ann", "Bob"],
+        ),
+        ("Our staff\nv|b\nAnn|x\nBob|y\n", "skip_lines=1", {"skip_lines": 1}, ["Ann", "Bob"]),
+        ("Staff, May\n\nv,b\nAnn,x\n", "skip_lines=2", {"skip_lines": 2}, ["Ann"]),
+        ("# Staff, May\nv,b\nAnn,x\n", "skip_lines=1", {"skip_lines": 1}, ["Ann"]),
         ("a\nb\na\n", "seems to have no header", {"names": ["v"]}, ["a", "b", "a"]),
         ("1,2\n3,4\n", "seems to have no header", {"names": ["v", "n"]}, [1, 3]),
         ("v,2020,2021\n5,6,7\n", "pass skip_lines=0", {"skip_lines": 0}, [5]),
@@ -143,7 +164,10 @@ def test_what_is_ambiguous_is_refused_with_a_remedy(read, content, message, reme
         ("name,n\na,1\nb,2\nTotal,3\n", "holds the totals"),
         ("day,n\n2024-01-01,1\n2024-01-02,1\nsoon,1\n", "holds dates, but 'soon' in row 2"),
         ("Title\na,b\n1,2,3\n4,5\n6,7\n8,9\n", "Line 3 of .* has 3 cells"),
-        ("a,b\n1,2,3\n4,5,6\n", "Line 2 of .* has 3 cells|title or the header"),
+        ("a,b\n1,2,3\n4,5,6\n", "Line 2 of .* has 3 cells"),
+        ("name,size\nAnn,XL,\nBob,10,\nCy,12,\n", "Line 2 of .* has 3 cells"),
+        ("name,city,\nAnn,Oslo,unknown\nBob,Rome,3\nCy,Bern,4\n", "line 2 has .* above numbers"),
+        ('a\tb\tc\n"Hello\t1\tx\nfoo\t0\nbar"\t1\ty\n', "quotes enclose several lines"),
         ("Staff\nv,city\nAnn,Oslo\nBob,Rome\nEnd\n", "title or the header"),
         ("a,b\n", "no rows"),
         ("a\n", "no rows"),
@@ -343,3 +367,13 @@ def test_two_levels_of_column_names(read, index):
         read(content := frame.to_csv(index=index is not False))
     skip, names = re.search(r"skip_lines=(\d) and names=(\[.*?\])", str(caught.value)).groups()
     assert read(content, skip_lines=int(skip), names=ast.literal_eval(names)) == expected
+
+
+def test_a_header_that_numpy_wrote_as_a_comment(read, tmp_path):
+    np.savetxt(tmp_path / "saved", np.eye(2), delimiter=",", header="A run\nx,y")
+    assert read((tmp_path / "saved").read_bytes()) == {"# x": [1, 0], "y": [0, 1]}
+
+
+def test_quotes_that_are_plain_text_do_not_hide_the_separator(read):
+    found = read('"Hello, you\t1\nx\t2\n', names=["v", "n"], quoted=False)
+    assert found == {"v": ['"Hello, you', "x"], "n": [1, 2]}

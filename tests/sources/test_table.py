@@ -536,7 +536,9 @@ def test_a_label_of_amounts_is_refused_like_fractions(kind):
     assert [source.classes[number] for number in whole(source)["label"]] == prices
 
 
-@pytest.mark.parametrize("values", [[*range(50)], [*range(1, 50)], [*range(0, 500, 10)] * 2])
+@pytest.mark.parametrize(
+    "values", [[*range(50)], [5, 0, 4, 1, 9, 2, 1, 3, 1, 4], [*range(0, 500, 10)] * 2]
+)
 def test_many_classes_are_no_amounts(values):
     assert jb.Table({"y": values}, label="y").classes == tuple(sorted(set(values)))
 

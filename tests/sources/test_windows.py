@@ -116,6 +116,8 @@ def test_dates_in_a_pandas_index_set_the_order():
     backwards = pd.Series(SALES, pd.DatetimeIndex(DAYS, tz="Europe/Paris"))[::-1]
     for data in backwards, backwards.to_frame("features"):
         assert found(jb.Windows(data, 7)) == slow_windows([SALES], 7)
+    periods = backwards.tz_localize(None).to_period("D")
+    assert found(jb.Windows(periods, 7)) == slow_windows([SALES], 7)
     shops = pd.concat({"a": backwards, "b": -backwards}, names=["shop", "day"])
     assert found(jb.Windows(shops, 7, by="shop")) == slow_windows([SALES, -SALES], 7)
 
@@ -277,6 +279,13 @@ def test_a_series_goes_on_through_partition_folders(tmp_path):
         ("%d/%m/%Y %H:%M", "7h"),
         ("%b %d %Y %H:%M:%S.%f", "250ms"),
         ("%d %B %Y, %I:%M%p", "5h"),
+        ("%m/%d/%Y, %I:%M:%S\u202f%p", "h"),
+        ("%m/%d/%Y %I %p", "5h"),
+        ("%Y-%m-%d %H%M", "5h"),
+        ("%Y-%m-%dT%H", "5h"),
+        ("%Y%m%dT%H%M%SZ", "5h"),
+        ("%H:%M %d/%m/%Y", "5h"),
+        ("%a %m/%d/%Y", "D"),
         ("%m/%Y", "MS"),
         ("%Y-%m", "MS"),
         ("%B %Y", "MS"),
@@ -303,6 +312,8 @@ def test_shuffled_dates_are_sorted_as_pandas_wrote_them(tmp_path, spelling, step
         (["", "Jan 2 2000", "Jan 1 2000"], "'' cannot be read"),
         (["Feb 30 2000", "Feb 2 2000", "Feb 1 2000"], "'Feb 30 2000' cannot be read"),
         (["13/01/2020", "01/14/2020", "15/01/2020"], "'01/14/2020' cannot be read"),
+        (["19/11/30", "19/12/01", "20/01/02"], "the year, the day"),
+        (["2023:12:19 00:00", "2023:12:18 00:00", "2023:12:17 00:00"], "cannot be read"),
         (["1/13/20", "1/14/2020", "1/15/2020"], "digits of their years"),
         (["Nov 5 2023 1:30 EDT", "Nov 5 2023 1:10 EST", "Nov 5 2023 2:00 EST"], "their zones"),
     ],
@@ -316,14 +327,26 @@ def test_what_looks_like_dates_and_cannot_be_read_is_refused(texts, message):
 
 
 @pytest.mark.parametrize(
-    "text", ["May", "May 15 was wet", "1.2.3", "10.0.0.1", "555-123-4567", "S-2020", "10:30", "12"]
+    "text",
+    [
+        "May",
+        "May 15 was wet",
+        "1.2.3",
+        "10.0.0.1",
+        "555-123-4567",
+        "S-2020",
+        "10:30",
+        "12",
+        "2020-01-05.jpg",
+    ],
 )
 def test_other_text_is_no_date(text):
     assert jb.Windows({"note": [text] * 3, "x": [3, 2, 1]}, 3)[0]["x"].tolist() == [3, 2, 1]
 
 
 def test_dates_that_can_be_read_go_before_those_that_cannot():
-    data = {"quarter": ["2024Q1"] * 30, "date": DAYS[::-1], "sales": SALES[::-1]}
+    data = {"quarter": ["2024Q1"] * 30, "month": ["Jan-2024"] * 30}
+    data |= {"date": DAYS[::-1], "sales": SALES[::-1]}
     assert found(jb.Windows(data, 7), "sales") == slow_windows([SALES], 7)
 
 
@@ -331,7 +354,7 @@ def write_netcdf(path, origin, hours, calendar="standard", kind="i8", unit="hour
     with netCDF4.Dataset(path, "w") as file:
         file.createDimension("time", len(hours))
         time = file.createVariable("time", kind, ("time",))
-        time.units, time.calendar, time[:] = f"{unit} since {origin}", calendar, hours
+        time.units, time.calendar, time[:] = f"{unit} Since {origin}", calendar, hours
         file.createVariable("x", "f4", ("time",))[:] = np.arange(len(hours))
         return netCDF4.num2date(time[:], time.units, calendar).tolist() if unit == "hours" else None
 
@@ -354,13 +377,14 @@ def test_netcdf_files_that_count_from_different_dates(tmp_path, calendar, cache_
     by_file = read_all(jb.Windows(tmp_path, 3))["time"].ravel().tolist()
     assert [*map(str, by_file)] == [*map(str, dates[:6])]
     for join in jb.concat, lambda sources: jb.Windows(sources, 3):
-        with pytest.raises(ValueError, match=r"since 2020-02-28.*dates=True"):
+        with pytest.raises(ValueError, match=r"Since 2020-02-28.*dates=True"):
             join([jb.Arrays(path) for path in paths])
 
 
 def test_netcdf_times_stay_numbers_if_the_files_agree(tmp_path):
-    for name, hours in ("a.nc", [0, 1]), ("b.nc", [2, 3]):
-        write_netcdf(tmp_path / name, "2020-01-01", hours)
+    write_netcdf(tmp_path / "a.nc", "2020-01-01", [0, 1])
+    write_netcdf(tmp_path / "b.nc", "2020-1-1 00:00:00", [2, 3], "gregorian")
+    assert len(jb.concat([jb.Arrays(path) for path in tmp_path.iterdir()])) == 4
     assert jb.Loader(jb.Windows(jb.Arrays(tmp_path), 4), 1)[0]["time"].tolist() == [[0, 1, 2, 3]]
 
 
@@ -372,3 +396,8 @@ def test_netcdf_times_that_are_missing_or_no_dates(tmp_path):
     with pytest.raises(jb.DataError, match=r"'time' in .*b\.nc' cannot be read as dates"):
         jb.Arrays(tmp_path)
     assert len(jb.Arrays(tmp_path, fields=["x"])) == 4
+
+
+def test_digits_alone_are_no_dates():
+    with pytest.raises(jb.DataError, match="'091231' cannot be read"):
+        jb.Windows({"day": ["091231", "100101"], "x": [1, 2]}, 2, time="day")

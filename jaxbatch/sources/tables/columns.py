@@ -46,7 +46,7 @@ class Column:
     def null_counts(self, parts: Sequence[Part]) -> Iterator[int]:
         """Yields each part's nulls that nothing fills, as far as they are known without reading."""
         for part, own in zip(parts, self.leaves, strict=True):
-            yield 0 if self.filled or self.leaf.depth else part.null_count(own) or 0
+            yield 0 if self.filled else part.null_count(own) or 0
 
     @functools.cached_property
     def key(self) -> str:

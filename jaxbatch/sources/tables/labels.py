@@ -101,14 +101,14 @@ def number_labels(reader: Reader, name: str, classes: Sequence[Any] | None) -> L
 
 
 def are_amounts(runs: Runs) -> bool:
-    """Whether most of a column's numbers come only once, as prices do, and are not 0, 1, 2..."""
+    """Whether most of a column's numbers come only once, and they reach far past their count."""
     if runs.values.dtype == object and isinstance(runs.values[0], str):
         return False
     distinct, codes = _distinct(runs.values)
     if len(distinct) < _FEWEST_AMOUNTS:
         return False
-    count_up = min(distinct) in (-1, 0, 1) and max(distinct) - min(distinct) < len(distinct)
-    return not count_up and 2 * np.sum(np.bincount(codes, runs.counts) == 1) > len(distinct)
+    is_sparse = max(map(abs, distinct)) > 2 * len(distinct)
+    return is_sparse and 2 * np.sum(np.bincount(codes, runs.counts) == 1) > len(distinct)
 
 
 def check_other_splits(reader: Reader, name: str, classes: Sequence[Any], csv: CsvOptions) -> None:
