@@ -20,11 +20,11 @@ _YEAR_LAST = re.compile(r"(?<![\d/.-])(\d\d?)([/.-])\d\d?\2(\d{4}|\d\d)(?!\d)")
 _FIRST_NUMBER = {".": ("day",), "/": ("day", "month"), "-": ("day", "month", "year")}
 _YEAR = r"(1[6-9]|2[01])\d\d"
 _DAY_SHAPES = re.compile(
-    r"(?<![\d/.:-])(\d{4}([/.:-])\d\d?\2\d\d?(?![/.:]?\d)"
-    rf"|\d\d?([/.-])\d\d?\3(\d{{4}}|\d\d)(?![/.-]?\d)|{_YEAR}[01]\d[0-3]\d[T ]\d\d)"
+    r"(?<![\d/.:-])(\d{4}([/.:_-])\d\d?\2\d\d?(?![/.:]?\d)"
+    rf"|\d\d?([/.-])\d\d?\3(\d{{4}}|\d\d)(?![/.-]?\d)|{_YEAR}[01]\d[0-3]\d[T :_]\d\d)"
 )
 _OTHER_SHAPES = re.compile(
-    rf"{_YEAR}[/-]\d\d?|\d\d?[/-]{_YEAR}"  # a month
+    rf"{_YEAR}[/-]\d\d?|\d\d?[/-]{_YEAR}|[01]\d\.{_YEAR}"  # a month
     rf"|{_YEAR}[ -]?[QWM]\d\d?(-\d)?|Q\d[ -]{_YEAR}|{_YEAR}[年년].*[月日월일].*"
     rf"|\d\d?\.?[ -][^\W\d]{{3,10}}\.?[ -]{_YEAR}([, ]+[\d:]+)?"  # a month's name in any language
 )

@@ -314,6 +314,8 @@ def test_shuffled_dates_are_sorted_as_pandas_wrote_them(tmp_path, spelling, step
         (["13/01/2020", "01/14/2020", "15/01/2020"], "'01/14/2020' cannot be read"),
         (["19/11/30", "19/12/01", "20/01/02"], "the year, the day"),
         (["2023:12:19 00:00", "2023:12:18 00:00", "2023:12:17 00:00"], "cannot be read"),
+        (["2019_11_22", "2019_11_21", "2019_11_20"], "'2019_11_22' cannot be read"),
+        (["03.2019", "02.2019", "01.2019"], "'03.2019' cannot be read"),
         (["1/13/20", "1/14/2020", "1/15/2020"], "digits of their years"),
         (["Nov 5 2023 1:30 EDT", "Nov 5 2023 1:10 EST", "Nov 5 2023 2:00 EST"], "their zones"),
     ],
