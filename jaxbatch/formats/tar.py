@@ -25,6 +25,10 @@ MOST_INFLATED_BYTES = 2**31
 _REMOTE_BUFFER_BYTES = 2**23  # hopping from header to header would wait for a reply at each
 _LABEL_BYTES = 64
 _METADATA = re.compile(r"__[^/]*__($|/)")  # WebDataset's names for what is no sample
+_TOOL_FOLDER = re.compile(
+    r"\.(git|hg|svn|bzr|dvc|ipynb_checkpoints|idea|vscode|Trash(es|-\d+)?"
+    r"|AppleDouble|DocumentRevisions-V100|fseventsd|Spotlight-V100|TemporaryItems)"
+)
 
 
 class Member(NamedTuple):
@@ -46,7 +50,7 @@ class Index(NamedTuple):
 
 def index_of(file: StoredFile, cache: Cache) -> Index:
     """Returns a shard's index, which is kept in the cache's folder."""
-    key = ("tar index 2", file.key)
+    key = ("tar index 3", file.key)
     stored = cache.get(key, lambda: json.dumps(_scan(file, cache)).encode(), costly=True)
     samples, gzipped = json.loads(stored)
     return Index([(name, {e: Member(*m) for e, m in s.items()}) for name, s in samples], gzipped)
@@ -90,8 +94,7 @@ def _scan(file: StoredFile, cache: Cache) -> Index:
             samples = _samples(stream)
         except DamagedTar as error:
             raise DataError(
-                f"{file.path!r} cannot be read as a .tar or .tar.gz file: {error}. Copy it again, "
-                "or leave it out."
+                f"{file.path!r} cannot be read as a .tar or .tar.gz file: {error}"
             ) from None
     _check_together(file.path, samples)
     return Index(samples, gzipped)
@@ -137,10 +140,17 @@ def _members(stream: IO[bytes]) -> Iterator[tuple[str, str, Member]]:
                 places[path] = places[target]
         if entry.kind == "folder" or not extension or is_hidden(file_name) or _METADATA.match(path):
             continue
+        if any(map(_is_tool_folder, folder.split("/"))):
+            continue
         if path not in places:
             raise DamagedTar(f"{path!r} is a link or a sparse file, and holds no data")
         name, extension = posixpath.join(folder, stem), extension.lower()
         yield name, extension, Member(*places[path], _about(extension, stream, *places[path]))
+
+
+def _is_tool_folder(name: str) -> bool:
+    """A dot alone does not make it one, since a shard may be packed from `.cache/data/`."""
+    return bool(_TOOL_FOLDER.fullmatch(name)) if name.startswith(".") else is_hidden(name)
 
 
 def _about(extension: str, stream: IO[bytes], offset: int, size: int) -> Any:

@@ -12,7 +12,7 @@ from typing import IO, Literal, NamedTuple
 
 _BLOCK = 512
 _END = bytes(_BLOCK)
-_USUAL_RECORD, _LARGEST_RECORD = 20 * _BLOCK, 2**20  # tar pads an archive to a whole record
+_MOST_END_BYTES = 21 * _BLOCK  # the end mark's two blocks, padded to tar's usual record of 20
 _MOST_EXTENDED_BYTES = 2**20
 _ADLER_MODULUS = 65521
 _PAX_RECORD = re.compile(rb"(\d{1,20}) ([^=]*)=")
@@ -27,6 +27,9 @@ _KINDS: dict[bytes, Kind] = {
 
 class DamagedTar(Exception):
     """Says what is wrong, without naming the file."""
+
+    def __init__(self, fault: str, remedy: str = "Copy it again, or leave it out.") -> None:
+        super().__init__(f"{fault}. {remedy}")
 
 
 class Entry(NamedTuple):
@@ -78,18 +81,13 @@ def entries(stream: IO[bytes]) -> Iterator[Entry]:
 
 
 def _check_end(stream: IO[bytes], position: int, end: int) -> None:
-    """Raises unless the zeros at `position` are the end mark: two blocks, then padding."""
-    # `tar -b` makes larger records. One that is a power of two must divide the file's size.
-    most = 2 * _BLOCK + max(_USUAL_RECORD, min(end & -end, _LARGEST_RECORD))
-    if stream.read(most).strip(b"\0"):
+    """Raises unless the zeros at `position` are the end mark. More padding could hide lost rows."""
+    if end - position > _MOST_END_BYTES or stream.read().strip(b"\0"):
         raise DamagedTar(
-            f"data follow the zeros at byte {position:,}, so a part is lost or `cat` joined "
-            "several archives, which `tar --ignore-zeros -xf` unpacks"
-        )
-    if end - position >= most:
-        raise DamagedTar(
-            f"zeros take the place of a header at byte {position:,} of {end:,}, as in an "
-            "unfinished download"
+            f"zeros take the place of a header at byte {position:,} of {end:,}",
+            "If its download was unfinished, copy it again. If `cat` joined several archives or "
+            "`tar -b` padded it, unpack it with `tar --ignore-zeros -xf`, and pack it again with "
+            "`tar --sort=name` and no `-b`.",
         )
 
 

@@ -168,17 +168,26 @@ class Tars(BaseSource):
             return at_once(table_of, self._shards, _SHARDS_AT_ONCE)
 
     def _warn_of_dots(self) -> None:
-        """Names a field such as `v2.jpg` that some samples lack. `a.v2` may have been the name."""
-        for extension, places in self._places.items():
-            if "." in extension and len(rows := np.flatnonzero(places[:, 0] >= 0)) < len(self):
-                path, name = self.locate(int(rows[0]))
-                warn(
-                    f"A sample's name ends at the first dot, so {f'{name}.{extension}'!r} in "
-                    f"{path!r} is the field {extension!r} of {name!r}. Only {len(rows):,} of the "
-                    f"{len(self):,} samples have that field. If the dot belongs to the name, "
-                    "rename such files."
-                )
-                return
+        """Names a field such as `v2.jpg` if some samples lack it, or such fields outnumber them.
+
+        Then `a.v2` may have been meant as the name.
+        """
+        dotted = [extension for extension in self._places if "." in extension]
+        for extension in dotted:
+            rows = np.flatnonzero(self._places[extension][:, 0] >= 0)
+            if len(rows) < len(self):
+                sign = f"Only {len(rows):,} of the {len(self):,} samples have that field"
+            elif len(dotted) > len(self):
+                sign = f"There are more such fields ({len(dotted):,}) than samples ({len(self):,})"
+            else:
+                continue
+            path, name = self.locate(int(rows[0]))
+            warn(
+                f"A sample's name ends at the first dot, so {f'{name}.{extension}'!r} in {path!r} "
+                f"is the field {extension!r} of {name!r}. {sign}. If the dot belongs to the name, "
+                "rename such files."
+            )
+            return
 
     def _settle_labels(self, labels: list[int | None]) -> None:
         self._labels = np.zeros(len(self), np.int32)

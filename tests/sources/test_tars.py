@@ -111,6 +111,18 @@ def test_members_are_grouped_as_by_webdataset(tmp_path, case, read):
     assert found == expected
 
 
+@pytest.mark.parametrize("top", ["", "./", ".cache/data/", ".gitlab/"])
+def test_the_folders_of_tools_hold_no_samples(tmp_path, top):
+    clutter = [".ipynb_checkpoints/0-checkpoint.txt", ".git/hooks/pre-commit.sample"]
+    clutter += ["d/__MACOSX/2.txt", ".Trash-1000/files/3.txt", "$RECYCLE.BIN/4.txt"]
+    clean, cluttered = (
+        jb.Tars(write_tar(tmp_path / f"{len(names)}.tar", {top + name: b"x" for name in names}))
+        for names in (["0.txt", "1.txt"], ["0.txt", *clutter, "1.txt"])
+    )
+    assert cluttered.names == tuple(top.removeprefix("./") + name for name in "01")
+    assert cluttered.fingerprint() == clean.fingerprint()
+
+
 def test_neighbours_that_repeat_a_name_are_all_rows(tmp_path):
     members = [("a.x", b"0"), ("a.cls", b"0"), ("a.x", b"1"), ("a.cls", b"1")]
     fields = read_all(jb.Tars(write_tar(tmp_path / "a.tar", members)))
@@ -122,6 +134,16 @@ def test_dots_in_names_are_pointed_out_where_samples_differ(tmp_path):
         jb.Tars(write_tar(tmp_path / "a.tar", dict.fromkeys(["a.x", "b.v2.x", "c.x"], b"")))
     renamed = write_tar(tmp_path / "b.tar", dict.fromkeys(["a.x", "b_v2.x", "c.x"], b""))
     assert jb.Tars(renamed).names == ("a", "b_v2", "c")
+
+
+def test_dots_in_names_are_pointed_out_where_fields_outnumber_samples(tmp_path):
+    names = [f"{animal}.{n}.jpg" for animal in ("cat", "dog") for n in range(5)]
+    with pytest.warns(UserWarning, match=r"'cat\.0\.jpg' in .* fields \(5\) than samples \(2\)"):
+        jb.Tars(write_tar(tmp_path / "a.tar", dict.fromkeys(names, b"")))
+    renamed = {name.replace(".", "_", 1): b"" for name in names}
+    assert len(jb.Tars(write_tar(tmp_path / "b.tar", renamed))) == 10
+    views = {f"{scene}.{n}.jpg": b"" for scene in "abc" for n in range(3)}
+    assert len(jb.Tars(write_tar(tmp_path / "c.tar", views))) == 3  # a warning would fail the test
 
 
 @pytest.mark.parametrize("shards", [1, 2])
@@ -146,6 +168,14 @@ def test_zeros_in_place_of_a_header_are_not_the_end(tmp_path, fault, compress):
     }
     (tmp_path / "a.tar").write_bytes(compress(damaged[fault]))
     with pytest.raises(jb.DataError, match=r"a\.tar' cannot be read.* zeros"):
+        jb.Tars(tmp_path)
+
+
+@pytest.mark.parametrize("lost", [11 * 1024, 2**16])
+def test_a_size_that_is_a_power_of_two_hides_no_more_zeros(tmp_path, lost):
+    data = write_tar(tmp_path / "a.tar", {f"{n}.x": b"x" for n in range(256)}).read_bytes()
+    (tmp_path / "a.tar").write_bytes(data[: 2**18 - lost] + bytes(lost))
+    with pytest.raises(jb.DataError, match=f"zeros .* at byte {2**18 - lost:,} .*copy it again"):
         jb.Tars(tmp_path)
 
 
@@ -179,10 +209,22 @@ def run_tar(folder, *arguments):
 
 
 @needs_gnu_tar
-@pytest.mark.parametrize("blocks", [1, 128, 2048])
-def test_records_of_other_sizes(tmp_path, blocks):
+@pytest.mark.parametrize("blocks", [1, 20])
+def test_records_up_to_the_usual_size(tmp_path, blocks):
     run_tar(write_files(tmp_path, {"a.x": b"A"}), "-b", str(blocks), "-cf", "s.tar", "a.x")
     assert ours(tmp_path) == [{"name": "a", "x": b"A"}]
+
+
+@needs_gnu_tar
+@pytest.mark.parametrize("blocks", [100, 126, 2048])
+def test_larger_records_are_read_once_packed_as_advised(tmp_path, blocks):
+    run_tar(write_files(tmp_path, {"d/a.x": b"A"}), "-b", str(blocks), "-cf", "s.tar", "d")
+    shutil.rmtree(tmp_path / "d")
+    with pytest.raises(jb.DataError, match=r"s\.tar'.*`tar -b` padded.*--ignore-zeros.*no `-b`"):
+        jb.Tars(tmp_path)
+    run_tar(tmp_path, "--ignore-zeros", "-xf", "s.tar")
+    run_tar(tmp_path, "--sort=name", "-cf", "s.tar", "d")
+    assert ours(tmp_path) == [{"name": "d/a", "x": b"A"}]
 
 
 @needs_gnu_tar
