@@ -72,6 +72,8 @@ def list_labelled(
         raise DataError(f"{listing.root!r} has no files to read ({seen}). {remedy}.")
     if label == "folder" and classes is None:
         check_not_splits(listing.root, [*map(str, found.classes)])
+    if compare and label == "folder" and kind is not None:
+        _check_not_annotated(folder, found, kind, options)
     for other in other_splits(folder, options) if compare else ():
         theirs: Collection[Class]
         if label == "folder":
@@ -142,11 +144,37 @@ def _check_sorted_by_class(
     """Raises if all files have one class that another split lacks, as those of `val/images/` do."""
     only, folded = found.classes[found.labels[0]], {str(name).casefold() for name in theirs}
     if folded and str(only).casefold() not in folded and len(set(found.labels)) == 1:
-        raise DataError(
-            f"All files in {folder!r} would have the class {only!r}, but {other!r} beside it has "
-            f"{arguments.listed(_sorted(theirs, False))}. Sort them into a folder for each class"
-            f"{', or pass label=None' * allows_none}. If it is their class, list it in classes."
-        )
+        sign = f"{other!r} beside it has {arguments.listed(_sorted(theirs, False))}"
+        raise _unsorted(folder, only, sign, allows_none)
+
+
+def _check_not_annotated(
+    folder: str, found: Labelled, kind: FileKind, options: StorageOptions
+) -> None:
+    """Raises if all files have one class and another holds only other kinds, as `labels/` does."""
+    if len(set(found.labels)) > 1:
+        return
+    only = found.classes[found.labels[0]]
+    for name, path in sorted(subfolders(folder, options).items()):
+        if name == only or name not in found.classes:
+            continue
+        try:
+            files = list_files(path, options).files
+        except Outage:
+            raise
+        except DataError:  # as for an empty folder in a store
+            continue
+        if files and not any(file.name.lower().endswith(kind.suffixes) for file in files):
+            sign = f"no file in {name!r} is {kind.name}"
+            raise _unsorted(shown(folder), only, sign, allows_none=True)
+
+
+def _unsorted(folder: str, only: Class, sign: str, allows_none: bool) -> DataError:
+    return DataError(
+        f"All files in {folder!r} would have the class {only!r}, but {sign}. Sort them into a "
+        f"folder for each class{', or pass label=None' * allows_none}. If it is their class, list "
+        "it in classes."
+    )
 
 
 def _check_agree(

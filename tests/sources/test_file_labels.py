@@ -3,6 +3,7 @@ import io
 import os
 import re
 
+import fsspec
 import numpy as np
 import pytest
 
@@ -106,6 +107,41 @@ def test_a_split_that_is_not_sorted_by_class_is_refused(tmp_path, suffix):
     for name in "images", "annotations":
         (tmp_path / "val" / name).rmdir()
     assert read_all(source(tmp_path / "val"))["label"].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("suffix", ["JPEG", "wav"])
+@pytest.mark.parametrize("other", ["labels/0.txt", "annotations/all/instances.json"])
+@pytest.mark.parametrize("splits", [["train", "val"], ["alone"]])
+def test_a_folder_of_annotations_is_no_class(tmp_path, suffix, other, splits):
+    content, source = LABELLED[suffix]
+    for split in splits:
+        write_files(tmp_path / split, {f"images/0.{suffix}": content(), other: b"3 .5 .5"})
+    folder, name = tmp_path / splits[-1], other.partition("/")[0]
+    for root in folder, folder / "*" / f"*.{suffix}":
+        with pytest.raises(jb.DataError, match=f"'images', but no file in '{name}'.*label=None"):
+            source(root)
+        assert "label" not in source(root, label=None)[0]
+        assert source(root, classes=["images"]).classes == ("images",)
+
+
+def test_one_class_may_have_all_the_chosen_pictures(tmp_path):
+    picture = encoded(photograph(), "JPEG")
+    write_files(tmp_path, {"a/.keep": b"", "c/0.jpg": picture, "c/0.txt": b"x"})
+    (tmp_path / "b").mkdir()
+    assert jb.Images(tmp_path, 8)[0]["label"] == 2
+    write_files(tmp_path, {"b/1.jpg": picture, "b/1.txt": b"x"})
+    assert read_all(jb.Images(tmp_path / "*" / "0.jpg", 8))["label"].tolist() == [2]
+
+
+def test_a_store_may_have_an_empty_class_folder_but_none_of_annotations(tmp_path):
+    store, url = fsspec.filesystem("memory"), f"memory://{tmp_path.name}"
+    store.pipe(f"{url}/images/0.jpg", encoded(photograph(), "JPEG"))
+    store.mkdir(f"{url}/empty")
+    assert jb.Images(url, 8).classes == ("empty", "images")
+    store.pipe(f"{url}/labels/0.txt", b"3")
+    with pytest.raises(jb.DataError, match="no file in 'labels' is an image"):
+        jb.Images(url, 8)
+    store.rm(url, recursive=True)
 
 
 @pytest.mark.parametrize("label", ["extension", lambda path: path.suffix[1:]])
