@@ -170,6 +170,8 @@ def _open_tiff(file: IO[bytes], head: bytes, name: str) -> Any:
     """Gives the true cause for a valid TIFF that Pillow would misread, or take for damaged."""
     from PIL import TiffImagePlugin
 
+    if head.startswith(b"MM\0+"):
+        raise _odd_tiff(name, "BigTIFF's header in big-endian order, which Pillow cannot read")
     tags = TiffImagePlugin.ImageFileDirectory_v2(head[: 16 if head[2:3] == b"+" else 8])
     file.seek(tags.next)
     tags.load(file)
@@ -188,9 +190,13 @@ def _open_tiff(file: IO[bytes], head: bytes, name: str) -> Any:
             except SyntaxError:
                 if bands <= 4:
                     raise
-    raise DataError(
-        f"{name} is a TIFF with {found}. Save it as a plain RGB or grey picture, or decode it "
-        "with jb.map_rows and a library such as tifffile."
+    raise _odd_tiff(name, found)
+
+
+def _odd_tiff(name: str, found: str) -> DataError:
+    return DataError(
+        f"{name} is a TIFF with {found}. Save it as an RGB or grey PNG, or decode it with "
+        "jb.map_rows and a library such as tifffile."
     )
 
 

@@ -185,6 +185,16 @@ def test_a_tiff_of_13_bands_is_not_called_corrupt(photometric, options):
     np.testing.assert_array_equal(source[0]["x"], bands)
 
 
+def test_a_big_endian_bigtiff_is_not_called_corrupt():
+    values = np.arange(18, dtype=np.uint8).reshape(2, 3, 3)
+    np.testing.assert_array_equal(pixels(tiff(values, bigtiff=True, byteorder="<")), values)
+    data = tiff(values, bigtiff=True, byteorder=">")
+    with pytest.raises(jb.DataError, match=r"'a\.jpg' is a TIFF with BigTIFF.*big-endian.*PNG"):
+        pixels(data)
+    saved = encoded(Image.fromarray(tifffile.imread(io.BytesIO(data))), "PNG")
+    np.testing.assert_array_equal(pixels(saved), values)
+
+
 @pytest.mark.parametrize("compression", [None, "zlib"])
 def test_bands_that_are_stored_apart_are_not_cut_down_to_the_first(compression):
     options = {"photometric": "minisblack", "planarconfig": "separate", "compression": compression}
