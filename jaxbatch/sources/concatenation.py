@@ -68,6 +68,7 @@ class Concatenation(DerivedSource):
             for part, rows in zip(parts, probes, strict=True)
         ):
             raise ValueError(unlike)
+        _check_lists_are_typed(probes)
         self._axes = _time_axes(parts, probes)
         self._dtypes = _shared_types(parts, probes, self._axes)
         self._shapes = [rows.shapes for rows in probes]
@@ -200,6 +201,19 @@ def _gathered(name: str, reads: list[Any], order: Rows, dtype: np.dtype | None) 
 
     lengths = np.concatenate([read.lengths for read in reads])[order]
     return Deferred(load, lengths, reads[0].row_shape, dtype)
+
+
+def _check_lists_are_typed(probes: list[Probe]) -> None:
+    """Raises if a field has numbers in one source, and empty lists of no type in another."""
+    dtypes = {name: dtype for rows in probes for name, dtype in rows.dtypes.items()}
+    for number, rows in enumerate(probes):
+        for name in filter(dtypes.__contains__, rows.host_fields):
+            if all(isinstance(row[name][0], list) and not row[name][0] for row in rows.rows):
+                raise SourceError(
+                    f"Source {number} has empty lists of no type in {name!r}, where another has "
+                    "numbers. Give them a type, as in "
+                    f"jb.Table(..., missing={{{name!r}: {np.zeros((), dtypes[name]).item()}}})."
+                )
 
 
 def _time_axes(parts: list[BaseSource], probes: list[Probe]) -> dict[str, int]:

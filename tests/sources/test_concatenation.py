@@ -1,6 +1,8 @@
 """Sources whose lists happen to be equally long join those of other lengths."""
 
+import ast
 import pickle
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -80,6 +82,17 @@ def test_lists_that_are_all_empty_join():
         [0, 0],
         [7, 8],
     ]
+
+
+@pytest.mark.parametrize("rows", [TWOS, UNEVEN, [[0.5], [1.5, 2.5]], [[True], [False, True]]])
+def test_empty_lists_of_no_type_join_as_advised(rows):
+    empty, full = {"x": [[], []], "y": [1, 2]}, jb.Table({"x": rows, "y": [3] * len(rows)})
+    with pytest.raises(jb.DataError, match="Source 1 has empty lists of no type in 'x'") as error:
+        jb.concat([full, jb.Table(empty)])
+    missing = ast.literal_eval(re.search(r"missing=(\{.*\})", str(error.value))[1])
+    joined = jb.concat([full, jb.Table(empty, missing=missing)])
+    assert [joined[row]["x"].tolist() for row in range(len(joined))] == [*rows, [], []]
+    assert whole(joined)["x"].dtype == jb.Loader(full, 1)[0]["x"].dtype
 
 
 def test_a_uniform_tables_fill_counts_once_it_is_padded():
