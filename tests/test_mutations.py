@@ -10,6 +10,7 @@ import faulthandler
 import functools
 import gzip
 import io
+import itertools
 import json
 import os
 import random
@@ -406,6 +407,20 @@ def test_a_small_hdf5_file_may_have_rows_that_were_never_written(tmp_path):
     assert jb.Arrays(tmp_path / "a.h5").lengths.tolist() == [2] + [0] * 19
 
 
+@pytest.mark.parametrize("soft", [False, True])
+def test_hdf5_groups_that_all_link_to_each_other_are_refused(soft, tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for n in range(12):
+            file[f"g{n}/x"] = [n, n]
+        for one, other in itertools.permutations(range(12), 2):
+            file[f"g{one}/to{other}"] = h5py.SoftLink(f"/g{other}") if soft else file[f"g{other}"]
+    with pytest.raises(jb.DataError, match=r"a\.h5' is a group .* 100 names.*fields="), bounded():
+        jb.Arrays(tmp_path / "a.h5")
+    with bounded():
+        row = jb.Arrays(tmp_path / "a.h5", fields=["g9/x", "g3/to7/to5/x"])[0]
+    assert row == {"g9/x": 9, "g3/to7/to5/x": 5}
+
+
 ROWS = 777
 TABLES = {"numbers": np.arange(ROWS), "text": ["a"] * ROWS, "lists": [[1]] * ROWS}
 
@@ -465,6 +480,16 @@ def test_a_compressed_buffer_that_claims_a_petabyte_is_refused(new, tmp_path):
     (tmp_path / "a.arrow").write_bytes(content)
     with pytest.raises(jb.DataError, match=r"a\.arrow' asks for more memory"):
         jb.Table(tmp_path / "a.arrow")
+
+
+@pytest.mark.parametrize("new", [pa.ipc.new_file, pa.ipc.new_stream])
+@pytest.mark.parametrize("options", [{}, {"fields": ["x"]}, {"missing": {"x": 0}}, {"label": "x"}])
+def test_a_table_of_billions_of_nulls_is_refused(new, options, tmp_path):
+    table = pa.table({"x": pa.Array.from_buffers(pa.null(), 2**31 - 1, [None])})
+    with new(str(tmp_path / "a.arrow"), table.schema) as writer:
+        writer.write_table(table)
+    with pytest.raises(jb.DataError, match=r"a\.arrow' claims .* only nulls"), bounded():
+        jb.Loader(jb.Table(tmp_path / "a.arrow", **options), 2)[0]
 
 
 def test_a_constant_column_may_pack_many_rows_into_few_bytes(tmp_path):

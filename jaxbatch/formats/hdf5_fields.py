@@ -1,5 +1,6 @@
 """Finds the fields of an HDF5 file, which may be netCDF's or MATLAB's."""
 
+import collections
 import dataclasses
 from collections.abc import Collection, Iterator
 
@@ -15,6 +16,8 @@ from jaxbatch.formats.time_units import time_units_of
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.stored_file import StoredFile
 
+_MOST_NAMES = 100  # of one group. Groups that link to each other have billions
+
 
 def open_hdf5(
     file: StoredFile, wanted: Collection[str] | None, cache: Cache
@@ -25,7 +28,7 @@ def open_hdf5(
     """
     arrays: dict[str, StoredArray] = {}
     with unchanged([file]), hdf5.opened(file, cache) as root:
-        for name, item in _members(file, [root]):
+        for name, item in _members(file, wanted, collections.Counter(), [root]):
             try:
                 arrays |= _open_member(file, name, item)
             except hdf5.ERRORS as error:
@@ -54,9 +57,16 @@ def fields_of(name: str, array: StoredArray) -> dict[str, StoredArray]:
 
 
 def _members(
-    file: StoredFile, groups: list[h5py.Group], prefix: str = ""
+    file: StoredFile,
+    wanted: Collection[str] | None,
+    visits: collections.Counter[tuple[str, int]],
+    groups: list[h5py.Group],
+    prefix: str = "",
 ) -> Iterator[tuple[str, h5py.HLObject | DataError]]:
-    """Walks the last of `groups`. Unlike `visititems`, this follows soft and external links."""
+    """Walks the last of `groups`. Unlike `visititems`, this follows soft and external links.
+
+    If only some fields are `wanted`, a group is walked again only on the way to one of them.
+    """
     for key in groups[-1]:
         name = f"{prefix}{key}"
         if name in matlab.PRIVATE_GROUPS:
@@ -74,7 +84,12 @@ def _members(
         elif isinstance(item, h5py.Dataset):
             yield name, item
         elif isinstance(item, h5py.Group) and item not in groups:
-            yield from _members(file, [*groups, item], f"{name}/")
+            visits[place := (item.file.filename, h5py.h5o.get_info(item.id).addr)] += 1
+            if wanted is None and visits[place] > _MOST_NAMES:
+                fault = f"is a group that links give more than {_MOST_NAMES} names"
+                yield name, DataError(f"{name!r} in {file.path!r} {fault}.")
+            elif visits[place] == 1 or is_wanted(name, wanted):
+                yield from _members(file, wanted, visits, [*groups, item], f"{name}/")
 
 
 def _open_member(

@@ -40,10 +40,16 @@ class BinaryPart(Part):
                 f"a table has from 0 to {MAX_SIZE:,}. Download or write it again."
             )
         if sum(counts) > _MOST_UNCHECKED_ROWS * self.file.size:
-            for leaf in leaves_of(self.schema)[:1]:
-                for group in np.flatnonzero(self.groups).tolist():
-                    for _ in self.pieces(group, leaf):  # which raises if rows are missing
-                        pass
+            # A column of Arrow's null type takes no bytes, so it bears out any count.
+            stored = [leaf for leaf in leaves_of(self.schema) if leaf.kind != "nulls" or leaf.depth]
+            if not stored:
+                raise DataError(
+                    f"{self.name} claims {sum(counts):,} rows, but holds only nulls. Write it "
+                    "again, or leave it out."
+                )
+            for group in np.flatnonzero(self.groups).tolist():
+                for _ in self.pieces(group, stored[0]):  # which raises if rows are missing
+                    pass
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:

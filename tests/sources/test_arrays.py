@@ -67,6 +67,13 @@ def test_a_dict_takes_any_kind_of_array(tmp_path):
     assert all(batch[name].tolist() == x[batch.index].tolist() for name in data)
 
 
+def test_an_hdf5_group_has_fields_under_each_of_its_names(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["b/c/x"], file["a"] = [1, 2], h5py.SoftLink("/b")
+    assert jb.Arrays(tmp_path / "a.h5")[1] == {"a/c/x": 2, "b/c/x": 2}
+    assert jb.Arrays(tmp_path / "a.h5", fields=["b/c/x"])[1] == {"b/c/x": 2}
+
+
 def test_hdf5_groups_and_links(tmp_path):
     save_hdf5(tmp_path / "a.h5", **{"train/x": [1, 2]})
     with h5py.File(tmp_path / "a.h5", "a") as file:
