@@ -611,3 +611,14 @@ def test_one_error_names_every_column_with_nulls(form, tmp_path):
     missing = ast.literal_eval(re.search(r"missing=(\{.*\})", str(caught.value))[1])
     found = whole(jb.Table(data, missing=missing))
     assert found == frame.fillna(0).assign(note=["a", ""] * 10).to_dict("list")
+
+
+def test_dtypes_gives_a_type_to_lists_that_are_all_empty():
+    empty = jb.Table({"x": [[], []]}, dtypes={"x": "int32"})
+    joined = jb.concat([empty, jb.Table({"x": [[1], [2, 3]]})])
+    assert jb.Loader(joined, 4, order="sequential")[0]["x"].tolist() == [
+        [0, 0],
+        [0, 0],
+        [1, 0],
+        [2, 3],
+    ]

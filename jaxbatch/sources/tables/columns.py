@@ -175,8 +175,10 @@ def _unified(parts: Sequence[Part], leaves: Sequence[Leaf]) -> Leaf:
 
 
 def _with_dtype(leaf: Leaf, given: Any, missing: Any) -> Leaf:
-    if leaf.kind == "nulls":  # only the value that fills it can give it a type
-        if isinstance(missing, int | float | np.number):
+    if leaf.kind == "nulls":  # only the user's arguments can give it a type
+        if given is not None and is_numeric(np.dtype(given)):
+            leaf = leaf._replace(kind="numbers")
+        elif isinstance(missing, int | float | np.number):
             leaf = leaf._replace(kind="numbers", dtype=np.asarray(missing).dtype)
         else:
             leaf = leaf._replace(kind="bytes" if leaf.path[-1] == "bytes" else "text")
