@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import ItemsView, KeysView, Mapping, ValuesView
+from collections.abc import ItemsView, KeysView, ValuesView
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -13,7 +13,6 @@ from jaxtyping import Array, Bool, Int32, Key, Shaped
 from jaxbatch import arguments
 from jaxbatch.device import bookkeeping
 from jaxbatch.ops.padding import length_mask
-from jaxbatch.ops.token_fields import INPUT_IDS
 
 
 class Remark(str):
@@ -49,16 +48,6 @@ class Padding(NamedTuple):
     def length_field(self, name: str) -> str:
         """Returns the field that holds a variable-length field's lengths."""
         return "length" if self.unaligned is None else f"{name}_length"
-
-    def with_copies(self, origins: Mapping[str, str]) -> "Padding":
-        """Lays out each field that `origins` names as the field that it is a copy of."""
-        widths, axes = dict(self.widths), dict(self.axes)
-        widths |= {new: widths[old] for new, old in origins.items() if old in widths}
-        axes |= {new: axes[old] for new, old in origins.items()}
-        groups = (sorted(n for n in widths if origins.get(n, n) in own) for own in self.groups)
-        return self._replace(
-            widths=tuple(widths.items()), axes=tuple(axes.items()), groups=tuple(map(tuple, groups))
-        )
 
 
 @jax.tree_util.register_dataclass
@@ -114,8 +103,8 @@ class Batch:
         """Returns a batch of the same rows, with these fields added or replaced.
 
         `valid`, `mask`, `index` and `rngs` replace those members, unless a field has that name.
-        A row that is made invalid also loses its index and its mask. An array that is one of the
-        batch's own fields brings that field's mask with it.
+        A row that is made invalid also loses its index and its mask. A variable-length field
+        keeps its mask, unless another loaded one of its shape replaces it, which brings its own.
         """
         members = {"valid", "index", "rngs", *["mask"] * (self.padding is not None)}
         given = {name: fields.pop(name) for name in members & fields.keys() - self.keys()}
@@ -126,23 +115,20 @@ class Batch:
                     f"batch.{name} is {_describe(old)}, so it cannot be replaced by "
                     f"{_describe(given[name])}. To add a field, give it another name."
                 )
-        fields = {n: value for n, value in fields.items() if n not in self or value is not self[n]}
         shapes = {n: (np.shape(self[n]), np.shape(fields[n])) for n in fields if n in self}
         padding = self.padding
         if padding is not None:
-            loaded = {id(self[name]): name for name, _ in padding.axes if name in self}
-            origins = {n: loaded[id(value)] for n, value in fields.items() if id(value) in loaded}
-            for new, old in list(origins.items()):
-                own, theirs = padding.length_field(new), padding.length_field(old)
-                if own != theirs and own not in fields and old in dict(padding.widths):
-                    origins[own], fields[own] = theirs, self[theirs]
+            axes = {n: axis for n, axis in padding.axes if axis is not None and n in self}
+            loaded = {id(self[name]): name for name in axes}
+            for name in axes.keys() & shapes.keys() if padding.unaligned is not None else ():
+                origin = loaded.get(id(fields[name]), name)
+                fits = origin != name and axes[origin] == axes[name] and len(set(shapes[name])) == 1
+                if fits and fields[name] is not self[name]:
+                    lengths = self[padding.length_field(origin)]
+                    fields.setdefault(padding.length_field(name), lengths)
             # A field of another shape may have its time on another axis.
-            unknown = {name for name, (old, new) in shapes.items() if old != new}
-            if INPUT_IDS in shapes and self._has_lookalike(INPUT_IDS, padding):
-                unknown.add(INPUT_IDS)
-            padding = padding.with_copies(origins)
-            axes = (pair for pair in padding.axes if pair[0] in origins or pair[0] not in unknown)
-            padding = padding._replace(axes=tuple(axes))
+            same = {name for name in self.keys() if len(set(shapes.get(name, ()))) < 2}
+            padding = padding._replace(axes=tuple(pair for pair in padding.axes if pair[0] in same))
         lead = self.bookkeeping.ndim
         counted = (c for c in self.counted if len({s[:lead] for s in shapes.get(c[0], ())}) < 2)
         replaced = (self.replaced or {}) | given or None
@@ -223,14 +209,6 @@ class Batch:
         else:
             mask = self.index >= 0 if name in axes else self.valid
         return jnp.expand_dims(mask, range(mask.ndim, field.ndim))
-
-    def _has_lookalike(self, name: str, padding: Padding) -> bool:
-        """Whether new ids for this field could as well be made from one of other lengths."""
-        aligned = next((group for group in padding.groups if name in group), (name,))
-        others = (self[n] for n, _ in padding.widths if n in self and n not in aligned)
-        return padding.unaligned is not None and any(
-            other.shape == self[name].shape and other.dtype.kind in "iu" for other in others
-        )
 
     def _replaced(self, member: str) -> Any:
         return self.replaced.get(member) if self.replaced else None

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Int32, Shaped
 
 from jaxbatch import arguments
 from jaxbatch.ops.inputs import INT32_RANGE, as_integers
-from jaxbatch.ops.token_fields import columns, ids_field, real_tokens, token_field
+from jaxbatch.ops.token_fields import columns, ids_field, is_flat, real_tokens, token_field
 
 _LOSS_MASKS = ("loss_mask", "assistant_masks", "completion_mask")  # ours, transformers' and TRL's
 
@@ -62,7 +62,7 @@ def _lm_inputs(batch: Any, name: str, eos_id: int | None, ignore_index: int) -> 
 
     targets, wanted = _targets(batch, name, ids)
     labels = jnp.where(wanted & real & _previous(real) & ~starts, targets, ignore_index)
-    if name == "tokens" and not restarts and "attention_mask" not in batch:
+    if is_flat(batch, name) and not restarts and "attention_mask" not in batch:
         segments, positions = jnp.ones_like(ids), columns(ids)  # no need to scan along time
     else:
         segments, positions = _number_segments(real, starts)
@@ -74,7 +74,7 @@ def _lm_inputs(batch: Any, name: str, eos_id: int | None, ignore_index: int) -> 
         "segment_ids": (real * segments).astype(jnp.int32),
         "position_ids": real * positions,
     }
-    if name == "tokens":  # the last token is only a label
+    if is_flat(batch, name):  # the last token is only a label
         return {key: x[..., :-1] for key, x in inputs.items()} | {"labels": labels[..., 1:]}
     # The first token is never a label, so it brings `ignore_index` round to the end.
     return inputs | {"labels": jnp.concatenate([labels[..., 1:], labels[..., :1]], axis=-1)}

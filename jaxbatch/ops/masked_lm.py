@@ -27,12 +27,12 @@ def mlm_inputs(batch: Any, *, ignore_index: int = -100) -> dict[str, Shaped[Arra
     >>> {name: array.shape for name, array in inputs.items()}  # doctest: +NORMALIZE_WHITESPACE
     {'attention_mask': (8, 32), 'input_ids': (8, 32), 'labels': (8, 32), 'token_type_ids': (8, 32)}
     """
-    if ids_field(batch) is None:
+    if (name := ids_field(batch)) is None:
         raise TypeError(
             "mlm_inputs takes a Batch with the field 'input_ids', which holds a list of ids for "
             f"each row, as jb.TokenShards does, but it got {batch!r:.200}."
         )
-    return _mlm_inputs(batch, arguments.integer("ignore_index", ignore_index, *INT32_RANGE))
+    return _mlm_inputs(batch, name, arguments.integer("ignore_index", ignore_index, *INT32_RANGE))
 
 
 def mask_tokens(
@@ -80,18 +80,18 @@ def mask_tokens(
     return _mask_tokens(key, ids, maskable, rate, mask_id, vocab_size, ignore_index)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _mlm_inputs(batch: Any, ignore_index: int) -> dict[str, Array]:
-    ids, real = as_integers("input_ids", batch["input_ids"]), real_tokens(batch, "input_ids")
-    field = functools.partial(token_field, batch, ids="input_ids")
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _mlm_inputs(batch: Any, name: str, ignore_index: int) -> dict[str, Array]:
+    ids, real = as_integers(name, batch[name]), real_tokens(batch, name)
+    field = functools.partial(token_field, batch, ids=name)
     packed, left = (batch.padding.packed, batch.padding.left) if batch.padding else (False, False)
     segments, positions = jnp.ones_like(ids), columns(ids)
     if packed:
         segments, positions = batch["segment_ids"], batch["position_ids"]
-    elif left and "input_ids" not in dict(batch.padding.axes):  # made after loading
+    elif left and name not in dict(batch.padding.axes):  # made after loading
         positions = jnp.cumsum(real, real.ndim - 1, jnp.int32) - 1
-    elif left and dict(batch.padding.axes)["input_ids"] is not None:
-        positions += batch[batch.padding.length_field("input_ids")][..., None] - ids.shape[-1]
+    elif left and dict(batch.padding.axes)[name] is not None:
+        positions += batch[batch.padding.length_field(name)][..., None] - ids.shape[-1]
 
     if "segment_a_length" in batch:
         first = batch["segment_a_length"].astype(jnp.int32)
@@ -117,9 +117,7 @@ def _mlm_inputs(batch: Any, ignore_index: int) -> dict[str, Array]:
     numbers = {"token_type_ids": types}
     if packed or left:  # otherwise a token's position is its column
         numbers |= {"segment_ids": segments, "position_ids": positions}
-    zeroed = {
-        name: jnp.where(real, values, 0).astype(jnp.int32) for name, values in numbers.items()
-    }
+    zeroed = {key: jnp.where(real, values, 0).astype(jnp.int32) for key, values in numbers.items()}
     return {"input_ids": ids, "attention_mask": real, "labels": labels} | zeroed
 
 

@@ -8,15 +8,26 @@ from jaxtyping import Array, Bool, Int32, Shaped
 
 from jaxbatch.ops.padding import length_mask
 
-INPUT_IDS = "input_ids"
-
 
 def ids_field(batch: Any, *, flat: bool = False) -> str | None:
-    """Returns the field of a `Batch` that holds token ids. With `flat`, a `TokenFile`'s counts."""
+    """Returns the field of a `Batch` that holds token ids. With `flat`, a `TokenFile`'s counts.
+
+    If `input_ids` is a loaded field under a second name, it is that field, whose mask is known.
+    `jit` gives each leaf a tracer of its own, so this must be called before it.
+    """
     if not hasattr(batch, "mask_of"):
         return None
-    name = "tokens" if flat and "tokens" in batch and "token_count" in batch else INPUT_IDS
-    return name if name in batch and batch[name].ndim == batch.bookkeeping.ndim else None
+    name = "tokens" if flat and is_flat(batch, "tokens") else "input_ids"
+    if name not in batch or batch[name].ndim != batch.bookkeeping.ndim:
+        return None
+    loaded = dict(batch.padding.axes if batch.padding else batch.counted)
+    origins = (other for other in loaded if other in batch and batch[other] is batch[name])
+    return name if name in loaded else next(origins, name)
+
+
+def is_flat(batch: Any, ids: str) -> bool:
+    """Whether the field holds a `TokenFile`'s rows, whose last token is only a label."""
+    return ids == "tokens" and ids in batch and "token_count" in batch
 
 
 def token_field(batch: Any, name: str, ids: str) -> Shaped[Array, "batch time"] | None:
@@ -44,10 +55,12 @@ def real_tokens(batch: Any, ids: str) -> Bool[Array, "batch time"]:
     if real is None and given is not None:
         real = _first(batch, given.shape[-1], ids)
     if real is None or real.shape != batch[ids].shape:
+        stale = batch.padding and batch.padding.unaligned is not None and f"{ids}_length" in batch
+        lengths = f" and {ids}_length=batch[name + '_length']" if stale else ""
         raise ValueError(
             f"Field {ids!r} of shape {batch[ids].shape} was made after loading, so its padding is "
-            f"not known. Give a loaded field as it is, as in batch.replace({ids}=batch[name]), or "
-            "keep the rows and add their mask, as in attention_mask=batch.mask_of(name)."
+            "not known. Keep the rows, and give batch.replace their mask too, as in "
+            f"attention_mask=batch.mask_of(name){lengths}."
         )
     return real if given is None else real & (given != 0)
 
@@ -59,17 +72,28 @@ def _unpadded(batch: Any, ids: str) -> Bool[Array, "batch time"] | None:
     """
     padding, shape = batch.padding, batch[ids].shape
     axes = dict(padding.axes if padding else ())
-    counted = dict(batch.counted) | ({ids: "token_count"} if ids == "tokens" else {})
+    counted = dict(batch.counted) | ({ids: "token_count"} if is_flat(batch, ids) else {})
     if axes.get(ids) is not None:
         return batch.mask_of(ids)
     if ids in counted:
         return _first(batch, batch[counted[ids]], ids)
+    alike = [n for n in axes if n in batch and batch[n].shape == shape and _is_integer(batch[n])]
     if ids in axes or not (padding or counted):
-        return _first(batch, shape[-1], ids)
+        real = _first(batch, shape[-1], ids)
+        # A field of fixed size has no lengths for `replace` to set, so only its values can show
+        # that it now holds a padded field.
+        for name in (name for name in alike if axes[name] is not None):
+            real = jnp.where((batch[name] == batch[ids]).all(), batch.mask_of(name), real)
+        return real
     if padding:
-        return batch.mask if padding.unaligned is None and batch.mask.shape == shape else None
+        one = padding.unaligned is None and (padding.packed or None not in map(axes.get, alike))
+        return batch.mask if one and batch.mask.shape == shape else None
     counts = {by for name, by in counted.items() if batch[name].shape == shape}
     return _first(batch, batch[counts.pop()], ids) if len(counts) == 1 else None
+
+
+def _is_integer(values: Array) -> bool:
+    return jnp.issubdtype(values.dtype, jnp.integer)
 
 
 def _first(batch: Any, counts: Int32[Array, " batch"] | int, ids: str) -> Bool[Array, "batch time"]:

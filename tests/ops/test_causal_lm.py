@@ -156,22 +156,63 @@ def assert_same(found, expected):
 def test_a_field_given_as_the_ids_keeps_its_own_mask(function, side, other):
     expected = function(loaded({"input_ids": CHOSEN}, padding_side=side))
     batch = loaded({"chosen": CHOSEN, other: OTHERS}, padding_side=side)
-    renamed = jax.jit(lambda batch: batch.replace(input_ids=batch["chosen"]))(batch)
-    assert_same(function(renamed), expected)
-    assert_same(renamed.mask_for("input_ids"), batch.mask_of("chosen"))
 
+    def renamed(batch):
+        return batch.replace(input_ids=batch["chosen"])
+
+    assert_same(function(renamed(batch)), expected)
+    assert_same(jax.jit(lambda batch: function(renamed(batch)))(batch), expected)
+    if other == "input_ids":
+        assert_same(function(jax.jit(renamed)(batch)), expected)
+        return
     computed = batch.replace(input_ids=batch["chosen"].astype(jnp.uint16))
-    with pytest.raises(ValueError, match=r"not known.*attention_mask=batch\.mask_of"):
-        function(computed)
-    assert_same(function(computed.replace(attention_mask=batch.mask_of("chosen"))), expected)
+    for unknown in computed, jax.jit(lambda batch: jax.tree.map(jnp.copy, renamed(batch)))(batch):
+        with pytest.raises(ValueError, match=r"not known.*attention_mask=batch\.mask_of"):
+            function(unknown)
+        assert_same(function(unknown.replace(attention_mask=batch.mask_of("chosen"))), expected)
+
+
+@pytest.mark.parametrize("others", [[[1], [2, 3]], OTHERS])
+def test_the_advice_for_computed_ids_holds_at_any_width_of_the_old_ones(others):
+    batch = loaded({"chosen": CHOSEN, "input_ids": others})
+    expected = jb.lm_inputs(loaded({"input_ids": CHOSEN}))
+    assert_same(jb.lm_inputs(batch.replace(input_ids=batch["chosen"])), expected)
+    with pytest.raises(ValueError, match=r"mask_of\(name\) and input_ids_length=batch"):
+        jb.lm_inputs(batch.replace(input_ids=batch["chosen"][:, :1]))
+    advised = {
+        "attention_mask": batch.mask_of("chosen"),
+        "input_ids_length": batch["chosen_length"],
+    }
+    assert_same(jb.lm_inputs(batch.replace(input_ids=batch["chosen"] + 0, **advised)), expected)
+
+
+def test_replace_gives_one_structure_for_loaded_and_computed_values():
+    batch = loaded({"input_ids": CHOSEN, "target": OTHERS})
+
+    def swapped(b):
+        return b.replace(input_ids=b["target"], target=b["input_ids"], labels=b["target"])
+
+    def changed(b):
+        return b.replace(input_ids=b["input_ids"] + 1, labels=b["target"] + 1)
+
+    assert swapped(batch).keys() - batch.keys() == {"labels"}
+    assert swapped(batch).padding == changed(batch).padding == batch.padding
+    for swap, origin in (True, "target"), (False, "input_ids"):
+        found = jax.lax.cond(swap, swapped, changed, batch)
+        assert_same(found.mask_for("input_ids"), batch.mask_of(origin))
+    start = batch.replace(prev=jnp.zeros_like(batch["target"]))
+    end = jax.lax.fori_loop(
+        0, 2, lambda _, b: b.replace(prev=b["target"], target=b["target"] + 1), start
+    )
+    assert_same(end["prev"], batch["target"] + 1)
 
 
 def test_a_loss_mask_must_go_with_the_field_that_is_given_as_the_ids():
-    batch = loaded({"chosen": CHOSEN, "replies": [[0, 0, 1], [0, 1]], "rejected": OTHERS})
-    inputs = jb.lm_inputs(batch.replace(input_ids=batch["chosen"], loss_mask=batch["replies"]))
+    batch = loaded({"chosen": CHOSEN, "loss_mask": [[0, 0, 1], [0, 1]], "rejected": OTHERS})
+    inputs = jb.lm_inputs(batch.replace(input_ids=batch["chosen"]))
     assert inputs["labels"][:2].tolist() == [[-100, 7, -100], [9, -100, -100]]
     with pytest.raises(ValueError, match="'loss_mask' must have a value for each token"):
-        jb.lm_inputs(batch.replace(input_ids=batch["rejected"], loss_mask=batch["replies"]))
+        jb.lm_inputs(batch.replace(input_ids=batch["rejected"]))
 
 
 @pytest.mark.parametrize("function", [jb.lm_inputs, jb.mlm_inputs])
@@ -191,13 +232,26 @@ def test_the_tail_of_a_block_of_bytes_is_no_label(tmp_path):
         jb.lm_inputs(batch.replace(input_ids=batch["block"][:, 1:]))
 
 
-def test_ids_keep_their_mask_where_no_other_field_could_be_their_origin():
-    batch = loaded({"input_ids": CHOSEN, "audio": [[0.5], [0.5] * 3]})
-    inputs = jb.lm_inputs(batch.replace(input_ids=batch["input_ids"] + 1))
-    assert inputs["labels"][:2].tolist() == [[7, 8, -100], [10, -100, -100]]
-    captions = jb.Sequences({"audio": OTHERS, "caption": [[5, 6, 7]] * 2}, axis={"audio": 0})
-    batch = jb.Loader(captions, 2, buckets=1)[0]
+def test_computed_ids_keep_the_mask_of_those_that_they_replace():
+    batch = loaded({"input_ids": CHOSEN, "target": OTHERS})
+    batch = batch.replace(input_ids=batch["input_ids"] + 1)
+    assert jb.lm_inputs(batch)["labels"][:2].tolist() == [[7, 8, -100], [10, -100, -100]]
+    assert jb.mlm_inputs(batch)["attention_mask"].sum(1).tolist() == [3, 2, 0]
+
+
+def test_ids_of_fixed_size_beside_padded_ones_of_their_width():
+    def batch_with(name):
+        source = jb.Sequences({"chosen": CHOSEN, name: [[1, 2, 3]] * 2}, axis={"chosen": 0})
+        return jb.Loader(source, 2, buckets=1, order="sequential")[0]
+
+    batch = batch_with("caption")
     assert jb.lm_inputs(batch.replace(input_ids=batch["caption"]))["attention_mask"].all()
+    with pytest.raises(ValueError, match="its padding is not known"):
+        jb.lm_inputs(batch.replace(input_ids=batch["caption"] + 1))
+    batch = batch_with("input_ids")
+    assert jb.lm_inputs(batch)["attention_mask"].all()
+    renamed = jax.jit(lambda batch: batch.replace(input_ids=batch["chosen"]))(batch)
+    assert_same(jb.lm_inputs(renamed)["attention_mask"], batch.mask)
 
 
 def test_bad_input():
