@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -12,7 +12,9 @@ from jaxtyping import Array, Bool, Int32
 from jaxbatch.device.batch import Batch
 from jaxbatch.loader.loader import Loader
 from jaxbatch.loader.pipeline import Pipeline
-from jaxbatch.loader.time_axes import Evidence, TimeAxes, stated_time_axes
+from jaxbatch.loader.time_axes import Evidence, TimeAxes, other_widths, stated_time_axes
+from jaxbatch.ops.padding import length_mask
+from jaxbatch.ops.token_fields import is_flat
 from jaxbatch.plan.block_shuffle import BlockShuffle
 from jaxbatch.plan.shapes import BatchShape, Shapes, Widths
 from jaxbatch.plan.slots import Slots
@@ -34,6 +36,19 @@ class Piece(NamedTuple):
     padding: Sequence[Bool[np.ndarray, "n _width"]] = ()
 
 
+class Counted(NamedTuple):
+    """A length axis over a field of fixed size, whose real entries another field counts.
+
+    Attributes:
+        less: 1 for what `lm_inputs` makes of a `TokenFile`'s row, which has a label for each
+            real token but one. Otherwise 0.
+    """
+
+    name: str
+    counts: str
+    less: int
+
+
 def predict(fn: Callable[[Any], Any], loader: Loader, *, per_token: Any = None) -> Any:
     """Returns `fn(batch)` for every row, as a pytree of NumPy arrays in the source's order.
 
@@ -46,7 +61,7 @@ def predict(fn: Callable[[Any], Any], loader: Loader, *, per_token: Any = None) 
             batch. For a packed batch, they have one for each segment or for each token.
         loader: Results that differ in width between buckets are padded to the widest.
         per_token: Whether a result's second axis holds the tokens: `True`, `False`, the name of
-            a variable-length field, or a pytree of these like the result. By default, an axis
+            a padded field, or a pytree of these like the result. By default, an axis
             does if its size follows the batch's width. Where the loader's own widths cannot show
             that, `fn` is called once more, on a batch of filler with another width.
 
@@ -66,20 +81,24 @@ def predict(fn: Callable[[Any], Any], loader: Loader, *, per_token: Any = None) 
     ordering = pipeline.ordering._replace(order=order, drop_last=False)
     timeline = pipeline.make_timeline(ordering, take_turns=False)
     shapes, gather = pipeline.shapes, pipeline.placement.gather
-    evidence = Evidence()
+    counted, evidence = _counted(pipeline), Evidence()
+    allowed = _length_axes(shapes, counted)
+    sizes = {own.name: cast(int, pipeline.schema.shapes[own.name][0]) for own in counted}
     axes: Sequence[TimeAxes] = ()  # for each result, once they are known
     pieces: list[list[Piece]] = []
     with contextlib.closing(loader.first_epoch(timeline)) as batches:
         for host, batch in Progress(batches, desc="predict"):
-            widths, layout = host.shape.widths, _layout(pipeline, host)
-            padding = _padding(shapes, batch, layout)  # first, since fn may donate the batch
+            widths = (*host.shape.widths, *(sizes[own.name] - own.less for own in counted))
+            layout = _layout(pipeline, host, counted)
+            # First, since fn may donate the batch.
+            padding = _padding(shapes, batch, layout, counted, sizes)
             result = gather(fn(batch))
             leaves, tree = jax.tree.flatten(result)
             whole: Any = layout if pipeline.placement.mesh is None else gather(layout)
             rows = whole.bookkeeping[:, ROWS]
             _check_rows(leaves, len(rows))
             if per_token is not None:
-                axes = stated_time_axes(per_token, result, shapes, widths)
+                axes = stated_time_axes(per_token, result, allowed, widths)
             if shapes.packed:
                 pairs = itertools.zip_longest(leaves, axes)
                 pieces.append([_unpacked(*pair, rows, whole["length"], *widths) for pair in pairs])
@@ -93,39 +112,76 @@ def predict(fn: Callable[[Any], Any], loader: Loader, *, per_token: Any = None) 
             )
             pieces.append([Piece(rows[real, 0], leaf[real], kept) for leaf in leaves])
     if not axes and any(own.any() for step in pieces for p in step[:1] for own in p.padding):
+        count, known = len(shapes.axes), (*host.shape.widths, *sizes.values())
+        # One token less would leave a slice such as `tokens[:, :length]` as wide as it was.
+        other = other_widths(known, shapes.options.multiple_of * (2 if counted else 1))
+        resized = dict(zip(sizes, other[count:], strict=True))
         axes = evidence.time_axes(
-            shapes.options.multiple_of, lambda other: fn(_filler(pipeline, host.shape, other))
+            (*other[:count], *(resized[own.name] - own.less for own in counted)),
+            lambda: fn(_filler(pipeline, host.shape, other[:count], resized)),
         )
     by_leaf = zip(zip(*pieces, strict=True), axes or [{}] * len(leaves), strict=True)
     size, left = pipeline.description.size, shapes.options.padding_side == "left"
     return jax.tree.unflatten(tree, [_assembled(*pair, size, left) for pair in by_leaf])
 
 
-def _layout(pipeline: Pipeline, host: HostBatch) -> Batch:
+def _counted(pipeline: Pipeline) -> list[Counted]:
+    """Returns the length axes that come after those of the variable-length fields."""
+    pairs = () if pipeline.shapes.packed else pipeline.transfer.counted
+    return [
+        Counted(name, counts, less)
+        for name, counts in pairs
+        for less in range(1 + is_flat((name, counts), name))
+    ]
+
+
+def _length_axes(shapes: Shapes, counted: Sequence[Counted]) -> dict[Any, list[int]]:
+    """Returns the length axes that a field's name, or `True`, stands for in `per_token`."""
+    by_name = {name: [axis] for axis, names in enumerate(shapes.axes) for name in names}
+    for axis, own in enumerate(counted, len(shapes.axes)):
+        by_name.setdefault(own.name, []).append(axis)
+    first = [names[0] for names in shapes.axes] or list(by_name)
+    return {**by_name, True: by_name[first[0]]} if len(first) == 1 else {**by_name}
+
+
+def _layout(pipeline: Pipeline, host: HostBatch, counted: Sequence[Counted]) -> Batch:
     """Returns the batch of all hosts with only its rows and lengths, which a transform may drop."""
     lengths = {n: host.fields[n] for names in pipeline.collator.length_fields for n in names}
+    lengths |= {own.counts: host.fields[own.counts] for own in counted}
     batch = Batch(lengths, host.bookkeeping, None, pipeline.transfer.paddings.get(host.shape))
     if pipeline.placement.mesh is None:
         return batch
     return pipeline.placement.reconcile(pipeline.placement.put(batch, host.shape.rows))
 
 
-def _padding(shapes: Shapes, batch: Any, layout: Batch) -> list[Bool[Array, "..."]]:
-    """Marks the padding along each length axis. A transform's own mask comes first."""
-    own = batch if isinstance(batch, Batch) and batch.padding else layout
+def _padding(
+    shapes: Shapes, batch: Any, layout: Batch, counted: Sequence[Counted], sizes: dict[str, int]
+) -> list[Bool[Array, "..."]]:
+    """Marks the padding along each length axis. A transform's own mask or counts come first."""
+    given = batch if isinstance(batch, Batch) else layout
+    own = given if given.padding else layout
     with jax.transfer_guard_host_to_device("allow"):
-        return [] if shapes.packed else [~own.mask_of(names[0]) for names in shapes.axes]
+        real = [] if shapes.packed else [own.mask_of(names[0]) for names in shapes.axes]
+        for name, by, less in counted:
+            counts = (given if (name, by) in given.counted else layout)[by]
+            real.append(length_mask(counts, sizes[name])[..., less:])
+        return [~mask for mask in real]
 
 
-def _filler(pipeline: Pipeline, like: BatchShape, widths: Widths) -> Any:
-    """Returns what the loader would yield for a batch with no real row, at these widths."""
+def _filler(pipeline: Pipeline, like: BatchShape, widths: Widths, sizes: dict[str, int]) -> Any:
+    """Returns what the loader would yield for a batch with no real row, at these widths.
+
+    Args:
+        sizes: The width of each counted field.
+    """
     shapes, transfer = pipeline.shapes, pipeline.transfer
     slots = Slots.empty(len(pipeline.placement.slots(like.rows)), 1)
     reader = Reader(Collator(pipeline.source, pipeline.schema, shapes), False)
     host = reader.filler(BatchShape(like.rows, widths), slots)
     by_name = sorted((n, w) for names, w in zip(shapes.axes, widths, strict=True) for n in names)
-    padding = transfer.paddings[like]._replace(widths=tuple(by_name))
-    batch = Batch(host.fields, host.bookkeeping, None, padding, transfer.counted)
+    padding = transfer.paddings[like]._replace(widths=tuple(by_name)) if widths else None
+    resized = {name: host.fields[name][:, :1].repeat(size, 1) for name, size in sizes.items()}
+    batch = Batch(host.fields | resized, host.bookkeeping, None, padding, transfer.counted)
     with jax.transfer_guard_host_to_device("allow"):
         return jax.jit(transfer.finish)(pipeline.placement.put(batch, like.rows))
 

@@ -1,13 +1,13 @@
 """Works out which axes of `predict`'s results hold tokens, so that their padding can be masked."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxbatch import arguments
-from jaxbatch.plan.shapes import Shapes, Widths
+from jaxbatch.plan.shapes import Widths
 
 TimeAxes = dict[int, int]  # from an axis of a result to the batch's length axis that it follows
 
@@ -46,20 +46,22 @@ class Evidence:
                         f"Axis {axis} of a result had the sizes {sizes.tolist()} in batches of the "
                         f"widths {all_widths.squeeze().tolist()}, so predict cannot tell which "
                         "entries are padding. Pad the result to the batch's width, or pass "
+                        "per_token=True if it has that in the loader's own batches, or pass "
                         "per_token=False and return a mask or lengths beside it."
                     )
 
-    def time_axes(self, multiple: int, run: Callable[[Widths], Any]) -> list[TimeAxes]:
-        """Returns each result's. If an equal size could be chance, it calls `run` at new widths."""
+    def time_axes(self, widths: Widths, run: Callable[[], Any]) -> list[TimeAxes]:
+        """Returns each result's. If an equal size could be chance, it calls `run`.
+
+        Args:
+            widths: Those at which `run` gives a result, which differ from the last batch's.
+        """
         all_widths = np.array([own for own, _ in self._seen])
         matches = (equal for own in self._matches for equal in own.values())
         if any(len(equal) > 1 or not np.ptp(all_widths[:, equal]) for equal in matches):
-            # Narrower, since a model may have a limit, but never 1, which would broadcast. Each
-            # length axis moves by its own step, so that equal widths come apart.
-            known, steps = all_widths[-1], multiple * np.arange(1, all_widths.shape[1] + 1)
-            widths = tuple(np.where(known - steps > 1, known - steps, known + steps).tolist())
+            known = all_widths[-1]
             try:
-                leaves = jax.tree.leaves(run(widths))
+                leaves = jax.tree.leaves(run())
             except Exception as error:
                 raise ValueError(
                     f"A result is as wide as the batch, {known.squeeze()}, which may be chance. To "
@@ -70,8 +72,23 @@ class Evidence:
         return [{axis: equal[0] for axis, equal in own.items()} for own in self._matches]
 
 
-def stated_time_axes(per_token: Any, result: Any, shapes: Shapes, widths: Widths) -> list[TimeAxes]:
-    """Checks `per_token` against one batch's result, and returns what it says of each leaf."""
+def other_widths(known: Widths, multiple: int) -> Widths:
+    """Returns narrower ones, since a model may have a limit, but none near 1, which broadcasts.
+
+    Each length axis moves by its own step, so that equal widths come apart.
+    """
+    steps = (multiple * number for number in range(1, len(known) + 1))
+    return tuple(w - s if w - s > 2 else w + s for w, s in zip(known, steps, strict=True))
+
+
+def stated_time_axes(
+    per_token: Any, result: Any, allowed: Mapping[Any, Sequence[int]], widths: Widths
+) -> list[TimeAxes]:
+    """Checks `per_token` against one batch's result, and returns what it says of each leaf.
+
+    Args:
+        allowed: The length axes that each value but `False` may stand for.
+    """
     try:
         stated = jax.tree.leaves(jax.tree.broadcast(per_token, result))
     except ValueError as error:
@@ -79,19 +96,21 @@ def stated_time_axes(per_token: Any, result: Any, shapes: Shapes, widths: Widths
             f"per_token is {per_token!r}, but fn returns {jax.tree.structure(result)}. Give one "
             "value for all the results, or one for each."
         ) from error
-    fields = {name: axis for axis, names in enumerate(shapes.axes) for name in names}
-    allowed: dict[Any, int] = fields | ({True: 0} if len(shapes.axes) == 1 else {})
+    found: list[TimeAxes] = []
     for own, leaf in zip(stated, jax.tree.leaves(result), strict=True):
         if own is False:
+            found.append({})
             continue
         if not isinstance(own, bool | str) or own not in allowed:
             raise ValueError(
                 f"per_token holds {own!r}, but this loader takes "
                 f"{arguments.listed([False, *allowed])}."
             )
-        if leaf.shape[1:2] != (width := widths[allowed[own]],):
+        if not (equal := [axis for axis in allowed[own] if leaf.shape[1:2] == (widths[axis],)]):
+            sizes = " or ".join(f"{widths[axis]:,}" for axis in allowed[own])
             raise ValueError(
                 f"per_token is {own!r} for a result of shape {leaf.shape}, whose second axis is "
-                f"not the batch's width, {width:,}. Put the tokens there, or pass False for it."
+                f"not the batch's width, {sizes}. Put the tokens there, or pass False for it."
             )
-    return [{} if own is False else {1: allowed[own]} for own in stated]
+        found.append({1: equal[0]})
+    return found

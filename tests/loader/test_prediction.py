@@ -112,6 +112,50 @@ def test_rows_that_are_cut_or_whose_length_shows_only_on_reading():
     assert jb.predict(lambda batch: batch["0"], loader).count(axis=1).tolist() == [2, 3, 0]
 
 
+@pytest.fixture
+def token_file(tmp_path):
+    np.arange(1, 71, dtype=np.uint16).tofile(tmp_path / "a.bin")
+    return jb.TokenFile(tmp_path / "a.bin", 32, dtype="uint16")
+
+
+@pytest.mark.parametrize("per_token", [None, (True, False), ("tokens", False)])
+def test_a_token_file_gives_a_result_for_each_label(token_file, per_token):
+    loader = jb.Loader(token_file, 2, transform=jb.lm_inputs)
+    labels, classes = jb.predict(
+        lambda inputs: (inputs["labels"], np.ones((2, 32))), loader, per_token=per_token
+    )
+    assert labels.compressed().tolist() == list(range(2, 71))
+    assert type(classes) is np.ndarray
+    tokens, counts = jb.predict(
+        lambda b: (b["tokens"], b["token_count"]), jb.Loader(token_file, 2), per_token=per_token
+    )
+    assert tokens.count(axis=1).tolist() == counts.tolist() == [33, 33, 6]
+    assert type(counts) is np.ndarray
+
+
+def test_a_slice_to_the_models_length_is_not_left_unmasked(token_file):
+    loader = jb.Loader(token_file, 2, transform=lambda batch: batch["tokens"][:, :32])
+    with pytest.raises(ValueError, match=r"cannot tell.*per_token=True"):
+        jb.predict(lambda ids: ids, loader)
+    ids = jb.predict(lambda ids: ids, loader, per_token=True)
+    assert ids.compressed().tolist() == list(range(1, 70))
+
+
+def test_the_tail_of_a_block_is_masked_unless_its_width_may_be_chance(tmp_path):
+    (tmp_path / "a.txt").write_bytes(bytes(range(1, 11)))
+    loader = jb.Loader(jb.FileBlocks(tmp_path, block_size=8), 2)
+    assert jb.predict(lambda b: b["block"], loader).compressed().tolist() == list(range(1, 11))
+
+    def dense(outputs):
+        return lambda batch: np.asarray(batch["block"]) @ np.ones((8, outputs))
+
+    assert jb.predict(dense(7), loader).tolist() == [[36] * 7, [19] * 7]
+    with pytest.raises(ValueError, match=r"may be chance.*per_token=False"):
+        jb.predict(dense(8), loader)
+    assert jb.predict(dense(8), loader, per_token=False).tolist() == [[36] * 8, [19] * 8]
+    assert jb.predict(dense(8), loader, per_token=True).count() == 10
+
+
 def test_a_token_that_the_transform_adds_is_not_hidden():
     def with_end(batch):
         ends = jnp.arange(batch["x"].shape[1])[None] == batch["length"][:, None]
