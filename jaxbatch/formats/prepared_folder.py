@@ -33,7 +33,9 @@ class TokenizerHashes(NamedTuple):
 
 def tokenizers_of(files: Sequence[StoredFile]) -> dict[str, TokenizerHashes]:
     """Returns the tokenizer of the files that `prepare` wrote, by their `config.json`."""
-    targets = (find_file(os.path.realpath(f.path)) for f in files if os.path.islink(f.path))
+    local = (f.path for f in files if not f.is_remote)
+    maybe = (p for p in local if _NAME.fullmatch(os.path.basename(p)) or os.path.islink(p))
+    targets = map(find_file, map(os.path.realpath, maybe))  # a link hides the folder above them
     prepared = (f for f in (*files, *targets) if _NAME.fullmatch(os.path.basename(f.path)))
     found = {}
     for file in {os.path.dirname(file.path): file for file in prepared}.values():
@@ -81,6 +83,7 @@ def check_finished(given: Iterable[str], files: Iterable[StoredFile]) -> None:
     named = set(map(os.path.abspath, given))
     found = (Path(f.path) for f in files if not f.is_remote and f.path not in named)
     examples = {path.parent: path for path in found if _NAME.fullmatch(path.name)}
+    examples |= {f.resolve(): f.resolve() / path.name for f, path in examples.items()}
     for folder, example in examples.items():
         splits = [folder.parent / "train", folder.parent / "dev"]
         if folder in splits and all(map(Path.is_dir, splits)) and (sign := _unfinished(example)):

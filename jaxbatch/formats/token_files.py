@@ -138,7 +138,8 @@ def _headerless(file: StoredFile, start: bytes, dtype: np.dtype | None) -> Token
 def _other_width(ids: np.ndarray) -> int | None:
     """Returns the bytes in an id, if `ids` has the wrong size, which a file's size seldom shows.
 
-    Read too narrow, ids alternate with their empty high halves. Read too wide, most are huge.
+    Read too narrow, ids alternate with their empty high halves. Read too wide, most are huge or,
+    if the vocabulary is small, their high halves are nearly as large as their low ones.
     """
 
     def read_as(width: int) -> np.ndarray:
@@ -155,5 +156,8 @@ def _other_width(ids: np.ndarray) -> int | None:
         varied = len(np.unique(read_as(4) & 0xFFFF)) > 16
         return 4 if fit(4, 2**18 if varied else 2**16).all() else None
     if ids.itemsize > 2 and len(ids) >= _FEW_IDS and fit(ids.itemsize, _MOST_IDS).mean() < 0.5:
-        return 4 if ids.itemsize == 8 and fit(4, _MOST_IDS).mean() >= 0.5 else 2
+        return 4 if ids.itemsize == 8 and not _other_width(read_as(4)) else 2
+    if ids.itemsize == 4 and len(distinct := np.unique(ids).astype(np.uint32)) >= _FEW_IDS:
+        high, low = np.divmod(distinct, 2**16)
+        return 2 if np.ptp(high) and np.median(low) < 8 * np.median(high) else None
     return None

@@ -24,6 +24,7 @@ from jaxbatch.sources.lengths import Lengths
 from jaxbatch.sources.protocol import Fields, Rows
 from jaxbatch.sources.ragged import Flat
 from jaxbatch.sources.request import Request
+from jaxbatch.sources.split_folders import check_one_split
 from jaxbatch.sources.stores import Store
 from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
 from jaxbatch.storage.listing import Paths, StorageOptions, in_order
@@ -83,6 +84,7 @@ class TokenShards(BaseSource):
         self._cache = Cache(cache_bytes, cache_dir)
         given = in_order(paths)
         self._stored = [*map(as_stored, named_files(given, storage_options, _SUFFIXES, "shard"))]
+        check_one_split(paths, self._stored)
         check_finished(given, self._stored)
         self._tokenizers = tokenizers_of(self._stored)
         self.files = tuple(file.path for file in self._stored)

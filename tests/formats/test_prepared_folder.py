@@ -55,10 +55,12 @@ def test_files_of_two_tokenizers_do_not_join(kind, tmp_path):
     (file,) = other.glob("*.[hn][5p]*")
     link = tmp_path / f"link{file.suffix}"
     link.symlink_to(file)
+    (tmp_path / "web").symlink_to(other)
     derived = jb.map_rows(jb.concat([jb.subset(source(other), [0])]), lambda row, rng: row)
     joins = [
         lambda: source([one, other]),
         lambda: source([one, link]),
+        lambda: jb.mix([source(one), source(tmp_path / "web")]),
         lambda: jb.concat([source(one), source(other)]),
         lambda: jb.mix([source(one), derived], [1, 1]),
     ]
@@ -72,6 +74,26 @@ def test_files_of_two_tokenizers_do_not_join(kind, tmp_path):
     del config["tokenizer_sha256"]
     (tmp_path / "other/config.json").write_text(json.dumps(config))
     assert len(jb.concat([source(one), source(other)])) == len(source([one, other]))
+
+
+def test_a_link_does_not_hide_that_a_folder_is_unfinished(kind, tmp_path):
+    run, source = kind
+    (tmp_path / "web").symlink_to(run(rank=0, world_size=2))
+    with pytest.raises(jb.DataError, match="has not finished"):
+        source(tmp_path / "web")
+
+
+def test_a_folder_of_training_and_held_out_files_is_refused(kind, tmp_path):
+    run, source = kind
+    (file,) = run().glob("*.[hn][5p]*")
+    for split in "train", "dev":
+        shutil.copy(file, tmp_path / f"out/{split}{file.suffix}")
+    for split in "train", "dev":
+        shutil.rmtree(tmp_path / "out" / split)
+    with pytest.raises(jb.DataError, match=r"holds both 'train.* and 'dev.*one split"):
+        source(tmp_path / "out")
+    assert len(source(tmp_path / "out/train*").files) == 1
+    assert len(source(tmp_path / f"out/*{file.suffix}").files) == 2
 
 
 def test_one_tokenizer_that_was_saved_in_two_ways_is_one(kind, tmp_path):

@@ -164,6 +164,22 @@ def test_any_wrong_width_is_refused_with_the_right_one(tmp_path, saved, vocabula
     assert all_rows(TokenFile(path, 4, dtype=saved)) == slow_rows([tokens], 4)
 
 
+@pytest.mark.parametrize("vocabulary", [4, 65, 256])
+@pytest.mark.parametrize("wrong", ["uint32", "int64"])
+def test_characters_are_not_read_two_at_a_time(tmp_path, vocabulary, wrong):
+    tokens = np.random.default_rng(0).integers(0, vocabulary, 2_000).astype("uint16")
+    with pytest.raises(jb.DataError, match='Pass dtype="uint16"'):
+        TokenFile(path := write_raw(tmp_path / "a.bin", tokens), 4, dtype=wrong)
+    assert all_rows(TokenFile(path, 4, dtype="uint16")) == slow_rows([tokens], 4)
+
+
+@pytest.mark.parametrize("first", [2**16, 2**17 - 30, 200_000])
+def test_a_few_ids_far_into_a_large_vocabulary_are_no_wrong_width(tmp_path, first):
+    tokens = np.r_[0, np.random.default_rng(0).integers(first, first + 65, 1_999)].astype("uint32")
+    path = write_raw(tmp_path / "a.bin", tokens)
+    assert all_rows(TokenFile(path, 4, dtype="uint32")) == slow_rows([tokens], 4)
+
+
 @pytest.mark.parametrize("dtype", ["<u2", "<u4", ">u2", ">i8"])
 def test_a_few_small_ids_or_a_padded_start_are_no_wrong_width(tmp_path, dtype):
     for tokens in np.arange(2_000) % 4, np.pad([5, 0, 7], (0, 2_001)):
