@@ -10,6 +10,7 @@ from jaxbatch.permutation import Use, make_key, permute
 
 _BLOCK = 2**14
 _MOST_SHUFFLED = 100_000
+_WHOLE_CHARACTERS = 100_000  # a longer text may be all of a corpus, which needs both sides
 
 
 class HashSplit:
@@ -18,12 +19,22 @@ class HashSplit:
     def __init__(self, seed: int, share: float) -> None:
         self._seeded, self._limit = hashlib.sha256(b"%d\n" % seed), int(share * 2**64)
         self._bits = bytearray()  # one for each record, set for dev
-        self.records = self.dev_records = 0
+        self._pieces: list[str] = []  # of the open document, which have no side yet
+        self._size = self.records = self.dev_records = 0
 
-    def add(self, content: str) -> None:
-        """Gives the next record its side."""
+    def add(self, content: str, ends: bool) -> None:
+        """Takes the next record. A document's pieces go to one side, unless it is long."""
+        self._pieces.append(content)
+        self._size += len(content)
+        if (is_long := self._size > _WHOLE_CHARACTERS) or ends:
+            whole = "".join(self._pieces)
+            for piece in self._pieces:
+                self._deal(piece if is_long else whole)
+            self._pieces, self._size = [], 0 if ends else self._size
+
+    def _deal(self, content: str) -> None:
         hasher = self._seeded.copy()
-        hasher.update(content.encode(errors="surrogatepass"))
+        hasher.update(content.strip().encode(errors="surrogatepass"))
         held = int.from_bytes(hasher.digest()[:8], "big") < self._limit
         if not (place := self.records % 8):
             self._bits.append(0)

@@ -45,7 +45,7 @@ class OutputFolder:
 
     def claim(self) -> None:
         """Makes the folders, unless files there would be lost or be mixed up with the new ones."""
-        self.read_config()
+        read_config(self.root)
         stale = [
             str(path)
             for path in self.shards()
@@ -91,17 +91,18 @@ class OutputFolder:
 
     def drop_old_config(self) -> None:
         """A folder that holds shards of two runs must not pass for a finished one."""
-        if self.read_config().get("fingerprint") != self._fingerprint:
+        if read_config(self.root).get("fingerprint") != self._fingerprint:
             self._config.unlink(missing_ok=True)
 
-    def read_config(self) -> dict[str, Any]:
-        """Returns an earlier run's `config.json`, or nothing."""
-        try:
-            config = json.loads(self._config.read_bytes())
-            return {"fingerprint": config["fingerprint"], **config}
-        except FileNotFoundError:
-            return {}
-        except (KeyError, TypeError, ValueError):
-            raise ValueError(
-                f"{str(self._config)!r} was written by another program. Choose another folder."
-            ) from None
+
+def read_config(root: Path) -> dict[str, Any]:
+    """Returns an earlier run's `config.json`, or nothing."""
+    try:
+        config = json.loads((path := root / "config.json").read_bytes())
+        return {"fingerprint": config["fingerprint"], **config}
+    except FileNotFoundError:
+        return {}
+    except (KeyError, TypeError, ValueError):
+        raise ValueError(
+            f"{str(path)!r} was written by another program. Choose another folder."
+        ) from None

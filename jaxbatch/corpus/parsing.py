@@ -1,5 +1,6 @@
 """Reads a record as a table, in the web or the Wikipedia form, or as text."""
 
+import contextlib
 import json
 import reprlib
 from typing import Any, NamedTuple
@@ -43,7 +44,8 @@ def parse(record: Record, column: str = "text") -> Table | str:
         if "table" in entry or "header" in entry:
             return _table(entry)
     raise DataError(
-        f"it is not an object with 'table', 'header' or {column!r}: {reprlib.repr(entry)}."
+        f"it is not an object with 'table', 'header' or {column!r}: {reprlib.repr(entry)}. "
+        "Put one on each line."
     )
 
 
@@ -53,26 +55,21 @@ def parse_text(record: Record, column: str) -> str:
         return _checked(record)
     entry = _decoded(_checked(record))
     if not isinstance(entry, dict):
-        raise DataError(f"it is not an object with {column!r}: {reprlib.repr(entry)}.")
+        raise DataError(
+            f"it is not an object with {column!r}: {reprlib.repr(entry)}. Put one on each line."
+        )
     if column not in entry:
         raise DataError(f"it has no {column!r}. Set column to one of {arguments.listed(entry)}.")
     return entry[column] if isinstance(entry[column], str) else _text(column, entry[column])
 
 
 def content_of(record: Record, column: str) -> str:
-    """Returns a record's text, however it was saved, or else its line.
-
-    Raises a `DataError` if it is too long to hold, or is meant to be a JSON object and is not.
-    """
-    text = record.text if record.text is not None else _checked(record)
-    if record.is_json:
-        if not isinstance(entry := _decoded(text), dict):
-            raise DataError(
-                f"it is not an object, but {reprlib.repr(entry)}. Put one on each line."
-            )
-        if isinstance(entry.get(column), str) and not _is_table(entry):
-            text = entry[column]
-    return text.strip()
+    """Returns a record's text, however it was saved, or else its line."""
+    with contextlib.suppress(DataError):
+        entry = _decoded(record.text) if record.is_json and record.text else None
+        if isinstance(entry, dict) and isinstance(entry.get(column), str) and not _is_table(entry):
+            return entry[column]
+    return record.text or ""
 
 
 def _is_table(entry: dict[str, Any]) -> bool:

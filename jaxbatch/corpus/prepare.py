@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from jaxbatch import arguments
 from jaxbatch.corpus.dev_split import DevSplit, HashSplit, ShuffleSplit
 from jaxbatch.corpus.flat_job import FlatJob
-from jaxbatch.corpus.folder import VERSION, OutputFolder, ShardSummary
+from jaxbatch.corpus.folder import VERSION, OutputFolder, ShardSummary, read_config
 from jaxbatch.corpus.instances import Builder
 from jaxbatch.corpus.job import Job
 from jaxbatch.corpus.masked_job import MaskedJob
@@ -112,15 +112,15 @@ def prepare(
     inputs = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
     _check_apart(inputs, Path(out))
     encoder = load_tokenizer(tokenizer)
+    before = read_config(Path(out))
+    earlier = before.get("files", ()) if before.get("format_version") in (1, 2) else ()
     if flat:
         eos_id = encoder.end_of_text(eos or getattr(tokenizer, "eos_token", None))
         separator = encoder.tokens[eos_id]
-        corpus = Corpus(
-            inputs, format, encoding, column=column, plain="documents", separator=separator
-        )
     else:
         Builder(encoder, how)  # refuses an unsuitable tokenizer before the corpus is read
-        corpus = Corpus(inputs, format, encoding, column=column)
+        separator = None
+    corpus = Corpus(inputs, format, encoding, column=column, separator=separator, earlier=earlier)
     if corpus.passed_over:
         names = arguments.listed(corpus.passed_over, 3)
         print(escaped(f"Not documents, and so passed over: {names}"), file=sys.stderr)
@@ -151,7 +151,7 @@ def prepare(
     revision = {} if encoder.revision == 1 else {"tokenizer_revision": encoder.revision}
     folder = OutputFolder(Path(out), job, job.shuffled_version, settings | unusual | revision)
     dev: DevSplit = shuffled
-    if not _was_shuffled(folder, corpus_hash, dev_share):
+    if not _was_shuffled(folder, before, corpus_hash, dev_share):
         dev, vocabulary = hashed, json.dumps(sorted(encoder.tokens.items())).encode()
         if dev.dev_records == records and dev_share < 1:
             raise DataError(
@@ -182,22 +182,22 @@ def prepare(
     return Summary(run.records, run.bad_records, shards, folder.write_config(config))
 
 
-def _was_shuffled(folder: OutputFolder, corpus_hash: str, dev_share: float) -> bool:
+def _was_shuffled(
+    folder: OutputFolder, config: dict[str, Any], corpus_hash: str, dev_share: float
+) -> bool:
     """Whether a shuffle chose the folder's dev records, as it then must again to keep them."""
-    if not (config := folder.read_config()):
+    if not config:
         return any(map(folder.finished, folder.shards()))
     if config.get("format_version") not in (1, 2):
         return False
-    if config.get("corpus_sha256") == corpus_hash:
-        return True
-    if dev_share or config.get("dev_records"):
+    if config.get("corpus_sha256") != corpus_hash and (dev_share or config.get("dev_records")):
         raise ValueError(
-            f"{str(folder.root)!r} was prepared from other records, or with a README among them, "
-            "by a release whose dev split depends on all records. So documents would change "
-            "sides. Prepare only the new files into another folder, and give the source a list of "
-            "both. Or, for a new split that will last, prepare the whole corpus into another."
+            f"{str(folder.root)!r} was prepared from other records, by a release whose dev split "
+            "depends on all records. So documents would change sides. Prepare only the new files "
+            "into another folder, and give the source a list of both. Or, for a new split that "
+            "will last, prepare the whole corpus into another."
         )
-    return False
+    return True
 
 
 def _check_kind(flat: bool, eos: str | None, how: Recipe, epochs: int) -> None:

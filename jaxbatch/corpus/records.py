@@ -1,21 +1,24 @@
 """A corpus as the records of its files, one at a time and not yet parsed."""
 
+import collections
+import glob
 import hashlib
+import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from jaxbatch import arguments
 from jaxbatch.corpus import text_formats
 from jaxbatch.corpus.dev_split import HashSplit
-from jaxbatch.corpus.parsing import content_of
+from jaxbatch.corpus.parsing import content_of, parse, parse_text
 from jaxbatch.corpus.recipe import FORMATS
 from jaxbatch.corpus.text_formats import Record
 from jaxbatch.errors import DataError
 from jaxbatch.progress import Progress
-from jaxbatch.sources.split_folders import check_one_split
-from jaxbatch.storage.listing import Paths, list_files, spelled_out
+from jaxbatch.sources.split_folders import check_one_split, split_words
+from jaxbatch.storage.listing import File, Paths, list_files, spelled_out
 from jaxbatch.storage.stored_file import StoredFile
 from jaxbatch.storage.text import checked_encoding, open_text
 from jaxbatch.storage.urls import shown
@@ -24,8 +27,11 @@ _PART_CHARACTERS = 400_000_000  # about 100 million tokens
 _JSON_NAME = re.compile(r"\.(json|jsonl|ndjson)(\.gz)?$", re.IGNORECASE)
 _TABLE_NAME = re.compile(r"\.[ct]sv(\.gz)?$", re.IGNORECASE)
 _NOTES_NAME = re.compile(
-    r"(readme|licen[cs]e)(\.(md|rst|txt))?|citation\.cff|dataset_infos?\.json", re.IGNORECASE
+    r"readme(([._-][a-z]+)*\.(md|markdown|rst|txt))?|licen[cs]e(\.(md|rst|txt))?"
+    r"|citation\.cff|dataset_infos?\.json",
+    re.IGNORECASE,
 )
+_WORD = re.compile(r"[^\W\d_]+")
 _JSON_START = re.compile(r'\{\s*"')
 
 
@@ -40,12 +46,15 @@ class Survey(NamedTuple):
 class Corpus:
     """The records of files, and of the files below folders, in order of name.
 
-    A README or the like is about the corpus, and is passed over unless there is nothing else.
+    A README or the like is about the corpus, and is passed over unless it was named itself, or
+    there is nothing else.
 
     Args:
         column: The text's column in a Parquet file.
-        plain: The format that `"auto"` gives plain text.
-        separator: A line that ends a document, in the format `"documents"`.
+        separator: For flat files, the token that ends a document. Every record must then be text,
+            and `"auto"` reads plain text as `"documents"`, not as `"lines"`.
+        earlier: For a folder of version 1 or 2, the names of its files. Its records stay as they
+            were: these files are all read, and only a separator on its own line counts.
     """
 
     def __init__(
@@ -55,14 +64,22 @@ class Corpus:
         encoding: str | None = None,
         *,
         column: str = "text",
-        plain: str = "lines",
         separator: str | None = None,
+        earlier: Collection[str] = (),
     ) -> None:
         self._format = arguments.choice("format", format, FORMATS)
         self._encoding = checked_encoding(encoding)
-        self._column, self._plain, self._separator = column, plain, separator
+        self._column, self._separator, self._inline = column, separator, not earlier
+        self._plain = "lines" if separator is None else "documents"
         listing = list_files(given := spelled_out(inputs))
-        files = [f for f in listing.files if not _NOTES_NAME.fullmatch(f.name.rpartition("/")[2])]
+        named = {*map(shown, given), *map(os.path.abspath, given), *map(os.path.realpath, given)}
+        files = [
+            file
+            for file in listing.files
+            if not _NOTES_NAME.fullmatch(file.name.rpartition("/")[2])
+            or file.path in named
+            or file.name in earlier
+        ]
         files = files or listing.files
         self._files = [file.stored for file in files]
         self.paths = [file.path for file in files]
@@ -74,7 +91,7 @@ class Corpus:
                 ". Name files or folders; a pipe will not do, since the corpus is read more than "
                 "once."
             )
-        _check_splits(given, self._files)
+        _check_splits(given, files)
 
     def __iter__(self) -> Iterator[Record]:
         for file in self._files:
@@ -83,31 +100,33 @@ class Corpus:
     def survey(self, dev: HashSplit, progress: bool) -> Survey:
         """Counts and hashes the records, and adds each to `dev`."""
         count, digest, part_starts, size = 0, hashlib.sha256(), [0], 0
-        pairs = (pair for file in self._files for pair in self._with_contents(file))
+        records = (record for file in self._files for record in self._checked_records(file))
         hidden = None if progress else True
-        for record, content in Progress(pairs, desc="Counting", unit=" records", disable=hidden):
+        for record in Progress(records, desc="Counting", unit=" records", disable=hidden):
             if size >= _PART_CHARACTERS:
                 part_starts.append(count)
                 size = 0
             count, size = count + 1, size + len(record.text or "")
             kind = record.is_json if record.ends else "Continued"
             digest.update(f"{kind}{record.text}\n".encode(errors="surrogatepass"))
-            dev.add(content)
+            dev.add(content_of(record, self._column), record.ends)
         return Survey(count, digest.hexdigest(), part_starts)
 
     def check_unchanged(self) -> None:
         for file in self._files:
             file.check()
 
-    def _with_contents(self, file: StoredFile) -> Iterator[tuple[Record, str]]:
-        """Adds `content_of` each record. A file in which none has any would be lost whole."""
+    def _checked_records(self, file: StoredFile) -> Iterator[Record]:
+        """Raises at the end if all were bad, since the file would then be lost whole."""
         problem, usable = None, False
         for record in self._records(file, self._format_of(file)):
             try:
-                content, usable = content_of(record, self._column), True
+                if not usable:
+                    (parse if self._separator is None else parse_text)(record, self._column)
+                    usable = True
             except DataError as error:
-                content, problem = record.text or "", problem or record.report(error)
-            yield record, content
+                problem = problem or record.report(error)
+            yield record
         if problem and not usable:
             raise DataError(
                 f"{file.path!r} has no record that can be used. Mend it, choose another format, or "
@@ -135,17 +154,35 @@ class Corpus:
         with open_text(file, self._encoding, "surrogateescape") as stream:
             text_formats.check_text(file.path, stream)
             if format == "documents":
-                yield from text_formats.documents(file.path, stream, self._separator)
+                yield from text_formats.documents(file.path, stream, self._separator, self._inline)
             elif format == "paragraphs":
                 yield from text_formats.paragraphs(file.path, stream)
             else:
                 yield from text_formats.lines(file.path, stream, format == "jsonl")
 
 
-def _check_splits(inputs: list[str], files: list[StoredFile]) -> None:
+def _check_splits(inputs: list[str], files: list[File]) -> None:
     """Raises if one of the inputs is a folder that holds both training and held-out files."""
     listed = {file.path for file in files}
     for path in inputs:
-        if not os.path.isfile(path) and shown(path) not in listed:
-            own = files if len(inputs) == 1 else [f.stored for f in list_files(path).files]
-            check_one_split(path, own)
+        if os.path.isfile(path) or shown(path) in listed:
+            continue
+        groups = collections.defaultdict(list)
+        for file in files if len(inputs) == 1 else list_files(path).files:
+            groups[_title(file.name)].append(file.stored)
+        try:
+            for group in groups.values():
+                check_one_split(path, group)
+        except DataError as error:
+            pattern = glob.escape(shown(path)).rstrip("/") + "/*"
+            raise DataError(f"{error} If they are no splits, pass {pattern!r} for all.") from None
+
+
+def _title(name: str) -> tuple[str, ...]:
+    """Returns a plain text's words before any word for a split.
+
+    Such a file may be one document, so `Bullet_train.txt` and `Turing_test.txt` are no splits.
+    """
+    if _JSON_NAME.search(name) or name.lower().endswith(".parquet"):
+        return ()
+    return tuple(itertools.takewhile(lambda word: not split_words(word), _WORD.findall(name)))

@@ -60,19 +60,19 @@ def paragraphs(path: str, file: IO[str]) -> Iterator[Record]:
             yield _paragraph(path, group)
 
 
-def documents(path: str, file: IO[str], separator: str | None) -> Iterator[Record]:
-    """Yields the text as it is written, in pieces. A line of only `separator` ends a document."""
-    text, first, starts, at_line_start = "", 1, True, True
-    while True:
-        line = file.readline(_PIECE_CHARACTERS)
-        if not line or (at_line_start and line.strip() == separator):
+def documents(path: str, file: IO[str], separator: str | None, inline: bool) -> Iterator[Record]:
+    """Yields the text as it is written, in pieces that depend only on their own document.
+
+    A line of only `separator` ends a document, and with `inline` so does one within a line.
+    """
+    text, first, starts = "", 1, True
+    for part, ends in _parts(file, separator, inline):
+        if ends:
             if not starts or text.strip():
                 yield Record(path, first, False, text, starts, True)
-            if not line:
-                return
-            text, first, starts = "", first + text.count("\n") + 1, True
+            text, first, starts = "", first + text.count("\n") + part.count("\n"), True
             continue
-        text, at_line_start = text + line, line.endswith("\n")
+        text += part
         if len(text) > _PIECE_CHARACTERS:
             matches = (pattern.match(text, len(text) // 2) for pattern in _UP_TO_A_CUT)
             cut = next((match.end() for match in matches if match), len(text) - 1)
@@ -106,6 +106,20 @@ def parquet_column(file: StoredFile, column: str) -> Iterator[Record]:
         raise DataError(
             f"{file.path!r} is not a whole Parquet file ({error}). Download or save it again."
         ) from error
+
+
+def _parts(file: IO[str], separator: str | None, inline: bool) -> Iterator[tuple[str, bool]]:
+    """Yields lines, long ones in parts, and whether each is the end of a document, not its text."""
+    ahead, at_line_start, at_end = "", True, False
+    size = _PIECE_CHARACTERS + len(separator or "")  # so that no cut hides a separator
+    while ahead := ahead if ahead.endswith("\n") else ahead + file.readline(size - len(ahead)):
+        part = ahead[:_PIECE_CHARACTERS]
+        ends = part.strip() == separator if at_line_start else at_end and part.isspace()
+        if inline and separator and not ends and (at := ahead.find(separator)) >= 0:
+            part, ends = ahead[:at] or separator, at == 0
+        yield part, ends
+        ahead, at_line_start, at_end = ahead[len(part) :], part.endswith("\n"), ends
+    yield "", True
 
 
 def _is_text(kind: object) -> bool:

@@ -1,4 +1,4 @@
-"""No document changes sides. `prepared_v1` and `prepared_v2` must never be recorded again."""
+"""No document changes sides. The `prepared_*` folders must never be recorded again."""
 
 import shutil
 
@@ -92,6 +92,17 @@ def test_an_old_folder_keeps_its_files_even_if_it_was_not_finished(prepare, old,
         path.unlink()
     assert [shard.reused for shard in prepare().shards] == [True, False]
     assert sides(old) == sides(DATA / f"prepared_v{version}")
+
+
+def test_an_old_folder_keeps_its_readme_and_its_inline_separators(tmp_path, tokenizer):
+    old = shutil.copytree(DATA / "prepared_v2_readme", tmp_path / "old")
+    before = contents(old / "out")
+    write_lines(old / "corpus/LICENSE", ["w9"])
+    options = {"flat": True, "eos": "[SEP]", "dev_share": 0.25}
+    summary = jb.prepare(old / "corpus", old / "out", tokenizer=tokenizer, **options)
+    assert [shard.reused for shard in summary.shards] == [True, True]
+    assert summary.config["files"] == ["README.md", "a.txt"]
+    assert {**contents(old / "out"), "config.json": 0} == {**before, "config.json": 0}
 
 
 def test_an_old_folder_keeps_its_sides_with_another_tokenizer(prepare, old, tokenizer):

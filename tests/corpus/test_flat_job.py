@@ -11,7 +11,7 @@ import tokenizers
 
 import jaxbatch as jb
 from jaxbatch.cli.main import main
-from jaxbatch.corpus import records, tasks, text_formats
+from jaxbatch.corpus import dev_split, records, tasks, text_formats
 from tests.corpora import VOCABULARY, WORDS, contents, goes_to_dev, write_lines, write_tokenizer
 from tests.helpers import DATA
 
@@ -110,12 +110,37 @@ def test_a_tokenizer_that_adds_a_space_and_a_first_token_adds_them_once(
 
 def test_a_document_ends_where_a_piece_of_it_goes_to_the_other_split(tmp_path, flat, monkeypatch):
     monkeypatch.setattr(text_formats, "_PIECE_CHARACTERS", 40)
+    monkeypatch.setattr(dev_split, "_WHOLE_CHARACTERS", 100)
     flat(write_lines(tmp_path / "a.txt", [" ".join(WORDS[:9]), " ".join(WORDS[9:])]), dev_share=0.3)
     found = [
         d for split in ("train", "dev") for d in documents_of(stream(tmp_path / "out" / split))
     ]
     assert len(found) > 4
     assert " ".join(sorted(found, key=lambda text: int(text.split()[0][1:]))) == " ".join(WORDS)
+
+
+@pytest.mark.parametrize("joint", ["[SEP]", "[SEP]\n", "\n[SEP]\n", " [SEP] "])
+def test_a_document_has_one_side_whatever_comes_before_it(tmp_path, flat, monkeypatch, joint):
+    monkeypatch.setattr(text_formats, "_PIECE_CHARACTERS", 40)
+    documents = [" ".join([word] * (20 + n)) for n, word in enumerate(WORDS[:50])]
+    dev = [text for text in documents if goes_to_dev(text, 0.3)]
+    (tmp_path / "a.txt").write_text(joint.join(documents))
+    flat(tmp_path / "a.txt", dev_share=0.3)
+    assert stream(tmp_path / "out/dev") == expected(dev)
+    assert stream(tmp_path / "out/train") == expected(t for t in documents if t not in dev)
+
+
+@pytest.mark.parametrize("joint", ["[SEP]", "[SEP]\n", "\n[SEP]\n"])
+def test_the_pieces_of_a_long_document_keep_their_sides(tmp_path, flat, monkeypatch, joint):
+    monkeypatch.setattr(text_formats, "_PIECE_CHARACTERS", 40)
+    monkeypatch.setattr(dev_split, "_WHOLE_CHARACTERS", 100)
+    found = set()
+    for front in "", *("w0" + " " * spaces + joint for spaces in range(30, 45)):
+        (tmp_path / "a.txt").write_text(front + " ".join(WORDS[1:]))
+        flat(tmp_path / "a.txt", dev_share=0.3)
+        found.add(frozenset({VOCABULARY[n] for n in stream(tmp_path / "out/dev")} - {"w0"}))
+    (dev,) = found
+    assert 20 < len(dev) < 200
 
 
 def test_any_workers_and_ranks_give_the_same_tokens(tmp_path, flat, corpus):

@@ -1,5 +1,7 @@
+import ast
 import bz2
 import codecs
+import functools
 import gzip
 import json
 import lzma
@@ -77,6 +79,7 @@ def test_a_folder_of_several_splits_is_refused_and_a_readme_is_no_document(
 ):
     names = {"c4-train.00000.json": "w1", "c4-validation.00000.json": "w2", "README.md": "w3"}
     names |= {"LICENSE": "w4", "en/readme.txt": "w5", "readme.jsonl": "w6"}
+    names |= dict.fromkeys(["README_en.md", "README.zh-CN.md", "readme.markdown"], "w8")
     folder = write_files(
         tmp_path / "c4", {n: b'{"text": "%s"}' % w.encode() for n, w in names.items()}
     )
@@ -89,6 +92,26 @@ def test_a_folder_of_several_splits_is_refused_and_a_readme_is_no_document(
     assert [text.split()[1] for text in texts(train_shard(folder / "*"))] == ["w1", "w2", "w6"]
     assert re.search("passed over: .*LICENSE.*README.md", capsys.readouterr().err)
     assert texts(train_shard(folder / "README.md")) == ["[CLS] w3 [SEP]"]
+    assert texts(train_shard((folder / "README.md", other))) == [f"[CLS] w{n} [SEP]" for n in "73"]
+
+
+@pytest.mark.parametrize(
+    ("names", "are_splits"),
+    [
+        (["src/train.py", "tests/test_model.py"], False),
+        (["Bullet_train.txt", "Turing_test.txt"], False),
+        (["wiki.train.raw", "wiki.valid.raw"], True),
+        (["train/a.txt", "val/b.txt"], True),
+        (["web_train.jsonl", "wiki_test.jsonl"], True),
+    ],
+)
+def test_documents_with_words_for_splits_in_their_names(tmp_path, train_shard, names, are_splits):
+    inputs = write_files(tmp_path / "in[1]", dict.fromkeys(names, b'{"text": "w1"}'))
+    if are_splits:
+        with pytest.raises(jb.DataError, match="holds both") as caught:
+            train_shard(inputs)
+        inputs = ast.literal_eval(re.search(r"pass ('.*') for all", str(caught.value))[1])
+    assert texts(train_shard(inputs)) == ["[CLS] w1 [SEP]"] * 2
 
 
 TEXT = "".join(f'{{"text": "{word} {n**3}"}}\n' for n, word in enumerate(WORDS)).encode()
@@ -99,6 +122,8 @@ UNUSABLE = {
     "xz.jsonl.gz": (gzip.compress(lzma.compress(TEXT)), "is not text"),
     "unfinished.txt": (bytes(9_000), "is not text"),
     "array.json": (b'[{"text": "w1"}, {"text": "w2"}]', "has no record.*Put one on each line"),
+    "nested.json": (b'{"data": [{"text": "w1"}]}', "has no record.*'text'"),
+    "key.jsonl": (b'{"content": "w1"}\n{"content": "w2"}', "has no record.*'content'"),
     "indented.json": (b'{\n "text": "w1"\n}', "has no record.*not JSON"),
 }
 
@@ -113,10 +138,19 @@ def test_a_whole_file_is_never_skipped_as_a_bad_record(tmp_path, tokenizer, name
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize("options", [{}, {"flat": True, "eos": "[SEP]"}])
+def test_a_book_in_another_encoding_is_not_skipped(tmp_path, tokenizer, options):
+    files = {"a.jsonl": TEXT, "book.txt": "w1 café\n".encode("cp1252") * 9}
+    run = functools.partial(jb.prepare, write_files(tmp_path / "in", files), tmp_path / "out")
+    with pytest.raises(jb.DataError, match=r"book\.txt' has no record.*encoding"):
+        run(tokenizer=tokenizer, **options)
+    assert run(tokenizer=tokenizer, encoding="cp1252", **options).bad_records == 0
+
+
 def test_a_stray_byte_spoils_only_its_record(tmp_path, tokenizer):
-    files = {"a.jsonl": TEXT, "b.txt": b"w1\0", "c.txt": b"caf\xe9", "d.txt": b"w1\1w2\1w3"}
+    files = {"a.jsonl": TEXT, "b.txt": b"w1\0\nw2", "c.txt": b"caf\xe9\nw2", "d.txt": b"w1\1w2\1w3"}
     summary = jb.prepare(write_files(tmp_path / "in", files), tmp_path / "out", tokenizer=tokenizer)
-    assert (summary.records, summary.bad_records) == (303, 2)
+    assert (summary.records, summary.bad_records) == (305, 2)
 
 
 BAD = [
