@@ -226,7 +226,7 @@ def _assembled(pieces: tuple[Piece, ...], axes: TimeAxes, size: int, left: bool)
     for rows, values, padding in pieces:
         absent: Any = np.ma.getmask(values)
         for axis, length_axis in axes.items() if padding else ():
-            others = [other for other in range(1, values.ndim) if other != axis]
+            others = tuple(other for other in range(1, values.ndim) if other != axis)
             absent = absent | np.expand_dims(padding[length_axis], others)
         sizes = zip(values.shape[1:], shape, strict=True)
         place: Any = rows, *(slice(most - own, None) if left else slice(own) for own, most in sizes)
