@@ -156,8 +156,7 @@ class Table(BaseSource):
     @functools.cached_property
     def faults(self) -> dict[int, str]:
         """The reason for each row with a null among its numbers, up to 1,000 a column."""
-        found = [item for name in self._plain for item in self._reader.faults(name).items()]
-        return dict(sorted(found))
+        return self._reader.faults(self._plain)
 
     def fetch(self, request: Request) -> Fields:
         """Returns the given rows of the columns that are asked for."""

@@ -75,15 +75,17 @@ class Reader:
             found.append((values, counts))
         return Runs(*map(np.concatenate, zip(*found, strict=True)))
 
-    def faults(self, name: str) -> dict[int, str]:
-        """Returns the first rows in which a numeric column has a null."""
-        reader = self._readers[name]
-        if not isinstance(reader, NumberReader) or not reader.is_numeric:
-            return {}
-        rows = reader.index.nulls
-        if self.order is not None:
-            rows = np.flatnonzero(np.isin(self.order, rows))
-        return {row: self._null_message(name, row) for row in rows[:_MOST_FAULTS].tolist()}
+    def faults(self, names: Sequence[str]) -> dict[int, str]:
+        """Returns the first rows in which each numeric column has a null, with one reason each."""
+        blamed: dict[int, str] = {}
+        for name in sorted(names, key=repr):
+            reader = self._readers[name]
+            if isinstance(reader, NumberReader) and reader.is_numeric:
+                rows = reader.index.nulls
+                if self.order is not None:
+                    rows = np.flatnonzero(np.isin(self.order, rows))
+                blamed |= dict.fromkeys(rows[:_MOST_FAULTS].tolist(), name)
+        return {row: self._null_message(blamed[row], row) for row in sorted(blamed)}
 
     def row_name(self, row: int) -> str:
         """Names a row for a message."""
