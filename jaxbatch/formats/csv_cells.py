@@ -46,15 +46,12 @@ def _with_or_without_quotes(path: str, data: bytes, header: Header, quoted: bool
     is_lone_tsv = header.separator == NO_SEPARATOR and ".tsv" in path.lower()
     if quoted or not (header.separator in "\t|" or is_lone_tsv):
         return _with_quotes(path, data, header)
+    one_cell = rb'"(?:[^"\n%b]++|"")*+" *+(?=[\n%b])' % (mark, mark)
+    if _first_odd_quote(data, mark, one_cell) is None:
+        return _parse(path, data, header, quoted=True)
     plain = None
-    if (
-        _first_odd_quote(data, mark, rb'"(?:[^"\n%b]++|"")*+" *+(?=[\n%b])' % (mark, mark))
-        is not None
-    ):
-        with contextlib.suppress(DataError):
-            plain = _parse(path, data, header, quoted=False)
-    else:
-        return _parse(path, data, header, quoted=True)  # each quote encloses one plain cell
+    with contextlib.suppress(DataError):
+        plain = _parse(path, data, header, quoted=False)
     if plain is not None and _first_odd_quote(data, mark, _closed(mark)) is not None:
         return plain
     try:

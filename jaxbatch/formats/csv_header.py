@@ -179,11 +179,13 @@ def _without_comments(path: str, cuts: dict[str, list[_Row]]) -> dict[str, list[
         next((at for at, row in enumerate(rows) if not _COMMENT.match(row.cells[0])), 0)
         for rows in cuts.values()
     )
+    if not count:
+        return cuts
     rest = {mark: rows[count:] for mark, rows in cuts.items()}
     last, rows = cuts[separator := _of_first_line(rest)][count - 1], rest[separator]
     is_apart = len(last.cells) != len(rows[0].cells) or _is_set_off(rows, 0)
     is_named = all(map(_is_word, rows[0].cells))
-    if not count or is_apart or _names_values(rows) or (is_named and len(last.cells) == 1):
+    if is_apart or _names_values(rows) or (is_named and len(last.cells) == 1):
         return rest
     if is_named:
         _refuse_title(path, last, rows[0])

@@ -62,8 +62,10 @@ def ends_in_totals(columns: Sequence[Any], spelling: Spelling) -> bool:
 def decimal_mark(columns: Sequence[Any], separator: str) -> str | None:
     """Returns the mark that a file's fractions have, or `None` if its first rows do not show it."""
     cells = pa.concat_arrays([pc.utf8_trim(column[:_SAMPLE], _SPACES) for column in columns])
+    point, comma = (_matches(cells, _pattern(mark)) for mark in ".,")
     unlike_lists = ~_matches(cells, _COMMA_LIST) | (separator == ";")
-    has_point, has_comma = _shows(cells, ".").any(), (_shows(cells, ",") & unlike_lists).any()
+    has_point = (point & ~comma & _matches(cells, r"\.")).any()
+    has_comma = (comma & ~point & _matches(cells, ",") & unlike_lists).any()
     if has_point != has_comma:
         return "." if has_point else ","
     has_commas = _matches(cells, r"^-?[\d.]+(,\d+)+$").any()
@@ -235,12 +237,6 @@ def _grouping(decimal: str) -> str:
 def _pattern(decimal: str) -> str:
     whole = rf"(\d+|[1-9]\d{{0,2}}({_grouping(decimal)}\d{{3}})+)"
     return rf"(?i)^-?(({whole}(\{decimal}\d*)?|\{decimal}\d+)(e[+-]?\d+)?|inf|infinity)$"
-
-
-def _shows(cells: Any, decimal: str) -> Bool[np.ndarray, " cells"]:
-    """Marks the fractions that have this decimal mark, and cannot be numbers with the other."""
-    fits = {mark: _matches(cells, _pattern(mark)) for mark in ".,"}
-    return fits.pop(decimal) & ~fits.popitem()[1] & _matches(cells, re.escape(decimal))
 
 
 def _matches(cells: Any, pattern: str) -> Bool[np.ndarray, " cells"]:

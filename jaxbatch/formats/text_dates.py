@@ -94,9 +94,8 @@ def parse_dates(texts: Sequence[str]) -> Dates:
     rows = np.fromiter(map(places.__getitem__, texts), np.int64, len(texts))
     with contextlib.suppress(ValueError, TypeError):  # the usual spelling, read much faster
         if all("-" in text for text in places):
-            return np.array([_ticks(datetime.datetime.fromisoformat(t)) for t in places], "M8[us]")[
-                rows
-            ]
+            ticks = [_ticks(datetime.datetime.fromisoformat(text)) for text in places]
+            return np.array(ticks, "M8[us]")[rows]
     dates, *others = _readings(list(places))
     order = np.argsort(dates, kind="stable")
     if any((np.diff(other[order]) < np.timedelta64(0, "s")).any() for other in others):

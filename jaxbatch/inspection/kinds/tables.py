@@ -107,7 +107,7 @@ def _scanned(
 
 
 def _guess_label(found: Found, reader: Any, nulls: dict[str, Rows]) -> str | None:
-    from jaxbatch.sources.tables.labels import are_amounts
+    from jaxbatch.sources.tables.labels import are_amounts, distinct_of
 
     # Another column's numbers would take the name `label`, so one of that name is the only choice.
     for name in ["label"] if "label" in reader.columns else named_like_labels(reader.columns):
@@ -115,9 +115,10 @@ def _guess_label(found: Found, reader: Any, nulls: dict[str, Rows]) -> str | Non
         is_whole = leaf.kind == "numbers" and leaf.dtype.kind in "biu"
         if leaf.depth or len(nulls[name]) or not (is_whole or leaf.kind == "text"):
             continue
-        values = set((runs := reader.runs(name)).values.tolist())
+        runs = reader.runs(name)
+        values, codes = distinct_of(runs.values)
         if name == "label" or len(values) <= min(reader.size / 2, _MOST_GUESSED_CLASSES):
-            if "" in values or are_amounts(runs):
+            if "" in values or are_amounts(values, np.bincount(codes, runs.counts)):
                 continue
             found.notes.append(f"The classes seem to be in {name!r}. If not, pass --no-labels.")
             return name

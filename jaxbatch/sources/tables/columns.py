@@ -127,8 +127,8 @@ def _members(field: str, known: Iterable[str], where: str) -> list[str]:
 
 
 def _in_each(name: str, parts: Sequence[Part], found: list[dict[str, Leaf]]) -> tuple[Leaf, ...]:
-    owner = next(part for part, leaves in zip(parts, found, strict=True) if name in leaves)
-    path, each = found[parts.index(owner)][name].path, []
+    first = next(number for number, leaves in enumerate(found) if name in leaves)
+    owner, path, each = parts[first], found[first][name].path, []
     outer = ["/".join(path[:at]) for at in range(1, len(path))]
     for part, leaves in zip(parts, found, strict=True):
         empty = (leaves[n] for n in outer if n in leaves and leaves[n].kind == "nulls")

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Int32
+from jaxtyping import Float, Int32
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
 from jaxbatch.formats.csv_header import CsvOptions
 from jaxbatch.formats.table_parts import Part
-from jaxbatch.sources.runs import Runs
 from jaxbatch.sources.tables.columns import Column, choose_columns
 from jaxbatch.sources.tables.opening import open_parts, other_split_files
 from jaxbatch.sources.tables.reading import Reader
@@ -61,7 +60,7 @@ def number_labels(reader: Reader, name: str, classes: Sequence[Any] | None) -> L
     except ValueError as error:
         raise ValueError(_NO_CLASSES.format(name, "fractions or NaN")) from error
     values = runs.values.astype(bool) if leaf.dtype == np.dtype(bool) else runs.values
-    distinct, codes = _distinct(values)
+    distinct, codes = distinct_of(values)
     names = stored_classes(reader.layout.parts, reader.columns[name])
     are_names = classes is not None and all(isinstance(one, str) for one in classes)
     if names is None and are_names and leaf.kind == "numbers":
@@ -72,7 +71,7 @@ def number_labels(reader: Reader, name: str, classes: Sequence[Any] | None) -> L
     if names is not None and (classes is None or are_names):
         distinct = [names[value] if 0 <= value < len(names) else value for value in distinct]
     is_guess = not (classes or names)
-    if is_guess and are_amounts(runs):
+    if is_guess and are_amounts(distinct, np.bincount(codes, runs.counts)):
         raise ValueError(
             _NO_CLASSES.format(name, f"{len(distinct):,} different numbers, most of them only once")
             + " If they are classes, list them all in classes."
@@ -100,15 +99,11 @@ def number_labels(reader: Reader, name: str, classes: Sequence[Any] | None) -> L
     return Labels(classes, np.repeat(lookup[codes], runs.counts))
 
 
-def are_amounts(runs: Runs) -> bool:
+def are_amounts(distinct: Sequence[Any], counts: Float[np.ndarray, " distinct"]) -> bool:
     """Whether most of a column's numbers come only once, and they reach far past their count."""
-    if runs.values.dtype == object and isinstance(runs.values[0], str):
+    if len(distinct) < _FEWEST_AMOUNTS or isinstance(distinct[0], str):
         return False
-    distinct, codes = _distinct(runs.values)
-    if len(distinct) < _FEWEST_AMOUNTS:
-        return False
-    is_sparse = max(map(abs, distinct)) > 2 * len(distinct)
-    return is_sparse and 2 * np.sum(np.bincount(codes, runs.counts) == 1) > len(distinct)
+    return max(map(abs, distinct)) > 2 * len(distinct) and 2 * np.sum(counts == 1) > len(distinct)
 
 
 def check_other_splits(reader: Reader, name: str, classes: Sequence[Any], csv: CsvOptions) -> None:
@@ -138,7 +133,7 @@ def check_other_splits(reader: Reader, name: str, classes: Sequence[Any], csv: C
             )
 
 
-def _distinct(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
+def distinct_of(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
     """Like `np.unique`, which is slow to sort Python objects."""
     if values.dtype != object:
         distinct, codes = np.unique(values, return_inverse=True)
