@@ -77,3 +77,48 @@ def test_a_recorded_state(tmp_path, version, name):
     loader.load_state_dict(json.loads(json.dumps(first.state_dict())))  # saved again, as of today
     batches = [plain(batch) for batch in loader.stream(stop=loader.step + 3)]
     assert json.loads(json.dumps(batches)) == recorded["batches"]
+
+
+def dropped_label(row, rng):
+    return {"x": row["x"]}
+
+
+def mixed(weights, batch_size=4, sources=UNEVEN, **options):
+    return jb.Loader(jb.mix(sources, weights), batch_size, **options)
+
+
+MIXTURES = {
+    "no weights": lambda: mixed(None, buckets=2),
+    "no weights in blocks": lambda: mixed(None, order=BLOCKS, pack=13),
+    "whole rounds": lambda: mixed([1, 3], sources=[Counting(6), Counting(6)]),
+    "no share": lambda: mixed([2, 0, 1], sources=[Counting(9), Counting(5), Counting(3)]),
+    "in order": lambda: mixed([1, 2], order="sequential", buckets=3),
+    "buckets": lambda: mixed([2, 3], buckets=3, drop_last=True),
+    "budget": lambda: mixed([1, 2], jb.Budget(24, multiple_of=2), buckets=3),
+    "dropped": lambda: mixed([1, 2], buckets=2, max_width=8, too_long="drop"),
+    "pairs": lambda: mixed(
+        [1, 2.5], sources=[jb.Sequences(PAIRS)] * 2, buckets=3, max_width=9, too_long="drop"
+    ),
+    "blocks": lambda: mixed([1, 2], order=jb.BlockShuffle(3), buckets=2),
+    "packed blocks": lambda: mixed([3, 2], 2, order=BLOCKS, pack=13),
+    "balanced": lambda: mixed([1, 2], order=jb.Balanced(), buckets=2),
+    "stages": lambda: mixed({0: [1, 1], 12: [1, 3], 18: [0, 1]}, pack=13),
+    "nested": lambda: mixed(
+        [1, 1],
+        sources=[
+            jb.map_rows(jb.mix([Counting(4), Counting(3)], [1, 2]), dropped_label),
+            Counting(5),
+        ],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_a_recorded_mixture_of_version_2(name):
+    recorded = json.loads((DATA / "state_v2_mixtures.json").read_text())[name]
+    first, loader = MIXTURES[name](), MIXTURES[name]()
+    first.load_state_dict(recorded["state"])
+    assert json.loads(json.dumps(first.state_dict())) == recorded["state"]
+    loader.load_state_dict(first.state_dict())
+    batches = [plain(batch) for batch in loader.stream(stop=loader.step + 3)]
+    assert json.loads(json.dumps(batches)) == recorded["batches"]
