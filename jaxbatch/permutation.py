@@ -61,6 +61,24 @@ def permute(
     return Shuffles(size, key)(positions, which)
 
 
+def unpermute(value: int, size: int, key: Key) -> int:
+    """Returns the position at which `permute` puts a value.
+
+    >>> key = make_key(0, Use.ORDER)
+    >>> unpermute(permute(np.array([3]), 10**9, key).item(), 10**9, key)
+    3
+    """
+    (height, width), rounds = grid(np.array([size])), salts(key)
+    cell = np.array([value], np.uint32)
+    while True:
+        row, column = np.divmod(cell, width)
+        for salt in rounds[::-1]:
+            height, width = width, height
+            row, column = (column + height - _shift(row, salt, height)) % height, row
+        if (cell := row * width + column) < size:
+            return int(cell[0])
+
+
 class Shuffles:
     """Is `permute` with its sizes and keys given, for calls that can then share work."""
 
@@ -159,19 +177,24 @@ def feistel(values: Words, sides: tuple[Words, Words], rounds: Salts, xp: Any = 
     height, width = sides
     row, column = xp.divmod(values, width)
     for salt in rounds:
-        # The top half of `_mix`. Sides are below 2**16, so its first and last steps add nothing.
-        words = column ^ salt
-        words *= _FIRST
-        words ^= words >> _13
-        words *= _SECOND
-        words >>= _16
-        words *= height
-        words >>= _16
-        row += words
+        row += _shift(column, salt, height)
         # `row % height`, without a division: below `height` the difference wraps and loses.
         row, column = column, xp.minimum(row, row - height)
         height, width = width, height
     return row * width + column
+
+
+def _shift(column: Words, salt: Words, height: Words) -> Words:
+    """Returns how far one of `feistel`'s rounds moves a column's cells, which is below `height`."""
+    # The top half of `_mix`. Sides are below 2**16, so its first and last steps add nothing.
+    words = column ^ salt
+    words *= _FIRST
+    words ^= words >> _13
+    words *= _SECOND
+    words >>= _16
+    words *= height
+    words >>= _16
+    return words
 
 
 def _mix(words: Words) -> Words:

@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Int32, Key, UInt32
 
 from jaxbatch.permutation import MAX_SIZE
@@ -37,8 +38,21 @@ def rngs(columns: Bookkeeping) -> Key[Array, "*batch"]:
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
-@jax.jit
 def step(columns: Bookkeeping) -> Int32[Array, "..."]:
-    """Returns the step, which every slot holds. Under `vmap` there is only one slot."""
+    """Returns the step, which every slot holds. One process can ask for it without the others."""
+    if (
+        isinstance(columns, jax.core.Tracer | np.ndarray)
+        or columns.is_fully_addressable
+        or columns.ndim != 2
+    ):
+        return _step(columns)
+    own = jax.device_get(columns.addressable_data(0))[0, STEP, ...]
+    everywhere = jax.NamedSharding(columns.sharding.mesh, jax.P())
+    with jax.transfer_guard_host_to_device("allow"):
+        return jax.make_array_from_callback((), everywhere, lambda _: own)
+
+
+@jax.jit
+def _step(columns: Bookkeeping) -> Int32[Array, "..."]:
     steps = columns[..., STEP]
-    return steps.max(axis=-1) if steps.ndim else steps
+    return steps.max(axis=-1) if steps.ndim else steps  # under `vmap` there is only one slot

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from jaxbatch.device.batch import Batch, Padding, Remark
 from jaxbatch.ops.segments import ids_and_positions
-from jaxbatch.plan.shapes import BatchShape, Shapes
+from jaxbatch.plan.shapes import Shapes
 from jaxbatch.read.collation import Collator
 from jaxbatch.read.schema import Schema
 from jaxbatch.sources.description import Description
@@ -31,12 +31,12 @@ def expand(batch: Batch) -> Batch:
     return dataclasses.replace(batch, fields=batch.fields | fields, padding=padding)
 
 
-def paddings_of(
+def common_padding(
     source: Description, schema: Schema, shapes: Shapes, collator: Collator
-) -> dict[BatchShape, Padding]:
-    """Returns the layout of each shape of a variable-length source."""
+) -> Padding:
+    """Returns the layout that all shapes of a variable-length source share, with no widths."""
     names = sorted({*schema.shapes, *collator.added})
-    common = Padding(
+    return Padding(
         widths=(),
         axes=tuple((name, schema.time_axes.get(name)) for name in names),
         packed=shapes.packed,
@@ -45,15 +45,6 @@ def paddings_of(
         groups=shapes.axes if shapes.by_field and shapes.lengths else (),
         unzeroed=collator.unzeroed,
     )
-    return {
-        shape: common._replace(widths=tuple(sorted(widths)))
-        for shape in shapes.shapes
-        if (
-            widths := [
-                (n, w) for axis, w in zip(shapes.axes, shape.widths, strict=True) for n in axis
-            ]
-        )
-    }
 
 
 def _mismatch(source: Description, schema: Schema, shapes: Shapes) -> str:

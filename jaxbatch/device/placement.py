@@ -30,6 +30,7 @@ class Placement:
         self.on_one_cpu = sharding is None and not self.traced and on_one_cpu()
         self._copies = jax.default_backend() != "cpu"
         self.mesh: Mesh | None = None
+        self._slots: dict[int, Rows] = {}
         self._parts, self._mine, self._reconcile = 1, [0], None
         if not isinstance(self.sharding, NamedSharding):
             return
@@ -51,7 +52,11 @@ class Placement:
 
     def slots(self, batch_size: int) -> Rows:
         """Returns the slots of a batch that this process's devices hold, rising."""
-        return np.arange(batch_size).reshape(self._parts, -1)[self._mine].reshape(-1)
+        if batch_size not in self._slots:
+            _check_divides(self._parts, batch_size)  # a step that is replayed may have another size
+            by_part = np.arange(batch_size).reshape(self._parts, -1)
+            self._slots[batch_size] = by_part[self._mine].reshape(-1)
+        return self._slots[batch_size]
 
     @property
     def reconciles(self) -> bool:

@@ -15,8 +15,9 @@ from jaxbatch import arguments
 from jaxbatch.device import bookkeeping
 from jaxbatch.device.batch import Batch, Padding
 from jaxbatch.device.placement import batch_axes
-from jaxbatch.device.traced_orders import TracedMembers, TracedOrder, traced_key
-from jaxbatch.permutation import Use, crop_starts, fold
+from jaxbatch.device.traced_mixture import TracedMixture
+from jaxbatch.device.traced_orders import TracedOrder
+from jaxbatch.permutation import crop_starts
 
 
 class ResidentSettings(NamedTuple):
@@ -47,8 +48,7 @@ class Resident:
     45
     """
 
-    order: TracedOrder
-    members: TracedMembers | None
+    order: TracedOrder | TracedMixture
     dense: dict[str, Array]  # `[rows, ...]`
     frames: dict[str, Array]  # all rows' frames end to end, with time first
     starts: dict[str, Int32[Array, " rows"]]  # each row's first frame in those
@@ -103,16 +103,9 @@ def _gather(resident: Resident, step: Integer[Array, ""]) -> Batch:
     slots = jnp.arange(settings.batch_size, dtype=jnp.uint32)
     positions = place.astype(jnp.uint32) * settings.batch_size + slots
     valid = (positions < order.size) & (step >= 0)
-    positions = jnp.where(valid, positions, 0)
-    rows = examples = order.rows(epoch, positions)
-    if resident.members is not None:
-        rows = resident.members.rows(epoch, rows)
-        examples = examples if resident.members.repeats else rows
+    rows, keys = order.draw(epoch, jnp.where(valid, positions, 0))
     if resident.valid is not None:
         valid &= resident.valid[rows]
-    keys = fold(
-        traced_key(order.key(Use.ROW_KEYS), epoch), positions if order.repeats else examples
-    )
     words = jnp.stack([jnp.where(valid, key, 0) for key in keys], axis=-1)
     columns = bookkeeping.pack(jnp.where(valid, rows, -1), words, wide)
     dense = {name: _take(array, rows, valid, 0) for name, array in resident.dense.items()}

@@ -1,4 +1,4 @@
-"""The orders again, for a traced epoch. They quota the host's arithmetic and its tables."""
+"""The orders again, for a traced epoch. They share the host's arithmetic and its tables."""
 
 import dataclasses
 from typing import Any
@@ -10,8 +10,15 @@ from jaxtyping import Array, Int32, Integer, UInt32
 
 from jaxbatch.permutation import Key, Use, feistel, fold, grid, salts, seed_key
 from jaxbatch.plan.members import Members
-from jaxbatch.plan.orders import Order, Sequential, Shuffle
+from jaxbatch.plan.mixture.version_2 import RepeatedMembers
+from jaxbatch.plan.orders import Sequential, Shuffle
 from jaxbatch.plan.sampling import WeightedOrder
+from jaxbatch.plan.schedule import Schedule
+
+UNTRACEABLE = (
+    "resident() cannot follow a BlockShuffle, which data on the device has no need of, or "
+    "per_class. Use another order, or loop over the loader on the host."
+)
 
 
 @jax.tree_util.register_dataclass
@@ -20,7 +27,7 @@ class TracedMembers:
     """`Members.rows`, from tables, since a device may lack 64-bit integers. The two must agree.
 
     Attributes:
-        rows_at: Each member's row, but for the extra draws of a mixture.
+        rows_at: Each member's row, but for the extra draws of a mixture of version 2.
         turns: For each source that has extra draws: the first of them, their marks, and its rows
             in the order that they take turns in.
     """
@@ -35,7 +42,7 @@ class TracedMembers:
         if members.is_source:
             return None
         turns, end = [], 0
-        for quota in members.quotas:
+        for quota in members.quotas if isinstance(members, RepeatedMembers) else ():
             end += quota.draws
             tables = quota.marks(np.arange(quota.extra)), quota.row_in_turn(np.arange(quota.size))
             if quota.extra:
@@ -57,55 +64,58 @@ class TracedMembers:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TracedOrder:
-    """A pytree with all that an order needs. The seed is data, so all seeds quota one program."""
+    """A pytree with all that an order needs. The seed is data, so all seeds share one program."""
 
     keys: UInt32[Any, "uses 2"]
     groups: dict[str, Any] | None  # the tables of a weighted order
+    members: TracedMembers | None
     size: int = dataclasses.field(metadata={"static": True})
     shuffled: bool = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, order: Order, seed: int) -> "TracedOrder":
-        """Copies an order's tables, on the host."""
+    def of(cls, schedule: Schedule, seed: int) -> "TracedOrder":
+        """Copies the tables of a schedule's order, on the host."""
+        order, members = schedule.order, TracedMembers.of(schedule.members)
         keys = np.array([np.concatenate(seed_key(seed, use)) for use in Use])
         if isinstance(order, Sequential | Shuffle):
-            return cls(keys, None, order.size, isinstance(order, Shuffle))
+            return cls(keys, None, members, order.size, isinstance(order, Shuffle))
         if not isinstance(order, WeightedOrder):
-            raise ValueError(
-                "resident() cannot follow a BlockShuffle, which data on the device has no need of, "
-                "or per_class. Use another order, or loop over the loader on the host."
-            )
+            raise ValueError(UNTRACEABLE)
         heights, widths = grid(order.groups.sizes)
         wholes, fractions = np.divmod(order.bounds, 2**32)
         columns = {"wholes": wholes, "fractions": fractions, "firsts": order.groups.firsts}
         columns |= {"sizes": order.groups.sizes, "heights": heights, "widths": widths}
         columns["members"] = order.groups.members.all_rows()
-        return cls(keys, {n: c.astype(np.uint32) for n, c in columns.items()}, order.size, True)
+        groups = {name: column.astype(np.uint32) for name, column in columns.items()}
+        return cls(keys, groups, members, order.size, True)
 
-    @property
-    def repeats(self) -> bool:
-        """Whether a row can come twice in an epoch."""
-        return self.groups is not None
+    def draw(self, epoch: Integer[Array, ""], positions: UInt32[Array, " n"]) -> tuple[Array, Key]:
+        """Returns the row at each position, and its key."""
+        rows = examples = self._members_at(epoch, positions)
+        if self.members is not None:
+            rows = self.members.rows(epoch, rows)
+            examples = examples if self.members.repeats else rows
+        examples = examples if self.groups is None else positions
+        return rows, fold(traced_key(self._key(Use.ROW_KEYS), epoch), examples)
 
-    def key(self, use: Use) -> Key:
+    def _key(self, use: Use) -> Key:
         """Returns the seed's key for `use`, before any epoch is folded in."""
         return self.keys[use - 1, :1], self.keys[use - 1, 1:]
 
-    def rows(self, epoch: Integer[Array, ""], positions: UInt32[Array, " n"]) -> Int32[Array, " n"]:
-        """Returns the member at each position."""
+    def _members_at(self, epoch: Integer[Array, ""], positions: UInt32[Array, " n"]) -> Array:
         if not self.shuffled:
             return positions.astype(jnp.int32)
         size = np.array([self.size], np.uint32)
-        slots = _permute(positions, size, grid(size), traced_key(self.key(Use.ORDER), epoch))
+        slots = traced_permute(positions, size, grid(size), traced_key(self._key(Use.ORDER), epoch))
         if self.groups is None:
             return slots.astype(jnp.int32)
-        table, fraction = self.groups, traced_key(self.key(Use.QUOTAS), epoch)[0]
+        table, fraction = self.groups, traced_key(self._key(Use.QUOTAS), epoch)[0]
         # The host compares 64-bit points with bounds. This is each group's first slot by that rule.
         starts = table["wholes"] + (table["fractions"] > fraction)
         group = jnp.searchsorted(starts, slots, side="right") - 1
         sizes, sides = table["sizes"][group], (table["heights"][group], table["widths"][group])
-        keys = fold(traced_key(self.key(Use.MEMBERS), epoch), group)
-        within = _permute((slots - starts[group]) % sizes, sizes, sides, keys)
+        keys = fold(traced_key(self._key(Use.MEMBERS), epoch), group)
+        within = traced_permute((slots - starts[group]) % sizes, sizes, sides, keys)
         return table["members"][table["firsts"][group] + within].astype(jnp.int32)
 
 
@@ -115,7 +125,9 @@ def traced_key(key: Key, epoch: Integer[Array, ""]) -> Key:
     return fold(fold(key, epoch[None]), high[None])
 
 
-def _permute(positions: Array, sizes: Any, sides: Key, key: Key) -> UInt32[Array, " n"]:
+def traced_permute(positions: Array, sizes: Any, sides: Key, key: Key) -> UInt32[Array, " n"]:
+    """Does what `permute` does, given the `grid` of the sizes."""
+
     def walk(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         values, stray = carry
         values = jnp.where(stray, feistel(values, sides, salts(key), jnp), values)

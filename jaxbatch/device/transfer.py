@@ -12,15 +12,15 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from jaxbatch.device.batch import Batch
+from jaxbatch.device.batch import Batch, Padding
 from jaxbatch.device.compiling import cached
 from jaxbatch.device.cpu_call import CpuCall
 from jaxbatch.device.dtypes import device_dtype
-from jaxbatch.device.expanding import expand, paddings_of
+from jaxbatch.device.expanding import common_padding, expand
 from jaxbatch.device.gathering import Stored, gather
 from jaxbatch.device.placement import Placement
 from jaxbatch.device.sharing import is_tracing
-from jaxbatch.plan.shapes import BatchShape, Shapes
+from jaxbatch.plan.shapes import BatchShape, Shapes, Widths
 from jaxbatch.read.collation import Collator
 from jaxbatch.read.reader import HostBatch
 from jaxbatch.read.schema import Schema
@@ -47,7 +47,6 @@ class Transfer:
     For a late call only the copy to the device starts early, and the call runs when it is due.
 
     Attributes:
-        paddings: The layout of each shape of a variable-length source.
         counted: As a `Batch` has it.
         finish: What the call does on the device, once the rows are gathered.
     """
@@ -71,9 +70,14 @@ class Transfer:
         self._cpu_calls: dict[Hashable, CpuCall] = {}
         self._late_calls: dict[Hashable, Callable[..., Any]] = {}
         self.counted = tuple(c for c in source.counted_by.items() if set(c) <= schema.shapes.keys())
-        self.paddings = paddings_of(source, schema, shapes, collator)
+        self._axes, self._padding = shapes.axes, common_padding(source, schema, shapes, collator)
         self.finish = functools.partial(_finish, transform)
         self._by_field = shapes.by_field
+
+    def padding(self, widths: Widths) -> Padding | None:
+        """Returns the layout of a batch of these widths, if it has any."""
+        by_name = [(n, w) for names, w in zip(self._axes, widths, strict=True) for n in names]
+        return self._padding._replace(widths=tuple(sorted(by_name))) if widths else None
 
     def resident_finish(self) -> Callable[[Batch], Any]:
         """Returns `finish` for a new `Resident`, whose compiled code JAX finds by that function.
@@ -199,7 +203,7 @@ class Transfer:
     def _whole(self, shape: BatchShape, bookkeeping: Any, *arrays: Any) -> Any:
         """Takes the batch's fields in order of name, and then the stores."""
         fields = dict(zip(self._names, arrays, strict=False))
-        batch = Batch(fields, bookkeeping, None, self.paddings.get(shape), self.counted)
+        batch = Batch(fields, bookkeeping, None, self.padding(shape.widths), self.counted)
         stores = zip(self._stored.layouts.items(), arrays[len(fields) :], strict=True)
         gathered = {name: gather(batch, name, layout, flat) for (name, layout), flat in stores}
         return self.finish(dataclasses.replace(batch, fields=fields | gathered))

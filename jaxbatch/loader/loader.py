@@ -7,6 +7,8 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
+import numpy as np
+from jaxtyping import Int32
 
 from jaxbatch import arguments
 from jaxbatch.device.batch import Batch
@@ -15,6 +17,7 @@ from jaxbatch.errors import warn
 from jaxbatch.loader.checkpoints import Checkpointable
 from jaxbatch.loader.delivery import Delivered, deliver
 from jaxbatch.loader.loops import Loop
+from jaxbatch.loader.mixture_state import SavedRun
 from jaxbatch.loader.pipeline import Pipeline, ReadOptions
 from jaxbatch.loader.preloading import load_onto_device
 from jaxbatch.loader.resuming import timeline_after
@@ -22,11 +25,13 @@ from jaxbatch.loader.state import make_state, parse_state
 from jaxbatch.loader.stats import Stats
 from jaxbatch.permutation import MAX_SEED, MAX_SIZE
 from jaxbatch.plan.budgets import Budget
+from jaxbatch.plan.mixture.run import Run
 from jaxbatch.plan.schedule import OrderArgument, Ordering
 from jaxbatch.plan.shapes import ShapeOptions
 from jaxbatch.plan.timeline import MAX_STEP, Timeline
 from jaxbatch.read.bad_rows import RowError
 from jaxbatch.sources.coercion import SourceLike
+from jaxbatch.sources.fingerprints import digest
 
 
 class Loader(Checkpointable):
@@ -112,7 +117,7 @@ class Loader(Checkpointable):
 
     def __len__(self) -> int:
         """Returns the number of steps in a whole epoch."""
-        return self._timeline.epoch_of(self._step).schedule.grouping.steps(0)
+        return self._timeline.epoch_of(self._step).schedule.steps(0)
 
     def __getitem__(self, step: int) -> Any:
         """Returns the batch at any step from 0 up, and leaves the loader's state as it is."""
@@ -138,6 +143,38 @@ class Loader(Checkpointable):
             return self._step if self._mid_epoch and not given else start, end
 
         return self._track(Loop(self._advancing(steps), count))
+
+    def rows(self, step: int) -> Int32[np.ndarray, "batch ..."]:
+        """Returns the whole of `self[step].index` as planned, with no read, device or collective.
+
+        So it also has any row that the batch masks or drops once it is read.
+
+        >>> Loader({"x": [5, 6, 7]}, 2, order="sequential").rows(1).tolist()
+        [2, -1]
+        """
+        step = arguments.integer("step", step, 0, MAX_STEP - 1)
+        (plan,) = self._timeline_from(step).plans(step, step + 1, np.arange)
+        return plan.slots.rows if self.pipeline.shapes.packed else plan.slots.rows[:, 0]
+
+    def steps_of(self, row: int, stop: int) -> list[int]:
+        """Returns the steps below `stop` whose `rows` hold a row.
+
+        >>> Loader({"x": [5, 6, 7]}, 2, order="sequential").steps_of(2, 6)
+        [1, 3, 5]
+        """
+        row = arguments.integer("row", row, 0, self.pipeline.description.size - 1)
+        return self._timeline_from(0).steps_of(row, arguments.integer("stop", stop, 0, MAX_STEP))
+
+    def drawn(self, step: int) -> tuple[int, ...]:
+        """Returns how many rows each of a mixture's sources has given before a step.
+
+        >>> Loader(jb.mix([{"x": [1, 2]}, {"x": [3]}], [3, 1]), 4).drawn(10**9)
+        (3000000000, 1000000000)
+        """
+        step, source = arguments.integer("step", step, 0, MAX_STEP - 1), self.pipeline.description
+        if source.shares is None:
+            raise TypeError(f"drawn is for a mixture from jb.mix, and this is a {source.kind}.")
+        return tuple(self._timeline_from(0).drawn(step, source.shares.firsts))
 
     def first_epoch(self, timeline: Timeline) -> Loop:
         """Yields the host's and the device's form of each batch, and leaves the position alone."""
@@ -205,24 +242,35 @@ class Loader(Checkpointable):
 
     def state_dict(self) -> dict[str, Any]:
         """Returns `step` and a fingerprint of the data and settings, as a small dict for JSON."""
-        return make_state(self._step, self._timeline, self.pipeline.fingerprint(self._timeline))
+        step, timeline, pipeline = self._step, self._timeline, self.pipeline
+        run = (
+            SavedRun.of(timeline, step, pipeline.identities) if isinstance(timeline, Run) else None
+        )
+        return make_state(step, timeline, pipeline.fingerprint(timeline), run)
 
-    def load_state_dict(self, state: Mapping[str, Any], *, rebatch: bool = False) -> None:
+    def load_state_dict(
+        self, state: Mapping[str, Any], *, rebatch: bool = False, remix: bool = False
+    ) -> None:
         """Goes on from a saved state, or raises if it came from other data or settings.
 
-        With `rebatch`, the batch size may differ. The step count goes on, and the rest of the epoch
-        holds exactly the rows that it has not seen.
+        Args:
+            rebatch: Whether the batch size may differ. The step count goes on, and the rest of the
+                epoch holds exactly the rows that it has not seen.
+            remix: Whether this loader's mixture may have other weights, or more or fewer sources.
+                Each source goes on where it stood, so no row is repeated or skipped.
         """
         with self.pipeline.on_all_hosts() as facts:
             saved = parse_state(state)
-            timeline = timeline_after(saved, self.pipeline, rebatch)
+            timeline = timeline_after(saved, self.pipeline, rebatch, remix)
             facts["step"], facts["origin"] = saved.step, timeline.origin
+            if isinstance(timeline, Run):
+                facts["edits"] = digest([timeline.stages, [own.place for own in timeline.sources]])
         self._timeline, self._step, self._mid_epoch = timeline, saved.step, True
 
     def restore_alone(self, state: Mapping[str, Any]) -> None:
         """Loads a state with no collective, which could cross those of Orbax."""
         saved = parse_state(state)
-        self._timeline = timeline_after(saved, self.pipeline, rebatch=False)
+        self._timeline = timeline_after(saved, self.pipeline, rebatch=False, remix=False)
         self._step, self._mid_epoch = saved.step, True
 
     def resident(self) -> Resident:
@@ -250,6 +298,15 @@ class Loader(Checkpointable):
     def _track(self, loop: Loop) -> Loop:
         self._loops.add(loop)
         return loop
+
+    def _timeline_from(self, step: int) -> Timeline:
+        """Returns the timeline, if it has the steps from this one on as the run took them."""
+        if (origin := self._timeline.origin) and step < origin.step:
+            raise ValueError(
+                f"This run changed its batch size at step {origin.step:,}, and its state does not "
+                "hold the steps before that. For those, ask a loader with the earlier size."
+            )
+        return self._timeline
 
     def _next_epoch(self) -> tuple[int, int]:
         epoch = self._timeline.epoch_of(self._step)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import typing
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
@@ -13,20 +14,23 @@ from jaxbatch.device.placement import Placement
 from jaxbatch.device.transfer import Transfer, Transform
 from jaxbatch.errors import DataError
 from jaxbatch.loader.agreement import agree
+from jaxbatch.loader.mixture_state import SavedSource
 from jaxbatch.plan.block_shuffle import BlockShuffle
 from jaxbatch.plan.budgets import Budget
+from jaxbatch.plan.mixture.mixer import Mixer, takes_turns
+from jaxbatch.plan.mixture.run import Run
 from jaxbatch.plan.sampling import Balanced, Weighted
 from jaxbatch.plan.schedule import Ordering, Schedule
 from jaxbatch.plan.shapes import BatchShape, ShapeOptions, settle_shapes
 from jaxbatch.plan.slots import Slots, Steps
-from jaxbatch.plan.timeline import Timeline
+from jaxbatch.plan.timeline import MAX_STEP, Timeline
 from jaxbatch.read.collation import Collator
 from jaxbatch.read.prefetch import Prefetcher
 from jaxbatch.read.reader import Read, Reader
 from jaxbatch.read.schema import Schema
 from jaxbatch.sources.coercion import SourceLike, as_source
 from jaxbatch.sources.description import LABELS, Description
-from jaxbatch.sources.fingerprints import fingerprint_of, sample_of
+from jaxbatch.sources.fingerprints import digest, fingerprint_of, sample_of
 from jaxbatch.sources.probing import first_results, probe_rows
 from jaxbatch.sources.scanning import runs_of
 
@@ -73,10 +77,9 @@ class Pipeline:
             stored = choose_stored(stores, schema, shapes, transform is not None)
             self.collator = Collator(source, schema, shapes, stored.layouts)
             self.ordering = self._informed(ordering)
-            self.timeline = self.make_timeline(self.ordering)
+            self.timeline = self._first_timeline()
             if shapes.axes:  # or a fault in every row's length could be masked
                 first_results(self._read_one, probe_rows(len(source)))
-        self._held = {shape.rows: self.placement.slots(shape.rows) for shape in shapes.shapes}
         self._reader = Reader(self.collator, mask)
         self.prefetcher = Prefetcher(
             self._reader, description, self._slot_bytes(), *read_options[:3]
@@ -85,18 +88,9 @@ class Pipeline:
             description, schema, shapes, self.collator, self.placement, stored, transform
         )
 
-    def make_timeline(self, ordering: Ordering, take_turns: bool = True) -> Timeline:
-        """Plans a run. Without `take_turns`, a mixture repeats the same rows in every epoch."""
-        shares = self.description.shares
-        sampled = isinstance(ordering.order, Balanced | Weighted)
-        if shares is not None and len(shares.counts) > 1 and sampled:
-            raise ValueError(
-                "This mixture's weights change with the step, and a Balanced or Weighted order "
-                "would override them. Use one or the other."
-            )
-        counts: Any = shares.counts if shares and take_turns and not sampled else {0: None}
-        plan = functools.partial(Schedule, self.description, self.shapes, ordering)
-        return Timeline({step: plan(own) for step, own in counts.items()})
+    def plain_timeline(self, ordering: Ordering) -> Timeline:
+        """Plans a run over the source's rows as they are numbered, even if it is a mixture."""
+        return Timeline({0: Schedule(self.description, self.shapes, ordering)})
 
     def reads(
         self,
@@ -108,7 +102,7 @@ class Pipeline:
         wait: Callable[[], bool] = lambda: True,
     ) -> Generator[Read, None, None]:
         """Yields this host's share of the steps from `start` up to `stop`."""
-        plans = timeline.plans(start, stop, self._held)
+        plans = timeline.plans(start, stop, self.placement.slots)
         return self.prefetcher.reads(plans, ahead=ahead, wait=wait)
 
     def read_values(self, steps: Steps) -> Read:
@@ -121,26 +115,28 @@ class Pipeline:
 
     def specs(self, timeline: Timeline) -> tuple[Any, ...]:
         """Describes what the loader yields in each shape."""
-        segments = timeline.schedules[0].grouping.segments
+        segments, held = timeline.epoch_of(MAX_STEP - 1).schedule.segments, self.placement.slots
         return tuple(
-            self.transfer.spec(
-                self._reader.filler(shape, Slots.empty(len(self._held[shape.rows]), segments))
-            )
-            for shape in self.shapes.shapes
+            self.transfer.spec(self._reader.filler(own, Slots.empty(len(held(own.rows)), segments)))
+            for own in self.shapes.shapes
         )
 
     def settings(self, timeline: Timeline) -> dict[str, Any]:
         """Returns all that decides the plans, as a saved state holds it."""
-        schedule, size = timeline.schedules[0], self.batch_size
+        size, schedules = self.batch_size, typing.cast(dict[int, Schedule], timeline.schedules)
         settings = {
             "rows": self.description.size,
             "batch_size": size if isinstance(size, int) else repr(size),
             "seed": self.ordering.seed,
-            "order": schedule.name,
+            "order": schedules[0].name if schedules else str(self.ordering.order),
             "drop_last": self.ordering.drop_last,
-        }
-        takes_turns = any(own.members.repeats for own in timeline.schedules.values())
-        return settings | self.shapes.settings() | ({"take_turns": True} if takes_turns else {})
+        } | self.shapes.settings()
+        if isinstance(timeline, Run):
+            return settings | timeline.mixer.shares.settings()
+        if self.shapes.axes:
+            settings["lengths"] = self.shapes.lengths_digest()
+        repeats = any(own.members.repeats for own in schedules.values())
+        return settings | ({"take_turns": True} if repeats else {})
 
     def fingerprint(self, timeline: Timeline) -> dict[str, Any]:
         """Returns the settings and the data that decide the batches."""
@@ -161,6 +157,8 @@ class Pipeline:
             yield facts
             if mesh is not None:
                 facts |= self.fingerprint(self.timeline) | {"fields": str(self.schema)}
+                if isinstance(run := self.timeline, Run):
+                    facts["lengths"] = digest(own.digest for own in run.queues.values())
                 facts["copies are reconciled"] = self.placement.reconciles
         except Exception as error:
             if mesh is not None:
@@ -170,8 +168,26 @@ class Pipeline:
             agree(mesh, facts)
 
     @functools.cached_property
+    def identities(self) -> list[SavedSource]:
+        """Tells a mixture's sources apart."""
+        assert self.description.shares is not None
+        return [SavedSource.of(part.source) for part in self.description.shares.parts()]
+
+    @functools.cached_property
     def _data(self) -> dict[str, Any]:
         return {"data": fingerprint_of(self.description), "sample": sample_of(self.source)}
+
+    def _first_timeline(self) -> Timeline:
+        description, ordering = self.description, self.ordering
+        if takes_turns(description, ordering):
+            return Run.new(Mixer(description, self.shapes, ordering))
+        is_sampled = isinstance(ordering.order, Balanced | Weighted)
+        if is_sampled and description.shares and not description.shares.in_rows:
+            raise ValueError(
+                "This mixture's weights change with the step, or need more rows than a source may "
+                "have, and a Balanced or Weighted order would override them. Use one or the other."
+            )
+        return self.plain_timeline(ordering)
 
     def _informed(self, ordering: Ordering) -> Ordering:
         """Adds what the order needs to know of the source, since the plan itself reads nothing."""

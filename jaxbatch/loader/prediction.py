@@ -79,7 +79,7 @@ def predict(fn: Callable[[Any], Any], loader: Loader, *, per_token: Any = None) 
     if not isinstance(order, BlockShuffle):  # only a shuffle puts rows of one length together
         order = "shuffle" if len(pipeline.shapes.shapes) > 1 else "sequential"
     ordering = pipeline.ordering._replace(order=order, drop_last=False)
-    timeline = pipeline.make_timeline(ordering, take_turns=False)
+    timeline = pipeline.plain_timeline(ordering)
     shapes, gather = pipeline.shapes, pipeline.placement.gather
     counted, evidence = _counted(pipeline), Evidence()
     allowed = _length_axes(shapes, counted)
@@ -148,7 +148,7 @@ def _layout(pipeline: Pipeline, host: HostBatch, counted: Sequence[Counted]) -> 
     """Returns the batch of all hosts with only its rows and lengths, which a transform may drop."""
     lengths = {n: host.fields[n] for names in pipeline.collator.length_fields for n in names}
     lengths |= {own.counts: host.fields[own.counts] for own in counted}
-    batch = Batch(lengths, host.bookkeeping, None, pipeline.transfer.paddings.get(host.shape))
+    batch = Batch(lengths, host.bookkeeping, None, pipeline.transfer.padding(host.shape.widths))
     if pipeline.placement.mesh is None:
         return batch
     return pipeline.placement.reconcile(pipeline.placement.put(batch, host.shape.rows))
@@ -178,10 +178,10 @@ def _filler(pipeline: Pipeline, like: BatchShape, widths: Widths, sizes: dict[st
     slots = Slots.empty(len(pipeline.placement.slots(like.rows)), 1)
     reader = Reader(Collator(pipeline.source, pipeline.schema, shapes), False)
     host = reader.filler(BatchShape(like.rows, widths), slots)
-    by_name = sorted((n, w) for names, w in zip(shapes.axes, widths, strict=True) for n in names)
-    padding = transfer.paddings[like]._replace(widths=tuple(by_name)) if widths else None
     resized = {name: host.fields[name][:, :1].repeat(size, 1) for name, size in sizes.items()}
-    batch = Batch(host.fields | resized, host.bookkeeping, None, padding, transfer.counted)
+    batch = Batch(
+        host.fields | resized, host.bookkeeping, None, transfer.padding(widths), transfer.counted
+    )
     with jax.transfer_guard_host_to_device("allow"):
         return jax.jit(transfer.finish)(pipeline.placement.put(batch, like.rows))
 

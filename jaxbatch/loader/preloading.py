@@ -12,10 +12,12 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxtyping import Bool, Int64
 
 from jaxbatch.device.resident import Resident, ResidentSettings
-from jaxbatch.device.traced_orders import TracedMembers, TracedOrder
+from jaxbatch.device.traced_mixture import TracedMixture
+from jaxbatch.device.traced_orders import TracedOrder
 from jaxbatch.loader.delivery import Report
 from jaxbatch.loader.pipeline import Pipeline
 from jaxbatch.permutation import MAX_SIZE
+from jaxbatch.plan.schedule import Schedule
 from jaxbatch.plan.shapes import BatchShape, Shapes
 from jaxbatch.plan.slots import Slots, Steps
 from jaxbatch.plan.timeline import Timeline
@@ -35,24 +37,28 @@ Room = list[Int64[np.ndarray, " rows"]]  # the frames that each row needs, on ea
 def load_onto_device(pipeline: Pipeline, timeline: Timeline, report: Report) -> Resident:
     """Reads every row. Those that are masked go to `report`."""
     shapes, schema, transfer = pipeline.shapes, pipeline.schema, pipeline.transfer
-    schedule, sharding = timeline.schedules[0], pipeline.placement.sharding
+    schedule, sharding = timeline.epoch_of(0).schedule, pipeline.placement.sharding
     with pipeline.on_all_hosts() as facts:
-        if len(timeline.schedules) > 1 or timeline.origin is not None:
+        if not timeline.is_uniform or timeline.origin is not None:
             raise ValueError(
                 "resident() needs epochs that are all alike, and this run's weights or batch size "
                 "change. Loop over the loader on the host."
             )
         transfer.check_types()
         room = _room_for_rows(shapes, pipeline.description.size)
-        order = TracedOrder.of(schedule.order, pipeline.ordering.seed)
+        order = (
+            TracedOrder.of(schedule, pipeline.ordering.seed)
+            if isinstance(schedule, Schedule)
+            else TracedMixture.of(schedule)
+        )
         arrays = _allocate(pipeline, room)
         valid = _fill(arrays, pipeline, room, report)
         facts["masked rows"] = digest([np.flatnonzero(~valid)])
     frames = {name: arrays.pop(name) for name in schema.time_axes}
     settings = ResidentSettings(
         shapes.shapes[0].rows,
-        schedule.grouping.steps(0),
-        transfer.paddings.get(shapes.shapes[0]),
+        schedule.steps(0),
+        transfer.padding(shapes.shapes[0].widths),
         transfer.counted,
         shapes.options.too_long == "crop",
         sharding,
@@ -62,8 +68,7 @@ def load_onto_device(pipeline: Pipeline, timeline: Timeline, report: Report) -> 
     starts: Any = {n: own for names, own in zip(shapes.axes, firsts, strict=True) for n in names}
     fills: Any = {name: schema.fills[name] for name in frames}
     masked: Any = None if valid.all() else valid
-    members = TracedMembers.of(schedule.members)
-    resident = Resident(order, members, arrays, frames, starts, fills, masked, settings)
+    resident = Resident(order, arrays, frames, starts, fills, masked, settings)
     with jax.transfer_guard_host_to_device("allow"):
         return _replicate(resident, sharding)
 

@@ -3,38 +3,136 @@
 from collections.abc import Mapping
 from typing import Any
 
+from jaxbatch.loader import remixing
+from jaxbatch.loader.mixture_state import SavedRun
 from jaxbatch.loader.pipeline import Pipeline
 from jaxbatch.loader.state import State, differences
+from jaxbatch.plan.mixture import version_2
+from jaxbatch.plan.mixture.mixer import Mixer
+from jaxbatch.plan.mixture.run import Run
 from jaxbatch.plan.sampling import ClassBatchOrder
-from jaxbatch.plan.timeline import Position, Timeline
+from jaxbatch.plan.schedule import Schedule
+from jaxbatch.plan.timeline import Timeline
 from jaxbatch.sources.description import LABELS
 
+_REMEDY = "Make the loader as it was or, to begin a new run, don't load the state."
 
-def timeline_after(state: State, pipeline: Pipeline, rebatch: bool) -> Timeline:
+
+def timeline_after(state: State, pipeline: Pipeline, rebatch: bool, remix: bool) -> Timeline:
     """Returns the steps of a run that resumes there, unless the data or the settings differ."""
-    timeline, saved = pipeline.timeline, state.fingerprint
-    if len(timeline.schedules) == 1 and "take_turns" in pipeline.settings(timeline).keys() - saved:
-        # A run that began with version 1 repeats the same rows of a mixture in every epoch.
-        timeline = pipeline.make_timeline(pipeline.ordering, take_turns=False)
+    timeline = pipeline.timeline
     now = pipeline.fingerprint(timeline)
-    if LABELS in now.get("fill", ()) and isinstance(fills := saved.get("fill", {}), Mapping):
+    if LABELS in now.get("fill", ()) and isinstance(
+        fills := state.fingerprint.get("fill", {}), Mapping
+    ):
         # A state that holds no fill for them is from a release that padded labels with 0.
-        saved = {**saved, "fill": {LABELS: now["fill"][LABELS], **fills}}
-    if not (unlike := differences(saved, now)):
-        return Timeline(timeline.schedules, state.origin)
-    if not _differ_only_in_size(saved, now):
+        fills = {LABELS: now["fill"][LABELS], **fills}
+        state = state._replace(fingerprint={**state.fingerprint, "fill": fills})
+    if not isinstance(timeline, Run):
+        return _plain(state, pipeline, timeline, rebatch, remix)
+    if state.run is not None:
+        return _mixed(state, state.run, pipeline, timeline.mixer, rebatch, remix)
+    if all(state.fingerprint.get(name) == now[name] for name in ("rows", "data")):
+        return _plain(state, pipeline, _before_cursors(state, pipeline), rebatch, False)
+    return _become_mixed(state, pipeline, timeline.mixer, rebatch, remix)
+
+
+def _mixed(
+    state: State, saved: SavedRun, pipeline: Pipeline, mixer: Mixer, rebatch: bool, remix: bool
+) -> Run:
+    then, now = state.fingerprint, pipeline.fingerprint(pipeline.timeline)
+    places = remixing.match(saved.sources, pipeline.identities)
+    edits = remixing.changes(saved.sources, places, len(mixer.parts))
+    edits += differences(_weights(then), _weights(now))
+    is_resized = _check_settings(then, now, _remixable(then, now) if edits else [], rebatch)
+    if edits and not remix:
         raise ValueError(
-            f"The state was saved from other data or settings: {'; '.join(unlike)}. Make the "
-            "loader as it was or, to begin a new run, don't load the state."
+            f"The state was saved from another mixture: {'; '.join(edits)}. To go on with this "
+            "one, with each source where it stood, pass remix=True."
+        )
+    run = remixing.restored(saved, places, mixer)
+    if edits or is_resized:
+        if saved.cursors is None or state.position is None:
+            raise ValueError(
+                f"The state was saved at step {state.step:,}, which its loader could not replay, "
+                "so it has no cursors. Use a state from a later step."
+            )
+        run.go_on(state.position, saved.cursors)
+    return run
+
+
+def _become_mixed(
+    state: State, pipeline: Pipeline, mixer: Mixer, rebatch: bool, remix: bool
+) -> Run:
+    then, now = state.fingerprint, pipeline.fingerprint(pipeline.timeline)
+    place = remixing.place_of_plain(then, pipeline, mixer)
+    in_blocks = str(then.get("order")).startswith("windows") and now["order"].startswith("Block")
+    _check_settings(then, now, _remixable(then, now) + ["order"] * in_blocks, rebatch)
+    if not remix:
+        raise ValueError(
+            f"The state was saved from this mixture's source {place} alone. To go on with the "
+            "mixture, with that source where it stood, pass remix=True."
+        )
+    return remixing.from_plain(state, place, pipeline, mixer)
+
+
+def _weights(fingerprint: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fingerprint.items() if name.startswith("weights")}
+
+
+def _remixable(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Returns the keys of two fingerprints that follow from a mixture's sources and weights."""
+    widths = [] if now.get("packed") else ["widths"]
+    return ["rows", "data", "sample", "lengths", *widths, *_weights({**then, **now})]
+
+
+def _check_settings(
+    then: Mapping[str, Any], now: Mapping[str, Any], free: list[str], rebatch: bool
+) -> bool:
+    """Raises if two fingerprints differ, but for the `free` keys. Says if the batch size does."""
+    then = {**then, **{name: now.get(name) for name in free}}
+    if not (unlike := differences(then, now)):
+        return False
+    if not _differ_only_in_size(then, now):
+        raise ValueError(
+            f"The state was saved from other data or settings: {'; '.join(unlike)}. {_REMEDY}"
         )
     if not rebatch:
         raise ValueError(
             f"The state was saved with other settings: {unlike[0]}. To go on with the rows that "
             "its epoch has not seen, pass rebatch=True."
         )
-    position = state.position or _position_in_version_1(state, timeline)
+    return True
+
+
+def _before_cursors(state: State, pipeline: Pipeline) -> Timeline:
+    """Returns the steps of a mixture whose state is of version 1 or 2."""
+    timeline = version_2.timeline(pipeline.description, pipeline.shapes, pipeline.ordering)
+    if (
+        len(timeline.schedules) == 1
+        and "take_turns" in pipeline.settings(timeline).keys() - state.fingerprint
+    ):
+        # A run that began with version 1 repeats the same rows of a mixture in every epoch.
+        return pipeline.plain_timeline(pipeline.ordering)
+    return timeline
+
+
+def _plain(
+    state: State, pipeline: Pipeline, timeline: Timeline, rebatch: bool, remix: bool
+) -> Timeline:
+    saved, now = state.fingerprint, pipeline.fingerprint(timeline)
+    if state.run is not None or (remix and any(saved.get(n) != now[n] for n in ("rows", "data"))):
+        raise ValueError(
+            f"{'The state was saved from' if state.run else 'remix=True needs'} a mixture whose "
+            "sources have cursors, and this loader has none. Give it jb.mix(sources, weights), "
+            "even for one source, and no Balanced or Weighted order."
+        )
+    if not _check_settings(saved, now, [], rebatch):
+        return Timeline(timeline.schedules, state.origin)
     schedule = timeline.epoch_of(state.step).schedule
-    free_size = schedule.grouping.batch_size and not isinstance(schedule.order, ClassBatchOrder)
+    assert isinstance(schedule, Schedule)
+    position = state.position_in(schedule)
+    free_size = schedule.batch_size and not isinstance(schedule.order, ClassBatchOrder)
     if position.slots and not (
         free_size and saved.get("widths") == now.get("widths") and _by_slots(saved)
     ):
@@ -59,13 +157,3 @@ def _differ_only_in_size(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bo
 def _by_slots(saved: Mapping[str, Any]) -> bool:
     """Whether the state's position counts slots, which it does not with a budget of many shapes."""
     return not isinstance(saved.get("batch_size"), str) or len(saved.get("widths", ())) == 1
-
-
-def _position_in_version_1(state: State, timeline: Timeline) -> Position:
-    saved, schedule = state.fingerprint, timeline.schedules[0]
-    size = schedule.grouping.size if saved.get("packed") else saved["rows"]
-    if not isinstance(batch_size := saved.get("batch_size"), int) or not batch_size > 0:
-        raise ValueError(f"The state is damaged: its batch_size is {batch_size!r:.80}.")
-    steps = size // batch_size if saved["drop_last"] else -(-size // batch_size)
-    epoch, done = divmod(state.step, max(steps, 1))
-    return Position(state.step, epoch, done * batch_size)

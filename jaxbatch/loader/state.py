@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxbatch import arguments
+from jaxbatch.loader.mixture_state import SavedRun
 from jaxbatch.loader.state_tree import StateDict, unpacked
+from jaxbatch.plan.schedule import Schedule
 from jaxbatch.plan.timeline import MAX_STEP, Position, Timeline
 from jaxbatch.sources.fingerprints import differing_fields
 
-VERSION = 2
+VERSION, _PLAIN_VERSION = 3, 2  # only a mixture with cursors needs the latest
 
 
 class State(NamedTuple):
@@ -18,19 +20,36 @@ class State(NamedTuple):
     Attributes:
         position: Where `step` stands. Version 1 leaves it to be worked out from the batch size.
         origin: Where the run last changed its batch size, if it did.
+        run: Set for a mixture whose sources have cursors.
     """
 
     step: int
     position: Position | None
     origin: Position | None
     fingerprint: Mapping[str, Any]
+    run: SavedRun | None
+
+    def position_in(self, schedule: Schedule) -> Position:
+        """Returns `position`, given a plain loader's schedule at any batch size."""
+        if self.position is not None:
+            return self.position
+        saved = self.fingerprint
+        size = schedule.grouping.size if saved.get("packed") else saved["rows"]
+        if not isinstance(batch_size := saved.get("batch_size"), int) or not batch_size > 0:
+            raise ValueError(f"The state is damaged: its batch_size is {batch_size!r:.80}.")
+        steps = size // batch_size if saved["drop_last"] else -(-size // batch_size)
+        epoch, done = divmod(self.step, max(steps, 1))
+        return Position(self.step, epoch, done * batch_size)
 
 
-def make_state(step: int, timeline: Timeline, fingerprint: Mapping[str, Any]) -> dict[str, Any]:
+def make_state(
+    step: int, timeline: Timeline, fingerprint: Mapping[str, Any], run: SavedRun | None
+) -> dict[str, Any]:
     """Returns a state that JSON can hold."""
-    state = {"version": VERSION, **timeline.position(step)._asdict()}
+    state = {"version": VERSION if run else _PLAIN_VERSION, **timeline.position(step)._asdict()}
     origin = {} if timeline.origin is None else {"origin": timeline.origin._asdict()}
-    return StateDict(state | origin | {"fingerprint": copy.deepcopy(fingerprint)})
+    data = {"fingerprint": fingerprint} | ({"mixture": run.as_json()} if run else {})
+    return StateDict(state | origin | copy.deepcopy(data))
 
 
 def parse_state(state: Any) -> State:
@@ -39,7 +58,7 @@ def parse_state(state: Any) -> State:
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict from state_dict(), not a {type(state).__name__}.")
     version, saved = state.get("version", VERSION), state.get("fingerprint")
-    if version not in (1, VERSION):
+    if version not in (1, _PLAIN_VERSION, VERSION):
         raise ValueError(
             f"The state has format version {version!r}, and this jaxbatch reads versions up to "
             f"{VERSION}. Upgrade jaxbatch."
@@ -58,7 +77,9 @@ def parse_state(state: Any) -> State:
             f"earlier state, or set loader.step = {step}."
         )
     position = None if version == 1 else _position(state)
-    return State(step, position, _position(state["origin"]) if "origin" in state else None, saved)
+    origin = _position(state["origin"]) if "origin" in state else None
+    run = SavedRun.parse(state.get("mixture", {})) if version == VERSION else None
+    return State(step, position, origin, saved, run)
 
 
 def differences(
@@ -71,7 +92,9 @@ def differences(
         if name != "sample" and one.get(name) != other.get(name)
     ]
     if one.get("data") != other.get("data"):
-        found.append("that hash covers the source's own options too, such as a picture's size")
+        found.append(
+            "that hash covers the source's own options too, such as a picture's size or weights"
+        )
     if fields := differing_fields(one.get("sample"), other.get("sample")):
         found.append(f"a sample of the rows differs in {arguments.listed(fields)}")
     return found

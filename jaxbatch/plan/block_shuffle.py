@@ -6,10 +6,11 @@ import numpy as np
 from jaxtyping import Int64
 
 from jaxbatch import arguments
-from jaxbatch.offsets import Offsets
-from jaxbatch.permutation import MAX_SIZE, Use, fold, make_key, permute
+from jaxbatch.offsets import Offsets, part_of
+from jaxbatch.permutation import MAX_SIZE, Use, fold, make_key, permute, unpermute
 from jaxbatch.plan.orders import Order
 from jaxbatch.sources.description import Description
+from jaxbatch.sources.fingerprints import digest
 from jaxbatch.sources.protocol import Rows
 from jaxbatch.sources.runs import Ranges
 
@@ -51,10 +52,7 @@ class BlockShuffle:
                 )
         edges = dataclasses.replace(source, block_rows=block).block_edges()
         assert edges is not None
-        if source.shares is None:
-            return edges
-        ends = np.add(source.shares.firsts[:-1], source.shares.sizes).clip(max=source.size)
-        return np.unique([*edges, *source.shares.firsts, *ends])  # no block spans two sources
+        return edges
 
     def window_for(self, edges: Edges, row_bytes: float) -> int:
         """Returns the blocks in a window."""
@@ -67,9 +65,9 @@ class BlockShuffle:
 class BlockOrder(Order):
     """`BlockShuffle`, bound to some blocks. It holds a table with an entry for each block."""
 
-    def __init__(self, edges: Edges, window: int, seed: int, name: str = "") -> None:
-        self.edges, self.window, self.size, self.name = edges, window, int(edges[-1]), name
-        self._seed = seed
+    def __init__(self, edges: Edges, window: int, seed: int) -> None:
+        self.edges, self.window, self.size, self._seed = edges, window, int(edges[-1]), seed
+        self.name = f"windows of {window} blocks ({digest([edges])[:16]})"
         self._latest: tuple[int, Ranges, Offsets] | None = None
 
     def rows(self, epoch: int, positions: Rows) -> Rows:
@@ -78,6 +76,15 @@ class BlockOrder(Order):
         keys = fold(make_key(self._seed, Use.ORDER, epoch), window)
         firsts = windows.edges[window]
         return blocks.rows(firsts + permute(places, windows.edges[window + 1] - firsts, keys))
+
+    def position_of(self, epoch: int, member: int) -> int:
+        blocks, windows = self._layout(epoch)
+        first = self.edges[part_of(self.edges, np.array([member]))]
+        place = blocks.offsets.edges[:-1][blocks.starts == first] + member - first
+        window, (within,) = windows.locate(place)
+        start, stop = windows.edges[window[0] : window[0] + 2].tolist()
+        key = fold(make_key(self._seed, Use.ORDER, epoch), window)
+        return start + unpermute(within, stop - start, key)
 
     def _layout(self, epoch: int) -> tuple[Ranges, Offsets]:
         latest = self._latest  # read once, since another thread may replace it

@@ -12,6 +12,7 @@ from jaxbatch import arguments
 from jaxbatch.permutation import MAX_SIZE
 from jaxbatch.plan.budgets import Budget
 from jaxbatch.sources.access import spread
+from jaxbatch.sources.tiled import tally
 
 MAX_BUCKETS = 256
 
@@ -48,7 +49,7 @@ def best_widths(
         return np.clip(-(-values.astype(np.int64) // multiple) * multiple, multiple, limit)
 
     if len(lengths) == 1:
-        values, counts = np.unique(lengths[0], return_counts=True)
+        values, counts = tally(lengths[0])
         return _best_chain(rounded(values, limits[0])[None], np.cumsum(counts), count, budget)[1]
     rows = np.append(spread(len(lengths[0]), _SAMPLE_ROWS), [own.argmax() for own in lengths])
     sample = np.stack([rounded(own[rows], most) for own, most in zip(lengths, limits, strict=True)])

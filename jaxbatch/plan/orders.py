@@ -4,7 +4,7 @@ import abc
 
 import numpy as np
 
-from jaxbatch.permutation import Use, make_key, permute
+from jaxbatch.permutation import Use, make_key, permute, unpermute
 from jaxbatch.sources.protocol import Rows
 
 
@@ -25,6 +25,10 @@ class Order(abc.ABC):
     def rows(self, epoch: int, positions: Rows) -> Rows:
         """Returns the member at each position."""
 
+    def position_of(self, epoch: int, member: int) -> int:
+        """Undoes `rows`, for an order without repeats."""
+        raise NotImplementedError
+
     def all_rows(self, epoch: int, table: np.ndarray) -> np.ndarray:
         """Returns `table`'s entry for each position of an epoch, working in pieces."""
         pieces = np.array_split(np.arange(self.size), self.size // 2**15 + 1)
@@ -42,6 +46,9 @@ class Sequential(Order):
     def rows(self, epoch: int, positions: Rows) -> Rows:
         return positions
 
+    def position_of(self, epoch: int, member: int) -> int:
+        return member
+
 
 class Shuffle(Order):
     """Another permutation each epoch."""
@@ -53,3 +60,6 @@ class Shuffle(Order):
 
     def rows(self, epoch: int, positions: Rows) -> Rows:
         return permute(positions, self.size, make_key(self._seed, Use.ORDER, epoch))
+
+    def position_of(self, epoch: int, member: int) -> int:
+        return unpermute(member, self.size, make_key(self._seed, Use.ORDER, epoch))

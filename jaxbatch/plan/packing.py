@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Int32, Int64
 
 from jaxbatch.offsets import Offsets
-from jaxbatch.permutation import Use, fold, make_key, permute
+from jaxbatch.permutation import Key, Use, fold, make_key, permute
 from jaxbatch.plan.grouping import Unbucketed
 from jaxbatch.plan.orders import Order
 from jaxbatch.sources.protocol import Rows
@@ -71,16 +71,23 @@ class Packing:
         self.size, self.stretches = len(self._offsets) - 1, Offsets(made)
         self.segments = segments or max(int(size[0]) for size in sizes)
 
-    def sequences(
-        self, rows: Rows, seed: int | None, epoch: int
-    ) -> Int64[np.ndarray, "n segments"]:
-        """Returns each packed row's sequences, then -1s. A seed shuffles those of one length."""
+    def counts(self) -> Int32[np.ndarray, " packed"]:
+        """Returns how many sequences each packed row holds."""
+        return np.diff(self._offsets)
+
+    def sequences(self, rows: Rows, key: Key | None) -> Int64[np.ndarray, "n segments"]:
+        """Returns each packed row's sequences, then -1s.
+
+        Args:
+            key: Shuffles the sequences of one length. There is one, or one for each row.
+        """
         at = self._offsets[rows, None] + np.arange(self.segments)
         used = at < self._offsets[rows + 1, None]
         places = self._places[at[used]].astype(np.int64)
-        if seed is not None:
+        if key is not None:
+            whose = np.nonzero(used)[0] if len(key[0]) > 1 else slice(None)
             group, within = self._alike.locate(places)
-            keys, edges = fold(make_key(seed, Use.POOLS, epoch), group), self._alike.edges
+            keys, edges = fold((key[0][whose], key[1][whose]), group), self._alike.edges
             places = edges[group] + permute(within, edges[group + 1] - edges[group], keys)
         found = np.full(at.shape, -1)
         found[used] = self._by_length[places]
@@ -100,7 +107,8 @@ class Packed(Unbucketed):
         positions = super().draws_in(epoch, batches, at, slots, skip)
         draws, real = np.full((len(positions), self.segments), -1), positions >= 0
         rows = self._order.rows(epoch, positions[real])
-        draws[real] = self._packing.sequences(rows, self._seed, epoch)
+        key = None if self._seed is None else make_key(self._seed, Use.POOLS, epoch)
+        draws[real] = self._packing.sequences(rows, key)
         return draws
 
 

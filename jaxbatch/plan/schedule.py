@@ -1,12 +1,11 @@
 """Says which rows make up each step of an epoch."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxbatch.offsets import Offsets
 from jaxbatch.permutation import Use, fold, make_key
 from jaxbatch.plan.block_shuffle import BlockOrder, BlockShuffle
 from jaxbatch.plan.buckets import Bucketed, Queued
@@ -24,9 +23,8 @@ from jaxbatch.plan.sampling import (
 )
 from jaxbatch.plan.shapes import Shapes
 from jaxbatch.plan.slots import Slots, Steps
+from jaxbatch.plan.timeline import BaseSchedule, Epoch, Held, held_slots
 from jaxbatch.sources.description import Description
-from jaxbatch.sources.fingerprints import digest
-from jaxbatch.sources.protocol import Rows
 from jaxbatch.sources.runs import Runs
 
 OrderArgument = str | Balanced | Weighted | BlockShuffle
@@ -49,15 +47,14 @@ class Ordering(NamedTuple):
     row_bytes: float = 0
 
 
-class Schedule:
-    """A slot holds a draw, the order turns that into a member, and the member stands for a row.
+class Schedule(BaseSchedule):
+    """Maps each slot of a batch to a row: to a draw, by the order to a member, and so to its row.
 
     Args:
-        counts: How many rows to draw from each source of a mixture whose repeats take turns.
+        members: Makes the epoch's `Members`.
 
     Attributes:
         name: The order's, as a saved state holds it.
-        dropped: How many rows are left out for being too long.
     """
 
     def __init__(
@@ -65,52 +62,66 @@ class Schedule:
         source: Description,
         shapes: Shapes,
         ordering: Ordering,
-        counts: tuple[int, ...] | None = None,
+        members: Callable[..., Members] = Members,
     ) -> None:
-        self._shapes, self._seed = shapes, ordering.seed
-        too_long = (
-            shapes.too_long() if shapes.lengths and shapes.options.too_long == "drop" else None
-        )
-        self.dropped = 0 if too_long is None else int(too_long.sum())
+        self._shapes, self._seed, dropped = shapes, ordering.seed, shapes.dropped()
+        self.dropped = 0 if dropped is None else int(dropped.sum())
         edges = ordering.order.edges(source) if isinstance(ordering.order, BlockShuffle) else None
-        dropped = too_long if self.dropped else None
-        self.members = Members(source, dropped, shapes.lengths, counts, edges)
+        self.members = members(source, dropped, shapes.lengths, edges)
         order = _bind(ordering, source, shapes, self.members)
-        self.name = order.name
+        self.name, self.most_rows = order.name, shapes.shapes[0].rows
         self.order, self.grouping = _compose(order, self.members, shapes, ordering)
-        if not self.grouping.steps(0):
-            raise ValueError(
-                f"drop_last=True leaves no batch of {shapes.shapes[0].rows:,}, since the source "
-                f"has only {self.grouping.size or order.size:,} rows"
-                f"{' when packed' * shapes.packed}. Lower batch_size, or keep the last batch."
-            )
+        self.segments, self.batch_size = self.grouping.segments, self.grouping.batch_size
+        if not self.steps(0):
+            raise no_batch(self.most_rows, self.grouping.size or order.size, shapes)
 
-    def plan(
-        self, first: int, epoch: int, steps: Rows, skip: int, held: Mapping[int, Rows]
-    ) -> Steps:
-        """Plans consecutive `steps` of an epoch, the first of which has the number `first`.
+    def steps(self, skip: int) -> int:
+        return self.grouping.steps(skip)
 
-        Args:
-            skip: The slots that were used before this epoch's step 0, at another batch size.
-            held: The slots that this host holds, by the rows of a batch.
-        """
-        batches = self.grouping.batches_at(epoch, steps)
+    def candidates(self, epoch: Epoch, row: int) -> Iterable[range] | None:
+        if (
+            type(self.grouping) is not Unbucketed
+            or self.order.repeats
+            or not self.members.is_source
+        ):
+            return None
+        place = (self.order.position_of(epoch.number, row) - epoch.skip) // self.most_rows
+        return [range(epoch.start + max(place, 0), epoch.start + place + 1)]
+
+    def plan(self, epoch: Epoch, steps: range, held: Held) -> Steps:
+        number, start, _, skip, _ = epoch
+        batches = self.grouping.batches_at(number, np.arange(len(steps)) + (steps.start - start))
         shapes = [
-            self._shapes.shapes[s] for s in self.grouping.shapes_of(epoch, batches, skip).tolist()
+            self._shapes.shapes[s] for s in self.grouping.shapes_of(number, batches, skip).tolist()
         ]
-        own = [held[shape.rows] for shape in shapes]
-        counts = [len(slots) for slots in own]
-        at = np.arange(len(steps)).repeat(counts)
-        draws = self.grouping.draws_in(epoch, batches, at, np.concatenate(own), skip).reshape(-1)
+        at, places, edges = held_slots((shape.rows for shape in shapes), held)
+        draws = self.grouping.draws_in(number, batches, at, places, skip).reshape(-1)
         slots = Slots.empty(len(at), self.grouping.segments)
         real = slice(None) if draws.min() >= 0 else np.flatnonzero(draws >= 0)
-        members = self.order.rows(epoch, draws[real])
-        slots.rows.reshape(-1)[real] = rows = self.members.rows(epoch, members)
+        members = self.order.rows(number, draws[real])
+        slots.rows.reshape(-1)[real] = rows = self.members.rows(number, members)
         # Repeats of a row get keys of their own, or they would all be augmented alike.
         examples = draws[real] if self.order.repeats else members if self.members.repeats else rows
         keys = slots.keys.reshape(-1, 2)
-        keys[real, 0], keys[real, 1] = fold(make_key(self._seed, Use.ROW_KEYS, epoch), examples)
-        return Steps(first, shapes, slots, Offsets(counts).edges.tolist())
+        keys[real, 0], keys[real, 1] = fold(make_key(self._seed, Use.ROW_KEYS, number), examples)
+        return Steps(steps.start, shapes, slots, edges)
+
+
+def no_batch(batch_size: int, rows: int, shapes: Shapes) -> ValueError:
+    """Says that an epoch has too few rows for `drop_last`."""
+    return ValueError(
+        f"drop_last=True leaves no batch of {batch_size:,}, since the source has only {rows:,} "
+        f"rows{' when packed' * shapes.packed}. Lower batch_size, or keep the last batch."
+    )
+
+
+def check_budget(shapes: Shapes, ordering: Ordering) -> None:
+    """Refuses `drop_last` for batches that differ in their rows."""
+    if ordering.drop_last and shapes.shapes[0].rows != shapes.shapes[-1].rows:
+        raise ValueError(
+            "With a Budget, the last batch holds the longest rows, so drop_last would bias the "
+            "data. Leave it out: that batch's filler is flagged in batch.valid."
+        )
 
 
 def _bind(ordering: Ordering, source: Description, shapes: Shapes, members: Members) -> Order:
@@ -118,9 +129,7 @@ def _bind(ordering: Ordering, source: Description, shapes: Shapes, members: Memb
     order, seed = ordering.order, ordering.seed
     if isinstance(order, BlockShuffle):
         edges = members.block_edges()
-        window = order.window_for(edges, ordering.row_bytes)
-        name = f"windows of {window} blocks ({digest([edges])[:16]})"
-        return BlockOrder(edges, window, seed, name)
+        return BlockOrder(edges, order.window_for(edges, ordering.row_bytes), seed)
     if isinstance(order, str) and order in ("shuffle", "sequential"):
         return Shuffle(members.size, seed) if order == "shuffle" else Sequential(members.size)
     if isinstance(order, Weighted):
@@ -152,7 +161,9 @@ def _compose(
     sizes, (_, seed, drop_last, *_) = [shape.rows for shape in shapes.shapes], ordering
     as_they_are = Sequential(members.size)  # for a grouping that does the shuffling itself
     if shapes.packed:
-        return as_they_are, _packed(order, members, shapes, ordering)
+        packing, rows = packed_rows(order, members, shapes, seed)
+        shuffle = None if isinstance(order, Sequential) else seed
+        return as_they_are, Packed(packing, rows, shuffle, sizes[0], drop_last)
     if len(sizes) == 1:
         return order, Unbucketed(order, None, sizes[0], drop_last)
     bucket_of, on_budget = shapes.bucket_of(members.lengths()), len(set(sizes)) > 1
@@ -161,11 +172,7 @@ def _compose(
             "With a Budget, an order that draws rows by chance would give each epoch another "
             "number of steps. Use a fixed batch_size, or weight data sets with jb.mix."
         )
-    if on_budget and drop_last:
-        raise ValueError(
-            "With a Budget, the last batch holds the longest rows, so drop_last would bias the "
-            "data. Leave it out: that batch's filler is flagged in batch.valid."
-        )
+    check_budget(shapes, ordering)
     size = order.size - order.size % sizes[0] * drop_last
     match order:
         case Sequential() if on_budget:
@@ -181,8 +188,9 @@ def _compose(
     raise ValueError(f"The order {order.name!r} cannot be bucketed. Use buckets=1.")
 
 
-def _packed(order: Order, members: Members, shapes: Shapes, ordering: Ordering) -> Packed:
-    (batch_size, (width,)), seed = shapes.shapes[0], ordering.seed
+def packed_rows(order: Order, members: Members, shapes: Shapes, seed: int) -> tuple[Packing, Order]:
+    """Packs the members. Returns that, and an order of the packed rows that is like `order`."""
+    (width,) = shapes.shapes[0].widths
     pack = functools.partial(Packing, members.lengths()[0], width, shapes.options.max_segments)
     rows: Order
     match order:
@@ -200,5 +208,4 @@ def _packed(order: Order, members: Members, shapes: Shapes, ordering: Ordering) 
                 "pack plans for every row once an epoch, so it cannot take a Balanced or Weighted "
                 "order. To weight data sets, use jb.mix."
             )
-    shuffle = None if isinstance(order, Sequential) else seed
-    return Packed(packing, rows, shuffle, batch_size, ordering.drop_last)
+    return packing, rows

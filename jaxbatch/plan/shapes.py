@@ -1,6 +1,8 @@
 """Settles the shapes of a loader's batches, from its options and the source's lengths."""
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -66,6 +68,11 @@ class Shapes:
         """Whether several sequences share a row."""
         return self.options.pack is not None
 
+    def of_rows(self, start: int, stop: int) -> "Shapes":
+        """Returns the same shapes for a source of only these rows."""
+        lengths = self.lengths and tuple(own[start:stop] for own in self.lengths)
+        return dataclasses.replace(self, lengths=lengths)
+
     def length_fields(self, axis: int) -> list[str]:
         """Returns the fields in which a batch holds the lengths along an axis."""
         return [f"{name}_length" for name in self.axes[axis]] if self.by_field else ["length"]
@@ -87,12 +94,19 @@ class Shapes:
         )
         return np.maximum.reduce(list(each))
 
-    def too_long(self) -> Bool[np.ndarray, " rows"]:
-        """Says which rows exceed the widest shape."""
-        return _exceeding(self.lengths or (), self.shapes[-1].widths)
+    def dropped(self) -> Bool[np.ndarray, " rows"] | None:
+        """Says which rows are left out for exceeding the widest shape, if any are known to be."""
+        if not self.lengths or self.options.too_long != "drop":
+            return None
+        too_long = _exceeding(self.lengths, self.shapes[-1].widths)
+        return too_long if too_long.any() else None
+
+    def lengths_digest(self) -> str:
+        """Returns a hash of all the lengths."""
+        return digest(map(np.asarray, self.lengths) if self.lengths else [None])
 
     def settings(self) -> dict[str, Any]:
-        """Returns what decides the batches, as a saved state holds it."""
+        """Returns the options that decide the batches, as a saved state holds them."""
         if not self.axes:
             return {}
         newer = {"max_segments", "padding_side"}.intersection(self.options.given())
@@ -100,7 +114,6 @@ class Shapes:
             "widths": list(self.public_widths()),
             "packed": self.packed,
             "too_long": self.options.too_long,
-            "lengths": digest(self.lengths or [None]),
         } | {name: getattr(self.options, name) for name in sorted(newer)}
 
 
@@ -212,12 +225,12 @@ def _deciding_rows(
     source: Description, lengths: Sequence[Lengths], limits: Widths, options: ShapeOptions
 ) -> Sequence[Lengths]:
     """Leaves out the rows that will be dropped, and the bad ones whose length is not known."""
-    ignored = np.zeros(source.size, bool)
+    ignored = lengths[0] < 0
     ignored[[row for row in source.faults if not any(own[row] for own in lengths)]] = True
     if options.too_long == "drop":
-        ignored |= _exceeding(lengths, limits)
+        ignored = ignored | _exceeding(lengths, limits)
     return [own[~ignored] for own in lengths] if ignored.any() and not ignored.all() else lengths
 
 
 def _exceeding(lengths: Sequence[Lengths], widths: Widths) -> Bool[np.ndarray, " rows"]:
-    return np.logical_or.reduce([own > w for own, w in zip(lengths, widths, strict=True)])
+    return functools.reduce(operator.or_, map(operator.gt, lengths, widths))

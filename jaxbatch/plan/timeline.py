@@ -1,12 +1,13 @@
 """Says which epoch a step lies in, and where in it."""
 
+import abc
 import bisect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxbatch.plan.schedule import Schedule
+from jaxbatch.offsets import Offsets, part_of
 from jaxbatch.plan.slots import Steps
 from jaxbatch.sources.protocol import Rows
 
@@ -14,6 +15,8 @@ MAX_STEP = 2**63 - 1
 
 # Planning has a fixed cost, which many steps share. The first plan is small, to start soon.
 _FIRST_PLAN_SLOTS, _MAX_PLAN_SLOTS = 2**11, 2**15
+
+Held = Callable[[int], Rows]  # takes the rows of a batch, and gives the slots that this host holds
 
 
 class Position(NamedTuple):
@@ -31,7 +34,48 @@ class Epoch(NamedTuple):
     start: int
     stop: int
     skip: int
-    schedule: Schedule
+    schedule: "BaseSchedule"
+
+
+class BaseSchedule(abc.ABC):
+    """Says which rows make up each step of an epoch.
+
+    Attributes:
+        most_rows: The rows of the largest batch.
+        segments: The most sequences in one slot.
+        batch_size: Set if the batches are consecutive parts of an order that does not depend on
+            their size. An epoch can then skip any number of slots at its start.
+        dropped: How many rows are left out for being too long.
+    """
+
+    most_rows: int
+    segments = 1
+    batch_size: int | None = None
+    dropped = 0
+
+    @abc.abstractmethod
+    def steps(self, skip: int) -> int:
+        """Returns the steps in an epoch."""
+
+    @abc.abstractmethod
+    def plan(self, epoch: Epoch, steps: range, held: Held) -> Steps:
+        """Plans some steps of an epoch."""
+
+    def candidates(self, epoch: Epoch, row: int) -> Iterable[range] | None:
+        """Returns the only steps of an epoch that can hold a row, if that is quick to tell."""
+        return None
+
+    def steps_with(self, epoch: Epoch, steps: range, row: int) -> list[int]:
+        """Returns those of these steps that hold a row."""
+        return holding(self.plan(epoch, steps, np.arange), row)
+
+    def chunks(self, steps: range, slots: int) -> Iterator[range]:
+        """Cuts steps that have this many slots each into as many as are planned at a time."""
+        start, most = steps.start, _FIRST_PLAN_SLOTS
+        while start < steps.stop:
+            stop = min(start + max(most // slots // self.segments, 1), steps.stop)
+            yield range(start, stop)
+            start, most = stop, _MAX_PLAN_SLOTS
 
 
 class Timeline:
@@ -42,43 +86,89 @@ class Timeline:
         origin: Where a run went on at this batch size, if it began at another.
     """
 
-    def __init__(self, schedules: Mapping[int, Schedule], origin: Position | None = None) -> None:
-        self.schedules, self.origin = schedules, origin
-        self._starts: list[Position] = []
+    def __init__(
+        self, schedules: Mapping[int, BaseSchedule], origin: Position | None = None
+    ) -> None:
+        self.schedules, self.origin = dict(schedules), origin
+        self._stages: list[tuple[Position, BaseSchedule]] = []
         for step in sorted({*schedules, *([origin.step] if origin else [])}):
-            if origin is not None and step == origin.step:
-                used_up = not self._schedule_at(step).grouping.steps(origin.slots)
-                self._starts.append(Position(step, origin.epoch + 1, 0) if used_up else origin)
+            schedule = schedules[step] if step in schedules else self._stages[-1][1]
+            if origin is None or step != origin.step:
+                self._stages.append((self.next_epoch(step), schedule))
+            elif schedule.steps(origin.slots):
+                self._stages.append((origin, schedule))
             else:
-                self._starts.append(Position(step, step and self.epoch_of(step - 1).number + 1, 0))
+                self._stages.append((Position(step, origin.epoch + 1, 0), schedule))
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether every epoch has the same schedule, and is whole."""
+        return len(self._stages) == 1 and self._stages[0][0] == (0, 0, 0)
 
     def epoch_of(self, step: int) -> Epoch:
         """Returns the epoch that a step lies in."""
-        at = bisect.bisect_right(self._starts, step, key=lambda start: start.step)
-        (start, number, skip), schedule = self._starts[at - 1], self._schedule_at(step)
-        steps = schedule.grouping.steps(skip)
+        at = bisect.bisect_right(self._stages, step, key=lambda stage: stage[0].step)
+        (start, number, skip), schedule = self._stages[at - 1]
+        steps = schedule.steps(skip)
         if step >= start + steps:
-            start, steps, skip = start + steps, schedule.grouping.steps(0), 0
+            start, steps, skip = start + steps, schedule.steps(0), 0
             whole = (step - start) // steps
             start, number = start + whole * steps, number + 1 + whole
-        end = self._starts[at].step if at < len(self._starts) else MAX_STEP
+        end = self._stages[at][0].step if at < len(self._stages) else MAX_STEP
         return Epoch(number, start, min(start + steps, end), skip, schedule)
+
+    def next_epoch(self, step: int) -> Position:
+        """Returns where a step stands if a new epoch begins with it."""
+        return Position(step, step and self.epoch_of(step - 1).number + 1, 0)
 
     def position(self, step: int) -> Position:
         """Returns where a step stands. With buckets, `slots` only tells an epoch's start by 0."""
         epoch = self.epoch_of(step)
-        done = (step - epoch.start) * (epoch.schedule.grouping.batch_size or 1)
+        done = (step - epoch.start) * (epoch.schedule.batch_size or 1)
         return Position(step, epoch.number, epoch.skip + done)
 
-    def plans(self, step: int, stop: int, held: Mapping[int, Rows]) -> Iterator[Steps]:
+    def plans(self, start: int, stop: int, held: Held) -> Iterator[Steps]:
         """Plans the slots that this host holds of the steps up to `stop`, some steps at a time."""
-        slots, per_step = _FIRST_PLAN_SLOTS, max(map(len, held.values()))
-        while step < stop:
-            number, start, end, skip, schedule = self.epoch_of(step)
-            count = min(max(slots // per_step // schedule.grouping.segments, 1), stop - step)
-            steps = np.arange(step - start, min(step + count, end) - start)
-            yield schedule.plan(step, number, steps, skip, held)
-            step, slots = step + len(steps), _MAX_PLAN_SLOTS
+        for epoch, steps in self._epochs(start, stop):
+            schedule = epoch.schedule
+            for chunk in schedule.chunks(steps, len(held(schedule.most_rows))):
+                yield schedule.plan(epoch, chunk, held)
 
-    def _schedule_at(self, step: int) -> Schedule:
-        return self.schedules[max(first for first in self.schedules if first <= step)]
+    def steps_of(self, row: int, stop: int) -> list[int]:
+        """Returns the steps below `stop` that hold a row."""
+        found: set[int] = set()
+        for epoch, steps in self._epochs(0, stop):
+            schedule, rows = epoch.schedule, epoch.schedule.most_rows
+            is_short = len(steps) * rows <= _FIRST_PLAN_SLOTS
+            candidates = None if is_short else schedule.candidates(epoch, row)
+            for some in [steps] if candidates is None else candidates:
+                for chunk in schedule.chunks(range(some.start, min(some.stop, steps.stop)), rows):
+                    found.update(schedule.steps_with(epoch, chunk, row))
+        return sorted(found)
+
+    def drawn(self, step: int, firsts: tuple[int, ...]) -> list[int]:
+        """Counts the rows before a step, for each source whose rows begin at one of `firsts`."""
+        counts, edges = np.zeros(len(firsts) - 1, np.int64), np.array(firsts)
+        for plan in self.plans(0, step, np.arange):
+            rows = plan.slots.rows[plan.slots.rows >= 0]
+            counts += np.bincount(part_of(edges, rows), minlength=len(counts))
+        return counts.tolist()
+
+    def _epochs(self, start: int, stop: int) -> Iterator[tuple[Epoch, range]]:
+        while start < stop:
+            epoch = self.epoch_of(start)
+            yield epoch, range(start, min(epoch.stop, stop))
+            start = epoch.stop
+
+
+def holding(plan: Steps, row: int) -> list[int]:
+    """Returns the planned steps that hold a row."""
+    slots = np.flatnonzero((plan.slots.rows == row).any(axis=1))
+    return [plan.first + at for at in part_of(np.array(plan.edges), slots).tolist()]
+
+
+def held_slots(rows: Iterable[int], held: Held) -> tuple[Rows, Rows, list[int]]:
+    """Takes each step's rows. Returns each held slot's step and place, and the steps' edges."""
+    own = [held(count) for count in rows]
+    counts = [len(slots) for slots in own]
+    return np.arange(len(own)).repeat(counts), np.concatenate(own), Offsets(counts).edges.tolist()

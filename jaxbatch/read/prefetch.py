@@ -1,6 +1,7 @@
 """Cuts planned steps into tasks, keeps the workers busy, and hands out results in step order."""
 
 import collections
+import functools
 import math
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
@@ -48,7 +49,10 @@ class Prefetcher:
         workers: int | None,
         processes: bool,
     ) -> None:
-        self._reader, self._slot_bytes, self._prefetch = reader, slot_bytes, prefetch
+        self._reader, self._prefetch = reader, prefetch
+        # A step from before a mixture changed may have another shape.
+        largest = functools.partial(float, max(slot_bytes.values()))
+        self._slot_bytes = collections.defaultdict(largest, slot_bytes)
         self.workers = _count_workers(source, prefetch, workers, processes)
         self._processes = Processes(reader, self.workers) if processes else None
         self._tasks_ahead = 2 * self.workers if self.workers > 1 else 0

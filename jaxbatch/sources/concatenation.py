@@ -44,7 +44,8 @@ def concat(sources: Iterable[SourceLike]) -> "Concatenation":
     [3, 1]
     """
     parts = as_sources("concat", sources)
-    if any(part.description.shares for part in parts):
+    mixtures = [shares for part in parts if (shares := part.description.shares)]
+    if any(shares.weights or not shares.in_rows for shares in mixtures):
         raise ValueError("A weighted mixture cannot be concatenated. Mix all in one call.")
     whole = Concatenation(parts)
     row_count(whole)

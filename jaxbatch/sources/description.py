@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from jaxtyping import Int64
@@ -12,25 +12,12 @@ from jaxbatch.permutation import MAX_SIZE
 from jaxbatch.sources.lengths import Lengths, lengths_by_field
 from jaxbatch.sources.protocol import Rows, Source
 from jaxbatch.sources.runs import Runs, checked_runs
+from jaxbatch.sources.shares import Shares
 
 Bottleneck = Literal["memory", "cpu", "latency"]  # from the fewest useful workers to the most
 Extents = Callable[[Rows], tuple[Int64[np.ndarray, " n"], Int64[np.ndarray, " n"]]]
 
 LABELS, _NO_LABEL = "labels", -100
-
-
-class Shares(NamedTuple):
-    """How a mixture draws on its sources.
-
-    Attributes:
-        firsts: The mixture's row at which each source's rows begin, and then its size.
-        sizes: The rows that each source has.
-        counts: How many an epoch draws from each source, by the step from which that holds.
-    """
-
-    firsts: tuple[int, ...]
-    sizes: tuple[int, ...]
-    counts: Mapping[int, tuple[int, ...]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,7 +31,7 @@ class Description:
         fingerprint: Gives a string that identifies the data, or `None`.
         time_axes: The axis along which each variable-length field's rows differ.
         lengths: Each row's length in each of those fields, if that is known. Fields that are
-            aligned share one array.
+            aligned share one array. A mixture's may be `Tiled`.
         width: Failing that, the width to pad to: one for aligned fields, or one for each field.
         fill: The value that pads a field, where one was given. Otherwise see `default_fill`.
         uniform_lists: The fields of fixed size whose rows are lists that happen to be equally long,
@@ -67,7 +54,7 @@ class Description:
         random_stages: How many stages of a read depend on the rows' keys.
         exact: False if values come from a decoder whose next release may round differently. A
             saved state then holds no sample of them.
-        shares: Set for a weighted mixture.
+        shares: Set for a mixture, and for a source that maps a mixture's rows.
     """
 
     kind: str

@@ -28,7 +28,7 @@ def fingerprint_of(source: Description) -> str | None:
     return None if own is None else digest([own])
 
 
-def sample_of(source: BaseSource) -> Sample:
+def sample_of(source: BaseSource, count: int = _SAMPLE_ROWS) -> Sample:
     """Hashes each numeric field of some evenly spaced rows.
 
     Chance must not get a good state refused. So a field that differs from read to read, as with
@@ -36,7 +36,7 @@ def sample_of(source: BaseSource) -> Sample:
     """
     if not source.description.exact:
         return None
-    hashes, chosen = collections.defaultdict(set), spread(len(source), _SAMPLE_ROWS)
+    hashes, chosen = collections.defaultdict(set), spread(len(source), count)
     for _ in range(_SAMPLE_READS):
         try:
             rows = [source.serve(Request.of(row)) for row in chosen[:, None]]

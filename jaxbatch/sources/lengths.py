@@ -8,6 +8,7 @@ from jaxtyping import Int32
 
 from jaxbatch import arguments
 from jaxbatch.permutation import MAX_SIZE
+from jaxbatch.sources.tiled import Tiled
 
 Axis = int | Mapping[str, int]
 Lengths = Int32[np.ndarray, " rows"]
@@ -38,7 +39,7 @@ def lengths_by_field(given: Any, fields: Collection[str], rows: int) -> dict[str
     found: dict[str, Lengths] = {}
     for name in fields:
         own = as_lengths(given[name], rows)
-        found[name] = next((other for other in found.values() if np.array_equal(other, own)), own)
+        found[name] = next((other for other in found.values() if (other == own).all()), own)
     return found
 
 
@@ -63,12 +64,14 @@ def map_lengths(
 def as_given(lengths: Mapping[str, Lengths] | None) -> Lengths | dict[str, Lengths] | None:
     """Returns lengths as a source shows them: one array, unless the fields differ."""
     if lengths is None or len(aligned_fields(lengths)) > 1:
-        return None if lengths is None else dict(lengths)
-    return next(iter(lengths.values()))
+        return map_lengths(np.asarray, lengths)
+    return np.asarray(next(iter(lengths.values())))
 
 
 def as_lengths(value: Any, rows: int) -> Lengths:
     """Checks that `value` holds one length for each row."""
+    if isinstance(value, Tiled) and len(value) == rows:
+        return value.as_array()
     lengths = np.asarray(value)
     if lengths.shape != (rows,) or (rows and lengths.dtype.kind not in "iu"):
         raise ValueError(

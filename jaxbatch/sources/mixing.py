@@ -1,7 +1,6 @@
 """Joins several sources into one, in given proportions."""
 
 import dataclasses
-import math
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from typing import Any
@@ -9,20 +8,22 @@ from typing import Any
 import numpy as np
 
 from jaxbatch import arguments
-from jaxbatch.offsets import Offsets
+from jaxbatch.offsets import Offsets, part_of
 from jaxbatch.permutation import MAX_SIZE, Use, make_key, permute
+from jaxbatch.sources.access import row_count
 from jaxbatch.sources.base import BaseSource, DerivedSource
 from jaxbatch.sources.coercion import SourceLike, as_sources
 from jaxbatch.sources.concatenation import Concatenation
-from jaxbatch.sources.description import Description, Shares
+from jaxbatch.sources.description import Description
 from jaxbatch.sources.fingerprints import digest, fingerprint_of
-from jaxbatch.sources.lengths import aligned_fields, map_lengths
+from jaxbatch.sources.lengths import Lengths, aligned_fields, map_lengths
 from jaxbatch.sources.protocol import Fields, Rows
 from jaxbatch.sources.request import Request
 from jaxbatch.sources.runs import Runs
+from jaxbatch.sources.shares import Shares, smallest_epoch
 from jaxbatch.sources.subsets import Names
+from jaxbatch.sources.tiled import Tiled
 
-_EXACT_ROWS = 1000
 _UNSPLITTABLE = "mixture"
 
 MixtureWeights = Iterable[float] | Mapping[int, Iterable[float]]
@@ -33,11 +34,14 @@ def mix(
 ) -> "Mixture":
     """Returns a source that has the rows of all `sources`, with a field `source` that says which.
 
+    A loader draws each source from its own endless series of shuffles, so no row comes twice
+    before all of its source's rows have come once.
+
     Args:
         sources: They must agree as for `concat`.
-        weights: Each one's share. The mixture is the smallest that has these shares and every
-            row, so the other sources repeat. Without weights, each row comes once. A dict such as
-            `{0: [3, 1], 5000: [1, 1]}` gives the weights from each of these steps on.
+        weights: Each one's share. An epoch is the smallest with these shares that is large enough
+            for every source, so the others repeat. Without weights, each row comes once. A dict
+            such as `{0: [3, 1], 5000: [1, 1]}` gives the weights from each of these steps on.
         by: Whether the weights are shares of `"rows"` or of `"tokens"`.
 
     >>> mixture = mix([{"x": [1, 2, 3, 4, 5, 6]}, {"x": [70]}], [3, 1])
@@ -48,37 +52,36 @@ def mix(
     by_tokens = arguments.choice("unit for by", by, ("rows", "tokens")) == "tokens"
     if weights is None and by_tokens:
         raise ValueError('by="tokens" says what weights are shares of, so give weights too.')
-    sizes, joined = tuple(len(part) for part in parts), Concatenation(parts)
-    row_sizes = [_mean_length(own) if by_tokens else Fraction(1) for own in joined.describe_parts()]
-    counts = {step: _counts(sizes, own, row_sizes) for step, own in _by_step(weights).items()}
-    for total in map(sum, counts.values() or [sizes]):
-        if total > MAX_SIZE:
-            raise ValueError(
-                f"To hold every row in these shares, the mixture needs {total:,} rows, and the "
-                f"limit is {MAX_SIZE:,}. Raise the weight of the largest source, or use a part of "
-                "it."
-            )
-    return Mixture(parts, joined, counts)
+    return Mixture(parts, _by_step(weights, len(parts)), by_tokens)
 
 
 class Mixture(DerivedSource):
     """The rows of one source after another's, each repeated to its count. `mix` makes these.
 
-    If the weights change with the step, each row is here once, and the loader repeats it.
+    So `subset`, `predict` and a `Balanced` order see the weights, though a loader repeats rows by
+    itself. If the weights change with the step, or the repeats would make more rows than a source
+    may have, each row is here once.
 
     Attributes:
         counts: How many rows each source has in the mixture.
     """
 
     def __init__(
-        self, parts: list[BaseSource], joined: Concatenation, counts: Mapping[int, tuple[int, ...]]
+        self, parts: list[BaseSource], weights: Mapping[int, tuple[float, ...]], by_tokens: bool
     ) -> None:
-        self._parts, self._all, self._counts_by_step = parts, joined, counts
+        self._parts, self._all = parts, Concatenation(parts)
         if "source" in self._all.fields:
             raise ValueError("mix adds the field 'source', which these have. Mix all in one call.")
-        self._sizes = tuple(len(part) for part in parts)
-        self.counts = counts[0] if len(counts) == 1 else self._sizes
+        self._sizes = sizes = tuple(map(len, parts))
+        tokens = [_mean_length(own) for own in self._all.describe_parts()] if by_tokens else None
+        counts = {
+            step: smallest_epoch(sizes, _per_row(own, tokens)) for step, own in weights.items()
+        }
+        self.counts = counts[0] if len(counts) == 1 and sum(counts[0]) <= MAX_SIZE else sizes
         self._offsets = Offsets(self.counts)
+        row_count(self)
+        firsts = tuple(self._offsets.edges.tolist())
+        self._shares = Shares(tuple(parts), firsts, weights, tokens, counts)
 
     @property
     def sources(self) -> tuple[Any, ...]:
@@ -96,7 +99,7 @@ class Mixture(DerivedSource):
     def fetch(self, request: Request) -> Fields:
         """Returns the given rows."""
         fields = self._all.serve(request._replace(rows=self._unrepeated(request.rows)))
-        return fields | {"source": self._offsets.locate(request.rows)[0].astype(np.int32)}
+        return fields | {"source": part_of(self._offsets.edges, request.rows).astype(np.int32)}
 
     def describe(self) -> Description:
         """Repeats the sources' descriptions as their rows are repeated."""
@@ -112,9 +115,7 @@ class Mixture(DerivedSource):
             size=len(self),
             runs=self._runs,
             fingerprint=self._fingerprint,
-            lengths=map_lengths(
-                lambda own: own[self._unrepeated(np.arange(len(self)))], once.lengths
-            ),
+            lengths=map_lengths(self._repeated, once.lengths),
             names=Names(len(self), name_of),
             faults={
                 first + row: reason
@@ -124,9 +125,7 @@ class Mixture(DerivedSource):
             split_by=_UNSPLITTABLE,
             extents=None,
             block_rows=None if edges is None else self._blocks(edges),
-            shares=Shares(tuple(firsts), self._sizes, self._counts_by_step)
-            if self._counts_by_step
-            else None,
+            shares=self._shares,
         )
 
     def _unrepeated(self, rows: Rows) -> Rows:
@@ -134,13 +133,25 @@ class Mixture(DerivedSource):
 
         A source's rows come round after round. A last round that is cut short is a fair sample.
         """
-        found, firsts = np.empty_like(rows), Offsets(self._sizes).edges
-        for part, at, places in self._offsets.group(rows):
-            size = self._sizes[part]
-            own, in_last = places % size, places >= self.counts[part] // size * size
-            own[in_last] = permute(own[in_last], size, make_key(0, Use.MIX))
-            found[at] = firsts[part] + own
-        return found
+        parts, own = self._offsets.locate(rows)
+        sizes = np.array(self._sizes)[parts]
+        if (own >= sizes).any():
+            in_last = own >= np.array(self.counts)[parts] // sizes * sizes
+            own %= sizes
+            own[in_last] = permute(own[in_last], sizes[in_last], make_key(0, Use.MIX))
+        return Offsets(self._sizes).edges[parts] + own
+
+    def _repeated(self, lengths: Lengths) -> Lengths:
+        """Takes the lengths of the sources' rows, and returns those of the mixture's."""
+        if self.counts == self._sizes:
+            return lengths
+        pieces: list[tuple[np.ndarray, int]] = []
+        each = np.split(lengths, np.cumsum(self._sizes))
+        for own, count, end in zip(each, self.counts, self._offsets.edges[1:], strict=False):
+            rounds, rest = divmod(count, len(own))
+            last = lengths[self._unrepeated(np.arange(end - rest, end))]
+            pieces += [(own, min(rounds, 1)), (own, rounds - 1), (last, 1)]
+        return Tiled.of(pieces).as_array()
 
     def _runs(self, key: str) -> Runs | None:
         if key == _UNSPLITTABLE:  # a row's repeats, or a file's blocks, could fall on both sides
@@ -165,11 +176,11 @@ class Mixture(DerivedSource):
 
     def _fingerprint(self) -> str:
         described = [[fingerprint_of(part.description), len(part)] for part in self._parts]
-        steps = self._counts_by_step
-        return digest([described, self.counts if len(steps) <= 1 else list(steps.items())])
+        steps = self._shares.counts
+        return digest([described, list(steps.items()) if len(steps) > 1 else self._shares.epoch])
 
 
-def _by_step(weights: Any) -> dict[int, list[Any]]:
+def _by_step(weights: Any, count: int) -> dict[int, tuple[float, ...]]:
     """Returns the weights that hold from each step on, in order of step."""
     if weights is None:
         return {}
@@ -183,7 +194,23 @@ def _by_step(weights: Any) -> dict[int, list[Any]]:
     steps = {arguments.integer("A step in weights", s, 0): list(own) for s, own in steps.items()}
     if 0 not in steps:
         raise ValueError(f"weights has the steps {sorted(steps)}. Give the weights at step 0 too.")
-    return dict(sorted(steps.items()))
+    return {step: _checked(own, count) for step, own in sorted(steps.items())}
+
+
+def _checked(weights: list[Any], count: int) -> tuple[float, ...]:
+    given = np.array(weights, np.float64)
+    usable = np.isfinite(given).all() and (given >= 0).all() and given.any()
+    if given.shape != (count,) or not usable:
+        raise ValueError(
+            f"weights must have a finite number of 0 or more for each of the {count} sources, "
+            f"and not all 0, but it is [{arguments.listed(weights)}]."
+        )
+    return tuple(given.tolist())
+
+
+def _per_row(weights: tuple[float, ...], tokens: list[Fraction] | None) -> list[Fraction]:
+    """Turns shares of tokens, if they are that, into shares of rows."""
+    return [Fraction(weight) / (tokens[at] if tokens else 1) for at, weight in enumerate(weights)]
 
 
 def _mean_length(source: Description) -> Fraction:
@@ -198,23 +225,3 @@ def _mean_length(source: Description) -> Fraction:
             f"{'no tokens' if lengths else 'only a width. Give it lengths'}."
         )
     return Fraction(total, source.size)
-
-
-def _counts(
-    sizes: tuple[int, ...], weights: list[Any], row_sizes: list[Fraction]
-) -> tuple[int, ...]:
-    given = np.array(weights, np.float64)
-    usable = np.isfinite(given).all() and (given >= 0).all() and given.any()
-    if given.shape != (len(sizes),) or not usable:
-        raise ValueError(
-            f"weights must have a finite number of 0 or more for each of the {len(sizes)} sources, "
-            f"and not all 0, but it is [{arguments.listed(weights)}]."
-        )
-    rows = [Fraction(weight) / size for weight, size in zip(given.tolist(), row_sizes, strict=True)]
-    # Reads 0.1 as a tenth, and 1 / 3 as a third.
-    shares = [(share / max(rows)).limit_denominator(10**6) or share / max(rows) for share in rows]
-    scale: Fraction = max(size / share for size, share in zip(sizes, shares, strict=True) if share)
-    unit = math.lcm(*(share.denominator for share in shares))
-    if unit <= scale or unit <= _EXACT_ROWS:
-        scale = Fraction(math.ceil(scale / unit) * unit)
-    return tuple(round(share * scale) for share in shares)

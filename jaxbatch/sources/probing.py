@@ -14,7 +14,7 @@ from jaxbatch.sources.ragged import Shape
 from jaxbatch.sources.request import Request
 from jaxbatch.voting import vote
 
-_PROBES, _PROBE_TRIES = 5, 65
+PROBES, _PROBE_TRIES = 5, 65
 
 T = TypeVar("T")
 
@@ -63,7 +63,7 @@ def probe(source: BaseSource) -> Probe:
 
 def probe_rows(count: int) -> list[int]:
     """Returns a few evenly spaced rows, and then more to fall back on."""
-    rows = [*spread(count, _PROBES).tolist(), *spread(count, _PROBE_TRIES).tolist()]
+    rows = [*spread(count, PROBES).tolist(), *spread(count, _PROBE_TRIES).tolist()]
     return list(dict.fromkeys(rows))
 
 
@@ -75,7 +75,7 @@ def first_results(attempt: Callable[[Any], T], rows: Iterable[Any]) -> list[T]:
             results.append(attempt(row))
         except Exception as error:
             errors.append(error)
-        if len(results) == _PROBES:
+        if len(results) == PROBES:
             break
     if not results:
         errors[0].add_note(f"None of the {len(errors)} rows tried could be used.")

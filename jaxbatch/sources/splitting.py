@@ -113,7 +113,7 @@ class _Units:
             if not isinstance(key, str | None):
                 raise TypeError(f'{name} must be a field\'s name, such as "label", not {key!r}.')
         self._source, self._seed = as_source(source), arguments.integer("seed", seed, 0, MAX_SEED)
-        if (shares := self._source.description.shares) and len(shares.counts) > 1:
+        if (shares := self._source.description.shares) and not shares.in_rows:
             raise ValueError("A mixture cannot be split. Split each source, and mix the parts.")
         self._by = by or self._source.description.split_by
         self._extents = self._source.description.extents

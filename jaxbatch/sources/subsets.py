@@ -31,8 +31,11 @@ def subset(source: SourceLike, rows: Any) -> "Subset":
     [8, 5]
     """
     whole, chosen = as_source(source), np.asarray(rows)
-    if (shares := whole.description.shares) and len(shares.counts) > 1:
-        raise ValueError("A mixture whose weights change has no subsets. Mix subsets instead.")
+    if (shares := whole.description.shares) and not shares.in_rows:
+        raise ValueError(
+            "A mixture whose weights change, or whose epoch has more rows than a source may, has "
+            "no subsets. Mix subsets instead."
+        )
     if chosen.dtype == bool:
         if chosen.shape != (len(whole),):
             raise ValueError(

@@ -111,9 +111,20 @@ class TokenFile(BaseSource):
             tokens = memory.windows[rows * self.length + files]
         return {"tokens": tokens, "token_count": counts.astype(np.int32)}
 
+    def locate(self, row: int) -> tuple[str, int]:
+        """Returns the path of a row's file, and the place of the row's first token in it."""
+        row = arguments.integer("row", row, 0, len(self) - 1)
+        (file,), (within,) = self._rows.locate(np.array([row]))
+        return self.files[file], int(within) * self.length
+
     def runs(self, key: str) -> tuple[np.ndarray, np.ndarray] | None:
-        """Gives each row's `"file"`, as a number, and its file's `"name"`."""
+        """Gives each row's `"token_count"`, its `"file"` as a number, and that file's `"name"`."""
         counts = np.diff(self._rows.edges)
+        if key == "token_count":  # each file has whole rows, and then its last
+            lasts = np.minimum(counts, 1)
+            tails = self.token_counts - (counts - 1) * self.length
+            values = np.column_stack([np.full_like(tails, self.length + 1), tails])
+            return values.ravel(), np.column_stack([counts - lasts, lasts]).ravel()
         if key == "name":
             names = [portable_name(os.path.basename(path)) for path in self.files]
             return np.array(names, object), counts

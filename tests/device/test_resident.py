@@ -1,3 +1,5 @@
+import json
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,7 +7,8 @@ import pytest
 
 import jaxbatch as jb
 from benchmarks.timing import compilations
-from tests.helpers import Counting, numbered, plain
+from tests.helpers import DATA, Counting, numbered, plain
+from tests.loader.test_saved_states import MIXTURES
 
 RNG = np.random.default_rng(0)
 FIXED = {"x": RNG.random((37, 2, 3), np.float32), "label": RNG.integers(4, size=37)}
@@ -24,6 +27,14 @@ LOADERS = {
     "turns": lambda: jb.Loader(
         jb.mix([numbered(LENGTHS), numbered([4, 9, 2, 6, 1])], [3, 1]), 16, buckets=1
     ),
+    "mixture, dropping": lambda: jb.Loader(
+        jb.mix([numbered(LENGTHS), numbered([5]), numbered([4, 9, 2, 6, 1])], [3, 0, 1.3]),
+        7,
+        buckets=[6],
+        too_long="drop",
+        drop_last=True,
+    ),
+    "mixture in order": lambda: jb.Loader(jb.mix([FIXED, FIXED], [2, 5]), 32, order="sequential"),
     "weighted": lambda: jb.Loader(FIXED, 8, order=jb.Weighted(FIXED["x"][:, 0, 0])),
     "drop": lambda: jb.Loader(POSES, 4, buckets=[6], too_long="drop", padding_side="left"),
     "pairs": lambda: jb.Loader(PAIRS, 8, buckets=1, max_width={"a": 7}, too_long="truncate"),
@@ -59,10 +70,18 @@ def test_a_scan_gives_the_hosts_batches_across_epochs(name):
     assert_same(loader, resident, [*range(4 * len(loader)), 2**31 - 1])
 
 
-def test_with_64_bits_any_step_will_do():
+@pytest.mark.parametrize("name", ["balanced", "mixture, dropping"])
+def test_with_64_bits_any_step_will_do(name):
     with jax.enable_x64(True):
-        loader = LOADERS["balanced"]()
+        loader = LOADERS[name]()
         assert_same(loader, loader.resident(), [0, 7, 2**40 + 3], np.int64)
+
+
+def test_a_mixture_that_was_saved_in_version_2():
+    loader = MIXTURES["one width"]()
+    recorded = json.loads((DATA / "state_v2_mixtures.json").read_text())["one width"]
+    loader.load_state_dict(recorded["state"])
+    assert_same(loader, loader.resident(), range(4 * len(loader)))
 
 
 def test_masked_rows_stay_masked():

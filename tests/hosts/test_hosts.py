@@ -119,6 +119,11 @@ def test_a_state_moves_between_cluster_sizes(reports, folder):
     assert reports[-1]["sums"] == [int(np.sum(batch["x"].tolist())) for batch in loader]
 
 
+def test_one_process_can_ask_for_a_batchs_step_and_rows(reports, folder):
+    assert reports[-1]["alone"] == [3, worker.loaders(folder)["in turn"]()[3].index.tolist()]
+    assert [report["step"] for report in reports] == [3] * len(reports)
+
+
 def test_processes_that_differ_are_all_told_at_the_start(reports):
     for number, report in enumerate(reports):
         step, rows, values, seed, unreadable, size, spec = report["refusals"]

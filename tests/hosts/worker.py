@@ -19,6 +19,15 @@ PAIRS = {
     "source": [np.arange(n) + row for row, n in enumerate(LENGTHS)],
     "target": [np.arange(n) - row for row, n in enumerate(LENGTHS[::-1])],
 }
+PARTS = [numbered(LENGTHS), numbered(LENGTHS[:6])]
+
+
+def remixed(**options):
+    first = jb.Loader(jb.mix(PARTS[:1]), 8, pack=16, **options)
+    first.step, loader = 1, jb.Loader(jb.mix(PARTS[::-1], [1, 2]), 4, pack=16, **options)
+    loader.load_state_dict(first.state_dict(), remix=True, rebatch=True)
+    loader.step = 0
+    return loader
 
 
 def loaders(folder):
@@ -36,6 +45,10 @@ def loaders(folder):
         "few": lambda **o: jb.Loader(numbered([5]), 4, buckets=[3], too_long="crop", **o),
         "packed": lambda **o: jb.Loader(jb.TokenShards(folder / "tokens.h5"), 4, pack=64, **o),
         "mixture": lambda **o: jb.Loader(jb.mix([Counting(9), Counting(2)], [1, 1]), 8, **o),
+        "mixture on a budget": lambda **o: jb.Loader(
+            jb.mix(PARTS, {0: [1, 1], 3: [1, 4]}), jb.Budget(48, multiple_of=4), buckets=2, **o
+        ),
+        "remixed": remixed,
         "budget": lambda **o: jb.Loader(
             numbered(LENGTHS), jb.Budget(48, multiple_of=4), buckets=2, **o
         ),
@@ -167,6 +180,11 @@ def observe(folder, output):
     step = jax.jit(lambda batch: batch["x"].sum())
     compiled = {spec["x"].shape: step.lower(spec).compile() for spec in loader.specs}
     out["sums"] = [int(compiled[batch["x"].shape](batch)) for batch in loader]
+
+    batch = loader[3]
+    if last:  # neither may wait for the other processes
+        out["alone"] = int(batch.step), loader.rows(3).tolist()
+    out["step"] = int(jax.jit(lambda x, step: x.size + step - x.size)(batch["x"], batch.step))
 
     if jax.process_count() > 1:
         out["orbax"] = restored_steps(lambda: jb.Loader(Counting(9), 4, sharding=sharding), output)

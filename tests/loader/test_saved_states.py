@@ -92,6 +92,7 @@ MIXTURES = {
     "no weights in blocks": lambda: mixed(None, order=BLOCKS, pack=13),
     "whole rounds": lambda: mixed([1, 3], sources=[Counting(6), Counting(6)]),
     "no share": lambda: mixed([2, 0, 1], sources=[Counting(9), Counting(5), Counting(3)]),
+    "one width": lambda: mixed([3, 2], buckets=1),
     "in order": lambda: mixed([1, 2], order="sequential", buckets=3),
     "buckets": lambda: mixed([2, 3], buckets=3, drop_last=True),
     "budget": lambda: mixed([1, 2], jb.Budget(24, multiple_of=2), buckets=3),

@@ -102,7 +102,7 @@ def test_a_sources_own_fingerprint_is_used():
     [
         (json.dumps, TypeError, "must be a dict"),
         (lambda state: {"step": 3}, ValueError, "not a loader's state"),
-        (lambda state: state | {"version": 3}, ValueError, "version 3.*Upgrade"),
+        (lambda state: state | {"version": 4}, ValueError, "version 4.*Upgrade"),
         (lambda state: state | {"origin": [1]}, ValueError, "step must be an integer"),
         (lambda state: state | {"step": -1}, ValueError, "step must be from 0"),
     ],

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
+from jaxbatch.permutation import Use, make_key
 from jaxbatch.plan.packing import Packing
 from tests.helpers import numbered, plain, rows_of
 
@@ -54,7 +55,7 @@ def test_rows_are_as_full_as_a_plain_best_fit_makes_them():
         width = int(rng.integers(1, 40))
         lengths = rng.choice(rng.integers(1, width + 1, 6), rng.integers(1, 80))
         packing = Packing(lengths, width)
-        rows = packing.sequences(np.arange(packing.size), 0, 0)
+        rows = packing.sequences(np.arange(packing.size), make_key(0, Use.POOLS))
         rooms = width - np.where(rows >= 0, lengths[rows], 0).sum(axis=1)
         assert sorted(rooms) == sorted(slow_best_fit(lengths, width))
 

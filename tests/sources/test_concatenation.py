@@ -64,7 +64,7 @@ def test_lists_of_different_lengths_join(join, name):
 
 def test_they_can_be_pickled_packed_and_mixed_by_tokens():
     mixture = pickle.loads(pickle.dumps(jb.mix([table(THREES), table(TWOS)], [1, 1], by="tokens")))
-    batch = jb.Loader(mixture, 4, pack=5)[0]
+    batch = jb.Loader(mixture, 5, pack=5)[0]
     assert sorted(batch["ids"][batch.mask].tolist()) == [1, 2, 3, 4, 5, 6, 7, 7, 7, 8, 8, 8]
 
 

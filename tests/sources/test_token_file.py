@@ -102,6 +102,20 @@ def test_every_token_but_each_files_first_is_a_label_once(tmp_path):
     assert sorted(labels) == [n for n in range(1, 101) if n not in (1, 34, 41)]
 
 
+def test_locate_gives_a_rows_file_and_first_token(tmp_path):
+    files = {"a.npy": np.arange(1, 12), "b.npy": np.arange(1), "c.npy": np.arange(100, 109)}
+    for name, ids in files.items():
+        np.save(tmp_path / name, ids.astype(np.uint16))
+    source = jb.TokenFile(tmp_path, 4)
+    rows = source.read(range(len(source)))
+    for row, (tokens, count) in enumerate(zip(rows["tokens"], rows["token_count"], strict=True)):
+        path, start = source.locate(row)
+        assert np.load(path)[start : start + 5].tolist() == tokens[:count].tolist()
+    assert np.repeat(*source.runs("token_count")).tolist() == [5, 5, 3, 5, 5]
+    with pytest.raises(ValueError, match="row must be from 0 to 4"):
+        source.locate(-1)
+
+
 def test_files_of_several_formats_and_types_share_one_type(tmp_path):
     files = [ids(12), ids(7, "<u4") + 70_000]
     paths = [write_megatron(tmp_path / "b.bin", files[0]), write_npy(tmp_path / "a.npy", files[1])]

@@ -1,0 +1,187 @@
+"""Each source's endless series of shuffles, and a cursor in it.
+
+A round is one shuffle of all of a source's units. A unit is a row or, with `pack`, a packed row of
+that source's sequences. Draws are numbered through all the rounds.
+"""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Int64, Integer
+
+from jaxbatch.permutation import MAX_SEED, Key, Use, fold, permute, seed_key
+from jaxbatch.plan.block_shuffle import BlockOrder
+from jaxbatch.plan.members import Members
+from jaxbatch.plan.orders import Order, Sequential, Shuffle
+from jaxbatch.plan.packing import Packing
+from jaxbatch.plan.schedule import packed_rows
+from jaxbatch.plan.shapes import Shapes
+from jaxbatch.plan.slots import Slots
+from jaxbatch.sources.fingerprints import digest
+from jaxbatch.sources.protocol import Rows
+
+ROUNDS = 2**32  # after which the shuffles repeat, so that a device can follow them
+
+_SEED_STRIDE = 0x1E3779B97F4A7C15
+_SEARCHED_UNITS = 2**14
+
+
+class Cursor(NamedTuple):
+    """Where a source stands.
+
+    Attributes:
+        next: The first draw that no step has planned.
+        pending: Earlier draws that still waited for a batch of their width. They come first.
+    """
+
+    next: int = 0
+    pending: tuple[int, ...] = ()
+
+    def draw(self, turn: int) -> int:
+        """Returns the draw that a turn takes."""
+        return (
+            self.pending[turn] if turn < len(self.pending) else self.next + turn - len(self.pending)
+        )
+
+    def draws(self, first: int, more: Rows) -> tuple[int, Rows]:
+        """Does that for the turns `first + more`, and returns the draws in the same two parts."""
+        if first >= (count := len(self.pending)):
+            return self.draw(first), more
+        turns, behind = first + more, np.array([draw - self.next for draw in self.pending])
+        return self.next, np.where(turns < count, behind.take(turns, mode="clip"), turns - count)
+
+    def after(self, turns: int, waiting: Iterable[int] = ()) -> "Cursor":
+        """Returns the cursor after some turns, of which those `waiting` are in no batch yet."""
+        pending = (*map(self.draw, waiting), *self.pending[turns:])
+        return Cursor(self.next + max(turns - len(self.pending), 0), pending)
+
+
+def seed_of(seed: int, number: int) -> int:
+    """Returns the seed of a run's source. The first has the loader's, as it would by itself."""
+    return (seed + number * _SEED_STRIDE) & MAX_SEED
+
+
+class Queue:
+    """One source's rounds. Each is the epoch of a plain loader over it, with one shape.
+
+    Args:
+        first: The mixture's number for its first row.
+        order: Of its members.
+
+    Attributes:
+        order: Of its units.
+        size: The units in a round.
+    """
+
+    def __init__(
+        self, first: int, members: Members, shapes: Shapes, order: Order, seed: int
+    ) -> None:
+        self.first, self.members, self.seed = first, members, seed
+        self._name, self._shuffled = order.name, not isinstance(order, Sequential)
+        self._has_lengths = bool(shapes.lengths)
+        self.packing: Packing | None = None
+        self.order = order
+        if shapes.packed:
+            self.packing, self.order = packed_rows(order, members, shapes, seed)
+        self.size = self.order.size
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """A hash of all that decides the rounds, besides the loader's own arguments."""
+        return digest([self._name, *(self.members.lengths() if self._has_lengths else ())])[:8]
+
+    def rows(self, rounds: Rows, units: Rows) -> Int64[np.ndarray, "n segments"]:
+        """Returns the source's own rows in each unit, and then -1s."""
+        if self.packing is None:
+            return self.members.rows(0, units)[:, None]
+        key = round_keys(seed_key(self.seed, Use.POOLS), rounds) if self._shuffled else None
+        members = self.packing.sequences(units, key)
+        return np.where(members < 0, -1, self.members.rows(0, members))
+
+    def rows_before(self, draw: int) -> int:
+        """Returns how many rows the draws before this one hold."""
+        rounds, units = divmod(draw, self.size)
+        if self.packing is not None and units:
+            units = int(self.order.all_rows(rounds % ROUNDS, self.packing.counts())[:units].sum())
+        return rounds * self.members.size + units
+
+    def draw_of(self, row: int, round_: int) -> int | None:
+        """Returns the draw of a round that holds one of the source's own rows, if any does."""
+        kept, number = self.members.kept, round_ % ROUNDS
+        if kept is not None and row not in kept:
+            return None
+        unit = row if kept is None else int(kept.searchsorted(row))
+        for start in range(0, self.size, _SEARCHED_UNITS) if self.packing else ():
+            units = np.arange(start, min(start + _SEARCHED_UNITS, self.size))
+            if (found := units[(self.rows(np.array([number]), units) == row).any(axis=1)]).size:
+                unit = int(found[0])
+                break
+        return round_ * self.size + self.order.position_of(number, unit)
+
+
+class Draws(NamedTuple):
+    """Some draws from one source, which are `first + more`, and the slots that they fill."""
+
+    number: int
+    places: Rows
+    first: int
+    more: Rows
+
+
+class Queues(dict[int, Queue]):
+    """The queues of a run's sources by number, but for those that the mixture does not hold."""
+
+    def __init__(self, queues: Mapping[int, Queue]) -> None:
+        super().__init__(queues)
+        self.segments = max(own.packing.segments if own.packing else 1 for own in queues.values())
+        self._seed_keys = {
+            use: {number: np.concatenate(seed_key(own.seed, use)) for number, own in queues.items()}
+            for use in (Use.ORDER, Use.ROW_KEYS)
+        }
+
+    def slots(self, count: int, draws: Sequence[Draws]) -> Slots:
+        """Returns that many slots, with filler where no draw goes."""
+        slots = Slots.empty(count, self.segments)
+        if not draws:
+            return slots
+        queues, sizes = [self[own.number] for own in draws], [len(own.more) for own in draws]
+        which, edges = np.arange(len(draws)).repeat(sizes), np.cumsum([0, *sizes]).tolist()
+        starts = [divmod(own.first, queue.size) for own, queue in zip(draws, queues, strict=True)]
+        spans = np.array([queue.size for queue in queues])
+        more = np.concatenate([own.more for own in draws])
+        rounds, units = np.divmod(
+            np.array([place for _, place in starts])[which] + more, spans[which]
+        )
+        rounds = (rounds + np.array([number % ROUNDS for number, _ in starts])[which]) % ROUNDS
+        # Keys are made for each run of draws from one round, and all sources are shuffled at once.
+        begins = np.diff(which * ROUNDS + rounds, prepend=-1) != 0
+        run, owners = begins.cumsum() - 1, which[begins]
+
+        def keys(use: Use) -> Key:
+            high, low = np.array([self._seed_keys[use][own.number] for own in draws])[owners].T
+            return round_keys((high, low), rounds[begins])
+
+        shuffled: Rows | slice = slice(None)
+        if not all(plain := [isinstance(queue.order, Shuffle) for queue in queues]):
+            shuffled = np.flatnonzero(np.array(plain)[which])
+        units[shuffled] = permute(units[shuffled], spans[owners], keys(Use.ORDER), run[shuffled])
+        rows = np.full((len(units), self.segments), -1)
+        for queue, start, stop in zip(queues, edges, edges[1:], strict=False):
+            own, own_rounds = units[start:stop], rounds[start:stop]
+            for number in np.unique(own_rounds) if isinstance(queue.order, BlockOrder) else ():
+                own[own_rounds == number] = queue.order.rows(int(number), own[own_rounds == number])
+            found = queue.rows(own_rounds, own)
+            rows[start:stop, : found.shape[1]] = found
+        at, segment = np.nonzero(rows >= 0)
+        rows, places = rows[at, segment], np.concatenate([own.places for own in draws])[at]
+        high, low = keys(Use.ROW_KEYS)
+        slots.rows[places, segment] = rows + np.array([queue.first for queue in queues])[which[at]]
+        slots.keys[places, segment] = np.stack(fold((high[run[at]], low[run[at]]), rows), axis=-1)
+        return slots
+
+
+def round_keys(key: Key, rounds: Integer[Any, " n"]) -> Key:
+    """Finishes what `make_key` does, with each round as the epoch."""
+    return fold(fold(key, rounds), np.zeros(1, np.uint32))

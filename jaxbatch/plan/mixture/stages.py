@@ -1,0 +1,186 @@
+"""A stage is a part of a run in which the weights and the shapes stay the same."""
+
+import abc
+import bisect
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxbatch.plan.mixture.interleave import Interleave
+from jaxbatch.plan.mixture.queues import Cursor, Draws, Queues
+from jaxbatch.plan.shapes import BatchShape, Shapes
+from jaxbatch.plan.slots import Slots, Steps
+from jaxbatch.plan.timeline import BaseSchedule, Epoch, Held, Position, held_slots, holding
+from jaxbatch.sources.protocol import Rows
+
+_SEARCH_COST = 2**13  # finding one draw takes about as long as planning this many slots
+
+
+class Stage(NamedTuple):
+    """All that decides a stage's batches besides the sources, as a saved state holds it.
+
+    Sources have the numbers in which they joined the run.
+
+    Attributes:
+        rates: Each source's share of the positions. A position is a unit or, under a `Budget`, a
+            small fraction of a batch. It is empty for steps that a plain loader took.
+        size: The positions in an epoch.
+        phase: The position among the sources' turns at which the stage begins.
+        cursors: Where each source stands then.
+    """
+
+    start: Position
+    shapes: tuple[BatchShape, ...]
+    rates: tuple[int, ...] = ()
+    size: int = 0
+    phase: int = 0
+    cursors: tuple[Cursor, ...] = ()
+
+
+class MixedSchedule(BaseSchedule):
+    """The sources take turns without end, and an epoch is the next `size` positions.
+
+    Its steps fall into stretches, each of which holds exactly the draws of its positions.
+    """
+
+    def __init__(self, stage: Stage, queues: Queues, shapes: Shapes, drop_last: bool) -> None:
+        self.stage, self.queues, self._drop_last = stage, queues, drop_last
+        self._shapes = dataclasses.replace(shapes, shapes=stage.shapes)
+        self.most_rows, self.segments = stage.shapes[0].rows, queues.segments
+        self._interleave = Interleave(stage.rates)
+        self._at_start = self._interleave.before(stage.phase)
+        self._drawn_on = [number for number, rate in enumerate(stage.rates) if rate]
+
+    def positions(self, skip: int) -> int:
+        """Returns the positions in an epoch. What `drop_last` leaves out begins the next."""
+        size = max(self.stage.size - skip, 0)
+        return size - size % self.most_rows * self._drop_last
+
+    @abc.abstractmethod
+    def cursors_at(self, epoch: Epoch, step: int) -> tuple[Cursor, ...] | None:
+        """Returns where each source stands before a step, unless that takes one that is missing."""
+
+    def candidates(self, epoch: Epoch, row: int) -> Iterable[range] | None:
+        for number in self._drawn_on:
+            queue = self.queues.get(number)
+            if queue is not None and 0 <= row - queue.first < queue.members.span:
+                return self._stretches_with(epoch, number, row - queue.first)
+        return ()
+
+    @abc.abstractmethod
+    def _stretch(self, epoch: Epoch, step: int) -> tuple[range, range]:
+        """Returns the steps of the stretch that holds a step, and its positions in the epoch."""
+
+    def _turns(self, epoch: Epoch, position: int, number: int) -> int:
+        """Returns the turns that a source has had in this stage, before a position of an epoch."""
+        return self._positions_before(epoch, position)[number]
+
+    def _positions_before(self, epoch: Epoch, position: int) -> list[int]:
+        """Returns how many of this stage's positions each source has had, before this one."""
+        counts = self._interleave.before(self._first_position(epoch) + position)
+        return [count - earlier for count, earlier in zip(counts, self._at_start, strict=True)]
+
+    def _first_position(self, epoch: Epoch) -> int:
+        _, first, skip = self.stage.start
+        if epoch.number == first:
+            return self.stage.phase
+        whole = (epoch.number - first - 1) * self.positions(0)
+        return self.stage.phase + self.positions(skip) + whole
+
+    def _stretches_with(self, epoch: Epoch, number: int, row: int) -> Iterator[range] | None:
+        """Finds a row in each round that the epoch draws on, unless there are too many."""
+        queue, cursor = self.queues[number], self.stage.cursors[number]
+        steps = range(epoch.start, epoch.stop)
+
+        def turns(step: int) -> int:
+            return self._turns(epoch, self._stretch(epoch, step)[1].stop, number)
+
+        first = cursor.draw(self._turns(epoch, 0, number))
+        rounds = range(first // queue.size, cursor.draw(turns(steps[-1])) // queue.size + 1)
+        if len(rounds) * _SEARCH_COST > len(steps) * self.most_rows:
+            return None
+        draws = (queue.draw_of(row, round_) for round_ in rounds)
+        places = (
+            bisect.bisect_right(steps, draw, key=lambda step: cursor.draw(turns(step)))
+            for draw in draws
+            if draw is not None
+        )
+        return (self._stretch(epoch, steps[at])[0] for at in places if at < len(steps))
+
+
+class InTurn(MixedSchedule):
+    """Fills the slots in the order of the sources' turns, so that each step is a stretch."""
+
+    batch_size: int
+
+    def __init__(self, stage: Stage, queues: Queues, shapes: Shapes, drop_last: bool) -> None:
+        super().__init__(stage, queues, shapes, drop_last)
+        self.batch_size = self.most_rows
+
+    def steps(self, skip: int) -> int:
+        return -(-self.positions(skip) // self.batch_size)
+
+    def plan(self, epoch: Epoch, steps: range, held: Held) -> Steps:
+        if missing := [number for number in self._drawn_on if number not in self.queues]:
+            ends = self._stretch(epoch, steps[0])[1].start, self._stretch(epoch, steps[-1])[1].stop
+            before, after = (self._positions_before(epoch, end) for end in ends)
+            if any(before[number] < after[number] for number in missing):
+                raise missing_source(steps)
+        return self._plan(epoch, steps, held)
+
+    def steps_with(self, epoch: Epoch, steps: range, row: int) -> list[int]:
+        return holding(self._plan(epoch, steps, np.arange), row)
+
+    def cursors_at(self, epoch: Epoch, step: int) -> tuple[Cursor, ...]:
+        turns = self._positions_before(epoch, self._stretch(epoch, step)[1].start)
+        return tuple(map(Cursor.after, self.stage.cursors, turns))
+
+    def phase_at(self, epoch: Epoch, step: int) -> int:
+        """Returns where the sources' turns stand before a step."""
+        position = self._first_position(epoch) + self._stretch(epoch, step)[1].start
+        return position % sum(self.stage.rates)
+
+    def _stretch(self, epoch: Epoch, step: int) -> tuple[range, range]:
+        start = (step - epoch.start) * self.batch_size
+        end = min(start + self.batch_size, self.positions(epoch.skip))
+        return range(step, step + 1), range(start, end)
+
+    def _plan(self, epoch: Epoch, steps: range, held: Held) -> Steps:
+        shapes, size = self.stage.shapes, self.batch_size
+        at, places, edges = held_slots([size] * len(steps), held)
+        if len(shapes) == 1:
+            slots = self._slots(epoch, steps[0], at * size + places)
+            return Steps(steps[0], [shapes[0]] * len(steps), slots, edges)
+        slots = self._slots(epoch, steps[0], np.arange(len(steps) * size))
+        rows = slots.rows[:, 0]
+        needs = self._shapes.bucket_of([own[rows.clip(0)] for own in self._shapes.lengths or ()])
+        widest = np.where(rows < 0, 0, needs).reshape(-1, size).max(axis=1).tolist()
+        return Steps(
+            steps[0], [shapes[own] for own in widest], slots.take(at * size + places), edges
+        )
+
+    def _slots(self, epoch: Epoch, step: int, offsets: Rows) -> Slots:
+        """Fills the slots at these `offsets` from a step's first. A missing source's stay empty."""
+        start = self._stretch(epoch, step)[1].start
+        real = np.flatnonzero(offsets < self.positions(epoch.skip) - start)
+        turns = self._interleave.turns(self._first_position(epoch) + start, offsets[real])
+        cursors, at_start = self.stage.cursors, self._at_start
+        draws = [
+            Draws(number, real[places], *cursors[number].draws(first - at_start[number], more))
+            for number, places, first, more in turns
+            if number in self.queues
+        ]
+        return self.queues.slots(len(offsets), draws)
+
+
+def missing_source(steps: range) -> ValueError:
+    """Says that some steps cannot be replayed."""
+    which = (
+        f"Step {steps[0]:,}" if len(steps) == 1 else f"A step from {steps[0]:,} to {steps[-1]:,}"
+    )
+    return ValueError(
+        f"{which} needs a source that this mixture lacks, or gives a weight of 0. To replay it, "
+        "load the state with remix=True into a loader whose mixture draws on that source."
+    )
