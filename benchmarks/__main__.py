@@ -23,6 +23,7 @@ SUITES = {
     "soak": "soak",
     "encoders": "encoders",
     "scale": "scale",
+    "mixing": "mixing",
     "buckets": "buckets",
     "hosts": "hosts",
     "statistics": "statistics",

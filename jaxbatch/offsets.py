@@ -1,5 +1,6 @@
 """Finds the part that holds a row, when parts such as files or runs lie end to end."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -39,11 +40,23 @@ class Offsets:
         >>> [(part, places.tolist(), own.tolist()) for part, places, own in groups]
         [(0, [1], [0]), (1, [0, 2], [2, 0])]
         """
+        if not len(rows):
+            return
+        if len(self.edges) == 2:
+            yield 0, np.arange(len(rows)), rows.astype(np.int64)
+            return
         parts, within = self.locate(rows)
-        by_part = np.argsort(parts, kind="stable")
-        for places in np.split(by_part, np.flatnonzero(np.diff(parts[by_part])) + 1):
-            if places.size:
-                yield int(parts[places[0]]), places, within[places]
+        for part, places in grouped(parts):
+            yield part, places, within[places]
+
+
+def grouped(parts: Numbers) -> Iterator[tuple[int, Numbers]]:
+    """Yields each of the numbers that `parts` has, rising, with its places there."""
+    narrow = parts.astype(np.min_scalar_type(-2 - int(parts.max())))  # which sorts by radix
+    by_part = np.argsort(narrow, kind="stable")
+    cuts = np.flatnonzero(np.diff(narrow[by_part])) + 1
+    for start, stop in itertools.pairwise([0, *cuts.tolist(), len(parts)]):
+        yield int(parts[by_part[start]]), by_part[start:stop]
 
 
 def part_of(firsts: Integer[np.ndarray, " parts"], rows: Integer[np.ndarray, " n"]) -> Numbers:

@@ -52,6 +52,7 @@ class BaseSchedule(abc.ABC):
     segments = 1
     batch_size: int | None = None
     dropped = 0
+    _plan_slots = _MAX_PLAN_SLOTS
 
     @abc.abstractmethod
     def steps(self, skip: int) -> int:
@@ -75,7 +76,7 @@ class BaseSchedule(abc.ABC):
         while start < steps.stop:
             stop = min(start + max(most // slots // self.segments, 1), steps.stop)
             yield range(start, stop)
-            start, most = stop, _MAX_PLAN_SLOTS
+            start, most = stop, self._plan_slots
 
 
 class Timeline:

@@ -1,11 +1,12 @@
 """Copies rows of different lengths into an array of one width."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int64, Shaped
 
-from jaxbatch.sources.ragged import Deferred, Flat, Framed, Listed, Ragged, with_time
+from jaxbatch.sources.ragged import Deferred, Flat, Framed, Interleaved, Ragged, with_time
 from jaxbatch.storage.buffers import aligned_empty
 
 # A gather costs a few ns a frame. It beats copying each row if frames are this large or this few.
@@ -20,31 +21,41 @@ class Places(NamedTuple):
     starts: Int64[np.ndarray, " n"]
     counts: Int64[np.ndarray, " n"]
 
+    def take(self, some: Int64[np.ndarray, " m"]) -> "Places":
+        """Returns the places of some of the sequences."""
+        offsets = None if self.offsets is None else self.offsets[some]
+        return Places(self.slots[some], offsets, self.starts[some], self.counts[some])
+
 
 def pad(
     ragged: Ragged, places: Places, rows: int, width: int, fill: Shaped[np.ndarray, ""]
 ) -> Shaped[np.ndarray, "rows ..."]:
     """Returns an array of `fill`'s type, which holds it wherever no sequence goes."""
-    if isinstance(ragged, Deferred):
-        wanted = zip(
-            range(len(ragged)), places.starts.tolist(), places.counts.tolist(), strict=True
-        )
-        arrays = [ragged.window(*window) for window in wanted]
-        ragged = Listed.checked(arrays, places.counts, ragged.row_shape, ragged.dtype)
-        places = places._replace(starts=0 * places.starts)
     out = aligned_empty((rows, *with_time(ragged.row_shape, width)), fill.dtype)
     one_each = places.offsets is None and len(ragged) == rows
     if one_each and isinstance(ragged, Framed) and _can_gather(ragged, width, fill):
         _gather(ragged, places, width, out)
         return out
-    axis, timed = ragged.axis, out.swapaxes(1, ragged.axis + 1)
+    timed = out.swapaxes(1, ragged.axis + 1)
     timed[:, places.counts.min() if one_each else 0 :] = fill
+    _copy_each(ragged, places, timed)
+    return out
+
+
+def _copy_each(ragged: Ragged, places: Places, timed: Shaped[np.ndarray, "rows time ..."]) -> None:
+    if isinstance(ragged, Interleaved):
+        for part, at in ragged.parts:
+            _copy_each(part, places.take(at), timed)
+        return
+    arrays: Iterable[np.ndarray] = ragged
+    axis, starts, counts = ragged.axis, places.starts.tolist(), places.counts.tolist()
+    if isinstance(ragged, Deferred):
+        arrays, starts = map(ragged.window, range(len(ragged)), starts, counts), [0] * len(starts)
     offsets = 0 * places.slots if places.offsets is None else places.offsets
-    columns = (column.tolist() for column in (places.slots, offsets, places.starts, places.counts))
-    for array, slot, offset, start, count in zip(ragged, *columns, strict=True):
+    columns = arrays, places.slots.tolist(), offsets.tolist(), starts, counts
+    for array, slot, offset, start, count in zip(*columns, strict=True):
         frames = array.swapaxes(0, axis) if axis else array
         timed[slot, offset : offset + count] = frames[start : start + count]
-    return out
 
 
 def _can_gather(ragged: Framed, width: int, fill: Shaped[np.ndarray, ""]) -> bool:
@@ -70,6 +81,13 @@ def windows(
 
     Past a row's end they are the next row's, so the device must zero them.
     """
+    if isinstance(ragged, Interleaved) and ragged.is_flat:
+        out = aligned_empty((len(ragged), width), ragged.dtype)
+        for part, at in ragged.parts:
+            if (own := windows(part, starts[at], width)) is None:
+                return None
+            out[at] = own
+        return out
     if not isinstance(ragged, Flat):
         return None
     values, starts = ragged.values, ragged.starts + starts

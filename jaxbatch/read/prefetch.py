@@ -57,6 +57,8 @@ class Prefetcher:
         self._processes = Processes(reader, self.workers) if processes else None
         self._tasks_ahead = 2 * self.workers if self.workers > 1 else 0
         self._task_bytes = min(_MAX_TASK_BYTES, _MAX_BYTES_AHEAD // (2 * self.workers))
+        # A read has its fixed cost once for each of a mixture's sources.
+        self._task_steps = _MAX_TASK_STEPS * (len(source.shares.sources) if source.shares else 1)
         self._slot_seconds = math.inf  # as the latest read took
 
     def reads(
@@ -127,7 +129,7 @@ class Prefetcher:
                 yield task.shared_out(pieces) if pieces > 1 else [task]
                 at += len(task.shapes)
                 if threads is not None:
-                    most = min(4 * len(task.shapes), _MAX_TASK_STEPS)
+                    most = min(4 * len(task.shapes), self._task_steps)
                     following = following or threads.submit(lambda: next(plans, None))
             plan = next(plans, None) if following is None else result_of(following)
 

@@ -12,7 +12,7 @@ from jaxbatch.sources.base import BaseSource
 from jaxbatch.sources.description import default_fill
 from jaxbatch.sources.probing import first_results, probe
 from jaxbatch.sources.protocol import Fields
-from jaxbatch.sources.ragged import Flat, Listed, format_shape, with_time
+from jaxbatch.sources.ragged import Listed, format_shape, with_time
 
 
 class Schema:
@@ -47,7 +47,7 @@ class Schema:
             if default < 0 and self.dtypes[name].kind == "u" and np.array_equal(value, default):
                 self.dtypes[name] = device_dtype(np.dtype(np.int64))
             self.fills[name] = fill_value(f"The fill of {name!r}", value, self.dtypes[name])
-        flat = (name for name in sorted(axes) if isinstance(found.rows[0][name], Flat))
+        flat = (name for name in sorted(axes) if found.rows[0][name].is_flat)
         self.flat = tuple(name for name in flat if not self.fills[name])
         self.steady = {n for n in axes if len({row[n].lengths[0] for row in found.rows}) == 1}
         # If no row fits, the fault is the field's, and masking would hide the whole source.

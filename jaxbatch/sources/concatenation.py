@@ -9,24 +9,24 @@ import numpy as np
 
 from jaxbatch import arguments
 from jaxbatch.casting import is_inexact
-from jaxbatch.errors import SourceError
+from jaxbatch.errors import DataError, SourceError
 from jaxbatch.formats.prepared_folder import check_one_tokenizer
 from jaxbatch.formats.time_units import differing_units
-from jaxbatch.offsets import Offsets
+from jaxbatch.offsets import Offsets, grouped
 from jaxbatch.sources.access import row_count
 from jaxbatch.sources.base import BaseSource, DerivedSource
 from jaxbatch.sources.coercion import SourceLike, as_sources
 from jaxbatch.sources.description import Bottleneck, Description, default_fill
 from jaxbatch.sources.fingerprints import digest, fingerprint_of
-from jaxbatch.sources.gathering import gather
 from jaxbatch.sources.lengths import as_given, lengths_by_field
 from jaxbatch.sources.probing import Probe, probe
 from jaxbatch.sources.protocol import Fields, Rows
-from jaxbatch.sources.ragged import Deferred, Listed, Ragged, without_time
+from jaxbatch.sources.ragged import Interleaved, Listed, Ragged, without_time
 from jaxbatch.sources.request import Request
 from jaxbatch.sources.runs import Runs
 from jaxbatch.sources.scanning import groups_of, runs_of
 from jaxbatch.sources.subsets import Names
+from jaxbatch.storage.buffers import aligned_empty
 
 OWN_GROUPS = "group"  # the key of each source's own groups, whatever it calls them
 _OWN_NUMBERS = ("file", OWN_GROUPS)  # keys that each source counts from 0
@@ -91,22 +91,24 @@ class Concatenation(DerivedSource):
 
     def fetch(self, request: Request) -> Fields:
         """Returns the given rows."""
-        reads, places = [], []
-        for part, at, own in self._offsets.group(request.rows):
-            read = self._parts[part].serve(request.take(at)._replace(rows=own))
-            listed = {
-                name: Listed(name, [*map(np.asarray, read[name])], axis, request.rows[at])
-                for name, axis in self._axes.items()
-                if request.wants(name) and not isinstance(read[name], Ragged)
-            }
-            reads.append(read | listed)
-            places.append(at)
-        order = np.argsort(np.concatenate(places))
-        return {
-            name: _gathered(name, [read[name] for read in reads], order, self._dtypes.get(name))
-            for name in self.fields
-            if request.wants(name)
-        }
+        return self.fetch_from(*self._offsets.locate(request.rows), request)
+
+    def fetch_from(self, parts: Rows, rows: Rows, request: Request) -> Fields:
+        """Returns a request's rows, given the source of each and its number there."""
+        names, count = [name for name in self.fields if request.wants(name)], len(request.rows)
+        ragged: dict[str, list[tuple[Ragged, Rows]]] = {n: [] for n in names if n in self._axes}
+        fields: Fields = dict.fromkeys(names)
+        for part, at in grouped(parts):
+            keys = request.keys.take(at, axis=0)
+            read = self._parts[part].serve(request._replace(rows=rows[at], keys=keys))
+            for name in names:
+                if name in ragged:
+                    ragged[name].append((self._as_ragged(name, read[name], request.rows[at]), at))
+                else:  # placed at once, so that the next read can use its memory
+                    least = self._dtypes.get(name)
+                    fields[name] = _placed(read[name], at, fields[name], count, least)
+            del read
+        return fields | {n: _interleaved(n, own, self._dtypes.get(n)) for n, own in ragged.items()}
 
     def describe_parts(self) -> list[Description]:
         """Describes each source, with the time axes that its fields have in the join."""
@@ -156,6 +158,11 @@ class Concatenation(DerivedSource):
             shares=None,
         )
 
+    def _as_ragged(self, name: str, values: Any, rows: Rows) -> Ragged:
+        if isinstance(values, Ragged):
+            return values
+        return Listed(name, [*map(np.asarray, values)], self._axes[name], rows)
+
     def _name_of(self, row: int) -> str:
         part, own = self.locate(row)
         names = self._parts[part].description.names
@@ -187,21 +194,32 @@ class Concatenation(DerivedSource):
         return starts, stops
 
 
-def _gathered(name: str, reads: list[Any], order: Rows, dtype: np.dtype | None) -> Any:
-    """Joins a field's reads, in `order` and in a type that holds every source's values."""
-    dtype = np.result_type(*(read.dtype for read in reads), *[dtype] * (dtype is not None))
-    if not isinstance(reads[0], Ragged):
-        return gather(np.concatenate(reads, dtype=dtype), order)
+def _placed(
+    values: np.ndarray, places: Rows, out: np.ndarray | None, count: int, least: np.dtype | None
+) -> np.ndarray:
+    """Puts one source's values among `count` rows, in a type that holds every source's."""
+    earlier = least if out is None else out.dtype
+    dtype = values.dtype if earlier is None else np.result_type(values.dtype, earlier)
+    if len(places) == count:
+        return values.astype(dtype, copy=False)
+    if out is None:
+        out = aligned_empty((count, *values.shape[1:]), dtype)
+    elif out.shape[1:] != values.shape[1:]:
+        raise DataError(f"One row has shape {out.shape[1:]}, and another {values.shape[1:]}.")
+    elif out.dtype != dtype:
+        with np.errstate(all="ignore"):  # some rows are not set yet
+            out = out.astype(dtype)
+    out[places] = values
+    return out
+
+
+def _interleaved(name: str, parts: list[tuple[Ragged, Rows]], least: np.dtype | None) -> Ragged:
+    reads, places = zip(*parts, strict=True)
     if len({read.row_shape for read in reads}) > 1:  # only a bad or an empty row leads here
-        return Listed(name, [row for read in reads for row in read], reads[0].axis).take(order)
-    rows = [(read, row) for read in reads for row in range(len(read))]
-    rows = [rows[at] for at in order.tolist()]
-
-    def load(at: int, start: int, count: int) -> np.ndarray:
-        return rows[at][0].window(rows[at][1], start, count).astype(dtype, copy=False)
-
-    lengths = np.concatenate([read.lengths for read in reads])[order]
-    return Deferred(load, lengths, reads[0].row_shape, dtype)
+        rows = Listed(name, [row for read in reads for row in read], reads[0].axis)
+        return rows.take(np.argsort(np.concatenate(places)))
+    dtypes = {read.dtype for read in reads} | (set() if least is None else {least})
+    return Interleaved(parts, np.result_type(*dtypes))
 
 
 def _check_lists_are_typed(probes: list[Probe]) -> None:

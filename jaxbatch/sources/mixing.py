@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxbatch import arguments
-from jaxbatch.offsets import Offsets, part_of
+from jaxbatch.offsets import Offsets
 from jaxbatch.permutation import MAX_SIZE, Use, make_key, permute
 from jaxbatch.sources.access import row_count
 from jaxbatch.sources.base import BaseSource, DerivedSource
@@ -94,12 +94,13 @@ class Mixture(DerivedSource):
     def locate(self, row: int) -> tuple[int, int]:
         """Returns the place of a row's source in `sources`, and the row's number there."""
         row = arguments.integer("row", row, 0, len(self) - 1)
-        return self._all.locate(self._unrepeated(np.array([row]))[0])
+        (part,), (own,) = self._locate(np.array([row]))
+        return int(part), int(own)
 
     def fetch(self, request: Request) -> Fields:
         """Returns the given rows."""
-        fields = self._all.serve(request._replace(rows=self._unrepeated(request.rows)))
-        return fields | {"source": part_of(self._offsets.edges, request.rows).astype(np.int32)}
+        parts, own = self._locate(request.rows)
+        return self._all.fetch_from(parts, own, request) | {"source": parts.astype(np.int32)}
 
     def describe(self) -> Description:
         """Repeats the sources' descriptions as their rows are repeated."""
@@ -128,8 +129,8 @@ class Mixture(DerivedSource):
             shares=self._shares,
         )
 
-    def _unrepeated(self, rows: Rows) -> Rows:
-        """Returns each row's number among the sources' rows, end to end.
+    def _locate(self, rows: Rows) -> tuple[Rows, Rows]:
+        """Returns each row's source, and its number there.
 
         A source's rows come round after round. A last round that is cut short is a fair sample.
         """
@@ -139,6 +140,11 @@ class Mixture(DerivedSource):
             in_last = own >= np.array(self.counts)[parts] // sizes * sizes
             own %= sizes
             own[in_last] = permute(own[in_last], sizes[in_last], make_key(0, Use.MIX))
+        return parts, own
+
+    def _unrepeated(self, rows: Rows) -> Rows:
+        """Returns each row's number among the sources' rows, end to end."""
+        parts, own = self._locate(rows)
         return Offsets(self._sizes).edges[parts] + own
 
     def _repeated(self, lengths: Lengths) -> Lengths:

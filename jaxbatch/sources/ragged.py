@@ -1,6 +1,7 @@
 """A field whose rows differ in length, between a source and the loader that pads it."""
 
 import abc
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
@@ -20,12 +21,14 @@ class Ragged(abc.ABC):
         lengths: Each array's size along `axis`.
         dtype: A type that holds them all.
         row_shape: Their shape, with `None` at `axis`.
+        is_flat: Whether they are all in `Flat`s.
     """
 
     lengths: Int64[np.ndarray, " n"]
     axis: int
     dtype: np.dtype
     row_shape: Shape
+    is_flat = False
 
     @abc.abstractmethod
     def array(self, row: int) -> np.ndarray:
@@ -125,6 +128,8 @@ class Listed(Ragged):
 class Flat(Ragged):
     """Stretches of one long array, which can be padded with no Python work for each."""
 
+    is_flat = True
+
     def __init__(
         self,
         values: Shaped[np.ndarray, " total"],
@@ -186,6 +191,34 @@ class Deferred(Ragged):
 
     def window(self, row: int, start: int, count: int) -> np.ndarray:
         return self._load(row, start, count)
+
+
+class Interleaved(Ragged):
+    """The arrays of several reads of one row shape. Each comes with its arrays' places here."""
+
+    def __init__(
+        self, parts: list[tuple[Ragged, Int64[np.ndarray, " _n"]]], dtype: np.dtype
+    ) -> None:
+        self.parts, self.dtype = parts, dtype
+        self.axis, self.row_shape = parts[0][0].axis, parts[0][0].row_shape
+        self.is_flat = all(part.is_flat for part, _ in parts)
+        self.lengths = np.empty(sum(len(places) for _, places in parts), np.int64)
+        for part, places in parts:
+            self.lengths[places] = part.lengths
+
+    def array(self, row: int) -> np.ndarray:
+        part, own = self._origins[range(len(self))[row]]
+        return part.array(own).astype(self.dtype, copy=False)
+
+    def window(self, row: int, start: int, count: int) -> np.ndarray:
+        part, own = self._origins[row]
+        return part.window(own, start, count).astype(self.dtype, copy=False)
+
+    @functools.cached_property
+    def _origins(self) -> dict[int, tuple[Ragged, int]]:
+        return {
+            at: (part, own) for part, places in self.parts for own, at in enumerate(places.tolist())
+        }
 
 
 def joined(parts: list[dict[str, Any]]) -> dict[str, Any]:

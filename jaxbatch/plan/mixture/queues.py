@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Int64, Integer
+from jaxtyping import Integer
 
+from jaxbatch.offsets import Offsets, part_of
 from jaxbatch.permutation import MAX_SEED, Key, Use, fold, permute, seed_key
-from jaxbatch.plan.block_shuffle import BlockOrder
 from jaxbatch.plan.members import Members
 from jaxbatch.plan.orders import Order, Sequential, Shuffle
 from jaxbatch.plan.packing import Packing
@@ -92,13 +92,29 @@ class Queue:
         """A hash of all that decides the rounds, besides the loader's own arguments."""
         return digest([self._name, *(self.members.lengths() if self._has_lengths else ())])[:8]
 
-    def rows(self, rounds: Rows, units: Rows) -> Int64[np.ndarray, "n segments"]:
-        """Returns the source's own rows in each unit, and then -1s."""
+    def locate(self, first: int, more: Rows) -> tuple[Rows, Rows]:
+        """Returns the round of each of the draws `first + more`, and its position in that."""
+        round_, position = divmod(first, self.size)
+        positions = position + more
+        rounds = positions // self.size
+        return (rounds + round_ % ROUNDS) & (ROUNDS - 1), positions - rounds * self.size
+
+    def ordered(self, rounds: Rows, positions: Rows) -> Rows:
+        """Returns the unit at each position, one round at a time."""
+        units = positions.copy()
+        for number in np.unique(rounds).tolist() if self._shuffled else ():
+            units[rounds == number] = self.order.rows(number, positions[rounds == number])
+        return units
+
+    def rows(self, rounds: Rows, units: Rows) -> tuple[Rows | slice, Rows | int, Rows]:
+        """Returns which of the units each of their rows is in, where in it, and the row."""
         if self.packing is None:
-            return self.members.rows(0, units)[:, None]
+            return slice(None), 0, self.members.rows(0, units)
+        rounds = rounds[:1] if rounds.min() == rounds.max() else rounds
         key = round_keys(seed_key(self.seed, Use.POOLS), rounds) if self._shuffled else None
         members = self.packing.sequences(units, key)
-        return np.where(members < 0, -1, self.members.rows(0, members))
+        at, segments = np.nonzero(members >= 0)
+        return at, segments, self.members.rows(0, members[at, segments])
 
     def rows_before(self, draw: int) -> int:
         """Returns how many rows the draws before this one hold."""
@@ -115,7 +131,8 @@ class Queue:
         unit = row if kept is None else int(kept.searchsorted(row))
         for start in range(0, self.size, _SEARCHED_UNITS) if self.packing else ():
             units = np.arange(start, min(start + _SEARCHED_UNITS, self.size))
-            if (found := units[(self.rows(np.array([number]), units) == row).any(axis=1)]).size:
+            at, _, rows = self.rows(np.array([number]), units)
+            if (found := units[at][rows == row]).size:
                 unit = int(found[0])
                 break
         return round_ * self.size + self.order.position_of(number, unit)
@@ -146,39 +163,35 @@ class Queues(dict[int, Queue]):
         slots = Slots.empty(count, self.segments)
         if not draws:
             return slots
-        queues, sizes = [self[own.number] for own in draws], [len(own.more) for own in draws]
-        which, edges = np.arange(len(draws)).repeat(sizes), np.cumsum([0, *sizes]).tolist()
-        starts = [divmod(own.first, queue.size) for own, queue in zip(draws, queues, strict=True)]
-        spans = np.array([queue.size for queue in queues])
-        more = np.concatenate([own.more for own in draws])
-        rounds, units = np.divmod(
-            np.array([place for _, place in starts])[which] + more, spans[which]
-        )
-        rounds = (rounds + np.array([number % ROUNDS for number, _ in starts])[which]) % ROUNDS
+        queues = [self[own.number] for own in draws]
+        each = [queue.locate(own.first, own.more) for queue, own in zip(queues, draws, strict=True)]
+        rounds, units = map(np.concatenate, zip(*each, strict=True))
+        edges = Offsets([len(own.more) for own in draws]).edges
         # Keys are made for each run of draws from one round, and all sources are shuffled at once.
-        begins = np.diff(which * ROUNDS + rounds, prepend=-1) != 0
-        run, owners = begins.cumsum() - 1, which[begins]
+        starts = np.union1d(edges[:-1], np.flatnonzero(rounds[1:] != rounds[:-1]) + 1)
+        owners = part_of(edges, starts)
+        run = np.arange(len(starts)).repeat(np.diff(starts, append=len(rounds)))
 
         def keys(use: Use) -> Key:
             high, low = np.array([self._seed_keys[use][own.number] for own in draws])[owners].T
-            return round_keys((high, low), rounds[begins])
+            return round_keys((high, low), rounds[starts])
 
-        shuffled: Rows | slice = slice(None)
-        if not all(plain := [isinstance(queue.order, Shuffle) for queue in queues]):
-            shuffled = np.flatnonzero(np.array(plain)[which])
-        units[shuffled] = permute(units[shuffled], spans[owners], keys(Use.ORDER), run[shuffled])
-        rows = np.full((len(units), self.segments), -1)
-        for queue, start, stop in zip(queues, edges, edges[1:], strict=False):
-            own, own_rounds = units[start:stop], rounds[start:stop]
-            for number in np.unique(own_rounds) if isinstance(queue.order, BlockOrder) else ():
-                own[own_rounds == number] = queue.order.rows(int(number), own[own_rounds == number])
-            found = queue.rows(own_rounds, own)
-            rows[start:stop, : found.shape[1]] = found
-        at, segment = np.nonzero(rows >= 0)
-        rows, places = rows[at, segment], np.concatenate([own.places for own in draws])[at]
-        high, low = keys(Use.ROW_KEYS)
-        slots.rows[places, segment] = rows + np.array([queue.first for queue in queues])[which[at]]
-        slots.keys[places, segment] = np.stack(fold((high[run[at]], low[run[at]]), rows), axis=-1)
+        sizes = np.array([queue.size for queue in queues])[owners]
+        shuffled = permute(units, sizes, keys(Use.ORDER), run)
+        cells, rows, runs = [], [], []
+        for queue, own, start, stop in zip(queues, draws, edges, edges[1:], strict=False):
+            part = slice(start, stop)
+            is_shuffle = isinstance(queue.order, Shuffle)
+            ordered = shuffled[part] if is_shuffle else queue.ordered(rounds[part], units[part])
+            at, segments, found = queue.rows(rounds[part], ordered)
+            cells.append(own.places[at] * self.segments + segments)
+            rows.append(found)
+            runs.append(run[part][at])
+        firsts = np.array([queue.first for queue in queues])[owners]
+        cell, row, run = map(np.concatenate, (cells, rows, runs))
+        slots.rows.reshape(-1)[cell] = row + firsts[run]
+        (high, low), words = keys(Use.ROW_KEYS), slots.keys.reshape(-1, 2)
+        words[cell, 0], words[cell, 1] = fold((high[run], low[run]), row)
         return slots
 
 

@@ -16,6 +16,7 @@ from jaxbatch.plan.timeline import BaseSchedule, Epoch, Held, Position, held_slo
 from jaxbatch.sources.protocol import Rows
 
 _SEARCH_COST = 2**13  # finding one draw takes about as long as planning this many slots
+_MOST_PLAN_GROWTH = 32
 
 
 class Stage(NamedTuple):
@@ -52,6 +53,8 @@ class MixedSchedule(BaseSchedule):
         self._interleave = Interleave(stage.rates)
         self._at_start = self._interleave.before(stage.phase)
         self._drawn_on = [number for number, rate in enumerate(stage.rates) if rate]
+        if shapes.packed:  # each source's sequences are found apart, at a fixed cost
+            self._plan_slots *= min(2 * len(self._drawn_on), _MOST_PLAN_GROWTH)
 
     def positions(self, skip: int) -> int:
         """Returns the positions in an epoch. What `drop_last` leaves out begins the next."""

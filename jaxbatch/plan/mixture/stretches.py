@@ -33,19 +33,27 @@ def costs_of(shapes: Sequence[BatchShape]) -> tuple[list[int], int]:
     return [-(-room // shape.rows) for shape in shapes], room
 
 
+class Batches(NamedTuple):
+    """Each step's bucket, and where its draws begin and end in `order`."""
+
+    order: Rows
+    buckets: Rows
+    starts: Rows
+    stops: Rows
+
+
 class Stretch(NamedTuple):
     """The batches of some steps.
 
     Attributes:
         slots: One for each draw, source after source, and then one of filler.
         turns: Each source's turns.
-        batches: The shape of each step, and its draws.
     """
 
     steps: range
     slots: Slots
     turns: dict[int, range]
-    batches: list[tuple[BatchShape, Rows]]
+    batches: Batches
 
 
 class Sorted(MixedSchedule):
@@ -77,14 +85,15 @@ class Sorted(MixedSchedule):
     def plan(self, epoch: Epoch, steps: range, held: Held) -> Steps:
         shapes, parts, step = [], [], steps.start
         while step < steps.stop:
-            whole, slots, _, batches = self._planned(epoch, step)
-            own = batches[step - whole.start : steps.stop - whole.start]
-            at, places, _ = held_slots((shape.rows for shape, _ in own), held)
-            edges = Offsets([len(draws) for _, draws in own]).edges
-            draws = np.concatenate([*(draws for _, draws in own), [-1]])
-            places = edges[at] + places
-            parts.append(slots.take(draws[np.where(places < edges[at + 1], places, -1)]))
-            shapes += [shape for shape, _ in own]
+            whole, slots, _, (order, *columns) = self._planned(epoch, step)
+            buckets, starts, stops = (
+                own[step - whole.start : steps.stop - whole.start] for own in columns
+            )
+            own = [self.stage.shapes[bucket] for bucket in buckets.tolist()]
+            at, places, _ = held_slots((shape.rows for shape in own), held)
+            places += starts[at]
+            parts.append(slots.take(np.append(order, -1)[np.where(places < stops[at], places, -1)]))
+            shapes += own
             step = whole.stop
         edges = Offsets([len(held(shape.rows)) for shape in shapes]).edges
         slots = Slots(*map(np.concatenate, zip(*parts, strict=True)))
@@ -94,8 +103,9 @@ class Sorted(MixedSchedule):
         if not self.queues.keys() >= set(self._drawn_on):
             return None
         whole, slots, turns, batches = self._planned(epoch, step)
-        waits = np.zeros(len(slots.rows), bool)
-        waits[np.concatenate([draws for _, draws in batches[step - whole.start :]])] = True
+        waits, later = np.zeros(len(slots.rows), bool), slice(step - whole.start, None)
+        for start, stop in zip(batches.starts[later], batches.stops[later], strict=True):
+            waits[batches.order[start:stop]] = True
         cursors, first = list(self.stage.cursors), 0
         for number, own in turns.items():
             waiting = waits[first : first + len(own)]
@@ -170,26 +180,23 @@ class Sorted(MixedSchedule):
             steps, slots, turns, self._batches(buckets, np.concatenate(times), len(steps))
         )
 
-    def _batches(
-        self, buckets: np.ndarray, times: Rows, count: int
-    ) -> list[tuple[BatchShape, Rows]]:
+    def _batches(self, buckets: np.ndarray, times: Rows, count: int) -> Batches:
         """Cuts draws into that many batches, the widest first, and then orders those by time."""
-        order, batches, at = np.lexsort((times, -buckets.astype(np.int64))), [], 0
-        while at < len(order):
-            shape = self.stage.shapes[buckets[order[at]]]
-            batches.append((shape, order[at : at + shape.rows]))
-            at += shape.rows
-        batches = batches or [(self.stage.shapes[0], order)]
-        while len(batches) < count:  # a spare step takes half of the batch that has the most rows
-            shape, draws = batches.pop(int(np.argmax([len(draws) for _, draws in batches])))
-            batches += [(shape, half) for half in np.array_split(draws, 2)]
-
-        def due(batch: tuple[BatchShape, Rows]) -> float:
-            shape, draws = batch
-            is_last = not len(draws) or (len(draws) < shape.rows and not self._spare)
-            return math.inf if is_last else int(times[draws].sum()) // len(draws)
-
-        return sorted(batches, key=due)
+        order = np.argsort(times - (buckets.astype(np.int64) << 32), kind="stable")
+        sizes, needs = [shape.rows for shape in self.stage.shapes], buckets[order].tobytes()
+        edges, chosen = [0], list[int]()
+        while edges[-1] < len(order) or not chosen:
+            chosen.append(needs[edges[-1]] if needs else 0)
+            edges.append(min(edges[-1] + sizes[chosen[-1]], len(order)))
+        while len(chosen) < count:  # a spare step takes half of the batch that has the most rows
+            at = int(np.diff(edges).argmax())
+            chosen.insert(at, chosen[at])
+            edges.insert(at + 1, (edges[at] + edges[at + 1]) // 2)
+        rows = np.diff(edges)
+        due = np.diff(Offsets(times[order]).edges[edges]) // np.maximum(rows, 1)
+        is_last = rows < (1 if self._spare else self.most_rows)
+        by_time = np.lexsort((due, is_last))
+        return Batches(order, *(np.array(own)[by_time] for own in (chosen, edges[:-1], edges[1:])))
 
 
 class Meter:
