@@ -72,8 +72,8 @@ class Batch:
             raise KeyError(
                 f"The batch has no field {name!r}, only {arguments.listed(self.fields)}. Batches "
                 "leave out host fields, such as text and bytes: get those with "
-                "loader.source.read(batch.index[batch.index >= 0]), or turn them into numbers with "
-                "jb.map_rows."
+                "loader.source.read(rows[rows >= 0]), where rows is loader.rows(step), or turn "
+                "them into numbers with jb.map_rows."
             )
         return self.fields[name]
 
