@@ -68,6 +68,21 @@ class Counting:
         return {"x": rows}
 
 
+class Sized:
+    """Sequences of any lengths, which take no memory."""
+
+    time_axes = {"x": 0}  # noqa: RUF012
+
+    def __init__(self, lengths):
+        self.lengths = np.asarray(lengths).astype(np.int32)
+
+    def __len__(self):
+        return len(self.lengths)
+
+    def read(self, rows):
+        return {"x": [np.ones(length, np.uint8) for length in self.lengths[rows]]}
+
+
 def numbered(lengths, **options):
     """Sequences in which frame `t` of row `i` holds `1000 * i + t + 1`."""
     arrays = [np.arange(1, n + 1, dtype=np.int32) + 1000 * i for i, n in enumerate(lengths)]

@@ -9,15 +9,15 @@ import numpy as np
 from jaxtyping import Array, Int32, Integer, UInt32
 
 from jaxbatch.device.traced_orders import UNTRACEABLE, traced_permute
-from jaxbatch.permutation import Key, Use, fold, grid, seed_key
+from jaxbatch.permutation import MAX_SIZE, Key, Use, fold, grid, seed_key
 from jaxbatch.plan.block_shuffle import BlockOrder
 from jaxbatch.plan.mixture.interleave import Interleave
 from jaxbatch.plan.mixture.queues import round_keys
-from jaxbatch.plan.mixture.stages import InTurn
+from jaxbatch.plan.mixture.stages import InterleavedSchedule
 from jaxbatch.plan.orders import Shuffle
 from jaxbatch.plan.timeline import BaseSchedule
 
-_MOST_TURNS = 2**28
+_TURNS_AT_A_TIME = 2**16
 
 
 @jax.tree_util.register_dataclass
@@ -41,23 +41,21 @@ class TracedMixture:
     @classmethod
     def of(cls, schedule: BaseSchedule) -> "TracedMixture":
         """Makes the tables, on the host."""
-        assert isinstance(schedule, InTurn)
+        assert isinstance(schedule, InterleavedSchedule)
         queues, rates = schedule.queues.values(), [schedule.stage.rates[n] for n in schedule.queues]
         if any(isinstance(queue.order, BlockOrder) for queue in queues):
             raise ValueError(UNTRACEABLE)
-        if (total := sum(rates)) > _MOST_TURNS:
+        if (total := sum(rates)) > MAX_SIZE:
             raise ValueError(
-                f"resident() takes a mixture of at most {_MOST_TURNS:,} rows an epoch, and this "
+                f"resident() takes a mixture of at most {MAX_SIZE:,} rows an epoch, and this "
                 f"one has {total:,}. Loop over the loader on the host."
             )
-        turns, column = (
-            np.empty((2, total), np.uint32),
-            {n: at for at, n in enumerate(schedule.queues)},
-        )
-        for number, places, _, before in Interleave(schedule.stage.rates).turns(
-            0, np.arange(total)
-        ):
-            turns[0, places], turns[1, places] = column[number], before
+        turns, interleave = np.empty((2, total), np.uint32), Interleave(schedule.stage.rates)
+        columns = {number: column for column, number in enumerate(schedule.queues)}
+        for start in range(0, total, _TURNS_AT_A_TIME):
+            offsets = np.arange(min(_TURNS_AT_A_TIME, total - start))
+            for number, places, first, more in interleave.turns(start, offsets):
+                turns[0, start + places], turns[1, start + places] = columns[number], first + more
         sizes = np.array([queue.size for queue in queues])
         table: dict[str, Any] = {"rate": rates, "size": sizes, "start": sizes.cumsum() - sizes}
         table["first"] = [queue.first for queue in queues]

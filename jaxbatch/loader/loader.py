@@ -28,7 +28,7 @@ from jaxbatch.plan.budgets import Budget
 from jaxbatch.plan.mixture.run import Run
 from jaxbatch.plan.schedule import OrderArgument, Ordering
 from jaxbatch.plan.shapes import ShapeOptions
-from jaxbatch.plan.timeline import MAX_STEP, Timeline
+from jaxbatch.plan.timeline import MAX_STEP, Timeline, before_rebatch
 from jaxbatch.read.bad_rows import RowError
 from jaxbatch.sources.coercion import SourceLike
 from jaxbatch.sources.fingerprints import digest
@@ -156,14 +156,16 @@ class Loader(Checkpointable):
         (plan,) = self._timeline_from(step).plans(step, step + 1, np.arange)
         return plan.slots.rows if self.pipeline.shapes.packed else plan.slots.rows[:, 0]
 
-    def steps_of(self, row: int, stop: int) -> list[int]:
-        """Returns the steps below `stop` whose `rows` hold a row.
+    def steps_of(self, row: int, stop: int, *, start: int = 0) -> list[int]:
+        """Returns the steps from `start` up to `stop` whose `rows` hold a row.
 
         >>> Loader({"x": [5, 6, 7]}, 2, order="sequential").steps_of(2, 6)
         [1, 3, 5]
         """
         row = arguments.integer("row", row, 0, self.pipeline.description.size - 1)
-        return self._timeline_from(0).steps_of(row, arguments.integer("stop", stop, 0, MAX_STEP))
+        start = arguments.integer("start", start, 0, MAX_STEP)
+        stop = arguments.integer("stop", stop, 0, MAX_STEP)
+        return self._timeline_from(start).steps_of(row, start, stop)
 
     def drawn(self, step: int) -> tuple[int, ...]:
         """Returns how many rows each of a mixture's sources has given before a step.
@@ -255,7 +257,8 @@ class Loader(Checkpointable):
 
         Args:
             rebatch: Whether the batch size may differ. The step count goes on, and the rest of the
-                epoch holds exactly the rows that it has not seen.
+                epoch holds exactly the rows that it has not seen. A mixture with buckets begins a
+                new epoch, from its cursors.
             remix: Whether this loader's mixture may have other weights, or more or fewer sources.
                 Each source goes on where it stood, so no row is repeated or skipped.
         """
@@ -302,10 +305,7 @@ class Loader(Checkpointable):
     def _timeline_from(self, step: int) -> Timeline:
         """Returns the timeline, if it has the steps from this one on as the run took them."""
         if (origin := self._timeline.origin) and step < origin.step:
-            raise ValueError(
-                f"This run changed its batch size at step {origin.step:,}, and its state does not "
-                "hold the steps before that. For those, ask a loader with the earlier size."
-            )
+            raise before_rebatch(origin.step)
         return self._timeline
 
     def _next_epoch(self) -> tuple[int, int]:

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 
 from jaxbatch import arguments
 from jaxbatch.permutation import MAX_SIZE
-from jaxbatch.plan.mixture.queues import Cursor
+from jaxbatch.plan.mixture.cursors import Cursor
 from jaxbatch.plan.mixture.run import Run
 from jaxbatch.plan.mixture.stages import Stage
 from jaxbatch.plan.shapes import BatchShape
 from jaxbatch.plan.timeline import MAX_STEP, Position
-from jaxbatch.sources.base import BaseSource
+from jaxbatch.sources.access import spread
 from jaxbatch.sources.fingerprints import Sample, digest, fingerprint_of, sample_of
 from jaxbatch.sources.probing import PROBES
+from jaxbatch.sources.shares import Part, Shares
 
 
 class SavedSource(NamedTuple):
@@ -22,7 +23,7 @@ class SavedSource(NamedTuple):
     Attributes:
         data, sample: Tell which source it is.
         order: A hash of what decides its shuffles, once it has had a weight.
-        window: As a `Member` has it.
+        window, skipped: As a `RunSource` has them.
         place: Its place among the mixture's sources, unless it has been removed.
     """
 
@@ -30,14 +31,22 @@ class SavedSource(NamedTuple):
     sample: Sample
     order: str | None = None
     window: int = 0
+    skipped: int = 0
     place: int | None = None
 
     @classmethod
-    def of(cls, source: BaseSource) -> "SavedSource":
-        """Samples only the rows that `mix` has probed, so that a remote source fetches no more."""
-        return cls(
-            data_hash(fingerprint_of(source.description), len(source)), sample_of(source, PROBES)
-        )
+    def of(cls, part: Part, shares: Shares) -> "SavedSource":
+        """Samples few rows, which for most sources `mix` has read already.
+
+        A source in an inner mixture is sampled through what wraps that, which may change its rows.
+        """
+        source, first, outer = part
+        rows, sample = spread(len(source), PROBES), None
+        if source is shares.sources[outer]:
+            sample = sample_of(source, rows)
+        elif first is not None:
+            sample = sample_of(shares.sources[outer], rows + first - shares.firsts[outer])
+        return cls(data_hash(fingerprint_of(source.description), len(source)), sample)
 
 
 class SavedRun(NamedTuple):
@@ -51,10 +60,12 @@ class SavedRun(NamedTuple):
     def of(cls, run: Run, step: int, identities: Sequence[SavedSource]) -> "SavedRun":
         """Takes a run, and what `SavedSource.of` gives for each of its mixer's parts."""
         sources = []
-        for number, (place, window, saved) in enumerate(run.sources):
+        for number, (place, window, skipped, saved) in enumerate(run.sources):
             source = saved or identities[place or 0]
             order = run.queues[number].digest if number in run.queues else source.order
-            sources.append(source._replace(order=order, window=window, place=place))
+            sources.append(
+                source._replace(order=order, window=window, skipped=skipped, place=place)
+            )
         return cls(sources, run.stages, run.cursors_at(step))
 
     def as_json(self) -> dict[str, Any]:
@@ -129,5 +140,6 @@ def _source(saved: Mapping[str, Any]) -> SavedSource:
     if not all(isinstance(own, str | None) for own in hashes):
         raise TypeError(f"a source has the hashes {hashes!r:.80}.")
     arguments.integer("a window", source.window, 0, MAX_SIZE)
+    arguments.integer("skipped", source.skipped, 0)
     arguments.integer("a place", source.place or 0, 0)
     return source

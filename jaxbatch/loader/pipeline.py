@@ -17,7 +17,7 @@ from jaxbatch.loader.agreement import agree
 from jaxbatch.loader.mixture_state import SavedSource
 from jaxbatch.plan.block_shuffle import BlockShuffle
 from jaxbatch.plan.budgets import Budget
-from jaxbatch.plan.mixture.mixer import Mixer, takes_turns
+from jaxbatch.plan.mixture.mixer import Mixer, has_cursors
 from jaxbatch.plan.mixture.run import Run
 from jaxbatch.plan.sampling import Balanced, Weighted
 from jaxbatch.plan.schedule import Ordering, Schedule
@@ -123,12 +123,13 @@ class Pipeline:
 
     def settings(self, timeline: Timeline) -> dict[str, Any]:
         """Returns all that decides the plans, as a saved state holds it."""
-        size, schedules = self.batch_size, typing.cast(dict[int, Schedule], timeline.schedules)
+        size, is_run = self.batch_size, isinstance(timeline, Run)
+        schedules = typing.cast(dict[int, Schedule], timeline.schedules)
         settings = {
             "rows": self.description.size,
             "batch_size": size if isinstance(size, int) else repr(size),
             "seed": self.ordering.seed,
-            "order": schedules[0].name if schedules else str(self.ordering.order),
+            "order": str(self.ordering.order) if is_run else schedules[0].name,
             "drop_last": self.ordering.drop_last,
         } | self.shapes.settings()
         if isinstance(timeline, Run):
@@ -170,8 +171,8 @@ class Pipeline:
     @functools.cached_property
     def identities(self) -> list[SavedSource]:
         """Tells a mixture's sources apart."""
-        assert self.description.shares is not None
-        return [SavedSource.of(part.source) for part in self.description.shares.parts()]
+        shares = self.description.shares
+        return [SavedSource.of(part, shares) for part in shares.parts()] if shares else []
 
     @functools.cached_property
     def _data(self) -> dict[str, Any]:
@@ -179,7 +180,7 @@ class Pipeline:
 
     def _first_timeline(self) -> Timeline:
         description, ordering = self.description, self.ordering
-        if takes_turns(description, ordering):
+        if has_cursors(description, ordering):
             return Run.new(Mixer(description, self.shapes, ordering))
         is_sampled = isinstance(ordering.order, Balanced | Weighted)
         if is_sampled and description.shares and not description.shares.in_rows:

@@ -8,9 +8,9 @@ from jaxbatch import arguments
 from jaxbatch.loader.mixture_state import SavedRun, SavedSource, data_hash
 from jaxbatch.loader.pipeline import Pipeline
 from jaxbatch.loader.state import State
+from jaxbatch.plan.mixture.cursors import Cursor
 from jaxbatch.plan.mixture.mixer import Mixer
-from jaxbatch.plan.mixture.queues import Cursor
-from jaxbatch.plan.mixture.run import Alone, Member, Run
+from jaxbatch.plan.mixture.run import PlainSchedule, Run, RunSource
 from jaxbatch.plan.mixture.stages import Stage
 from jaxbatch.plan.shapes import BatchShape, Shapes
 from jaxbatch.plan.timeline import Position
@@ -49,11 +49,13 @@ def changes(saved: Sequence[SavedSource], places: Sequence[int | None], count: i
 
 def restored(saved: SavedRun, places: Sequence[int | None], mixer: Mixer) -> Run:
     """Returns the saved run over the mixer's sources, with the new ones after the others."""
-    sources = [
-        Member(place, old.window if old.order or place is None else mixer.window(place), old)
-        for old, place in zip(saved.sources, places, strict=True)
+    sources = []
+    for old, place in zip(saved.sources, places, strict=True):
+        window = old.window if old.order or place is None else mixer.window(place)
+        sources.append(RunSource(place, window, old.skipped, old))
+    sources += [
+        RunSource(at, mixer.window(at)) for at in range(len(mixer.parts)) if at not in places
     ]
-    sources += [Member(at, mixer.window(at)) for at in range(len(mixer.parts)) if at not in places]
     if any(len(own.widths) != len(mixer.shapes.axes) for s in saved.stages for own in s.shapes):
         raise ValueError(
             "The fields that are aligned with one another are not those that were when the state "
@@ -72,10 +74,10 @@ def from_plain(state: State, place: int, pipeline: Pipeline, mixer: Mixer) -> Ru
     in_blocks = re.match(r"windows of (\d+) blocks", str(saved["order"]))
     start = state.origin or Position(0, 0, 0)
     stages = [Stage(Position(0, 0, 0), ()), Stage(start, _shapes_of_plain(saved, pipeline))]
-    others = [Member(at, mixer.window(at)) for at in range(len(mixer.parts)) if at != place]
-    run = Run(mixer, [Member(place, int(in_blocks[1]) if in_blocks else 0), *others], stages)
+    others = [RunSource(at, mixer.window(at)) for at in range(len(mixer.parts)) if at != place]
+    run = Run(mixer, [RunSource(place, int(in_blocks[1]) if in_blocks else 0), *others], stages)
     alone, queue = run.epoch_of(state.step).schedule, run.queues.get(0)
-    if queue is None or not isinstance(alone, Alone) or alone.plain is None:
+    if queue is None or not isinstance(alone, PlainSchedule) or alone.plain is None:
         raise ValueError(f"Source {place} is the state's, so give it a weight above 0.")
     if (alone.plain.name, alone.plain.members.size) != (saved["order"], queue.members.size):
         raise _other_order(place)
@@ -86,6 +88,14 @@ def from_plain(state: State, place: int, pipeline: Pipeline, mixer: Mixer) -> Ru
             "buckets and no mixture. Its rows have no cursor, so it can become a mixture only at "
             "an epoch's end. To remix at any step, begin a run with jb.mix([source])."
         )
+    if mixer.ordering.drop_last:
+        tails = queue.size - start.slots, queue.size
+        spans = (
+            range(start.epoch, min(start.epoch + 1, position.epoch)),
+            range(start.epoch + 1, position.epoch),
+        )
+        skipped = sum(map(queue.rows_in_last, [own % alone.most_rows for own in tails], spans))
+        run.sources[0] = run.sources[0]._replace(skipped=skipped)
     run.go_on(position, (Cursor(position.epoch * queue.size + position.slots),))
     return run
 
@@ -102,10 +112,10 @@ def place_of_plain(saved: Mapping[str, Any], pipeline: Pipeline, mixer: Mixer) -
                 raise _other_order(place)
             return place
     raise ValueError(
-        f"The state was saved from other data: its source of {saved.get('rows')} rows is neither "
-        "this mixture nor one of its sources. To remix a plain loader's state, mix its source as "
-        "it was, with any map_rows or Images inside the mixture. A mixture's state without "
-        "cursors, as from an earlier release, resumes only with the same sources and weights."
+        f"The state was saved from other data or weights: its {saved.get('rows')} rows are neither "
+        "this mixture nor one of its sources. A mixture's state from an earlier release has no "
+        "cursors, and resumes only with the same sources and weights. To remix a plain loader's "
+        "state, mix its source as it was, with any map_rows or Images inside the mixture."
     )
 
 

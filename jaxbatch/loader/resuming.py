@@ -48,14 +48,14 @@ def _mixed(
     if edits and not remix:
         raise ValueError(
             f"The state was saved from another mixture: {'; '.join(edits)}. To go on with this "
-            "one, with each source where it stood, pass remix=True."
+            "one, with each source where it stood, pass remix=True to load_state_dict."
         )
     run = remixing.restored(saved, places, mixer)
     if edits or is_resized:
         if saved.cursors is None or state.position is None:
             raise ValueError(
-                f"The state was saved at step {state.step:,}, which its loader could not replay, "
-                "so it has no cursors. Use a state from a later step."
+                f"The state was saved at step {state.step:,}, before its run became a mixture or "
+                "where it lacked a source, so it has no cursors. Use a state from a later step."
             )
         run.go_on(state.position, saved.cursors)
     return run
@@ -71,7 +71,7 @@ def _become_mixed(
     if not remix:
         raise ValueError(
             f"The state was saved from this mixture's source {place} alone. To go on with the "
-            "mixture, with that source where it stood, pass remix=True."
+            "mixture, with that source where it stood, pass remix=True to load_state_dict."
         )
     return remixing.from_plain(state, place, pipeline, mixer)
 

@@ -10,6 +10,8 @@ from jaxbatch.sources.description import Description
 from jaxbatch.sources.lengths import Lengths
 from jaxbatch.sources.protocol import Rows
 
+ALL_TOO_LONG = 'Every row is too long, so too_long="drop" leaves none. Allow more.'
+
 
 class Members:
     """The rows of an epoch, numbered from 0. An order arranges these numbers.
@@ -41,7 +43,7 @@ class Members:
         self.size = source.size if self.kept is None else len(self.kept)
         self.is_source, self.repeats = self.kept is None, False
         if not self.size:
-            raise DataError('Every row is too long, so too_long="drop" leaves none. Allow more.')
+            raise DataError(ALL_TOO_LONG)
 
     def rows(self, epoch: int, members: Rows) -> Rows:
         """Returns each member's row in this epoch."""

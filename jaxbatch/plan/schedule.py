@@ -78,7 +78,7 @@ class Schedule(BaseSchedule):
     def steps(self, skip: int) -> int:
         return self.grouping.steps(skip)
 
-    def candidates(self, epoch: Epoch, row: int) -> Iterable[range] | None:
+    def candidates(self, epoch: Epoch, steps: range, row: int) -> Iterable[range] | None:
         if (
             type(self.grouping) is not Unbucketed
             or self.order.repeats
@@ -86,7 +86,7 @@ class Schedule(BaseSchedule):
         ):
             return None
         place = (self.order.position_of(epoch.number, row) - epoch.skip) // self.most_rows
-        return [range(epoch.start + max(place, 0), epoch.start + place + 1)]
+        return [range(epoch.start + place, epoch.start + place + 1)]
 
     def plan(self, epoch: Epoch, steps: range, held: Held) -> Steps:
         number, start, _, skip, _ = epoch

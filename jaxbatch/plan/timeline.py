@@ -62,8 +62,8 @@ class BaseSchedule(abc.ABC):
     def plan(self, epoch: Epoch, steps: range, held: Held) -> Steps:
         """Plans some steps of an epoch."""
 
-    def candidates(self, epoch: Epoch, row: int) -> Iterable[range] | None:
-        """Returns the only steps of an epoch that can hold a row, if that is quick to tell."""
+    def candidates(self, epoch: Epoch, steps: range, row: int) -> Iterable[range] | None:
+        """Returns ranges outside which these steps cannot hold a row, if that is quick to tell."""
         return None
 
     def steps_with(self, epoch: Epoch, steps: range, row: int) -> list[int]:
@@ -135,15 +135,16 @@ class Timeline:
             for chunk in schedule.chunks(steps, len(held(schedule.most_rows))):
                 yield schedule.plan(epoch, chunk, held)
 
-    def steps_of(self, row: int, stop: int) -> list[int]:
-        """Returns the steps below `stop` that hold a row."""
+    def steps_of(self, row: int, start: int, stop: int) -> list[int]:
+        """Returns the steps from `start` up to `stop` that hold a row."""
         found: set[int] = set()
-        for epoch, steps in self._epochs(0, stop):
+        for epoch, steps in self._epochs(start, stop):
             schedule, rows = epoch.schedule, epoch.schedule.most_rows
             is_short = len(steps) * rows <= _FIRST_PLAN_SLOTS
-            candidates = None if is_short else schedule.candidates(epoch, row)
+            candidates = None if is_short else schedule.candidates(epoch, steps, row)
             for some in [steps] if candidates is None else candidates:
-                for chunk in schedule.chunks(range(some.start, min(some.stop, steps.stop)), rows):
+                within = range(max(some.start, steps.start), min(some.stop, steps.stop))
+                for chunk in schedule.chunks(within, rows):
                     found.update(schedule.steps_with(epoch, chunk, row))
         return sorted(found)
 
@@ -160,6 +161,14 @@ class Timeline:
             epoch = self.epoch_of(start)
             yield epoch, range(start, min(epoch.stop, stop))
             start = epoch.stop
+
+
+def before_rebatch(step: int) -> ValueError:
+    """Says that a plain loader's steps at an earlier batch size are not known."""
+    return ValueError(
+        f"This run changed its batch size at step {step:,}, and its state does not hold the steps "
+        f"before that. For those, ask a loader with the earlier size. steps_of takes start={step}."
+    )
 
 
 def holding(plan: Steps, row: int) -> list[int]:

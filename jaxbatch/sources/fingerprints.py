@@ -14,6 +14,7 @@ from jaxbatch.casting import is_numeric
 from jaxbatch.sources.access import spread
 from jaxbatch.sources.base import BaseSource
 from jaxbatch.sources.description import Description
+from jaxbatch.sources.protocol import Rows
 from jaxbatch.sources.ragged import Ragged
 from jaxbatch.sources.request import Request
 
@@ -28,15 +29,16 @@ def fingerprint_of(source: Description) -> str | None:
     return None if own is None else digest([own])
 
 
-def sample_of(source: BaseSource, count: int = _SAMPLE_ROWS) -> Sample:
-    """Hashes each numeric field of some evenly spaced rows.
+def sample_of(source: BaseSource, chosen: Rows | None = None) -> Sample:
+    """Hashes each numeric field of some rows, by default evenly spaced ones.
 
     Chance must not get a good state refused. So a field that differs from read to read, as with
     a data set's own random augmentations, is unknown, and all are if a row cannot be read.
     """
     if not source.description.exact:
         return None
-    hashes, chosen = collections.defaultdict(set), spread(len(source), count)
+    hashes = collections.defaultdict(set)
+    chosen = spread(len(source), _SAMPLE_ROWS) if chosen is None else chosen
     for _ in range(_SAMPLE_READS):
         try:
             rows = [source.serve(Request.of(row)) for row in chosen[:, None]]

@@ -15,12 +15,12 @@ class Part(NamedTuple):
     Attributes:
         source: A `BaseSource`, which is not itself a mixture.
         first: The outermost mixture's number for its first row. With a weight of 0 it has none.
-        place: Which of that mixture's sources it is, or lies in.
+        outer: Which of that mixture's sources it is, or lies in.
     """
 
     source: Any
     first: int | None
-    place: int
+    outer: int
 
 
 class Shares(NamedTuple):

@@ -84,6 +84,7 @@ class Tiled(np.lib.mixins.NDArrayOperatorsMixin):
 
     def _places(self, rows: Any) -> np.ndarray:
         rows = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows
+        rows = np.flatnonzero(rows) if np.asarray(rows).dtype == bool else rows
         piece, within = self._rows.locate(np.asarray(rows, np.int64))
         return self._pieces.edges[piece] + within % self._sizes[piece]
 

@@ -84,6 +84,7 @@ def test_earlier_steps_replay_in_their_own_shapes(size, options):
         {"buckets": 1, "order": jb.BlockShuffle()},
         {"buckets": [10], "too_long": "drop"},
         {"pack": 20},
+        {"pack": 22, "drop_last": True},
         {"pack": 20, "order": jb.BlockShuffle(4, 8)},
     ],
 )
@@ -101,7 +102,8 @@ def test_a_plain_loader_goes_on_as_a_mixture(options):
     rest = examples(first, step, 2 * len(first))
     assert examples(resumed, step, step + 40)[: len(rest)] == rest
     assert [*map(content, resumed.stream(0, step))] == [*map(content, first.stream(0, step))]
-    assert resumed.drawn(3) == (0, len(examples(first, 0, 3)))
+    for at in 3, step:
+        assert resumed.drawn(at) == (0, len(examples(first, 0, at)))
 
 
 def test_a_plain_loader_with_buckets_needs_an_epochs_end():
@@ -126,8 +128,9 @@ def test_a_rebatched_plain_loader_goes_on_as_a_mixture():
     second = loaded(saved(first, 3), A, 7, rebatch=True)
     third = loaded(saved(second, 5), jb.mix([A]), 2, rebatch=True)
     assert values(first, 0, 3) + values(third, 3, 22) == values(first, 0, 15)
-    with pytest.raises(ValueError, match="Step 2 needs"):
-        third[2]
+    with pytest.raises(ValueError, match=r"batch size at step 3.*start=3"):
+        third.steps_of(0, 22)
+    assert third.steps_of(third.rows(4)[0], 22, start=3) == [4]
 
 
 def test_rebatch_keeps_a_mixtures_epoch_and_its_earlier_steps():
@@ -138,6 +141,36 @@ def test_rebatch_keeps_a_mixtures_epoch_and_its_earlier_steps():
     rest = [x for batch in other for x in batch["x"][batch.valid].tolist()]
     assert rest == values(first, len(first) + 3, 2 * len(first))
     assert plain(other[5]) == plain(first[5])
+
+
+def test_a_packed_source_whose_weight_is_now_0_keeps_its_count():
+    first = jb.Loader(jb.mix([SHORT, LONG], [1, 1]), 4, pack=20)
+    second = loaded(saved(first, 3), jb.mix([SHORT, LONG], [0, 1]), pack=20)
+    assert second.drawn(9)[0] == first.drawn(3)[0] > 0
+
+
+def test_steps_after_a_source_went_can_be_searched_with_buckets():
+    second = loaded(saved(jb.Loader(jb.mix([SHORT, LONG]), 4), 5), jb.mix([SHORT]))
+    with pytest.raises(ValueError, match="give steps_of a start"):
+        second.steps_of(0, 9)
+    assert second.steps_of(second.rows(6)[0], 7, start=6) == [6]
+    with pytest.raises(ValueError, match="lacked a source, so it has no cursors"):
+        loaded(saved(second, 2), jb.mix([LONG]))
+
+
+def test_two_maps_of_one_inner_mixture_are_two_sources():
+    def shifted(by):
+        return jb.map_rows(jb.mix([A, C], [1, 1]), lambda row, rng: {"x": row["x"] + by})
+
+    state = saved(jb.Loader(jb.mix([shifted(0), shifted(5)], [1, 3]), 4), 10)
+    assert loaded(state, jb.mix([shifted(5), shifted(7), shifted(0)])).drawn(10) == (30, 0, 10)
+
+
+def test_a_source_gets_its_window_when_it_first_has_a_weight():
+    order = jb.BlockShuffle(5, 4)
+    state = saved(jb.Loader(jb.mix([A, B], [1, 0]), 4, order=order), 3)
+    second = loaded(state, jb.mix([A, B], [1, 1]), order=order)
+    assert len({x // 5 for x in values(second, 3, 8) if x >= 1000}) == 2
 
 
 def test_remix_changes_nothing_if_nothing_differs():
@@ -186,6 +219,10 @@ def test_what_cannot_be_remixed():
     def doubled(mixture, factor):
         return jb.map_rows(mixture, lambda row, rng: {"x": row["x"] * factor})
 
+    halved = jb.map_rows(
+        jb.mix([SHORT]), lambda row, rng: {"x": row["x"][::2]}, lengths=(LENGTHS + 1) // 2
+    )
+    aligned, pairs = (jb.Sequences({"a": [[1], [2, 3]], "b": [[1] * n, [2, 3]]}) for n in (1, 2))
     dropping = {"too_long": "drop", "buckets": 1}
     old = json.loads((DATA / "state_v2_mixtures.json").read_text())["whole rounds"]["state"]
     for first, source, options, message in [
@@ -202,6 +239,9 @@ def test_what_cannot_be_remixed():
         ),
         (jb.Loader(SHORT, 4, max_width=8, **dropping), jb.mix([SHORT]), dropping, "dropped rows"),
         (jb.Loader(jb.mix([SHORT]), 4, pack=20), jb.mix([SHORT, LONG]), {"pack": 30}, "widths was"),
+        (jb.Loader(SHORT, jb.Budget(96)), jb.mix([SHORT]), {"rebatch": True}, "in a second step"),
+        (jb.Loader(SHORT, 4, pack=20), halved, {"pack": 20}, "other lengths"),
+        (jb.Loader(jb.mix([aligned]), 4), jb.mix([aligned, pairs]), {}, "aligned with one another"),
         (old, jb.mix([Counting(6), Counting(6)], [1, 2]), {}, "from an earlier release"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from tests.helpers import Counting, numbered, plain, read_all, rows_of, write_files
+from tests.helpers import Counting, Sized, numbered, plain, read_all, rows_of, write_files
 
 
 def sources(*sizes):
@@ -223,24 +223,13 @@ def lognormal(size, mean, seed=0):
     return Sized(lengths)
 
 
-class Sized:
-    """Sequences of any lengths, which take no memory."""
-
-    time_axes = {"x": 0}  # noqa: RUF012
-
-    def __init__(self, lengths):
-        self.lengths = np.asarray(lengths).astype(np.int32)
-
-    def __len__(self):
-        return len(self.lengths)
-
-    def read(self, rows):
-        return {"x": [np.ones(length, np.uint8) for length in self.lengths[rows]]}
-
-
 @pytest.mark.parametrize(
     ("options", "stretch"),
-    [({"batch_size": 32}, 4096), ({"batch_size": jb.Budget(4096)}, 11_000)],
+    [
+        ({"batch_size": 32}, 4096),
+        ({"batch_size": 128}, 16_384),
+        ({"batch_size": jb.Budget(4096)}, 11_000),
+    ],
 )
 def test_buckets_keep_to_the_order_within_a_stretch_and_pad_as_little(options, stretch):
     mixture = jb.mix([lognormal(40_000, 40), lognormal(6000, 80, seed=1)], [1, 1])
@@ -367,5 +356,5 @@ def test_sources_of_one_size_have_shuffles_of_their_own():
 def test_a_source_whose_rows_are_all_dropped_cannot_have_its_share():
     parts, options = [numbered([2, 3]), numbered([9])], {"max_width": 4, "too_long": "drop"}
     with pytest.raises(jb.DataError, match="Every row of source 1 is too long"):
-        jb.Loader(jb.mix(parts, [1, 1]), 2, **options)
+        jb.Loader(jb.mix(parts, [1, 1]), 2, **options)[0]
     assert sorted(rows_of(jb.Loader(jb.mix(parts), 2, **options))) == [0, 1]

@@ -1,6 +1,6 @@
 """Turns a mixture's weights into stages, for one loader's settings."""
 
-import functools
+import dataclasses
 import math
 from collections.abc import Sequence
 from fractions import Fraction
@@ -9,9 +9,8 @@ import numpy as np
 
 from jaxbatch.errors import DataError
 from jaxbatch.plan.block_shuffle import BlockOrder, BlockShuffle
-from jaxbatch.plan.members import Members
+from jaxbatch.plan.members import ALL_TOO_LONG, Members
 from jaxbatch.plan.mixture.queues import Queue, seed_of
-from jaxbatch.plan.mixture.stretches import costs_of, round_cost
 from jaxbatch.plan.orders import Order, Sequential, Shuffle
 from jaxbatch.plan.schedule import Ordering, check_budget, no_batch
 from jaxbatch.plan.shapes import Shapes
@@ -21,7 +20,7 @@ _MOST_POSITIONS = 2**62  # in an epoch
 _PRECISION = 2**36  # the sum of rates that are not whole numbers
 
 
-def takes_turns(source: Description, ordering: Ordering) -> bool:
+def has_cursors(source: Description, ordering: Ordering) -> bool:
     """Whether a source is a mixture whose sources each have a cursor under this order."""
     if source.shares is None:
         return False
@@ -38,6 +37,7 @@ class Mixer:
         members: The rows that are kept of each, if there are any.
         counts: The rows from each in an epoch, by the step from which that holds.
         dropped: How many rows are left out for being too long.
+        starved: A source that has a weight, though none of its rows is kept.
     """
 
     def __init__(self, source: Description, shapes: Shapes, ordering: Ordering) -> None:
@@ -48,20 +48,19 @@ class Mixer:
         check_budget(shapes, ordering)
         mixtures = list(source.shares.mixtures())
         weighted, self.members, self.dropped = any(own.weights for own in mixtures), {}, 0
+        self.starved: int | None = None
         for place, part in enumerate(self.parts):
             if part.first is None:
                 continue
-            own, description = self.shapes_of(place), part.source.description
-            dropped, order = own.dropped(), ordering.order
+            own = self.shapes_of(place)
+            dropped = own.dropped()
             self.dropped += 0 if dropped is None else int(dropped.sum())
             if dropped is None or not dropped.all():
-                edges = order.edges(description) if isinstance(order, BlockShuffle) else None
-                self.members[place] = Members(description, dropped, own.lengths, edges)
-            elif weighted or self.dropped == source.size:
-                raise DataError(
-                    f'Every row of source {part.place} is too long, so too_long="drop" leaves it '
-                    "none for its share. Allow a larger width, or leave that source out."
-                )
+                self.members[place] = self._members(place, own)
+            elif weighted:
+                self.starved = part.outer
+        if not self.members:
+            raise DataError(ALL_TOO_LONG)
         by_tokens = any(own.tokens for own in mixtures)
         tokens = self._mean_tokens(source) if by_tokens else {}
         facts = [
@@ -70,6 +69,16 @@ class Mixer:
         ]
         steps = sorted({0, *(step for own in mixtures for step in own.weights)})
         self.counts = {step: source.shares.draws(step, iter(facts)) for step in steps}
+        if not all(map(any, self.counts.values())):
+            self.check_shares()
+
+    def check_shares(self) -> None:
+        """Raises if a source cannot have its share."""
+        if self.starved is not None:
+            raise DataError(
+                f'Every row of source {self.starved} is too long, so too_long="drop" leaves it '
+                "none for its share. Allow a larger width, or leave that source out."
+            )
 
     def shapes_of(self, place: int) -> Shapes:
         """Returns the loader's shapes, with the lengths of one source's rows."""
@@ -89,16 +98,19 @@ class Mixer:
     def queue(self, place: int, number: int, window: int) -> Queue:
         """Returns a source's queue, if it has this number in the run."""
         if (key := (place, number, window)) not in self._queues:
-            members, first = self.members[place], self.parts[place].first
-            seed = seed_of(self.ordering.seed, number)
-            order: Order = Shuffle(members.size, seed)
-            if window:
-                order = BlockOrder(members.block_edges(), window, seed)
-            elif self.ordering.order == "sequential":
-                order = Sequential(members.size)
+            first = self.parts[place].first
             assert first is not None
-            self._queues[key] = Queue(first, members, self.shapes, order, seed)
+            self._queues[key] = self._queue(first, self.members[place], number, window)
         return self._queues[key]
+
+    def idle_queue(self, place: int, number: int, window: int) -> Queue | None:
+        """Returns the queue that a source of weight 0 would have, if it states its lengths."""
+        lengths = self.parts[place].source.description.lengths or {}
+        if not all(names[0] in lengths for names in self.shapes.axes):
+            return None
+        own = tuple(lengths[names[0]] for names in self.shapes.axes)
+        members = self._members(place, dataclasses.replace(self.shapes, lengths=own))
+        return self._queue(0, members, number, window)
 
     def rates(
         self, step: int, sources: Sequence[tuple[int, Queue] | None]
@@ -110,7 +122,7 @@ class Mixer:
         """
         counts = self.counts[max(first for first in self.counts if first <= step)]
         exact = [
-            Fraction(counts[own[0]] * self._positions(*own), own[1].members.size) if own else 0
+            Fraction(counts[own[0]] * self._positions(own[1]), own[1].members.size) if own else 0
             for own in sources
         ]
         total = sum(exact)
@@ -120,18 +132,24 @@ class Mixer:
         scale = 1 if all(own.denominator == 1 for own in exact) else _PRECISION / Fraction(total)
         return tuple(math.ceil(own * scale) for own in exact), size
 
-    def _positions(self, place: int, queue: Queue) -> int:
-        """Returns the positions that one round of a source takes."""
-        return queue.size if self._round_costs is None else self._round_costs[place]
+    def _members(self, place: int, shapes: Shapes) -> Members:
+        source, order = self.parts[place].source.description, self.ordering.order
+        edges = order.edges(source) if isinstance(order, BlockShuffle) else None
+        return Members(source, shapes.dropped(), shapes.lengths, edges)
 
-    @functools.cached_property
-    def _round_costs(self) -> dict[int, int] | None:
-        if (costs := costs_of(self.shapes.shapes)[0])[-1] == 1:
-            return None
-        return {
-            place: round_cost(self.shapes.bucket_of(members.lengths()), costs)
-            for place, members in self.members.items()
-        }
+    def _queue(self, first: int, members: Members, number: int, window: int) -> Queue:
+        seed = seed_of(self.ordering.seed, number)
+        order: Order = Shuffle(members.size, seed)
+        if window:
+            order = BlockOrder(members.block_edges(), window, seed)
+        elif self.ordering.order == "sequential":
+            order = Sequential(members.size)
+        return Queue(first, members, self.shapes, order, seed)
+
+    def _positions(self, queue: Queue) -> int:
+        """Returns the positions that one round of a source takes."""
+        narrowest, widest = self.shapes.shapes[0], self.shapes.shapes[-1]
+        return queue.size if narrowest.rows == widest.rows else queue.cost_index(self.shapes).total
 
     def _mean_tokens(self, source: Description) -> dict[int, Fraction]:
         """Returns the tokens that batches get of each source's average row, if that is known."""

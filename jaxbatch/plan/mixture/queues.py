@@ -1,11 +1,7 @@
-"""Each source's endless series of shuffles, and a cursor in it.
-
-A round is one shuffle of all of a source's units. A unit is a row or, with `pack`, a packed row of
-that source's sequences. Draws are numbered through all the rounds.
-"""
+"""Turns a source's draws into its rows and their keys."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,48 +10,18 @@ from jaxtyping import Integer
 from jaxbatch.offsets import Offsets, part_of
 from jaxbatch.permutation import MAX_SEED, Key, Use, fold, permute, seed_key
 from jaxbatch.plan.members import Members
+from jaxbatch.plan.mixture.costs import CostIndex, costs_of
+from jaxbatch.plan.mixture.cursors import ROUNDS
 from jaxbatch.plan.orders import Order, Sequential, Shuffle
 from jaxbatch.plan.packing import Packing
 from jaxbatch.plan.schedule import packed_rows
-from jaxbatch.plan.shapes import Shapes
+from jaxbatch.plan.shapes import BatchShape, Shapes
 from jaxbatch.plan.slots import Slots
 from jaxbatch.sources.fingerprints import digest
 from jaxbatch.sources.protocol import Rows
 
-ROUNDS = 2**32  # after which the shuffles repeat, so that a device can follow them
-
 _SEED_STRIDE = 0x1E3779B97F4A7C15
 _SEARCHED_UNITS = 2**14
-
-
-class Cursor(NamedTuple):
-    """Where a source stands.
-
-    Attributes:
-        next: The first draw that no step has planned.
-        pending: Earlier draws that still waited for a batch of their width. They come first.
-    """
-
-    next: int = 0
-    pending: tuple[int, ...] = ()
-
-    def draw(self, turn: int) -> int:
-        """Returns the draw that a turn takes."""
-        return (
-            self.pending[turn] if turn < len(self.pending) else self.next + turn - len(self.pending)
-        )
-
-    def draws(self, first: int, more: Rows) -> tuple[int, Rows]:
-        """Does that for the turns `first + more`, and returns the draws in the same two parts."""
-        if first >= (count := len(self.pending)):
-            return self.draw(first), more
-        turns, behind = first + more, np.array([draw - self.next for draw in self.pending])
-        return self.next, np.where(turns < count, behind.take(turns, mode="clip"), turns - count)
-
-    def after(self, turns: int, waiting: Iterable[int] = ()) -> "Cursor":
-        """Returns the cursor after some turns, of which those `waiting` are in no batch yet."""
-        pending = (*map(self.draw, waiting), *self.pending[turns:])
-        return Cursor(self.next + max(turns - len(self.pending), 0), pending)
 
 
 def seed_of(seed: int, number: int) -> int:
@@ -86,11 +52,19 @@ class Queue:
         if shapes.packed:
             self.packing, self.order = packed_rows(order, members, shapes, seed)
         self.size = self.order.size
+        self._cost_indexes: dict[tuple[BatchShape, ...], CostIndex] = {}
 
     @functools.cached_property
     def digest(self) -> str:
         """A hash of all that decides the rounds, besides the loader's own arguments."""
         return digest([self._name, *(self.members.lengths() if self._has_lengths else ())])[:8]
+
+    def cost_index(self, shapes: Shapes) -> CostIndex:
+        """Returns what its draws take of batches that differ in their rows."""
+        if shapes.shapes not in self._cost_indexes:
+            buckets, costs = shapes.bucket_of(self.members.lengths()), costs_of(shapes.shapes)[0]
+            self._cost_indexes[shapes.shapes] = CostIndex(self.order, buckets, costs)
+        return self._cost_indexes[shapes.shapes]
 
     def locate(self, first: int, more: Rows) -> tuple[Rows, Rows]:
         """Returns the round of each of the draws `first + more`, and its position in that."""
@@ -122,6 +96,13 @@ class Queue:
         if self.packing is not None and units:
             units = int(self.order.all_rows(rounds % ROUNDS, self.packing.counts())[:units].sum())
         return rounds * self.members.size + units
+
+    def rows_in_last(self, count: int, rounds: range) -> int:
+        """Returns how many rows the last `count` draws of each of some rounds hold."""
+        if self.packing is None or not count:
+            return count * len(rounds)
+        last, rows = np.arange(self.size - count, self.size), self.packing.counts()
+        return sum(int(rows[self.order.rows(round_, last)].sum()) for round_ in rounds)
 
     def draw_of(self, row: int, round_: int) -> int | None:
         """Returns the draw of a round that holds one of the source's own rows, if any does."""
@@ -196,5 +177,5 @@ class Queues(dict[int, Queue]):
 
 
 def round_keys(key: Key, rounds: Integer[Any, " n"]) -> Key:
-    """Finishes what `make_key` does, with each round as the epoch."""
+    """Returns each round's key, as `make_key` gives it for that epoch."""
     return fold(fold(key, rounds), np.zeros(1, np.uint32))

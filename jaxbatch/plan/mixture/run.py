@@ -1,32 +1,44 @@
 """A mixture's steps from 0 on, through every change of its weights, sources and batch size."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxbatch.plan.block_shuffle import BlockShuffle
+from jaxbatch.plan.mixture.cursors import Cursor
 from jaxbatch.plan.mixture.mixer import Mixer
-from jaxbatch.plan.mixture.queues import Cursor, Queues
-from jaxbatch.plan.mixture.stages import InTurn, MixedSchedule, Stage, missing_source
-from jaxbatch.plan.mixture.stretches import Sorted
+from jaxbatch.plan.mixture.queues import Queue, Queues
+from jaxbatch.plan.mixture.stages import InterleavedSchedule, MixedSchedule, Stage, missing_source
+from jaxbatch.plan.mixture.stretches import BucketedSchedule
 from jaxbatch.plan.schedule import Schedule
 from jaxbatch.plan.slots import Steps
-from jaxbatch.plan.timeline import MAX_STEP, BaseSchedule, Epoch, Held, Position, Timeline
+from jaxbatch.plan.timeline import (
+    MAX_STEP,
+    BaseSchedule,
+    Epoch,
+    Held,
+    Position,
+    Timeline,
+    before_rebatch,
+)
+from jaxbatch.sources.fingerprints import digest
 
 
-class Member(NamedTuple):
+class RunSource(NamedTuple):
     """One of a run's sources.
 
     Attributes:
         place: Which of the mixer's parts it is, unless it has been removed.
         window: Its share of a `BlockShuffle`'s window, which it keeps when the weights change.
+        skipped: The rows that a plain loader's `drop_last` passed over.
         saved: What the loaded state held of it, for later states to hold too.
     """
 
     place: int | None
     window: int
+    skipped: int = 0
     saved: Any = None
 
 
@@ -38,13 +50,13 @@ class Run(Timeline):
         stages: Those that a saved state holds.
     """
 
-    def __init__(self, mixer: Mixer, sources: Sequence[Member], stages: Iterable[Stage]) -> None:
+    def __init__(self, mixer: Mixer, sources: Sequence[RunSource], stages: Iterable[Stage]) -> None:
         super().__init__({})
-        self.mixer, self.sources = mixer, sources
+        self.mixer, self.sources = mixer, list(sources)
         self.queues = Queues(
             {
                 number: mixer.queue(place, number, window)
-                for number, (place, window, _) in enumerate(sources)
+                for number, (place, window, *_) in enumerate(sources)
                 if place is not None and place in mixer.members
             }
         )
@@ -55,7 +67,7 @@ class Run(Timeline):
     @classmethod
     def new(cls, mixer: Mixer) -> "Run":
         """Returns the run that begins with this mixture."""
-        run = cls(mixer, [Member(at, mixer.window(at)) for at in range(len(mixer.parts))], [])
+        run = cls(mixer, [RunSource(at, mixer.window(at)) for at in range(len(mixer.parts))], [])
         run.go_on(Position(0, 0, 0), ())
         return run
 
@@ -70,23 +82,13 @@ class Run(Timeline):
         while self.stages and self.stages[-1].start.step > step:
             del self.stages[-1], self._stages[-1]
         stage = self._stage(Position(step, number + (slots > 0), 0), cursors)
-        if running is not None and isinstance(old := running.schedule, MixedSchedule):
-            rates = old.stage.rates + (0,) * (len(stage.rates) - len(old.stage.rates))
-            if (rates, old.stage.size, old.stage.shapes) == (stage.rates, stage.size, stage.shapes):
-                stage = self.stages[-1]
-            elif (rates, old.stage.size) == (stage.rates, stage.size) and isinstance(old, InTurn):
-                # Only the shapes differ, so the epoch can go on.
-                new, stage = (
-                    self._schedule(stage),
-                    stage._replace(phase=old.phase_at(running, step)),
-                )
-                if isinstance(new, InTurn) and new.steps(slots):
-                    stage = stage._replace(start=position)
-        self._add(stage)
+        self._add(stage if running is None else self._continued(running, position, stage))
         for later in (first for first in self.mixer.counts if step < first < MAX_STEP):
-            cursors_then = self.cursors_at(later)
-            assert cursors_then is not None
-            self._add(self._stage(self.next_epoch(later), cursors_then))
+            epoch = self.epoch_of(later)
+            assert isinstance(epoch.schedule, MixedSchedule)
+            cursors = epoch.schedule.cursors_at(epoch, later) or ()
+            epoch.schedule.release()
+            self._add(self._stage(self.next_epoch(later), cursors))
 
     def cursors_at(self, step: int) -> tuple[Cursor, ...] | None:
         """Returns where each source stands before a step, if that can be told."""
@@ -95,19 +97,48 @@ class Run(Timeline):
             return epoch.schedule.cursors_at(epoch, step)
         return None
 
+    def plans(self, start: int, stop: int, held: Held) -> Iterator[Steps]:
+        # Not when the loader is made, since a state of version 2 may yet be loaded.
+        self.mixer.check_shares()
+        return super().plans(start, stop, held)
+
     def drawn(self, step: int, firsts: tuple[int, ...]) -> list[int]:
         if (cursors := self.cursors_at(step)) is None:
             return super().drawn(step, firsts)
         counts = [0] * (len(firsts) - 1)
-        for number, ((place, *_), cursor) in enumerate(zip(self.sources, cursors, strict=False)):
-            if place is not None:
-                draws, queue = cursor.next - len(cursor.pending), self.queues.get(number)
-                if draws and queue is None and self.mixer.shapes.packed:
-                    raise missing_source(range(step))
-                counts[self.mixer.parts[place].place] += (
-                    queue.rows_before(draws) if queue else draws
-                )
+        for number, (source, cursor) in enumerate(zip(self.sources, cursors, strict=False)):
+            if source.place is not None:
+                rows = draws = cursor.next - len(cursor.pending)
+                if draws and self.mixer.shapes.packed:
+                    rows = self._queue(number, source.place, step).rows_before(draws)
+                counts[self.mixer.parts[source.place].outer] += rows - source.skipped
         return counts
+
+    def _queue(self, number: int, place: int, step: int) -> Queue:
+        """Returns a source's queue, even if its weight is now 0."""
+        if number in self.queues:
+            return self.queues[number]
+        source = self.sources[number]
+        queue = self.mixer.idle_queue(place, number, source.window)
+        if queue is None or queue.digest != source.saved.order:
+            raise missing_source(range(step))
+        return queue
+
+    def _continued(self, running: Epoch, position: Position, stage: Stage) -> Stage:
+        """Returns a new stage as it is, unless it has the weights of the one that is running."""
+        if not isinstance(schedule := running.schedule, MixedSchedule):
+            return stage
+        old = schedule.stage
+        joined = (0,) * (len(stage.rates) - len(old.rates))
+        if (old.rates + joined, old.size) != (stage.rates, stage.size):
+            return stage
+        if old.shapes == stage.shapes:
+            return old
+        new = self._schedule(stage)
+        if not (isinstance(schedule, InterleavedSchedule) and isinstance(new, InterleavedSchedule)):
+            return stage
+        start = position if new.steps(position.slots) else stage.start
+        return stage._replace(start=start, phase=schedule.phase_at(running, position.step))
 
     def _stage(self, start: Position, cursors: tuple[Cursor, ...]) -> Stage:
         sources = [
@@ -116,7 +147,9 @@ class Run(Timeline):
         ]
         rates, size = self.mixer.rates(start.step, sources)
         cursors += (Cursor(),) * (len(rates) - len(cursors))
-        return Stage(start, self.mixer.shapes.shapes, rates, size, 0, cursors)
+        # From one phase, short stages would all round a small share down, or all up.
+        phase = start.step and int(digest([start.step]), 16) % sum(rates)
+        return Stage(start, self.mixer.shapes.shapes, rates, size, phase, cursors)
 
     def _add(self, stage: Stage) -> None:
         """Puts a stage last, in place of one that begins at the same step."""
@@ -127,16 +160,16 @@ class Run(Timeline):
 
     def _schedule(self, stage: Stage) -> BaseSchedule:
         if not stage.rates:
-            return Alone(stage, self)
+            return PlainSchedule(stage, self)
         mixer, shapes = self.mixer, stage.shapes
         in_order = mixer.ordering.order == "sequential" and shapes[0].rows == shapes[-1].rows
-        kind = InTurn if len(shapes) == 1 or in_order else Sorted
+        kind = InterleavedSchedule if len(shapes) == 1 or in_order else BucketedSchedule
         schedule = kind(stage, self.queues, mixer.shapes, mixer.ordering.drop_last)
         schedule.dropped = mixer.dropped
         return schedule
 
 
-class Alone(BaseSchedule):
+class PlainSchedule(BaseSchedule):
     """The steps that a plain loader took over a run's first source, before it became a mixture.
 
     Attributes:
@@ -144,8 +177,8 @@ class Alone(BaseSchedule):
     """
 
     def __init__(self, stage: Stage, run: Run) -> None:
-        self.most_rows, self.plain = 1, None
-        (place, window, _), mixer = run.sources[0], run.mixer
+        self.most_rows, self.plain, self._is_held = 1, None, bool(stage.shapes)
+        (place, window, *_), mixer = run.sources[0], run.mixer
         if place is None or 0 not in run.queues or not stage.shapes:
             return
         ordering, self._first = mixer.ordering, run.queues[0].first
@@ -153,23 +186,22 @@ class Alone(BaseSchedule):
             ordering = ordering._replace(order=dataclasses.replace(ordering.order, window=window))
         shapes = dataclasses.replace(mixer.shapes_of(place), shapes=stage.shapes)
         self.plain = plain = Schedule(mixer.parts[place].source.description, shapes, ordering)
-        self.most_rows, self.segments, self.batch_size = (
-            plain.most_rows,
-            plain.segments,
-            plain.batch_size,
-        )
+        self.most_rows, self.segments = plain.most_rows, plain.segments
+        self.batch_size = plain.batch_size
 
     def steps(self, skip: int) -> int:
         return self.plain.steps(skip) if self.plain else MAX_STEP
 
     def plan(self, epoch: Epoch, steps: range, held: Held) -> Steps:
         if self.plain is None:
-            raise missing_source(steps[:1])
+            raise missing_source(steps[:1]) if self._is_held else before_rebatch(epoch.stop)
         planned = self.plain.plan(epoch, steps, held)
         planned.slots.rows[planned.slots.rows >= 0] += np.int32(self._first)
         return planned
 
-    def candidates(self, epoch: Epoch, row: int) -> Iterable[range] | None:
-        if self.plain is None or not 0 <= row - self._first < self.plain.members.span:
+    def candidates(self, epoch: Epoch, steps: range, row: int) -> Iterable[range] | None:
+        if self.plain is None:
+            return () if self._is_held else None
+        if not 0 <= row - self._first < self.plain.members.span:
             return ()
-        return self.plain.candidates(epoch, row - self._first)
+        return self.plain.candidates(epoch, steps, row - self._first)

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxbatch.plan.mixture.cursors import Cursor
 from jaxbatch.plan.mixture.interleave import Interleave
-from jaxbatch.plan.mixture.queues import Cursor, Draws, Queues
+from jaxbatch.plan.mixture.queues import Draws, Queues
 from jaxbatch.plan.shapes import BatchShape, Shapes
 from jaxbatch.plan.slots import Slots, Steps
 from jaxbatch.plan.timeline import BaseSchedule, Epoch, Held, Position, held_slots, holding
@@ -65,20 +66,23 @@ class MixedSchedule(BaseSchedule):
     def cursors_at(self, epoch: Epoch, step: int) -> tuple[Cursor, ...] | None:
         """Returns where each source stands before a step, unless that takes one that is missing."""
 
-    def candidates(self, epoch: Epoch, row: int) -> Iterable[range] | None:
+    def release(self) -> None:
+        """Frees what it keeps of the latest steps."""
+
+    def candidates(self, epoch: Epoch, steps: range, row: int) -> Iterable[range] | None:
         for number in self._drawn_on:
             queue = self.queues.get(number)
             if queue is not None and 0 <= row - queue.first < queue.members.span:
-                return self._stretches_with(epoch, number, row - queue.first)
+                return self._stretches_with(epoch, steps, number, row - queue.first)
         return ()
 
     @abc.abstractmethod
     def _stretch(self, epoch: Epoch, step: int) -> tuple[range, range]:
         """Returns the steps of the stretch that holds a step, and its positions in the epoch."""
 
-    def _turns(self, epoch: Epoch, position: int, number: int) -> int:
-        """Returns the turns that a source has had in this stage, before a position of an epoch."""
-        return self._positions_before(epoch, position)[number]
+    def _turns(self, number: int, positions: int) -> int:
+        """Returns how many of a source's turns begin within its first positions of this stage."""
+        return positions
 
     def _positions_before(self, epoch: Epoch, position: int) -> list[int]:
         """Returns how many of this stage's positions each source has had, before this one."""
@@ -92,28 +96,29 @@ class MixedSchedule(BaseSchedule):
         whole = (epoch.number - first - 1) * self.positions(0)
         return self.stage.phase + self.positions(skip) + whole
 
-    def _stretches_with(self, epoch: Epoch, number: int, row: int) -> Iterator[range] | None:
-        """Finds a row in each round that the epoch draws on, unless there are too many."""
+    def _stretches_with(
+        self, epoch: Epoch, steps: range, number: int, row: int
+    ) -> Iterator[range] | None:
+        """Finds a row in each round that some steps draw on, unless there are too many."""
         queue, cursor = self.queues[number], self.stage.cursors[number]
-        steps = range(epoch.start, epoch.stop)
 
-        def turns(step: int) -> int:
-            return self._turns(epoch, self._stretch(epoch, step)[1].stop, number)
+        def draw_at(position: int) -> int:
+            return cursor.draw(self._turns(number, self._positions_before(epoch, position)[number]))
 
-        first = cursor.draw(self._turns(epoch, 0, number))
-        rounds = range(first // queue.size, cursor.draw(turns(steps[-1])) // queue.size + 1)
-        if len(rounds) * _SEARCH_COST > len(steps) * self.most_rows:
+        def draw_after(step: int) -> int:
+            return draw_at(self._stretch(epoch, step)[1].stop)
+
+        first = draw_at(self._stretch(epoch, steps[0])[1].start)
+        rounds = range(first // queue.size, draw_after(steps[-1]) // queue.size + 1)
+        if (rounds.stop - rounds.start - 1) * _SEARCH_COST > len(steps) * self.most_rows:
             return None
         draws = (queue.draw_of(row, round_) for round_ in rounds)
-        places = (
-            bisect.bisect_right(steps, draw, key=lambda step: cursor.draw(turns(step)))
-            for draw in draws
-            if draw is not None
-        )
+        wanted = (draw for draw in draws if draw is not None and draw >= first)
+        places = (bisect.bisect_right(steps, draw, key=draw_after) for draw in wanted)
         return (self._stretch(epoch, steps[at])[0] for at in places if at < len(steps))
 
 
-class InTurn(MixedSchedule):
+class InterleavedSchedule(MixedSchedule):
     """Fills the slots in the order of the sources' turns, so that each step is a stretch."""
 
     batch_size: int
@@ -185,5 +190,6 @@ def missing_source(steps: range) -> ValueError:
     )
     return ValueError(
         f"{which} needs a source that this mixture lacks, or gives a weight of 0. To replay it, "
-        "load the state with remix=True into a loader whose mixture draws on that source."
+        "load the state with remix=True into a loader whose mixture draws on that source. To "
+        "search only later steps, give steps_of a start."
     )

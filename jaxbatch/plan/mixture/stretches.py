@@ -2,35 +2,26 @@
 
 import itertools
 import math
-from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int64
 
 from jaxbatch.offsets import Offsets
-from jaxbatch.plan.mixture.queues import ROUNDS, Cursor, Draws, Queue, Queues
+from jaxbatch.permutation import Use, fold, make_key
+from jaxbatch.plan.mixture.costs import costs_of
+from jaxbatch.plan.mixture.cursors import Cursor
+from jaxbatch.plan.mixture.queues import Draws, Queues
 from jaxbatch.plan.mixture.stages import MixedSchedule, Stage, missing_source
-from jaxbatch.plan.shapes import BatchShape, Shapes
+from jaxbatch.plan.shapes import Shapes
 from jaxbatch.plan.slots import Slots, Steps
 from jaxbatch.plan.timeline import Epoch, Held, held_slots
 from jaxbatch.sources.protocol import Rows
 
-# A stretch is long enough that few rows move up to a wider bucket, and that little is filler.
-_LEAST_ROWS, _LEAST_BATCHES_A_BUCKET, _STEPS_A_SPARE_ONE = 4096, 2, 32
-_LEAST_COST = 1024
-_SUMMED_ROWS = 512
-
-
-def costs_of(shapes: Sequence[BatchShape]) -> tuple[list[int], int]:
-    """Returns the positions that a row takes in each shape, and those that a batch has room for.
-
-    >>> costs_of([BatchShape(4), BatchShape(4)]), costs_of([BatchShape(4), BatchShape(1)])
-    (([1, 1], 4), ([1024, 4096], 4096))
-    """
-    room = shapes[0].rows * (1 if shapes[0].rows == shapes[-1].rows else _LEAST_COST)
-    return [-(-room // shape.rows) for shape in shapes], room
+# A stretch has at least this many rows, and this many steps for each bucket and for each spare
+# step. With fewer, more rows would move up to a wider bucket, and more would be filler.
+_LEAST_ROWS, _STEPS_A_BUCKET, _STEPS_A_SPARE_ONE = 4096, 16, 32
+_TIMES = 2**31  # a draw's time in its stretch is below this
 
 
 class Batches(NamedTuple):
@@ -56,7 +47,7 @@ class Stretch(NamedTuple):
     batches: Batches
 
 
-class Sorted(MixedSchedule):
+class BucketedSchedule(MixedSchedule):
     """Sorts each stretch into buckets, and gives out the batches in the order of their draws.
 
     A stretch has a fixed number of steps, so that any step can be found at once. Under a `Budget`
@@ -73,11 +64,13 @@ class Sorted(MixedSchedule):
         self._spare += len(self._drawn_on) * (costs[-1] - 1)
         self._most_steps = max(
             -(-_LEAST_ROWS // self.most_rows),
-            _LEAST_BATCHES_A_BUCKET * len(stage.shapes),
+            _STEPS_A_BUCKET * len(stage.shapes),
             -(-_STEPS_A_SPARE_ONE * self._spare // room),
         )
-        self._meters: dict[int, Meter] = {}
         self._latest: Stretch | None = None
+
+    def release(self) -> None:
+        self._latest = None
 
     def steps(self, skip: int) -> int:
         return self._layout(skip)[0]
@@ -86,9 +79,8 @@ class Sorted(MixedSchedule):
         shapes, parts, step = [], [], steps.start
         while step < steps.stop:
             whole, slots, _, (order, *columns) = self._planned(epoch, step)
-            buckets, starts, stops = (
-                own[step - whole.start : steps.stop - whole.start] for own in columns
-            )
+            wanted = slice(step - whole.start, steps.stop - whole.start)
+            buckets, starts, stops = (column[wanted] for column in columns)
             own = [self.stage.shapes[bucket] for bucket in buckets.tolist()]
             at, places, _ = held_slots((shape.rows for shape in own), held)
             places += starts[at]
@@ -125,25 +117,15 @@ class Sorted(MixedSchedule):
         steps, stretches = self._layout(epoch.skip)
         at = ((step - epoch.start + 1) * stretches - 1) // steps
         first, last = at * steps // stretches, (at + 1) * steps // stretches
-        start, stop = (
-            first * self._room - at * self._spare,
-            last * self._room - (at + 1) * self._spare,
-        )
-        positions = range(start, min(stop, self.positions(epoch.skip)))
-        return range(epoch.start + first, epoch.start + last), positions
+        start = first * self._room - at * self._spare
+        stop = min(last * self._room - (at + 1) * self._spare, self.positions(epoch.skip))
+        return range(epoch.start + first, epoch.start + last), range(start, stop)
 
-    def _turns(self, epoch: Epoch, position: int, number: int) -> int:
-        return self._metered(number, self._positions_before(epoch, position)[number])
-
-    def _metered(self, number: int, positions: int) -> int:
-        """Returns how many of a source's turns begin within its first positions."""
+    def _turns(self, number: int, positions: int) -> int:
         if self._costs[-1] == 1:
             return positions
-        if number not in self._meters:
-            queue = self.queues[number]
-            buckets = self._shapes.bucket_of(queue.members.lengths())
-            self._meters[number] = Meter(queue, self.stage.cursors[number], buckets, self._costs)
-        return self._meters[number].turns(positions)
+        index = self.queues[number].cost_index(self._shapes)
+        return index.turns(self.stage.cursors[number], positions)
 
     def _planned(self, epoch: Epoch, step: int) -> Stretch:
         latest = self._latest  # read once, since another thread may replace it
@@ -154,104 +136,57 @@ class Sorted(MixedSchedule):
         return latest
 
     def _plan_stretch(self, epoch: Epoch, steps: range, positions: range) -> Stretch:
-        before, after = (
-            self._positions_before(epoch, p) for p in (positions.start, positions.stop)
-        )
+        before = self._positions_before(epoch, positions.start)
+        after = self._positions_before(epoch, positions.stop)
         turns = {
-            number: range(
-                self._metered(number, before[number]), self._metered(number, after[number])
-            )
-            for number in self._drawn_on
+            n: range(self._turns(n, before[n]), self._turns(n, after[n])) for n in self._drawn_on
         }
         draws, times, count = [], [np.zeros(0, np.int64)], 0
         for at, (number, own) in enumerate(turns.items()):
-            if own:
-                more = np.arange(len(own))
-                draws.append(
-                    Draws(number, count + more, *self.stage.cursors[number].draws(own[0], more))
-                )
-                # Each source's turns are spread over the stretch, a little after the last one's.
-                times.append(((more << 31) + ((2 * at + 1) << 30) // len(turns)) // len(own))
-                count += len(own)
+            if not own:
+                continue
+            cursor, more = self.stage.cursors[number], np.arange(len(own))
+            first, offsets = cursor.draws(own[0], more)
+            draws.append(Draws(number, count + more, first, offsets))
+            count += len(own)
+            # Each source's turns are spread over the stretch, a little after the last one's.
+            spread = (more * _TIMES + (2 * at + 1) * _TIMES // (2 * len(turns))) // len(own)
+            # A draw that change after change has left pending for two stretches waits no longer.
+            times.append(np.where(offsets < -2 * max(len(own), _LEAST_ROWS // 2), -1, spread))
         slots = self.queues.slots(count + 1, draws)
         rows = slots.rows[:count, 0]
         buckets = self._shapes.bucket_of([own[rows] for own in self._shapes.lengths or ()])
-        return Stretch(
-            steps, slots, turns, self._batches(buckets, np.concatenate(times), len(steps))
-        )
+        return Stretch(steps, slots, turns, self._batches(buckets, np.concatenate(times), steps))
 
-    def _batches(self, buckets: np.ndarray, times: Rows, count: int) -> Batches:
-        """Cuts draws into that many batches, the widest first, and then orders those by time."""
-        order = np.argsort(times - (buckets.astype(np.int64) << 32), kind="stable")
+    def _batches(self, buckets: np.ndarray, times: Rows, steps: range) -> Batches:
+        """Cuts draws into a batch for each step, the widest first."""
+        # Every other bucket runs backwards, so that the batch in which two meet spans little time.
+        ranks = np.cumsum(np.bincount(buckets, minlength=1) > 0)[buckets]
+        order = np.argsort(np.where(ranks % 2, -times, times) - 4 * _TIMES * ranks, kind="stable")
         sizes, needs = [shape.rows for shape in self.stage.shapes], buckets[order].tobytes()
         edges, chosen = [0], list[int]()
         while edges[-1] < len(order) or not chosen:
             chosen.append(needs[edges[-1]] if needs else 0)
             edges.append(min(edges[-1] + sizes[chosen[-1]], len(order)))
-        while len(chosen) < count:  # a spare step takes half of the batch that has the most rows
+        assert len(chosen) <= len(steps), "too few steps were spare"
+        while len(chosen) < len(steps):  # a spare step takes half of the batch with the most rows
             at = int(np.diff(edges).argmax())
             chosen.insert(at, chosen[at])
             edges.insert(at + 1, (edges[at] + edges[at + 1]) // 2)
-        rows = np.diff(edges)
-        due = np.diff(Offsets(times[order]).edges[edges]) // np.maximum(rows, 1)
-        is_last = rows < (1 if self._spare else self.most_rows)
-        by_time = np.lexsort((due, is_last))
-        return Batches(order, *(np.array(own)[by_time] for own in (chosen, edges[:-1], edges[1:])))
+        batches = Batches(order, np.array(chosen), np.array(edges[:-1]), np.array(edges[1:]))
+        by_time = np.argsort(self._due(batches, times, steps[0]), kind="stable")
+        return Batches(order, *(column[by_time] for column in batches[1:]))
 
+    def _due(self, batches: Batches, times: Rows, step: int) -> Rows:
+        """Returns each batch's time, which is that of one of its draws, chosen by chance.
 
-class Meter:
-    """Counts the positions that a source's turns take, where each takes its row's cost.
-
-    Args:
-        buckets: The narrowest shape that each of the queue's members fits in.
-    """
-
-    def __init__(self, queue: Queue, cursor: Cursor, buckets: np.ndarray, costs: list[int]) -> None:
-        self._order, self._buckets, self._costs = queue.order, buckets, np.array(costs)
-        self._cursor, self._size, self._total = cursor, queue.size, round_cost(buckets, costs)
-        self._sums: dict[int, Int64[np.ndarray, " sums"]] = {}  # for the latest rounds
-        by_round = itertools.groupby(cursor.pending, lambda draw: draw // self._size)
-        pending = [
-            self._at(n, np.array([draw % self._size for draw in own])) for n, own in by_round
-        ]
-        self._pending = Offsets(np.concatenate([np.zeros(0, np.int64), *pending]))
-        round_, place = divmod(cursor.next, self._size)
-        self._start = round_ * self._total
-        if place:
-            part, within = divmod(place, _SUMMED_ROWS)
-            self._start += int(self._starts(round_, part)[within])
-
-    def turns(self, positions: int) -> int:
-        """Returns how many turns begin within the first positions."""
-        if positions <= self._pending.total:
-            return int(self._pending.edges.searchsorted(positions))
-        round_, rest = divmod(self._start + positions - self._pending.total, self._total)
-        draw = round_ * self._size
-        if rest:
-            part = int(self._summed(round_).searchsorted(rest)) - 1
-            draw += part * _SUMMED_ROWS + int(self._starts(round_, part).searchsorted(rest))
-        return len(self._cursor.pending) + draw - self._cursor.next
-
-    def _at(self, round_: int, places: Rows) -> Rows:
-        return self._costs[self._buckets[self._order.rows(round_ % ROUNDS, places)]]
-
-    def _starts(self, round_: int, part: int) -> Rows:
-        """Returns the position in a round at which each draw of one part of it begins."""
-        places = np.arange(part * _SUMMED_ROWS, min((part + 1) * _SUMMED_ROWS, self._size))
-        return self._summed(round_)[part] + Offsets(self._at(round_, places)).edges
-
-    def _summed(self, round_: int) -> Rows:
-        """Returns the position in a round at which each part begins."""
-        if (sums := self._sums.get(round_)) is None:
-            buckets = self._order.all_rows(round_ % ROUNDS, self._buckets)
-            parts = np.add.reduceat(self._costs[buckets], np.arange(0, self._size, _SUMMED_ROWS))
-            sums = Offsets(parts).edges
-            self._sums = dict([*self._sums.items(), (round_, sums)][-2:])
-        return sums
-
-
-def round_cost(buckets: np.ndarray, costs: list[int]) -> int:
-    """Returns the positions that rows in these buckets take."""
-    return sum(
-        count * cost for count, cost in zip(np.bincount(buckets).tolist(), costs, strict=False)
-    )
+        So a stretch that a change cuts short has given each bucket its share, on average.
+        """
+        order, buckets, starts, stops = batches
+        times, rows = np.append(times[order], _TIMES), stops - starts
+        chance = fold(make_key(0, Use.STEPS, step), buckets)[0].astype(np.int64)
+        due = np.where(
+            np.minimum.reduceat(times, starts) < 0, -1, times[starts + (chance * rows >> 32)]
+        )
+        is_last = rows < (1 if self._spare else self.most_rows)  # as an epoch's filler always is
+        return np.where(is_last, _TIMES, due)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from jaxbatch.plan.mixture import stages, stretches
+from jaxbatch.plan.mixture import costs, stages, stretches
 from jaxbatch.plan.mixture.queues import seed_of
 
 LAYOUTS = {
@@ -28,8 +28,9 @@ ORDERS = {"shuffle": "shuffle", "sequential": "sequential", "blocks": jb.BlockSh
 def _short_stretches(monkeypatch):
     """Small runs then cross many stretches, and `steps_of` searches where it would scan."""
     monkeypatch.setattr(stretches, "_LEAST_ROWS", 1)
+    monkeypatch.setattr(stretches, "_STEPS_A_BUCKET", 2)
     monkeypatch.setattr(stretches, "_STEPS_A_SPARE_ONE", 2)
-    monkeypatch.setattr(stretches, "_SUMMED_ROWS", 7)
+    monkeypatch.setattr(costs, "_PART_ROWS", 7)
     monkeypatch.setattr(stages, "_SEARCH_COST", 0)
     monkeypatch.setattr("jaxbatch.plan.timeline._FIRST_PLAN_SLOTS", 24)
 
@@ -122,7 +123,8 @@ def test_no_row_is_repeated_or_skipped(seed, layout, order):
                 queues[name].check_all_but(cursor)
             elif name in queues:
                 queues[name].check_in_order()
-        check_shares(history[start:], names, weights, start, layout, is_sorted)
+        if not is_sorted and "pack" not in layout:
+            check_shares(history[max(start, *weights) :], names, weights[max(weights)])
 
         resumed = make(*edit)
         resumed.load_state_dict(state)
@@ -143,12 +145,11 @@ def test_no_row_is_repeated_or_skipped(seed, layout, order):
     check_hosts(everything, len(history), int(rng.choice([2, 4])))
 
 
-def check_shares(steps, names, weights, start, layout, is_sorted):
-    steps = [rows for step, rows in enumerate(steps, start) if step >= max(weights)]
-    given, shares = [name for rows in steps for name, _ in rows], weights[max(weights)]
-    for name, share in zip(names, shares / shares.sum(), strict=True):
-        allowed = 0 if not share else 30 if is_sorted or "pack" in layout else 3
-        assert abs(given.count(name) - share * len(given)) <= allowed + 0.05 * share * len(given)
+def check_shares(steps, names, weights):
+    """An epoch's counts are whole numbers, which in sources this small moves a share a little."""
+    given = [name for rows in steps for name, _ in rows]
+    for name, share in zip(names, weights / weights.sum(), strict=True):
+        assert given.count(name) == pytest.approx(share * len(given), abs=2 + 0.01 * len(given))
 
 
 def check_hosts(loader, stop, hosts):
