@@ -124,14 +124,15 @@ def _stage(saved: Mapping[str, Any]) -> Stage:
 def _cursor_as_json(cursor: Cursor) -> int | list[Any]:
     """Bit `i` of a hexadecimal number says that the draw `next - 1 - i` is pending."""
     bits = sum(1 << (cursor.next - 1 - draw) for draw in cursor.pending)
-    return [cursor.next, f"{bits:x}"] if bits else cursor.next
+    return [cursor.next, f"{bits:x}", cursor.owed] if bits or cursor.owed else cursor.next
 
 
 def _cursor(saved: Any) -> Cursor:
-    given, digits = saved if isinstance(saved, list | tuple) else (saved, "0")
+    given, digits, owed = saved if isinstance(saved, list | tuple) else (saved, "0", 0)
     bits = f"{arguments.integer('pending', int(digits, 16), 0):b}".lstrip("0")
     end = arguments.integer("a cursor", given, len(bits))
-    return Cursor(end, tuple(draw for draw, bit in enumerate(bits, end - len(bits)) if bit == "1"))
+    pending = tuple(draw for draw, bit in enumerate(bits, end - len(bits)) if bit == "1")
+    return Cursor(end, pending, arguments.integer("owed", owed, -MAX_STEP))
 
 
 def _source(saved: Mapping[str, Any]) -> SavedSource:

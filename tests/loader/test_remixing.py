@@ -257,7 +257,7 @@ def test_what_cannot_be_remixed():
         lambda run: run["stages"].clear(),
         lambda run: run["sources"].pop(),
         lambda run: run["cursors"].pop(),
-        lambda run: run["cursors"].__setitem__(0, [2, "ff"]),
+        lambda run: run["cursors"].__setitem__(0, [2, "ff", 0]),
         lambda run: run["cursors"].__setitem__(0, -1),
         lambda run: run["stages"][0].update(rates=[0, 0]),
         lambda run: run["stages"][0].update(size=0),

@@ -20,10 +20,12 @@ class Cursor(NamedTuple):
     Attributes:
         next: The first draw that no step has planned.
         pending: Earlier draws that still waited for a batch of their width. They come first.
+        owed: How far it is behind its share, where a stretch was cut short, in 2**-20 batches.
     """
 
     next: int = 0
     pending: tuple[int, ...] = ()
+    owed: int = 0
 
     def draw(self, turn: int) -> int:
         """Returns the draw that a turn takes."""

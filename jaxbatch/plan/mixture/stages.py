@@ -86,7 +86,11 @@ class MixedSchedule(BaseSchedule):
 
     def _positions_before(self, epoch: Epoch, position: int) -> list[int]:
         """Returns how many of this stage's positions each source has had, before this one."""
-        counts = self._interleave.before(self._first_position(epoch) + position)
+        return self._shares_of(self._first_position(epoch) + position - self.stage.phase)
+
+    def _shares_of(self, positions: int) -> list[int]:
+        """Deals out this stage's first positions."""
+        counts = self._interleave.before(self.stage.phase + positions)
         return [count - earlier for count, earlier in zip(counts, self._at_start, strict=True)]
 
     def _first_position(self, epoch: Epoch) -> int:

@@ -1,7 +1,9 @@
 """Gathers a mixture's draws into batches of similar length, a stretch of steps at a time."""
 
+import functools
 import itertools
 import math
+import operator
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -11,6 +13,7 @@ from jaxbatch.offsets import Offsets
 from jaxbatch.permutation import Use, fold, make_key
 from jaxbatch.plan.mixture.costs import costs_of
 from jaxbatch.plan.mixture.cursors import Cursor
+from jaxbatch.plan.mixture.interleave import Interleave
 from jaxbatch.plan.mixture.queues import Draws, Queues
 from jaxbatch.plan.mixture.stages import MixedSchedule, Stage, missing_source
 from jaxbatch.plan.shapes import Shapes
@@ -22,6 +25,7 @@ from jaxbatch.sources.protocol import Rows
 # step. With fewer, more rows would move up to a wider bucket, and more would be filler.
 _LEAST_ROWS, _STEPS_A_BUCKET, _STEPS_A_SPARE_ONE = 4096, 16, 32
 _TIMES = 2**31  # a draw's time in its stretch is below this
+_OWED_BITS = 20
 
 
 class Batches(NamedTuple):
@@ -38,11 +42,13 @@ class Stretch(NamedTuple):
 
     Attributes:
         slots: One for each draw, source after source, and then one of filler.
+        costs: The positions that each draw takes.
         turns: Each source's turns.
     """
 
     steps: range
     slots: Slots
+    costs: Rows
     turns: dict[int, range]
     batches: Batches
 
@@ -78,7 +84,7 @@ class BucketedSchedule(MixedSchedule):
     def plan(self, epoch: Epoch, steps: range, held: Held) -> Steps:
         shapes, parts, step = [], [], steps.start
         while step < steps.stop:
-            whole, slots, _, (order, *columns) = self._planned(epoch, step)
+            whole, slots, _, _, (order, *columns) = self._planned(epoch, step)
             wanted = slice(step - whole.start, steps.stop - whole.start)
             buckets, starts, stops = (column[wanted] for column in columns)
             own = [self.stage.shapes[bucket] for bucket in buckets.tolist()]
@@ -94,18 +100,43 @@ class BucketedSchedule(MixedSchedule):
     def cursors_at(self, epoch: Epoch, step: int) -> tuple[Cursor, ...] | None:
         if not self.queues.keys() >= set(self._drawn_on):
             return None
-        whole, slots, turns, batches = self._planned(epoch, step)
-        waits, later = np.zeros(len(slots.rows), bool), slice(step - whole.start, None)
+        whole, _, costs, turns, batches = self._planned(epoch, step)
+        waits, later = np.zeros(len(costs), bool), slice(step - whole.start, None)
         for start, stop in zip(batches.starts[later], batches.stops[later], strict=True):
             waits[batches.order[start:stop]] = True
-        cursors, first = list(self.stage.cursors), 0
+        taken = self._positions_before(epoch, self._stretch(epoch, step)[1].start)
+        cursors, first = [cursor._replace(owed=0) for cursor in self.stage.cursors], 0
         for number, own in turns.items():
             waiting = waits[first : first + len(own)]
             given = int(np.flatnonzero(~waiting).max(initial=-1)) + 1
             behind = (own[at] for at in np.flatnonzero(waiting[:given]).tolist())
             cursors[number] = cursors[number].after(own.start + given, behind)
+            taken[number] += int(costs[first : first + len(own)][~waiting].sum())
             first += len(own)
+        shares = self._shares_of(sum(taken))
+        for number in turns:
+            more = ((shares[number] - taken[number]) << _OWED_BITS) // self._room
+            cursors[number] = cursors[number]._replace(owed=self.stage.cursors[number].owed + more)
         return tuple(cursors)
+
+    def _positions_before(self, epoch: Epoch, position: int) -> list[int]:
+        counts = super()._positions_before(epoch, position)
+        return [*map(operator.add, counts, self._repaid)] if any(counts) else counts
+
+    @functools.cached_property
+    def _repaid(self) -> list[int]:
+        """The positions that each source gains in the first stretch, for what it is owed."""
+        step, number, skip = self.stage.start
+        size = self._stretch(Epoch(number, step, step, skip, self), step)[1].stop
+        shares = self._shares_of(size)
+        wanted = [
+            max(share + (cursor.owed * self._room >> _OWED_BITS), 0) if rate else 0
+            for share, cursor, rate in zip(
+                shares, self.stage.cursors, self.stage.rates, strict=True
+            )
+        ]
+        given = Interleave(wanted).before(size) if any(wanted) else shares
+        return [*map(operator.sub, given, shares)]
 
     def _layout(self, skip: int) -> tuple[int, int]:
         """Returns the steps in an epoch, and the stretches."""
@@ -156,7 +187,8 @@ class BucketedSchedule(MixedSchedule):
         slots = self.queues.slots(count + 1, draws)
         rows = slots.rows[:count, 0]
         buckets = self._shapes.bucket_of([own[rows] for own in self._shapes.lengths or ()])
-        return Stretch(steps, slots, turns, self._batches(buckets, np.concatenate(times), steps))
+        batches = self._batches(buckets, np.concatenate(times), steps)
+        return Stretch(steps, slots, np.array(self._costs)[buckets], turns, batches)
 
     def _batches(self, buckets: np.ndarray, times: Rows, steps: range) -> Batches:
         """Cuts draws into a batch for each step, the widest first."""
@@ -180,7 +212,7 @@ class BucketedSchedule(MixedSchedule):
     def _due(self, batches: Batches, times: Rows, step: int) -> Rows:
         """Returns each batch's time, which is that of one of its draws, chosen by chance.
 
-        So a stretch that a change cuts short has given each bucket its share, on average.
+        So a stretch that a change cuts short has given each bucket about its share.
         """
         order, buckets, starts, stops = batches
         times, rows = np.append(times[order], _TIMES), stops - starts

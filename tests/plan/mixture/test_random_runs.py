@@ -64,7 +64,7 @@ class Queue:
 
     def check_all_but(self, cursor):
         """The given rows are those before a saved cursor, but for the ones that it has pending."""
-        end, bits = cursor if isinstance(cursor, list) else (cursor, "0")
+        end, bits = cursor[:2] if isinstance(cursor, list) else (cursor, "0")
         behind = enumerate(reversed(self.first(end)))
         assert sorted(self.given) == sorted(
             row for at, row in behind if not int(bits, 16) >> at & 1

@@ -21,11 +21,12 @@ def test_a_small_share_is_met_though_each_stage_is_too_short_for_one_row():
     assert jb.Loader(mixture, 8).drawn(3000)[2] == pytest.approx(120, abs=25)
 
 
-@pytest.mark.parametrize("every", [5, 20, 50])
-def test_a_budget_meets_the_shares_though_no_stretch_is_finished(every):
-    mixture = jb.mix([SHORT, LONG], changing([1, 1], every, 2000 // every))
-    short, long = jb.Loader(mixture, jb.Budget(4096)).drawn(2000)
-    assert short / long == pytest.approx(1, abs=0.2)
+@pytest.mark.parametrize("size", [32, jb.Budget(4096)])
+@pytest.mark.parametrize("every", [1, 20])
+def test_the_shares_are_met_though_no_stretch_is_finished(every, size):
+    mixture = jb.mix([SHORT, LONG, ANY], changing([10, 10, 1], every, 700 // every))
+    drawn = np.array(jb.Loader(mixture, size).drawn(700))
+    assert drawn == pytest.approx(drawn.sum() * np.array([10, 10, 1]) / 21, abs=700)
 
 
 def test_no_draw_waits_for_more_than_three_stretches():
