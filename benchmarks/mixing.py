@@ -24,9 +24,15 @@ def run(settings: Settings) -> Iterator[Result]:
         large = [_sparse(Path(folder, f"{number}.bin")) for number in range(count)]
         weights = rng.uniform(1, 10, count)
         yield from _far_step(jb.mix(large, weights), settings)
-        # A loader for each file would read far ahead in all of them, so one loader has them all.
-        together = jb.TokenFile(folder, LENGTH, dtype="uint16")
-        yield from _speed(f"{count} sparse token files", large, weights, settings, together)
+        # A loader for each file would stream too few steps, so the baselines are these two.
+        baselines = {
+            "one source of all": jb.TokenFile(folder, LENGTH, dtype="uint16"),
+            "one of them": large[0],
+        }
+        for name, baseline in baselines.items():
+            yield from _speed(
+                f"{count} sparse token files ({name})", large, weights, settings, baseline
+            )
 
         small = [Path(folder, f"{number}.npy") for number in range(4)]
         for path in small:
@@ -46,12 +52,21 @@ def run(settings: Settings) -> Iterator[Result]:
     }
     for name, options in layouts.items():
         yield from _speed(f"3 sets of sequences, {name}", texts, [3, 2, 1], settings, **options)
-        mixture = jb.mix(texts, [3, 2, 1])
-        for kind, source in ("mixed", mixture), ("as one source", _as_one(mixture)):
-            loader = jb.Loader(source, **{"batch_size": BATCH} | options)
-            for _ in loader:
-                pass
-            yield Target(f"Padding of sequences, {name}, {kind}", 100 * loader.stats.padding, "%")
+        yield from _padding(f"sequences, {name}", jb.mix(texts, [3, 2, 1]), **options)
+    # Rows of over half the width leave gaps that only the other source could fill.
+    long = jb.Sequences(
+        {"ids": [np.ones(n, np.uint16) for n in rng.integers(LENGTH // 2, LENGTH, rows // 8)]}
+    )
+    yield from _padding("long and short sequences, packed", jb.mix([long, texts[0]]), pack=LENGTH)
+
+
+def _padding(title: str, mixture: Any, **options: Any) -> Iterator[Result]:
+    """A subset of all a mixture's rows has no cursors, and is bucketed or packed all together."""
+    sources = {"mixed": mixture, "as one source": jb.subset(mixture, np.arange(len(mixture)))}
+    for kind, source in sources.items():
+        loader = jb.Loader(source, **{"batch_size": BATCH} | options)
+        collections.deque(loader, maxlen=0)
+        yield Target(f"Padding of {title}, {kind}", 100 * loader.stats.padding, "%")
 
 
 def _sparse(path: Path) -> jb.TokenFile:
@@ -64,11 +79,6 @@ def _sequences(rng: np.random.Generator, rows: int, median: int) -> jb.Sequences
     lengths = rng.lognormal(np.log(median), 0.7, rows).clip(1, LENGTH).astype(int)
     ids = rng.integers(50_000, size=lengths.sum(), dtype=np.uint16)
     return jb.Sequences({"ids": np.split(ids, lengths.cumsum()[:-1])})
-
-
-def _as_one(mixture: Any) -> Any:
-    """The same rows with no cursors, which a loader buckets or packs all together."""
-    return jb.subset(mixture, np.arange(len(mixture)))
 
 
 def _far_step(mixture: Any, settings: Settings) -> Iterator[Result]:
@@ -98,20 +108,20 @@ def _speed(
     sources: Sequence[Any],
     weights: Any,
     settings: Settings,
-    together: Any = None,
+    baseline: Any = None,
     **options: Any,
 ) -> Iterator[Result]:
     """The sources' own loaders give batches in the mixture's shares, to the same jitted step."""
     options = {"batch_size": BATCH} | options
     step = jax.jit(lambda batch: sum(array.sum() for array in batch.values()))
     mixed = jb.Loader(jb.mix(sources, weights), **options)
-    own = [jb.Loader(source, **options) for source in ([together] if together else sources)]
+    own = [jb.Loader(source, **options) for source in ([baseline] if baseline else sources)]
 
     def take(loader: jb.Loader, count: int) -> Any:
         return collections.deque(map(step, loader.stream(0, count)), maxlen=1)[0]
 
     # Each call takes the same steps, so that the system has the files' pages after the first.
-    shares = np.ones(1) if together else np.divide(weights, sum(weights))
+    shares = np.ones(1) if baseline else np.divide(weights, sum(weights))
     counts = np.ceil(shares * BATCHES_A_CALL * settings.scale).astype(int).tolist()
     calls = {
         MIXED: lambda: take(mixed, sum(counts)),

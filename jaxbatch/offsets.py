@@ -61,4 +61,4 @@ def grouped(parts: Numbers) -> Iterator[tuple[int, Numbers]]:
 
 def part_of(firsts: Integer[np.ndarray, " parts"], rows: Integer[np.ndarray, " n"]) -> Numbers:
     """Returns the last part that begins at or before each row, or -1. `firsts` must not fall."""
-    return np.searchsorted(firsts, rows, "right") - 1
+    return np.asarray(firsts).searchsorted(rows, "right") - 1

@@ -104,8 +104,9 @@ class TokenFile(BaseSource):
         memory = None if self._remote else self._cache.whole("tokens", size, self._make_memory)
         if memory is None:
             tokens = aligned_empty((len(rows), width), self._dtype)
-            tokens[counts < width] = 0
-            self._read(rows, width, tokens.reshape(-1), np.arange(len(rows)) * width)
+            if counts.min() < width:
+                tokens[counts < width] = 0
+            self._read(rows, width, tokens.reshape(-1), np.arange(0, tokens.size, width))
         else:
             self._fill(memory, files, within)
             tokens = memory.windows[rows * self.length + files]

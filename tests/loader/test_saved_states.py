@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from tests.helpers import DATA, Counting, numbered, plain, write_files
+from tests.helpers import DATA, Counting, Sized, numbered, plain, write_files
 
 ARRAYS = {"x": np.arange(50, dtype=np.float32).reshape(25, 2), "label": np.arange(25) // 11}
 LENGTHS = [1 + 7 * row % 11 for row in range(26)]
@@ -112,6 +112,56 @@ MIXTURES = {
         ],
     ),
 }
+
+
+def test_a_version_2_mixture_with_a_source_whose_rows_are_all_dropped():
+    recorded = json.loads((DATA / "state_v2_mixtures.json").read_text())["all dropped"]
+    loader = all_dropped()
+    loader.load_state_dict(recorded["state"])
+    assert json.loads(json.dumps([*map(plain, loader.stream(stop=20))])) == recorded["batches"]
+
+
+def all_dropped():
+    return mixed([1, 1], sources=[UNEVEN[0], numbered([50])], max_width=20, too_long="drop")
+
+
+WIDE = [Sized(1 + np.arange(size) ** 2 % most) for size, most in [(9000, 61), (700, 13), (50, 29)]]
+RUNS = {
+    "one width": {"buckets": 1},
+    "in order": {"buckets": 2, "order": "sequential", "drop_last": True},
+    "buckets": {"buckets": 3},
+    "large buckets": {"buckets": 2, "batch_size": 160},
+    "budget": {"buckets": 3, "batch_size": jb.Budget(128, multiple_of=2)},
+    "large budget": {"buckets": 2, "batch_size": jb.Budget(3000)},
+    "packed": {"pack": 64, "batch_size": 2},
+    "blocks": {"buckets": 2, "order": jb.BlockShuffle(16, 12)},
+}
+
+
+def edited_run(name):
+    """The recorded states are of this mixture, after it replaced one of two sources at step 11."""
+    weights = {0: [1, 5, 2.3], 14: [2, 3, 1]}
+    return mixed(weights, sources=WIDE[::-1], **{"seed": 3} | RUNS[name])
+
+
+def remixed_steps(loader):
+    return [loader.state_dict()["mixture"]["stages"][-1], loader.rows(14).tolist()]
+
+
+def later_steps(loader):
+    steps = [5, 12, 13, 14, 15, 700, 10**12]
+    return [[loader.rows(s).tolist(), plain(loader[s])[2][0]] for s in steps]
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_recorded_mixture_of_version_3(name):
+    recorded, loader = json.loads((DATA / "state_v3.json").read_text())[name], edited_run(name)
+    loader.load_state_dict(recorded["state"])
+    assert json.loads(json.dumps(loader.state_dict())) == recorded["state"]
+    assert later_steps(loader) == recorded["steps"]
+    other = mixed([1, 1], sources=WIDE[:2], **{"seed": 3} | RUNS[name])
+    other.load_state_dict(recorded["state"], remix=True)
+    assert remixed_steps(other) == recorded["remixed"]
 
 
 @pytest.mark.parametrize("name", MIXTURES)

@@ -30,10 +30,11 @@ def test_the_shares_are_met_though_no_stretch_is_finished(every, size):
 
 
 def test_no_draw_waits_for_more_than_three_stretches():
-    loader = jb.Loader(jb.mix([ANY, SHORT], changing([1, 1], 10, 200)), 32)
+    rarely_long = Sized(np.where(np.arange(30_000) % 3000, 8, 64))
+    loader = jb.Loader(jb.mix([rarely_long], changing([1], 30, 200)), 32)
     cursors = [cursor for stage in loader.pipeline.timeline.stages for cursor in stage.cursors]
     ages = [cursor.next - cursor.pending[0] for cursor in cursors if cursor.pending]
-    assert 100 < max(ages) < 3 * 2048
+    assert 4096 < max(ages) < 3 * 4096
 
 
 @pytest.mark.parametrize("seed", range(8))
