@@ -15,16 +15,13 @@ from jaxbatch.plan.schedule import Schedule
 from jaxbatch.plan.timeline import Timeline
 from jaxbatch.sources.description import LABELS
 
-_REMEDY = "Make the loader as it was or, to begin a new run, don't load the state."
-
 
 def timeline_after(state: State, pipeline: Pipeline, rebatch: bool, remix: bool) -> Timeline:
     """Returns the steps of a run that resumes there, unless the data or the settings differ."""
     timeline = pipeline.timeline
     now = pipeline.fingerprint(timeline)
-    if LABELS in now.get("fill", ()) and isinstance(
-        fills := state.fingerprint.get("fill", {}), Mapping
-    ):
+    fills = state.fingerprint.get("fill", {})
+    if LABELS in now.get("fill", ()) and isinstance(fills, Mapping):
         # A state that holds no fill for them is from a release that padded labels with 0.
         fills = {LABELS: now["fill"][LABELS], **fills}
         state = state._replace(fingerprint={**state.fingerprint, "fill": fills})
@@ -95,7 +92,8 @@ def _check_settings(
         return False
     if not _differ_only_in_size(then, now):
         raise ValueError(
-            f"The state was saved from other data or settings: {'; '.join(unlike)}. {_REMEDY}"
+            f"The state was saved from other data or settings: {'; '.join(unlike)}. Make the "
+            "loader as it was or, to begin a new run, don't load the state."
         )
     if not rebatch:
         raise ValueError(
@@ -108,10 +106,8 @@ def _check_settings(
 def _before_cursors(state: State, pipeline: Pipeline) -> Timeline:
     """Returns the steps of a mixture whose state is of version 1 or 2."""
     timeline = version_2.timeline(pipeline.description, pipeline.shapes, pipeline.ordering)
-    if (
-        len(timeline.schedules) == 1
-        and "take_turns" in pipeline.settings(timeline).keys() - state.fingerprint
-    ):
+    is_older = "take_turns" in pipeline.settings(timeline).keys() - state.fingerprint
+    if is_older and len(timeline.schedules) == 1:
         # A run that began with version 1 repeats the same rows of a mixture in every epoch.
         return pipeline.plain_timeline(pipeline.ordering)
     return timeline

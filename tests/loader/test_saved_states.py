@@ -132,7 +132,7 @@ RUNS = {
     "buckets": {"buckets": 3},
     "large buckets": {"buckets": 2, "batch_size": 160},
     "budget": {"buckets": 3, "batch_size": jb.Budget(128, multiple_of=2)},
-    "large budget": {"buckets": 2, "batch_size": jb.Budget(3000)},
+    "large budget": {"buckets": [4, 64], "batch_size": jb.Budget(640, multiple_of=2)},
     "packed": {"pack": 64, "batch_size": 2},
     "blocks": {"buckets": 2, "order": jb.BlockShuffle(16, 12)},
 }

@@ -217,8 +217,7 @@ class BucketedSchedule(MixedSchedule):
         order, buckets, starts, stops = batches
         times, rows = np.append(times[order], _TIMES), stops - starts
         chance = fold(make_key(0, Use.STEPS, step), buckets)[0].astype(np.int64)
-        due = np.where(
-            np.minimum.reduceat(times, starts) < 0, -1, times[starts + (chance * rows >> 32)]
-        )
+        is_overdue = np.minimum.reduceat(times, starts) < 0
+        due = np.where(is_overdue, -1, times[starts + (chance * rows >> 32)])
         is_last = rows < (1 if self._spare else self.most_rows)  # as an epoch's filler always is
         return np.where(is_last, _TIMES, due)
