@@ -133,7 +133,7 @@ def test_text_paths_and_none_are_host_fields():
     loader = jb.Loader(jb.Records(records), 4)
     batch = loader[2]
     assert list(batch.keys()) == ["x"]
-    with pytest.raises(KeyError, match=r"host fields.*source.read\(batch.index\[batch.index >= 0"):
+    with pytest.raises(KeyError, match=r"host fields.*source.read\(rows.*loader.rows"):
         batch["id"]
     assert loader.source.read(batch.index[batch.index >= 0])["id"].tolist() == [f"r{batch['x'][0]}"]
     assert loader.source[3] == records[3]
