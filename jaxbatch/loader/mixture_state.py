@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxbatch import arguments
 from jaxbatch.permutation import MAX_SIZE
 from jaxbatch.plan.mixture.cursors import Cursor
@@ -123,7 +125,8 @@ def _stage(saved: Mapping[str, Any]) -> Stage:
 
 def _cursor_as_json(cursor: Cursor) -> int | list[Any]:
     """Bit `i` of a hexadecimal number says that the draw `next - 1 - i` is pending."""
-    bits = sum(1 << (cursor.next - 1 - draw) for draw in cursor.pending)
+    behind = np.array([cursor.next - 1 - draw for draw in cursor.pending], np.int64)
+    bits = int.from_bytes(np.packbits(np.bincount(behind) > 0, bitorder="little"), "little")
     return [cursor.next, f"{bits:x}", cursor.owed] if bits or cursor.owed else cursor.next
 
 

@@ -20,12 +20,12 @@ from jaxbatch.sources.fingerprints import differing_fields, sample_of
 def match(saved: Sequence[SavedSource], now: Sequence[SavedSource]) -> list[int | None]:
     """Returns each saved source's place now. Those that look alike are matched in order."""
     places: list[int | None] = [None] * len(saved)
-    free = dict(enumerate(now))
+    free = set(range(len(now)))
     for number in sorted(range(len(saved)), key=lambda n: (saved[n].place is None, saved[n].place)):
         alike = [at for at, own in enumerate(now) if _are_alike(saved[number], own)]
         places[number] = place = next((at for at in alike if at in free), None)
         if place is not None:
-            del free[place]
+            free.remove(place)
         elif alike and saved[number].place is not None:
             raise ValueError(
                 f"The state has more sources than this mixture that look like its source "

@@ -21,7 +21,7 @@ from jaxbatch.plan.sampling import (
     WeightedOrder,
     class_weights,
 )
-from jaxbatch.plan.shapes import Shapes
+from jaxbatch.plan.shapes import Shapes, differ_in_rows
 from jaxbatch.plan.slots import Slots, Steps
 from jaxbatch.plan.timeline import BaseSchedule, Epoch, Held, held_slots
 from jaxbatch.sources.description import Description
@@ -117,7 +117,7 @@ def no_batch(batch_size: int, rows: int, shapes: Shapes) -> ValueError:
 
 def check_budget(shapes: Shapes, ordering: Ordering) -> None:
     """Refuses `drop_last` for batches that differ in their rows."""
-    if ordering.drop_last and shapes.shapes[0].rows != shapes.shapes[-1].rows:
+    if ordering.drop_last and differ_in_rows(shapes.shapes):
         raise ValueError(
             "With a Budget, the last batch holds the longest rows, so drop_last would bias the "
             "data. Leave it out: that batch's filler is flagged in batch.valid."
@@ -166,7 +166,7 @@ def _compose(
         return as_they_are, Packed(packing, rows, shuffle, sizes[0], drop_last)
     if len(sizes) == 1:
         return order, Unbucketed(order, None, sizes[0], drop_last)
-    bucket_of, on_budget = shapes.bucket_of(members.lengths()), len(set(sizes)) > 1
+    bucket_of, on_budget = shapes.bucket_of(members.lengths()), differ_in_rows(shapes.shapes)
     if on_budget and order.repeats:
         raise ValueError(
             "With a Budget, an order that draws rows by chance would give each epoch another "

@@ -29,6 +29,11 @@ class BatchShape(NamedTuple):
     widths: Widths = ()
 
 
+def differ_in_rows(shapes: Sequence[BatchShape]) -> bool:
+    """Whether wider batches have fewer rows, as under a `Budget`."""
+    return shapes[0].rows != shapes[-1].rows
+
+
 @dataclasses.dataclass(frozen=True)
 class ShapeOptions:
     """The loader's options for variable-length rows."""

@@ -1,7 +1,6 @@
 """Cuts planned steps into tasks, keeps the workers busy, and hands out results in step order."""
 
 import collections
-import functools
 import math
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
@@ -49,10 +48,8 @@ class Prefetcher:
         workers: int | None,
         processes: bool,
     ) -> None:
-        self._reader, self._prefetch = reader, prefetch
-        # A step from before a mixture changed may have another shape.
-        largest = functools.partial(float, max(slot_bytes.values()))
-        self._slot_bytes = collections.defaultdict(largest, slot_bytes)
+        self._reader, self._slot_bytes, self._prefetch = reader, slot_bytes, prefetch
+        self._most_slot_bytes = max(slot_bytes.values())  # for a shape from before a remix
         self.workers = _count_workers(source, prefetch, workers, processes)
         self._processes = Processes(reader, self.workers) if processes else None
         self._tasks_ahead = 2 * self.workers if self.workers > 1 else 0
@@ -139,7 +136,8 @@ class Prefetcher:
         most_slots = _MAX_TASK_SECONDS / min(self.workers, 2) / self._slot_seconds
         size, edges = 0.0, plan.edges
         for step in range(at, at + most) if most > 1 else ():
-            size += (edges[step + 1] - edges[step]) * self._slot_bytes[plan.shapes[step]]
+            slot_bytes = self._slot_bytes.get(plan.shapes[step], self._most_slot_bytes)
+            size += (edges[step + 1] - edges[step]) * slot_bytes
             if size > self._task_bytes or edges[step + 1] - edges[at] > most_slots:
                 return max(step - at, 1)
         return most

@@ -9,7 +9,7 @@ from jaxtyping import UInt8
 from jaxbatch.offsets import Offsets
 from jaxbatch.plan.mixture.cursors import ROUNDS, Cursor
 from jaxbatch.plan.orders import Order
-from jaxbatch.plan.shapes import BatchShape
+from jaxbatch.plan.shapes import BatchShape, differ_in_rows
 from jaxbatch.sources.protocol import Rows
 
 _LEAST_COST = 1024  # that of the narrowest rows, beside which rounding is small
@@ -22,7 +22,7 @@ def costs_of(shapes: Sequence[BatchShape]) -> tuple[list[int], int]:
     >>> costs_of([BatchShape(4), BatchShape(4)]), costs_of([BatchShape(4), BatchShape(1)])
     (([1, 1], 4), ([1024, 4096], 4096))
     """
-    room = shapes[0].rows * (1 if shapes[0].rows == shapes[-1].rows else _LEAST_COST)
+    room = shapes[0].rows * (_LEAST_COST if differ_in_rows(shapes) else 1)
     return [-(-room // shape.rows) for shape in shapes], room
 
 

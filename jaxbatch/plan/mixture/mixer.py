@@ -13,7 +13,7 @@ from jaxbatch.plan.members import ALL_TOO_LONG, Members
 from jaxbatch.plan.mixture.queues import Queue, seed_of
 from jaxbatch.plan.orders import Order, Sequential, Shuffle
 from jaxbatch.plan.schedule import Ordering, check_budget, no_batch
-from jaxbatch.plan.shapes import Shapes
+from jaxbatch.plan.shapes import Shapes, differ_in_rows
 from jaxbatch.sources.description import Description
 
 _MOST_POSITIONS = 2**62  # in an epoch
@@ -148,8 +148,8 @@ class Mixer:
 
     def _positions(self, queue: Queue) -> int:
         """Returns the positions that one round of a source takes."""
-        narrowest, widest = self.shapes.shapes[0], self.shapes.shapes[-1]
-        return queue.size if narrowest.rows == widest.rows else queue.cost_index(self.shapes).total
+        on_budget = differ_in_rows(self.shapes.shapes)
+        return queue.cost_index(self.shapes).total if on_budget else queue.size
 
     def _mean_tokens(self, source: Description) -> dict[int, Fraction]:
         """Returns the tokens that batches get of each source's average row, if that is known."""

@@ -158,12 +158,14 @@ class Queues(dict[int, Queue]):
             return round_keys((high, low), rounds[starts])
 
         sizes = np.array([queue.size for queue in queues])[owners]
-        shuffled = permute(units, sizes, keys(Use.ORDER), run)
+        is_shuffle = [isinstance(queue.order, Shuffle) for queue in queues]
+        shuffled = permute(units, sizes, keys(Use.ORDER), run) if any(is_shuffle) else units
         cells, rows, runs = [], [], []
-        for queue, own, start, stop in zip(queues, draws, edges, edges[1:], strict=False):
-            part = slice(start, stop)
-            is_shuffle = isinstance(queue.order, Shuffle)
-            ordered = shuffled[part] if is_shuffle else queue.ordered(rounds[part], units[part])
+        for number, (queue, own) in enumerate(zip(queues, draws, strict=True)):
+            part = slice(*edges[number : number + 2])
+            ordered = shuffled[part]
+            if not is_shuffle[number]:
+                ordered = queue.ordered(rounds[part], units[part])
             at, segments, found = queue.rows(rounds[part], ordered)
             cells.append(own.places[at] * self.segments + segments)
             rows.append(found)

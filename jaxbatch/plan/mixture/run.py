@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from jaxbatch.plan.mixture.queues import Queue, Queues
 from jaxbatch.plan.mixture.stages import InterleavedSchedule, MixedSchedule, Stage, missing_source
 from jaxbatch.plan.mixture.stretches import BucketedSchedule
 from jaxbatch.plan.schedule import Schedule
+from jaxbatch.plan.shapes import differ_in_rows
 from jaxbatch.plan.slots import Steps
 from jaxbatch.plan.timeline import (
     MAX_STEP,
@@ -60,7 +61,6 @@ class Run(Timeline):
                 if place is not None and place in mixer.members
             }
         )
-        self.stages: list[Stage] = []
         for stage in stages:
             self._add(stage)
 
@@ -71,6 +71,11 @@ class Run(Timeline):
         run.go_on(Position(0, 0, 0), ())
         return run
 
+    @property
+    def stages(self) -> list[Stage]:
+        """All the stages, in order."""
+        return [cast(MixedSchedule | PlainSchedule, own).stage for _, own in self._stages]
+
     def go_on(self, position: Position, cursors: tuple[Cursor, ...]) -> None:
         """Plans the steps from a position on by the mixer's weights and shapes.
 
@@ -78,9 +83,7 @@ class Run(Timeline):
             cursors: Where the sources stand there. Those that have just joined are left out.
         """
         step, number, slots = position
-        running = self.epoch_of(step) if self.stages else None
-        while self.stages and self.stages[-1].start.step > step:
-            del self.stages[-1], self._stages[-1]
+        running = self.epoch_of(step) if self._stages else None
         stage = self._stage(Position(step, number + (slots > 0), 0), cursors)
         self._add(stage if running is None else self._continued(running, position, stage))
         for later in (first for first in self.mixer.counts if step < first < MAX_STEP):
@@ -152,17 +155,16 @@ class Run(Timeline):
         return Stage(start, self.mixer.shapes.shapes, rates, size, phase, cursors)
 
     def _add(self, stage: Stage) -> None:
-        """Puts a stage last, in place of one that begins at the same step."""
-        if self.stages and self.stages[-1].start.step == stage.start.step:
-            del self.stages[-1], self._stages[-1]
-        self.stages.append(stage)
+        """Puts a stage last, in place of any that begin at its step or later."""
+        while self._stages and self._stages[-1][0].step >= stage.start.step:
+            del self._stages[-1]
         self._stages.append((stage.start, self._schedule(stage)))
 
     def _schedule(self, stage: Stage) -> BaseSchedule:
         if not stage.rates:
             return PlainSchedule(stage, self)
         mixer, shapes = self.mixer, stage.shapes
-        in_order = mixer.ordering.order == "sequential" and shapes[0].rows == shapes[-1].rows
+        in_order = mixer.ordering.order == "sequential" and not differ_in_rows(shapes)
         kind = InterleavedSchedule if len(shapes) == 1 or in_order else BucketedSchedule
         schedule = kind(stage, self.queues, mixer.shapes, mixer.ordering.drop_last)
         schedule.dropped = mixer.dropped
@@ -177,7 +179,7 @@ class PlainSchedule(BaseSchedule):
     """
 
     def __init__(self, stage: Stage, run: Run) -> None:
-        self.most_rows, self.plain, self._is_held = 1, None, bool(stage.shapes)
+        self.stage, self.most_rows, self.plain = stage, 1, None
         (place, window, *_), mixer = run.sources[0], run.mixer
         if place is None or 0 not in run.queues or not stage.shapes:
             return
@@ -194,14 +196,14 @@ class PlainSchedule(BaseSchedule):
 
     def plan(self, epoch: Epoch, steps: range, held: Held) -> Steps:
         if self.plain is None:
-            raise missing_source(steps[:1]) if self._is_held else before_rebatch(epoch.stop)
+            raise missing_source(steps[:1]) if self.stage.shapes else before_rebatch(epoch.stop)
         planned = self.plain.plan(epoch, steps, held)
         planned.slots.rows[planned.slots.rows >= 0] += np.int32(self._first)
         return planned
 
     def candidates(self, epoch: Epoch, steps: range, row: int) -> Iterable[range] | None:
         if self.plain is None:
-            return () if self._is_held else None
+            return () if self.stage.shapes else None
         if not 0 <= row - self._first < self.plain.members.span:
             return ()
         return self.plain.candidates(epoch, steps, row - self._first)

@@ -54,6 +54,7 @@ class MixedSchedule(BaseSchedule):
         self._interleave = Interleave(stage.rates)
         self._at_start = self._interleave.before(stage.phase)
         self._drawn_on = [number for number, rate in enumerate(stage.rates) if rate]
+        self._missing = [number for number in self._drawn_on if number not in queues]
         if shapes.packed:  # each source's sequences are found apart, at a fixed cost
             self._plan_slots *= min(2 * len(self._drawn_on), _MOST_PLAN_GROWTH)
 
@@ -135,10 +136,10 @@ class InterleavedSchedule(MixedSchedule):
         return -(-self.positions(skip) // self.batch_size)
 
     def plan(self, epoch: Epoch, steps: range, held: Held) -> Steps:
-        if missing := [number for number in self._drawn_on if number not in self.queues]:
+        if self._missing:
             ends = self._stretch(epoch, steps[0])[1].start, self._stretch(epoch, steps[-1])[1].stop
             before, after = (self._positions_before(epoch, end) for end in ends)
-            if any(before[number] < after[number] for number in missing):
+            if any(before[number] < after[number] for number in self._missing):
                 raise missing_source(steps)
         return self._plan(epoch, steps, held)
 

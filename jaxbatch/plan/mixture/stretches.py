@@ -16,7 +16,7 @@ from jaxbatch.plan.mixture.cursors import Cursor
 from jaxbatch.plan.mixture.interleave import Interleave
 from jaxbatch.plan.mixture.queues import Draws, Queues
 from jaxbatch.plan.mixture.stages import MixedSchedule, Stage, missing_source
-from jaxbatch.plan.shapes import Shapes
+from jaxbatch.plan.shapes import Shapes, differ_in_rows
 from jaxbatch.plan.slots import Slots, Steps
 from jaxbatch.plan.timeline import Epoch, Held, held_slots
 from jaxbatch.sources.protocol import Rows
@@ -98,7 +98,7 @@ class BucketedSchedule(MixedSchedule):
         return Steps(steps.start, shapes, slots, edges.tolist())
 
     def cursors_at(self, epoch: Epoch, step: int) -> tuple[Cursor, ...] | None:
-        if not self.queues.keys() >= set(self._drawn_on):
+        if self._missing:
             return None
         whole, _, costs, turns, batches = self._planned(epoch, step)
         waits, later = np.zeros(len(costs), bool), slice(step - whole.start, None)
@@ -153,7 +153,7 @@ class BucketedSchedule(MixedSchedule):
         return range(epoch.start + first, epoch.start + last), range(start, stop)
 
     def _turns(self, number: int, positions: int) -> int:
-        if self._costs[-1] == 1:
+        if not differ_in_rows(self.stage.shapes):
             return positions
         index = self.queues[number].cost_index(self._shapes)
         return index.turns(self.stage.cursors[number], positions)
@@ -161,7 +161,7 @@ class BucketedSchedule(MixedSchedule):
     def _planned(self, epoch: Epoch, step: int) -> Stretch:
         latest = self._latest  # read once, since another thread may replace it
         if latest is None or step not in latest.steps:
-            if not self.queues.keys() >= set(self._drawn_on):
+            if self._missing:
                 raise missing_source(range(step, step + 1))
             self._latest = latest = self._plan_stretch(epoch, *self._stretch(epoch, step))
         return latest
