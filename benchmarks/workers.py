@@ -9,7 +9,7 @@ import numpy as np
 import jaxbatch as jb
 from benchmarks.python_records import Hashes
 from benchmarks.timing import Missing, Result, Settings, Target, race
-from jaxbatch.read.prefetch import usable_cores
+from jaxbatch.limits import usable_cores
 
 BATCH = 64
 

@@ -11,8 +11,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from typing import Any, TypeVar
 
-from jaxbatch.cancellation import result_of
 from jaxbatch.corpus.tokenizer import use_one_thread
+from jaxbatch.threads import result_of
 
 Result = TypeVar("Result")
 

@@ -9,9 +9,9 @@ import numpy as np
 from jaxbatch.formats.stored import Counts, RawArray, unchanged
 from jaxbatch.formats.turns import Turns
 from jaxbatch.storage.cache import Cache, Key
-from jaxbatch.storage.parallel import MOST_AT_ONCE, at_once
 from jaxbatch.storage.spans import Span, spans_of
 from jaxbatch.storage.stored_file import StoredFile
+from jaxbatch.threads import MAX_THREADS, thread_map
 
 _ROUND_BYTES = 2**27  # of the blocks that are fetched from a remote store at once
 _turns = Turns()
@@ -103,7 +103,7 @@ class Blocks(NamedTuple):
                     b for b, parts in wanted.items() if not cache.copy_parts((*key, b), parts)
                 ]
             if self.files[0].is_remote:
-                at_once(fetch, missing, min(max(_ROUND_BYTES // self.size, 1), MOST_AT_ONCE))
+                thread_map(fetch, missing, min(max(_ROUND_BYTES // self.size, 1), MAX_THREADS))
                 return
             for block in missing:
                 fetch(block)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jaxbatch.storage.listing import Paths, in_order, portable_name
-from jaxbatch.storage.parallel import MOST_AT_ONCE, at_once
 from jaxbatch.storage.stored_file import StoredFile
 from jaxbatch.storage.urls import is_url
+from jaxbatch.threads import MAX_THREADS, thread_map
 
 _UUID_OR_NUMBER = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){6}|[0-9]+")
 
@@ -31,7 +31,7 @@ class Ordered(NamedTuple):
 def by_number(paths: Paths, files_of: Callable[[str], Sequence[StoredFile]]) -> Ordered:
     """Sorts the files that each path names. A list keeps its order, and a set has none."""
     given = in_order(paths)
-    listed = at_once(files_of, given, MOST_AT_ONCE if any(map(is_url, given)) else 1)
+    listed = thread_map(files_of, given, MAX_THREADS if any(map(is_url, given)) else 1)
     as_text = [file for own in listed for file in own]
     if len(set(as_text)) < len(as_text):
         twice = collections.Counter(as_text).most_common(1)[0][0]

@@ -11,7 +11,6 @@ from typing import Any
 import h5py
 import numpy as np
 
-from jaxbatch.cancellation import check_cancelled
 from jaxbatch.errors import DataError
 from jaxbatch.formats import hdf5
 from jaxbatch.formats.byte_ranges import Blocks, ByteRanges, bytes_in, room_for
@@ -20,6 +19,7 @@ from jaxbatch.formats.hdf5_links import parts_of
 from jaxbatch.formats.stored import Counts, RawArray, Reading, unchanged
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.stored_file import Read, StoredFile
+from jaxbatch.threads import check_cancelled
 
 _SMALLEST_BLOCK_BYTES, _USUAL_BLOCK_BYTES, _LARGEST_BLOCK_BYTES = 2**16, 2**20, 2**28
 # What a dataset with unwritten parts may claim. Variable-length values are read one by one.

@@ -12,8 +12,8 @@ from jaxtyping import Int64, Shaped
 
 from jaxbatch.formats.time_units import TimeUnits
 from jaxbatch.storage.cache import Cache
-from jaxbatch.storage.parallel import at_once
 from jaxbatch.storage.stored_file import Read, StoredFile, read_all
+from jaxbatch.threads import thread_map
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -58,7 +58,7 @@ def unchanged(files: Sequence[StoredFile]) -> Iterator[None]:
 
 def for_each(call: Callable[[T], R], items: Iterable[T], *, remote: bool) -> list[R]:
     """Returns `call(item)` for each item: in turn, or all at once if they wait for a store."""
-    return at_once(call, items) if remote else [call(item) for item in items]
+    return thread_map(call, items) if remote else [call(item) for item in items]
 
 
 class RawArray(abc.ABC):

@@ -8,10 +8,10 @@ from jaxbatch.casting import is_numeric
 from jaxbatch.device.dtypes import device_dtype
 from jaxbatch.errors import DataError
 from jaxbatch.inspection.found import FileRows, Found, Report, values_of
+from jaxbatch.limits import usable_cores
 from jaxbatch.progress import Progress
-from jaxbatch.read.prefetch import usable_cores
 from jaxbatch.read.schema import cast
-from jaxbatch.storage.parallel import at_once
+from jaxbatch.threads import thread_map
 
 MAX_CLASSES = 100_000
 _FILES_AT_A_TIME = 1024  # each has its own count of classes until they are added up
@@ -26,7 +26,7 @@ def check(found: Found) -> Report:
     with Progress(total=description.size, desc="Checking", unit=" rows") as bar:
         for start in range(0, len(found.parts), _FILES_AT_A_TIME):
             parts = found.parts[start : start + _FILES_AT_A_TIME]
-            results = at_once(
+            results = thread_map(
                 lambda part: _check_file(found, part, bar), parts, usable_cores() if decodes else 1
             )
             for part, (rows, counts) in zip(parts, results, strict=True):

@@ -44,7 +44,7 @@ def salvage(
     parts, errors, lost = [], [], np.zeros(slots.rows.shape, bool)
     for cells, outcome in _halving(collator, slots, np.argwhere(slots.rows >= 0), widths, failure):
         if mask and isinstance(outcome, Exception) and not _is_outage(outcome):
-            outcome = _attempt(collator, slots, cells, widths, suspect=True)
+            outcome = _attempt(collator, slots, cells, widths, is_retry=True)
         if not isinstance(outcome, Exception):
             parts.append(outcome)
             continue
@@ -80,14 +80,14 @@ def _halving(
 
 
 def _attempt(
-    collator: Collator, slots: Slots, cells: Cells, widths: Widths, suspect: bool = False
+    collator: Collator, slots: Slots, cells: Cells, widths: Widths, is_retry: bool = False
 ) -> Fields | Exception:
     places, at = np.unique(cells[:, 0], return_inverse=True)
     others = np.ones((len(places), slots.rows.shape[1]), bool)
     others[at, cells[:, 1]] = False
     some = slots.take(places).without(others)
     try:
-        fields = collator.fetch(some, suspect)
+        fields = collator.fetch(some, is_retry)
         collator.collate(fields, some, widths)  # for its checks
     except Exception as error:
         return error

@@ -80,14 +80,14 @@ class Collator:
         """Returns the fields of these slots."""
         return self.collate(self.fetch(slots), slots, widths)
 
-    def fetch(self, slots: Slots, suspect: bool = False) -> Fields:
+    def fetch(self, slots: Slots, is_retry: bool = False) -> Fields:
         """Returns the slots' rows as the source has them, once their shapes are known to fit."""
         rows, keys = slots.rows.reshape(-1), slots.keys.reshape(-1, 2)
         if rows.min() < 0:
             rows, keys = rows[rows >= 0], keys[rows >= 0]
         if not rows.size:
             return {}
-        request = Request(rows.astype(np.int64), keys, self._wanted, suspect, self.located)
+        request = Request(rows.astype(np.int64), keys, self._wanted, is_retry, self.located)
         return self._schema.check(self._source.serve(request), self.located)
 
     def collate(self, fields: Fields, slots: Slots, widths: Widths) -> Collated:

@@ -2,20 +2,20 @@
 
 import collections
 import math
-import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
 from jaxbatch import arguments
-from jaxbatch.cancellation import result_of
 from jaxbatch.errors import warn
+from jaxbatch.limits import usable_cores
 from jaxbatch.plan.shapes import BatchShape
 from jaxbatch.plan.slots import Steps
 from jaxbatch.read.processes import Processes
 from jaxbatch.read.reader import Read, Reader, merged
 from jaxbatch.read.threads import Threads
 from jaxbatch.sources.description import Description
+from jaxbatch.threads import result_of
 
 MAX_WORKERS = 1024
 _MAX_DEFAULT_WORKERS, _WAITING_WORKERS = 32, 8
@@ -147,11 +147,6 @@ class Prefetcher:
         slots, seconds = step.edges[-1], _URGENT_SHARE_SECONDS if urgent else _SHARE_SECONDS
         by_size = math.ceil(slots * self._slot_bytes.get(step.shapes[0], 0) / self._task_bytes)
         return int(min(max(slots * self._slot_seconds / seconds, by_size), self.workers, slots))
-
-
-def usable_cores() -> int:
-    """Returns how many cores this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _count_workers(source: Description, prefetch: int, workers: Any, processes: bool) -> int:

@@ -21,11 +21,11 @@ from collections.abc import Callable
 
 import cloudpickle
 
-from jaxbatch.cancellation import check_cancelled
 from jaxbatch.errors import WorkerError
 from jaxbatch.plan.slots import Steps
 from jaxbatch.read import shared_memory
 from jaxbatch.read.reader import Read, Reader
+from jaxbatch.threads import check_cancelled
 
 _POLL_SECONDS = 0.1
 _START = (

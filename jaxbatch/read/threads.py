@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from typing import Any, ParamSpec, TypeVar
 
-from jaxbatch.cancellation import CancellableThread
+from jaxbatch.threads import CancellableThread
 
 P = ParamSpec("P")
 T = TypeVar("T")

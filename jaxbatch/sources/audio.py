@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from jaxbatch import arguments
-from jaxbatch.cancellation import check_cancelled
 from jaxbatch.errors import DataError
 from jaxbatch.formats import audio
 from jaxbatch.formats.audio import Samples
@@ -25,6 +24,7 @@ from jaxbatch.sources.ragged import Deferred
 from jaxbatch.sources.request import Request
 from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
 from jaxbatch.storage.listing import Paths, StorageOptions
+from jaxbatch.threads import check_cancelled
 
 SUFFIXES = (
     *(".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".aifc", ".sph"),

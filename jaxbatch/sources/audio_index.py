@@ -11,8 +11,8 @@ from jaxbatch.sources.encoded import Encoded, EncodedField
 from jaxbatch.sources.protocol import Fields, Rows
 from jaxbatch.sources.request import Request
 from jaxbatch.sources.scanning import Scan
-from jaxbatch.storage.parallel import at_once
 from jaxbatch.storage.stored_file import StoredFile
+from jaxbatch.threads import thread_map
 
 _FETCHED_WHOLE = 2**24  # the most bytes of a remote file that are fetched for a part of it
 
@@ -77,7 +77,7 @@ class AudioIndex:
                 self._headers[row], self.lengths[row] = header, length
 
         remote = any(map(_is_remote, files.values()))
-        at_once(read, files) if remote else list(map(read, files))
+        thread_map(read, files) if remote else list(map(read, files))
 
 
 def files_of(field: EncodedField, request: Request) -> tuple[list[Encoded], Fields]:

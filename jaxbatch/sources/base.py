@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from jaxbatch import arguments
-from jaxbatch.cancellation import check_cancelled
 from jaxbatch.casting import is_numeric
 from jaxbatch.errors import SourceError
 from jaxbatch.sources.description import Description, read_members
@@ -18,8 +17,9 @@ from jaxbatch.sources.ragged import format_shape
 from jaxbatch.sources.request import Request
 from jaxbatch.sources.runs import Runs
 from jaxbatch.sources.stores import Store
+from jaxbatch.threads import check_cancelled
 
-_WITNESSES = 3
+_KNOWN_GOOD_ROWS = 3
 
 
 class BaseSource(abc.ABC):
@@ -90,15 +90,15 @@ class BaseSource(abc.ABC):
         try:
             fields = self.fetch(request)
         except Exception as error:
-            if request.suspect and not isinstance(error, SourceError) and self._is_down(request):
+            if request.is_retry and not isinstance(error, SourceError) and self._is_down(request):
                 raise SourceError(
                     f"This {self.description.kind} now fails on rows that it gave before, so the "
                     f"fault is not in one row: {type(error).__name__}: {error}. Restore the data "
                     "or the connection to it, and resume."
                 ) from error
             raise
-        if len(self._witnesses) < _WITNESSES:
-            self._witnesses.update(request.rows[:1].tolist())
+        if len(self._known_good_rows) < _KNOWN_GOOD_ROWS:
+            self._known_good_rows.update(request.rows[:1].tolist())
         return fields
 
     def __repr__(self) -> str:
@@ -117,12 +117,12 @@ class BaseSource(abc.ABC):
         return {n: v for n, v in vars(self).items() if n not in ("description", "dict_values")}
 
     @functools.cached_property
-    def _witnesses(self) -> set[int]:
+    def _known_good_rows(self) -> set[int]:
         """A few rows that have been read without fault."""
         return set()
 
     def _is_down(self, request: Request) -> bool:
-        others = sorted(self._witnesses - set(request.rows.tolist()))
+        others = sorted(self._known_good_rows - set(request.rows.tolist()))
         for row in others:
             try:
                 self.fetch(Request.of(np.array([row]), request.fields))

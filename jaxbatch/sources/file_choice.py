@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jaxbatch import arguments
 from jaxbatch.storage.listing import File, Listing
-from jaxbatch.storage.parallel import at_once
+from jaxbatch.threads import thread_map
 
 _START_BYTES = 64
 
@@ -44,7 +44,7 @@ def choose(listing: Listing, patterns: list[str], kind: FileKind | None) -> List
         elif kind is not None and not name.endswith(kind.suffixes):
             unsure.append(file)
     if kind is not None and unsure:
-        each = at_once if unsure[0].stored.is_remote else map
+        each = thread_map if unsure[0].stored.is_remote else map
         starts = each(lambda file: file.stored.read(0, _START_BYTES), unsure)
         for file, start in zip(unsure, starts, strict=True):
             if not kind.recognizes(start):

@@ -7,7 +7,6 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from jaxbatch import arguments
-from jaxbatch.cancellation import check_cancelled
 from jaxbatch.formats import images
 from jaxbatch.formats.images import Pixels
 from jaxbatch.formats.resizing import resize_into
@@ -24,6 +23,7 @@ from jaxbatch.sources.request import Request
 from jaxbatch.storage.buffers import aligned_empty
 from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
 from jaxbatch.storage.listing import Paths, StorageOptions
+from jaxbatch.threads import check_cancelled
 
 
 class Images(DecodedSource):

@@ -25,9 +25,9 @@ from jaxbatch.sources.runs import Runs, column_runs
 from jaxbatch.sources.usual_shape import given_shape, usual_shape
 from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
 from jaxbatch.storage.listing import StorageOptions, StrPath
-from jaxbatch.storage.parallel import at_once
 from jaxbatch.storage.text import checked_encoding
 from jaxbatch.storage.urls import is_url
+from jaxbatch.threads import thread_map
 
 T = TypeVar("T")
 
@@ -166,7 +166,7 @@ class NpyFolder(BaseSource):
         return dataclasses.replace(own, bottleneck="latency") if self._remote else own
 
     def _each(self, call: Callable[[int], T], rows: Iterable[int]) -> Sequence[T]:
-        return at_once(call, rows) if self._remote else [call(row) for row in rows]
+        return thread_map(call, rows) if self._remote else [call(row) for row in rows]
 
     def _unless_bad(
         self, call: Callable[[int], T], rows: Sequence[int], title: str

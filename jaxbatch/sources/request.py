@@ -17,7 +17,7 @@ class Request(NamedTuple):
         keys: Each row's 64 random bits, which depend on the seed, the epoch and the example alone.
         fields: The fields that are needed, or `None` for all. A source may return others too, and
             passes over a name that it does not have.
-        suspect: Whether these rows failed before, so that an outage should be looked for.
+        is_retry: Whether these rows failed before, so that an outage should be looked for.
         located: Fields among the source's `stores()`. In place of each row's values, it returns
             the number of the row's first entry in the store.
     """
@@ -25,7 +25,7 @@ class Request(NamedTuple):
     rows: Rows
     keys: UInt32[np.ndarray, "n 2"]
     fields: frozenset[str] | None = None
-    suspect: bool = False
+    is_retry: bool = False
     located: frozenset[str] = frozenset()
 
     @classmethod

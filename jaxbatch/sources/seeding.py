@@ -11,8 +11,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from jaxbatch.cancellation import check_cancelled
 from jaxbatch.sources.request import Request
+from jaxbatch.threads import check_cancelled
 
 T = TypeVar("T")
 

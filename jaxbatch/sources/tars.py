@@ -25,8 +25,8 @@ from jaxbatch.sources.split_folders import check_one_split
 from jaxbatch.storage.buffers import aligned_empty
 from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
 from jaxbatch.storage.listing import Paths, StorageOptions, find_files
-from jaxbatch.storage.parallel import at_once
 from jaxbatch.storage.stored_file import StoredFile
+from jaxbatch.threads import thread_map
 from jaxbatch.voting import Vote, vote
 
 _SHARDS_AT_ONCE = 8
@@ -165,7 +165,7 @@ class Tars(BaseSource):
                 progress.update()
                 return table
 
-            return at_once(table_of, self._shards, _SHARDS_AT_ONCE)
+            return thread_map(table_of, self._shards, _SHARDS_AT_ONCE)
 
     def _warn_of_dots(self) -> None:
         """Names a field such as `v2.jpg` if some samples lack it, or such fields outnumber them.

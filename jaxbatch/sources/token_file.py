@@ -22,9 +22,9 @@ from jaxbatch.sources.split_folders import check_one_split
 from jaxbatch.storage.buffers import aligned_empty
 from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
 from jaxbatch.storage.listing import Paths, StorageOptions, find_files, portable_name
-from jaxbatch.storage.parallel import at_once
 from jaxbatch.storage.spans import spans_of
 from jaxbatch.storage.stored_file import Read, StoredFile, read_all
+from jaxbatch.threads import thread_map
 
 _MAX_LENGTH = 2**28
 _BLOCK_BYTES = 2**21  # long beside the blocks that are fetched, so that few are fetched in part
@@ -199,7 +199,7 @@ def _open(
         return find_tokens(file, dtype, indexes.get(file.path))
 
     remote = any(file.is_remote for file in files)
-    return at_once(tokens_of, files) if remote else [*map(tokens_of, files)], mark
+    return thread_map(tokens_of, files) if remote else [*map(tokens_of, files)], mark
 
 
 def _integer_type(dtype: DTypeLike | None) -> np.dtype | None:

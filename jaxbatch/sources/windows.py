@@ -216,4 +216,4 @@ def _read(line: Timeline, rows: Rows, request: Request, names: Fields) -> Fields
     if line.data.description.random_stages:
         high, low = np.repeat(request.keys, len(rows) // len(request.rows), axis=0).T
         keys = np.stack(fold((high, low), rows), axis=-1)
-    return line.data.serve(Request(rows, keys, frozenset(names), request.suspect))
+    return line.data.serve(Request(rows, keys, frozenset(names), request.is_retry))

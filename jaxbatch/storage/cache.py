@@ -18,9 +18,9 @@ from jaxtyping import Integer, Shaped
 
 from jaxbatch import arguments
 from jaxbatch.storage.cache_folder import CacheFolder, Key, Part, bytes_of
-from jaxbatch.storage.parallel import POLL_SECONDS, check_wanted
 from jaxbatch.storage.spans import Span
 from jaxbatch.storage.thrashing import Thrashing
+from jaxbatch.threads import POLL_SECONDS, check_cancelled
 
 __all__ = ["DEFAULT_CACHE_BYTES", "Cache", "CacheDir", "Key", "share_between"]
 
@@ -252,7 +252,7 @@ class _Loading(threading.Event):
 
 def _wait(event: threading.Event) -> None:
     while not event.wait(POLL_SECONDS):
-        check_wanted()
+        check_cancelled()
 
 
 def _size(value: Any) -> int:

@@ -7,15 +7,15 @@ from typing import NamedTuple
 from jaxbatch.storage.cache import Cache, Key
 from jaxbatch.storage.cache_folder import Part
 from jaxbatch.storage.local import past_the_end
-from jaxbatch.storage.parallel import MOST_AT_ONCE, at_once
 from jaxbatch.storage.remote import Store
 from jaxbatch.storage.spans import Span
 from jaxbatch.storage.stamps import Stamp
+from jaxbatch.threads import MAX_THREADS, thread_map
 
 BLOCK_BYTES = 2**18  # what the cache keeps of an object at a time
 MOST_WHOLE_BYTES = 2**31  # of an object whose server ignores ranges, which is one block
 _REQUEST_BYTES = 2**22
-_ROUND_BYTES = MOST_AT_ONCE * _REQUEST_BYTES // 2  # a larger read is done in rounds
+_ROUND_BYTES = MAX_THREADS * _REQUEST_BYTES // 2  # a larger read is done in rounds
 _GAP_BYTES = 2**12  # fetching this much in vain costs less than another request
 
 
@@ -129,10 +129,10 @@ def _fetch(ranges: Sequence[Range]) -> list[bytes]:
                 requests.pop()
         request_of[place] = len(requests)
         requests.append(Range(source, start, stop))
-    replies = at_once(_request, requests)
+    replies = thread_map(_request, requests)
     sources = {source.key: source for source, _, _ in requests}.values()
     unchecked = [o for o in sources if o.store.needs_check(o.location, o.stamp)]
-    at_once(lambda o: o.store.check(o.location, o.path, o.stamp), unchecked)
+    thread_map(lambda o: o.store.check(o.location, o.path, o.stamp), unchecked)
     found = []
     for place, (_, start, stop) in enumerate(ranges):
         first = requests[request_of[place]].start

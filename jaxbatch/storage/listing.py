@@ -14,10 +14,10 @@ from typing import NamedTuple
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
 from jaxbatch.storage import remote_listing
-from jaxbatch.storage.parallel import at_once
 from jaxbatch.storage.remote import StorageOptions as StorageOptions
 from jaxbatch.storage.stored_file import StoredFile
 from jaxbatch.storage.urls import expand_ranges, is_url, shown
+from jaxbatch.threads import thread_map
 
 StrPath = str | os.PathLike[str]
 Paths = StrPath | Iterable[StrPath]
@@ -79,7 +79,7 @@ def find_files(
         return [file.stored for file in wanted]
 
     given = in_order(paths)
-    found = at_once(files_of, given) if any(map(is_url, given)) else map(files_of, given)
+    found = thread_map(files_of, given) if any(map(is_url, given)) else map(files_of, given)
     files = [file for part in found for file in part]
     counts = collections.Counter((file.path, file.location) for file in files)
     if repeats := [path for (path, _), count in counts.items() if count > 1]:
@@ -150,7 +150,7 @@ def _list(paths: list[str], options: StorageOptions) -> tuple[Listing, set[str]]
     if urls and len(urls) < len(paths):
         raise DataError(f"{shown(urls[0])!r} is listed with local paths. Give only one kind.")
     if urls:
-        found = at_once(lambda url: remote_listing.find(url, options), urls)
+        found = thread_map(lambda url: remote_listing.find(url, options), urls)
         for url, part in zip(urls, found, strict=True):
             if not part.files:
                 raise DataError(

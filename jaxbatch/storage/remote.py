@@ -20,9 +20,9 @@ from jaxbatch.errors import DataError, SourceError
 from jaxbatch.extras import extra
 from jaxbatch.storage import hub, web
 from jaxbatch.storage.options import identity, with_defaults
-from jaxbatch.storage.parallel import check_wanted, holding, pause
 from jaxbatch.storage.stamps import Stamp, changed
 from jaxbatch.storage.urls import is_http, shown
+from jaxbatch.threads import check_cancelled, holding, pause
 
 T = TypeVar("T")
 StorageOptions = Mapping[str, Any] | None
@@ -196,7 +196,7 @@ def _retrying(name: str, call: Callable[[], T]) -> T:
     patience = float(os.environ.get("JAXBATCH_RETRY_SECONDS", RETRY_SECONDS))
     first_fault, wait, tries = None, _FIRST_PAUSE, 0
     while True:
-        check_wanted()
+        check_cancelled()
         try:
             return call()
         except DataError:

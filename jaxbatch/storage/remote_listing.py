@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from jaxbatch.errors import DataError
 from jaxbatch.storage.fetching import MOST_WHOLE_BYTES
-from jaxbatch.storage.parallel import at_once
 from jaxbatch.storage.remote import NotFound, StorageOptions, Store, stamp_of
 from jaxbatch.storage.stored_file import StoredFile
 from jaxbatch.storage.urls import shown
 from jaxbatch.storage.web import is_stray_page
+from jaxbatch.threads import thread_map
 
 _WILDCARD = re.compile(r"[*?]|(?<!://)\[")  # a host's address may begin with a bracket
 _MOST_DEPTH = 32  # a web server's pages may link in circles
@@ -50,7 +50,7 @@ def find(url: str, options: StorageOptions) -> Found:
         path = f"{folder}/{urllib.parse.unquote(below) if store.is_http else below}"
         return _file(store, place, path, objects[place] or store.info(place, path))
 
-    files = at_once(file, objects) if store.is_http else [file(place) for place in objects]
+    files = thread_map(file, objects) if store.is_http else [file(place) for place in objects]
     return Found(folder, files, False, wildcard is None)
 
 
@@ -112,7 +112,7 @@ def _crawl(store: Store, name: str, top: str, depth: int) -> set[str]:
     files: set[str] = set()
     pages = {top}
     for _ in range(depth):
-        links = set().union(*at_once(lambda page: _links(store, name, page), pages))
+        links = set().union(*thread_map(lambda page: _links(store, name, page), pages))
         pages = {link for link in links if link.endswith("/")}
         files |= links - pages
     return files

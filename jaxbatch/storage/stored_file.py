@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import UInt8
 
-from jaxbatch.cancellation import check_cancelled
 from jaxbatch.storage import fetching, local
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.remote import Store
 from jaxbatch.storage.spans import Counts, Span, merged_spans
 from jaxbatch.storage.stamps import Inode, Stamp
+from jaxbatch.threads import check_cancelled
 
 _OWN_CACHE_BYTES = 2**24  # for the headers that a library reads from a remote file, bit by bit
 _NO_INODE = Inode(0, 0, [0])

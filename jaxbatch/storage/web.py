@@ -10,7 +10,7 @@ from collections.abc import Coroutine
 from concurrent import futures
 from typing import Any, TypeVar
 
-from jaxbatch.storage.parallel import POLL_SECONDS, check_wanted
+from jaxbatch.threads import POLL_SECONDS, check_cancelled
 
 T = TypeVar("T")
 Info = dict[str, Any]
@@ -68,7 +68,7 @@ def _wait(system: Any, work: Coroutine[Any, Any, T]) -> T:
     future = asyncio.run_coroutine_threadsafe(work, system.loop)
     try:
         while not futures.wait([future], POLL_SECONDS).done:
-            check_wanted()
+            check_cancelled()
         return future.result()
     finally:
         future.cancel()

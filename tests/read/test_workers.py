@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from jaxbatch.read.prefetch import usable_cores
+from jaxbatch.limits import usable_cores
 from tests.helpers import Counting, numbered, plain, prefetch_threads, rows_of
 
 

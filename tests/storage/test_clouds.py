@@ -18,8 +18,8 @@ from jaxbatch.storage import hub as hub_module
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.folders import subfolders
 from jaxbatch.storage.listing import find_file, find_files
-from jaxbatch.storage.parallel import MOST_AT_ONCE
 from jaxbatch.storage.stored_file import read_whole
+from jaxbatch.threads import MAX_THREADS
 from tests.helpers import read_all, write_files
 from tests.servers import Reply, WebServer
 
@@ -149,13 +149,13 @@ def test_new_credentials_keep_the_cache_and_another_endpoint_does_not(web, plain
 
 
 def test_s3_gets_all_of_a_reads_requests_at_once(web, plain_s3):
-    file, together = find_file("s3://bucket/a.x", plain_s3), threading.Barrier(MOST_AT_ONCE)
+    file, together = find_file("s3://bucket/a.x", plain_s3), threading.Barrier(MAX_THREADS)
 
     def answer(request):
         if request.command == "GET" and not together.broken:
             together.wait(20)
 
-    web.answer, offsets = answer, np.arange(MOST_AT_ONCE) * 10_000
+    web.answer, offsets = answer, np.arange(MAX_THREADS) * 10_000
     assert list(file.read_ranges(offsets, np.ones_like(offsets))) == [DATA[at] for at in offsets]
     assert not together.broken
 

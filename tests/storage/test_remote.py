@@ -13,12 +13,12 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from jaxbatch.cancellation import CancellableThread, Cancelled
 from jaxbatch.errors import SourceError
 from jaxbatch.storage import remote, remote_listing
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.listing import find_file, find_files
 from jaxbatch.storage.urls import shown
+from jaxbatch.threads import CancellableThread, Cancelled
 from tests.helpers import read_all, write_files
 from tests.servers import Reply, WebServer
 

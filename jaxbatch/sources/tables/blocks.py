@@ -14,7 +14,7 @@ from jaxbatch.offsets import Offsets
 from jaxbatch.sources.tables.columns import Column
 from jaxbatch.storage import cache_folder
 from jaxbatch.storage.cache import Cache, CacheDir, Key
-from jaxbatch.storage.parallel import MOST_AT_ONCE, at_once, check_wanted
+from jaxbatch.threads import MAX_THREADS, check_cancelled, thread_map
 
 Numbers = Int64[np.ndarray, " n"]
 Wanted = Mapping[int, Sequence[cache_folder.Part]]  # by block: offsets, and the buffers to fill
@@ -64,13 +64,13 @@ class Layout:
         part, own = (int(found[0]) for found in self.part_groups.locate(np.array([group])))
         arrays = self.parts[part].pieces(own, column.leaves[part]) if self.group_rows[group] else ()
         for block, array in enumerate(arrays, int(self.groups.edges[group])):
-            check_wanted()
+            check_cancelled()
             yield block, array
 
     def each(self, call: Callable[[int], Any], items: Iterable[int]) -> list[Any]:
         """Works on several groups at once. Arrow releases the GIL while it decodes."""
-        most = MOST_AT_ONCE if self.is_remote else min(os.cpu_count() or 1, 8)
-        return at_once(call, items, most) if not self.is_loaded else [*map(call, items)]
+        most = MAX_THREADS if self.is_remote else min(os.cpu_count() or 1, 8)
+        return thread_map(call, items, most) if not self.is_loaded else [*map(call, items)]
 
     def take(self, column: Column, rows: Numbers) -> Iterator[tuple[Numbers, Any]]:
         """Yields the places of the rows that each loaded part holds, and their Arrow array."""

@@ -21,9 +21,9 @@ from jaxbatch.sources.tables.columns import is_within
 from jaxbatch.sources.tables.partitions import partitions
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.listing import StorageOptions, find_files
-from jaxbatch.storage.parallel import MOST_AT_ONCE, at_once
 from jaxbatch.storage.stored_file import StoredFile
 from jaxbatch.storage.urls import shown
+from jaxbatch.threads import MAX_THREADS, thread_map
 
 PARQUET, ARROW = (".parquet", ".parq", ".pq"), (".arrow", ".arrows", ".feather", ".ipc")
 TEXT = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
@@ -51,8 +51,8 @@ def open_parts(
         parts: list[Part] = [FramePart(data, wanted)]
     else:
         given, files, mark = by_number(data, lambda path: _files_of(path, options))
-        most = MOST_AT_ONCE if files[0].is_remote else 1
-        parts = at_once(lambda file: _open(file, wanted, csv, cache), files, most)
+        most = MAX_THREADS if files[0].is_remote else 1
+        parts = thread_map(lambda file: _open(file, wanted, csv, cache), files, most)
         csvs = [part for part in parts if isinstance(part, CsvPart)]
         codes = {name for part in csvs for name in part.codes}
         for one in csvs:

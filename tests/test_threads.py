@@ -4,7 +4,7 @@ from concurrent.futures import Future
 
 import pytest
 
-from jaxbatch.cancellation import result_of
+from jaxbatch.threads import result_of
 
 
 def test_a_task_that_timed_out_is_not_taken_for_one_that_is_running():

@@ -1,24 +1,55 @@
-"""Waits for many remote calls at once."""
+"""Lets a long read end early once nobody is waiting for it, and Ctrl-C end a wait."""
 
 import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
+from concurrent.futures import Future
 from typing import Any, TypeVar
-
-from jaxbatch.cancellation import Cancelled, check_cancelled
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-MOST_AT_ONCE = 32
+_POLL_SECONDS = 0.1
+
+
+class Cancelled(BaseException):
+    """Unwinds a cancelled thread. Not an `Exception`, so it is never taken for a bad row."""
+
+
+class CancellableThread(threading.Thread):
+    """A thread that stops at its next `check_cancelled()` once `cancelled` is set."""
+
+    cancelled = False
+
+
+def check_cancelled() -> None:
+    """Raises `Cancelled` in a cancelled thread, and does nothing in any other."""
+    thread = threading.current_thread()
+    if isinstance(thread, CancellableThread) and thread.cancelled:
+        raise Cancelled
+    if hasattr(_thread, "given_up") and _thread.given_up.is_set():
+        raise Cancelled
+
+
+def result_of(future: Future[T]) -> T:
+    """Like `future.result()`, which on Windows would ignore Ctrl-C."""
+    while not future.done():
+        with contextlib.suppress(TimeoutError):
+            future.exception(_POLL_SECONDS)
+    return future.result()
+
+
+MAX_THREADS = 32
 POLL_SECONDS = 0.05  # how soon a wait notices that it was cancelled
 
-_thread = threading.local()  # in a thread of `at_once`, `given_up` is set once its caller has left
+_thread = (
+    threading.local()
+)  # in a thread of `thread_map`, `given_up` is set once its caller has left
 
 
-def at_once(call: Callable[[T], R], items: Iterable[T], most: int = MOST_AT_ONCE) -> list[R]:
+def thread_map(call: Callable[[T], R], items: Iterable[T], most: int = MAX_THREADS) -> list[R]:
     """Returns `call(item)` for each item, from `most` threads. The first error ends them all."""
     waiting = list(enumerate(items))[::-1]
     if len(waiting) < 2:
@@ -40,7 +71,7 @@ def at_once(call: Callable[[T], R], items: Iterable[T], most: int = MOST_AT_ONCE
     try:
         running = {pool.submit(work) for _ in range(count)}
         while running:
-            check_wanted()
+            check_cancelled()
             done, running = futures.wait(running, POLL_SECONDS, futures.FIRST_EXCEPTION)
             for future in done:
                 future.result()
@@ -50,18 +81,11 @@ def at_once(call: Callable[[T], R], items: Iterable[T], most: int = MOST_AT_ONCE
     return [results[place] for place in range(len(results))]
 
 
-def check_wanted() -> None:
-    """Raises `Cancelled` if nobody is waiting for this thread's work any more."""
-    check_cancelled()
-    if hasattr(_thread, "given_up") and _thread.given_up.is_set():
-        raise Cancelled
-
-
 @contextlib.contextmanager
 def holding(lock: Any) -> Iterator[None]:
     """Like `with lock`, but the wait ends on cancellation, and on Ctrl-C even on Windows."""
     while not lock.acquire(timeout=POLL_SECONDS):
-        check_wanted()
+        check_cancelled()
     try:
         yield
     finally:
@@ -72,5 +96,5 @@ def pause(seconds: float) -> None:
     """Sleeps, unless the thread is cancelled."""
     end = time.monotonic() + seconds
     while (left := end - time.monotonic()) > 0:
-        check_wanted()
+        check_cancelled()
         time.sleep(min(left, POLL_SECONDS))
