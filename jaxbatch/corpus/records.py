@@ -1,9 +1,7 @@
 """A corpus as the records of its files, one at a time and not yet parsed."""
 
-import collections
 import glob
 import hashlib
-import itertools
 import os
 import re
 from collections.abc import Collection, Iterator
@@ -17,8 +15,8 @@ from jaxbatch.corpus.recipe import FORMATS
 from jaxbatch.corpus.text_formats import Record
 from jaxbatch.errors import DataError
 from jaxbatch.progress import Progress
-from jaxbatch.sources.split_folders import check_one_split, split_words
-from jaxbatch.storage.listing import File, Paths, list_files, spelled_out
+from jaxbatch.storage.listing import File, Paths, is_pattern, list_files, spelled_out
+from jaxbatch.storage.splits import check_one_split
 from jaxbatch.storage.stored_file import StoredFile
 from jaxbatch.storage.text import checked_encoding, open_text
 from jaxbatch.storage.urls import shown
@@ -31,7 +29,6 @@ _NOTES_NAME = re.compile(
     r"|citation\.cff|dataset_infos?\.json",
     re.IGNORECASE,
 )
-_WORD = re.compile(r"[^\W\d_]+")
 _JSON_START = re.compile(r'\{\s*"')
 
 
@@ -165,24 +162,15 @@ def _check_splits(inputs: list[str], files: list[File]) -> None:
     """Raises if one of the inputs is a folder that holds both training and held-out files."""
     listed = {file.path for file in files}
     for path in inputs:
-        if os.path.isfile(path) or shown(path) in listed:
+        if os.path.isfile(path) or shown(path) in listed or is_pattern(path):
             continue
-        groups = collections.defaultdict(list)
-        for file in files if len(inputs) == 1 else list_files(path).files:
-            groups[_title(file.name)].append(file.stored)
+        own = files if len(inputs) == 1 else list_files(path).files
         try:
-            for group in groups.values():
-                check_one_split(path, group)
+            check_one_split([file.stored for file in own], _may_be_one_document)
         except DataError as error:
             pattern = glob.escape(shown(path)).rstrip("/") + "/*"
             raise DataError(f"{error} If they are no splits, pass {pattern!r} for all.") from None
 
 
-def _title(name: str) -> tuple[str, ...]:
-    """Returns a plain text's words before any word for a split.
-
-    Such a file may be one document, so `Bullet_train.txt` and `Turing_test.txt` are no splits.
-    """
-    if _JSON_NAME.search(name) or name.lower().endswith(".parquet"):
-        return ()
-    return tuple(itertools.takewhile(lambda word: not split_words(word), _WORD.findall(name)))
+def _may_be_one_document(name: str) -> bool:
+    return not (_JSON_NAME.search(name) or name.lower().endswith(".parquet"))

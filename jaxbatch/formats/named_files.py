@@ -24,9 +24,9 @@ class NamedFiles:
         self._root, self._extension, self._options = listing.root, extension, options
         self._files: dict[str, StoredFile | str] = {}  # a broken link has only its path
         prefix = len(os.path.join(self._root, ""))
-        broken = [path for path, why in listing.skipped.items() if why == "a broken link"]
         found: list[tuple[str, StoredFile | str]] = [(f.name, f.stored) for f in listing.files]
-        for whole_name, file in found + [(portable_name(path[prefix:]), path) for path in broken]:
+        found += [(portable_name(path[prefix:]), path) for path in listing.broken_links]
+        for whole_name, file in found:
             if whole_name.lower().endswith(extension):
                 name = whole_name[: -len(extension)]
                 if name in self._files:

@@ -9,7 +9,6 @@ from jaxtyping import Bool, Int32, Int64, Integer
 
 from jaxbatch.errors import DataError
 from jaxbatch.formats import hdf5, shard_format
-from jaxbatch.formats.array_files import as_stored
 from jaxbatch.formats.hdf5_dataset import Hdf5Array
 from jaxbatch.formats.hdf5_links import member_of
 from jaxbatch.formats.shard_format import MAX_ID
@@ -17,6 +16,7 @@ from jaxbatch.formats.stored import Reading, unchanged
 from jaxbatch.offsets import part_of
 from jaxbatch.permutation import MAX_SIZE
 from jaxbatch.storage.cache import Cache
+from jaxbatch.storage.listing import find_file
 from jaxbatch.storage.stored_file import StoredFile
 
 _BLOCK = 2**20
@@ -44,7 +44,7 @@ class ShardReader:
     """
 
     def __init__(self, path: str | StoredFile, cache: Cache | None = None) -> None:
-        stored = as_stored(path)
+        stored = find_file(path)
         self.path = stored.path
         try:
             with unchanged([stored]), hdf5.opened(stored, cache) as file:

@@ -10,8 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxbatch.formats.array_files import as_stored, named_files
-from jaxbatch.formats.file_order import by_number
 from jaxbatch.sources.access import row_count, spread
 from jaxbatch.sources.array_columns import bottleneck_of, load_columns, read_columns
 from jaxbatch.sources.array_fields import chosen_names, dict_columns, file_columns
@@ -25,11 +23,10 @@ from jaxbatch.sources.ragged import Listed
 from jaxbatch.sources.request import Request
 from jaxbatch.sources.runs import Runs, check_key_shape, check_plannable, column_runs
 from jaxbatch.sources.scanning import Scan
-from jaxbatch.sources.split_folders import check_one_split
 from jaxbatch.sources.stores import Store
 from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
+from jaxbatch.storage.finding import find_files
 from jaxbatch.storage.listing import Paths, StorageOptions
-from jaxbatch.storage.stored_file import StoredFile
 
 _SUFFIXES = (".npy", ".npz", ".h5", ".hdf5", ".nc", ".mat")
 # A field's fingerprint covers this many windows of rows, which is all of it up to 64 MiB.
@@ -73,15 +70,14 @@ class Arrays(BaseSource):
         if isinstance(data, Mapping):
             self._columns = dict_columns(data, names)
         elif isinstance(data, str | os.PathLike | Iterable) and not hasattr(data, "shape"):
-
-            def files_of(path: str) -> list[StoredFile]:
-                return [
-                    *map(as_stored, named_files(path, storage_options, _SUFFIXES, "array file"))
-                ]
-
-            _, files, self._mark = by_number(data, files_of)
-            # An `.npy` file is a field of its own, so `x_train` is never joined to `x_test`.
-            check_one_split(data, [f for f in files if not f.path.lower().endswith(".npy")])
+            files, _, self._mark = find_files(
+                data,
+                storage_options,
+                suffixes=_SUFFIXES,
+                by_number=True,
+                recursive=False,
+                never_joined=(".npy",),  # `x_train.npy` and `x_test.npy` are two fields
+            )
             self._columns = file_columns(files, names, self._cache, dates)
         else:
             raise TypeError(f"Arrays takes paths or a dict, but it got a {type(data).__name__}.")

@@ -16,8 +16,7 @@ from jaxbatch.sources.coercion import SourceLike
 from jaxbatch.sources.decoded_cache import DecodedCache
 from jaxbatch.sources.description import Description, with_time_axes
 from jaxbatch.sources.encoded import DecodedSource, Encoded, EncodedField, source_or_folder
-from jaxbatch.sources.file_choice import FileKind
-from jaxbatch.sources.file_labels import Class, Label
+from jaxbatch.sources.file_labels import Class, FileKind, Label
 from jaxbatch.sources.fingerprints import digest, fingerprint_of
 from jaxbatch.sources.protocol import Fields
 from jaxbatch.sources.ragged import Deferred

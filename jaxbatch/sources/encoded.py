@@ -11,7 +11,7 @@ from jaxbatch import arguments
 from jaxbatch.errors import DataError
 from jaxbatch.sources.base import BaseSource, DerivedSource
 from jaxbatch.sources.coercion import SourceLike, as_source
-from jaxbatch.sources.file_choice import FileKind
+from jaxbatch.sources.file_labels import FileKind
 from jaxbatch.sources.files import STORED_FILE, Files
 from jaxbatch.sources.probing import first_results, probe_rows
 from jaxbatch.sources.protocol import Fields

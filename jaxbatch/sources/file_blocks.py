@@ -24,8 +24,7 @@ from jaxbatch.sources.runs import Runs
 from jaxbatch.storage import spans
 from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
 from jaxbatch.storage.fetching import BLOCK_BYTES
-from jaxbatch.storage.file_table import FileTable
-from jaxbatch.storage.listing import Paths, StorageOptions
+from jaxbatch.storage.listing import FileTable, Paths, StorageOptions
 from jaxbatch.storage.stored_file import Read, read_all
 
 
@@ -89,7 +88,7 @@ class FileBlocks(BaseSource):
         self._cache = Cache(cache_bytes, cache_dir)
         if not callable(label):
             arguments.choice("label", label, ("extension", "folder"))
-        found = list_labelled(root, storage_options, label, classes, unknown)
+        found = list_labelled(root, storage_options, label, classes, unknown, allows_none=False)
         self.classes, self.skipped = found.classes, found.skipped
         self.files = tuple(file.path for file in found.files)
         self._files, self._labels = FileTable(found.files), np.array(found.labels, np.int32)

@@ -1,25 +1,48 @@
-"""Lists the files of a data set, and gives each a class."""
+"""Chooses the files of a data set by pattern or kind, and gives each a class."""
 
 import collections
 import fnmatch
 import operator
 import posixpath
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Int32
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
-from jaxbatch.sources.file_choice import FileKind, checked_patterns, choose
-from jaxbatch.sources.split_folders import check_not_splits, other_splits
-from jaxbatch.storage.folders import split_pattern, subfolders
-from jaxbatch.storage.listing import File, Listing, Paths, StorageOptions, list_files, spelled_out
+from jaxbatch.storage.finding import sort_classes
+from jaxbatch.storage.listing import (
+    File,
+    Listing,
+    Paths,
+    StorageOptions,
+    StrPath,
+    list_files,
+    spelled_out,
+    split_pattern,
+    subfolders,
+)
 from jaxbatch.storage.remote import Outage
+from jaxbatch.storage.splits import check_not_splits, other_splits
 from jaxbatch.storage.urls import shown
+from jaxbatch.threads import thread_map
 
 Class = str | int
 Label = str | Callable[[Path], Class | None]
+
+_START_BYTES = 64
+
+
+class FileKind(NamedTuple):
+    """The files that a decoder takes: those named as such, and others that begin as such."""
+
+    name: str  # such as "an image"
+    suffixes: tuple[str, ...]  # in lower case
+    recognizes: Callable[[bytes], bool]  # given the first 64 bytes
 
 
 class Labelled(NamedTuple):
@@ -40,19 +63,24 @@ def list_labelled(
     *,
     pattern: str | Sequence[str] | None = None,
     kind: FileKind | None = None,
-    by_value: bool = False,
+    by_number: bool = False,
+    allows_none: bool = True,
 ) -> Labelled:
     """Lists and labels the files that match `pattern`. With no `label`, all have the class `""`.
 
-    Classes are numbered as in `classes`, or else in sorted order: `by_value`, if all are numbers.
+    Classes are numbered as in `classes`, or else in sorted order.
+
+    Args:
+        by_number: Whether class `2` comes before `10`, if all classes are numbers.
+        allows_none: Whether the source takes `label=None`, so that an error may suggest it.
     """
     arguments.choice("value for unknown", unknown, ("raise", "skip"))
     if label is None and classes is not None:
         raise ValueError("classes has no use with label=None. Leave one of them out.")
     if label is not None and not callable(label):
         arguments.choice("label", label, ("extension", "folder"))
-    paths, patterns = spelled_out(root), checked_patterns(pattern)
-    listing = choose(list_files(paths, options), patterns, kind)
+    paths, patterns = spelled_out(root), _checked_patterns(pattern)
+    listing = _choose(list_files(paths, options), patterns, kind)
     if label == "folder" and not listing.root:  # or each drive would be a class
         raise DataError(
             "The paths lie on two drives, so no folder holds all their class folders. Pass "
@@ -62,13 +90,13 @@ def list_labelled(
     compare = len(paths) == 1 and classes is None and label is not None
     if compare and label == "folder":
         listing = listing._replace(folders=_class_folders(folder, below, options))
-    found = _label_files(listing, label, classes, unknown, by_value, keep_empty=kind is not None)
+    found = _label_files(listing, label, classes, unknown, by_number, keep_empty=kind is not None)
     if not found.files:
         reasons = collections.Counter(found.skipped.values()).most_common(4)
         seen = ", ".join(f"{count:,} skipped as {why}" for why, count in reasons) or "empty"
         remedy = "Name a folder that holds files with data"
         if "not in a class folder" in dict(reasons):
-            remedy = "Sort them into a folder for each class" + ", or pass label=None" * by_value
+            remedy = "Sort them into a folder for each class" + ", or pass label=None" * allows_none
         raise DataError(f"{listing.root!r} has no files to read ({seen}). {remedy}.")
     if label == "folder" and classes is None:
         check_not_splits(listing.root, [*map(str, found.classes)])
@@ -80,15 +108,101 @@ def list_labelled(
             theirs = _class_folders(other, below, options)
         else:
             try:
-                beside = choose(list_files(f"{other}/{below}", options), patterns, kind)
+                beside = _choose(list_files(f"{other}/{below}", options), patterns, kind)
                 theirs = _label_files(beside, label, None, "raise").classes
             except Outage:
                 raise
             except Exception:  # If it cannot be labelled like this one, they cannot disagree.
                 continue
-        _check_sorted_by_class(listing.root, found, shown(other), theirs, by_value)
-        _check_agree(listing.root, found.classes, shown(other), theirs, by_value)
+        _check_sorted_by_class(listing.root, found, shown(other), theirs, allows_none)
+        check_same_classes(repr(listing.root), found.classes, shown(other), theirs, by_number)
     return found
+
+
+def classes_by_folder(
+    root: StrPath,
+    options: StorageOptions,
+    label: str | None,
+    classes: Sequence[Class] | None,
+    names: Sequence[str],
+    *,
+    chosen: bool,
+) -> tuple[tuple[str, ...], Int32[np.ndarray, " rows"], tuple[Class, ...]]:
+    """Returns those of an `NpyFolder`'s names that have a class, their labels, and the classes.
+
+    The classes are numbered as `Files` numbers them, whichever of the files are in use. A file in
+    no folder is left out, unless the user has `chosen` it.
+    """
+    if label is None:
+        raise ValueError('classes has no use without label="folder". For frames, use mapping=.')
+    if label != "folder":
+        raise ValueError(
+            f'label must be "folder" or None, but it is {label!r}. A folder of frame labels goes '
+            "in labels=."
+        )
+    found = list_labelled(root, options, label, classes, "skip", pattern="*.npy", by_number=True)
+    numbers = {f"{name}/": number for number, name in enumerate(found.classes)}
+    folders = {name: name[: name.find("/") + 1] for name in names if chosen or "/" in name}
+    for name, folder in folders.items():
+        if folder not in numbers:
+            raise DataError(
+                f"{name!r} is in none of the class folders [{arguments.listed(found.classes)}]. "
+                "Add its folder to classes, or leave it out with names=."
+            )
+    labels = np.array([numbers[folder] for folder in folders.values()], np.int32)
+    return tuple(folders), labels, found.classes
+
+
+def check_same_classes(
+    what: str, ours: Sequence[Class], other: str, theirs: Collection[Class], by_number: bool
+) -> None:
+    """Raises if `what` and the split at `other` would number their classes differently.
+
+    Splits that have no class in common, as in few-shot learning, are meant to.
+    """
+    theirs = sort_classes(theirs, by_number)
+    folded, other_folded = ([str(name).casefold() for name in part] for part in (ours, theirs))
+    missing = sort_classes(set(theirs) - set(ours), by_number)
+    if missing and folded != other_folded and set(folded) & set(other_folded):
+        every = arguments.listed(sort_classes({*ours, *theirs}, by_number), 30)
+        raise DataError(
+            f"{what} lacks {arguments.listed(missing)}, which {other!r} beside it has, so the two "
+            f"would number their classes differently. Pass classes=[{every}] for both. If they "
+            "are unrelated, pass this one's own classes."
+        )
+
+
+def _checked_patterns(pattern: str | Sequence[str] | None) -> list[str]:
+    """Returns a `pattern` argument as a list for `_choose`."""
+    if pattern is None:
+        return []
+    patterns = [pattern] if isinstance(pattern, str) else arguments.distinct("pattern", pattern)
+    if not all(isinstance(one, str) and one for one in patterns):
+        raise TypeError(f'pattern must be like "*.jpg", or a list of such, but it is {pattern!r}.')
+    return [unicodedata.normalize("NFC", one).lower().removeprefix("**/") for one in patterns]
+
+
+def _choose(listing: Listing, patterns: list[str], kind: FileKind | None) -> Listing:
+    """Keeps the files of a kind whose names end in a match, in any case: cameras write ".JPG".
+
+    A file that is named as one of the kind stays whatever it holds, to be found bad when read.
+    """
+    left_out: dict[str, str] = {}
+    unsure: list[File] = []
+    for file in listing.files:
+        name = file.name.lower()
+        if patterns and not any(map(PurePosixPath(name).match, patterns)):
+            left_out[file.path] = "not matching the pattern"
+        elif kind is not None and not name.endswith(kind.suffixes):
+            unsure.append(file)
+    if kind is not None and unsure:
+        each = thread_map if unsure[0].stored.is_remote else map
+        starts = each(lambda file: file.stored.read(0, _START_BYTES), unsure)
+        for file, start in zip(unsure, starts, strict=True):
+            if not kind.recognizes(start):
+                left_out[file.path] = f"not {kind.name}"
+    files = [file for file in listing.files if file.path not in left_out]
+    return listing._replace(files=files, skipped=listing.skipped | left_out)
 
 
 def _label_files(
@@ -96,7 +210,7 @@ def _label_files(
     label: Label | None,
     classes: Sequence[Class] | None,
     unknown: str,
-    by_value: bool = False,
+    by_number: bool = False,
     keep_empty: bool = False,
 ) -> Labelled:
     """Gives each file with data a class. A class folder has its number even if it has no files."""
@@ -128,7 +242,7 @@ def _label_files(
             del kept[place]
     if numbers is None:
         folders = listing.folders if label == "folder" else ()
-        numbers = _numbers(_sorted({*kept.values(), *folders}, by_value))
+        numbers = _numbers(sort_classes({*kept.values(), *folders}, by_number))
     files = [listing.files[place] for place in kept]
     return Labelled(files, [numbers[c] for c in kept.values()], tuple(numbers), skipped)
 
@@ -144,7 +258,7 @@ def _check_sorted_by_class(
     """Raises if all files have one class that another split lacks, as those of `val/images/` do."""
     only, folded = found.classes[found.labels[0]], {str(name).casefold() for name in theirs}
     if folded and str(only).casefold() not in folded and len(set(found.labels)) == 1:
-        sign = f"{other!r} beside it has {arguments.listed(_sorted(theirs, False))}"
+        sign = f"{other!r} beside it has {arguments.listed(sort_classes(theirs, by_number=False))}"
         raise _unsorted(folder, only, sign, allows_none)
 
 
@@ -175,32 +289,6 @@ def _unsorted(folder: str, only: Class, sign: str, allows_none: bool) -> DataErr
         f"folder for each class{', or pass label=None' * allows_none}. If it is their class, list "
         "it in classes."
     )
-
-
-def _check_agree(
-    folder: str, ours: Sequence[Class], other: str, theirs: Collection[Class], by_value: bool
-) -> None:
-    """Raises if two splits would number their classes differently.
-
-    Splits that have no class in common, as in few-shot learning, are meant to.
-    """
-    theirs = _sorted(theirs, by_value)
-    folded, other_folded = ([str(name).casefold() for name in part] for part in (ours, theirs))
-    missing = _sorted(set(theirs) - set(ours), by_value)
-    if missing and folded != other_folded and set(folded) & set(other_folded):
-        every = arguments.listed(_sorted({*ours, *theirs}, by_value))
-        raise DataError(
-            f"{folder!r} lacks {arguments.listed(missing)}, which {other!r} beside it has, so the "
-            f"two would number their classes differently. Pass classes=[{every}] for both. If "
-            "they are unrelated, pass this folder's own classes."
-        )
-
-
-def _sorted(classes: Iterable[Class], by_value: bool) -> list[Class]:
-    ordered = sorted(classes, key=lambda name: (isinstance(name, str), name))
-    if by_value and all(str(name).removeprefix("-").isdecimal() for name in ordered):
-        ordered.sort(key=int)
-    return ordered
 
 
 def _class_of(file: File, label: Label | None) -> Class | None:

@@ -8,15 +8,13 @@ import numpy as np
 from jaxbatch import arguments
 from jaxbatch.sources.base import BaseSource
 from jaxbatch.sources.description import Description
-from jaxbatch.sources.file_choice import FileKind
-from jaxbatch.sources.file_labels import Class, Label, list_labelled
+from jaxbatch.sources.file_labels import Class, FileKind, Label, list_labelled
 from jaxbatch.sources.fingerprints import digest
 from jaxbatch.sources.protocol import Fields
 from jaxbatch.sources.request import Request
 from jaxbatch.sources.runs import Runs, column_runs
 from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
-from jaxbatch.storage.file_table import FileTable
-from jaxbatch.storage.listing import Paths, StorageOptions
+from jaxbatch.storage.listing import FileTable, Paths, StorageOptions
 from jaxbatch.storage.stored_file import read_whole
 
 # A host field with each row's `StoredFile`, given only to a request that names it. A decoder can
@@ -76,7 +74,7 @@ class Files(BaseSource):
             unknown,
             pattern=pattern,
             kind=kind,
-            by_value=True,
+            by_number=True,
         )
         self._files, self.skipped = FileTable(found.files), found.skipped
         self.names = self._files.names

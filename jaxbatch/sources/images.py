@@ -15,8 +15,7 @@ from jaxbatch.sources.crops import AREA, RATIO, Crop
 from jaxbatch.sources.decoded_cache import DecodedCache
 from jaxbatch.sources.description import Description
 from jaxbatch.sources.encoded import DecodedSource, Encoded, EncodedField, source_or_folder
-from jaxbatch.sources.file_choice import FileKind
-from jaxbatch.sources.file_labels import Class, Label
+from jaxbatch.sources.file_labels import Class, FileKind, Label
 from jaxbatch.sources.fingerprints import digest, fingerprint_of
 from jaxbatch.sources.protocol import Fields
 from jaxbatch.sources.request import Request

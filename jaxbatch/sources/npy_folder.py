@@ -13,9 +13,8 @@ from jaxbatch.formats.named_files import NamedFiles
 from jaxbatch.progress import Progress
 from jaxbatch.sources.base import BaseSource
 from jaxbatch.sources.description import Description
-from jaxbatch.sources.file_labels import Class
+from jaxbatch.sources.file_labels import Class, classes_by_folder
 from jaxbatch.sources.fingerprints import digest
-from jaxbatch.sources.folder_classes import classes_by_folder
 from jaxbatch.sources.lengths import as_lengths
 from jaxbatch.sources.protocol import Fields
 from jaxbatch.sources.ragged import Listed, format_shape, without_time

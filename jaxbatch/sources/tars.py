@@ -21,10 +21,10 @@ from jaxbatch.sources.protocol import Fields
 from jaxbatch.sources.ragged import Listed, Shape, format_shape, without_time
 from jaxbatch.sources.request import Request
 from jaxbatch.sources.runs import Runs, column_runs
-from jaxbatch.sources.split_folders import check_one_split
 from jaxbatch.storage.buffers import aligned_empty
 from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
-from jaxbatch.storage.listing import Paths, StorageOptions, find_files
+from jaxbatch.storage.finding import find_files
+from jaxbatch.storage.listing import Paths, StorageOptions
 from jaxbatch.storage.stored_file import StoredFile
 from jaxbatch.threads import thread_map
 from jaxbatch.voting import Vote, vote
@@ -72,8 +72,8 @@ class Tars(BaseSource):
         storage_options: StorageOptions = None,
     ) -> None:
         self._cache = Cache(cache_bytes, cache_dir)
-        self._shards = find_files(paths, storage_options, suffixes=(".tar", ".tar.gz", ".tgz"))
-        check_one_split(paths, self._shards)
+        suffixes = (".tar", ".tar.gz", ".tgz")
+        self._shards = find_files(paths, storage_options, suffixes=suffixes).files
         self.files = tuple(shard.path for shard in self._shards)
         tables = self._read_indexes()
         self._gzipped = [table.gzipped for table in tables]

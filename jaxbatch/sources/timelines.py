@@ -10,9 +10,7 @@ import numpy as np
 from jaxbatch import arguments
 from jaxbatch.casting import is_numeric
 from jaxbatch.errors import DataError
-from jaxbatch.formats.file_order import by_number
 from jaxbatch.formats.time_units import differing_units
-from jaxbatch.formats.versioned_tables import check_not_versioned
 from jaxbatch.sources.access import as_array, spread
 from jaxbatch.sources.arrays import Arrays
 from jaxbatch.sources.base import BaseSource
@@ -20,10 +18,10 @@ from jaxbatch.sources.coercion import as_source
 from jaxbatch.sources.probing import probe
 from jaxbatch.sources.protocol import Fields, Source
 from jaxbatch.sources.ragged import joined
-from jaxbatch.sources.split_folders import check_one_split
 from jaxbatch.sources.table import Table
 from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES
-from jaxbatch.storage.listing import find_files, spelled_out
+from jaxbatch.storage.finding import check_not_versioned, find_files
+from jaxbatch.storage.listing import relative_names
 from jaxbatch.storage.urls import is_url, shown
 
 Field = tuple[tuple[int, ...], np.dtype]  # a step's shape and type
@@ -66,7 +64,7 @@ def open_timelines(
     marks: list[str] = []
     for number, item in enumerate(items):
         if isinstance(item, str | os.PathLike):
-            files, mark = _files(item, options.get("storage_options"), grouped)
+            files, mark = _named_paths(item, options.get("storage_options"), grouped)
             named += files
             marks += mark
         else:
@@ -99,24 +97,21 @@ def _is_several(given: Any) -> bool:
     return not one and isinstance(given, Iterable)
 
 
-def _files(
+def _named_paths(
     pattern: Any, storage_options: Any, grouped: bool
 ) -> tuple[list[tuple[str, str]], list[str]]:
-    """Returns the name and path of each file that a pattern or a folder names, and their mark."""
+    """Returns the name and path of each timeline in a pattern or a folder, and their `mark`."""
     if os.path.isfile(os.path.join(pattern, "dataset_info.json")):  # from `save_to_disk`
         return [(os.fspath(pattern),) * 2], []
     suffixes = _ARRAY_SUFFIXES + _TABLE_SUFFIXES
-    _, files, mark = by_number(
-        pattern, lambda path: find_files(path, storage_options, suffixes=suffixes)
-    )
+    files, given, mark = find_files(pattern, storage_options, suffixes=suffixes, by_number=True)
     if len(files) > 1:
-        check_not_versioned(shown(str(pattern)), files)
-    check_one_split(pattern, files)
-    shared = len(os.path.dirname(os.path.commonprefix([f.path for f in files])))  # noqa: RUF071
+        check_not_versioned(str(pattern), files)
+    shared = len(relative_names(files)[0])
     if grouped and len(files) > 1 and all(_PART.search(file.path, shared) for file in files):
         return [(shown(str(pattern)), str(pattern))], []
-    if len(files) == 1 and is_url(url := spelled_out(pattern)[0]):
-        return [(files[0].path, url)], []  # as it was given, with its signature if it has one
+    if len(files) == 1 and is_url(given[0]):
+        return [(files[0].path, given[0])], []  # as it was given, with its signature if it has one
     return [(file.path, file.path) for file in files], mark
 
 

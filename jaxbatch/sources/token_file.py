@@ -9,7 +9,6 @@ from numpy.typing import DTypeLike
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
-from jaxbatch.formats.file_order import by_number
 from jaxbatch.formats.prepared_folder import check_finished, tokenizers_of
 from jaxbatch.formats.token_files import Tokens, find_tokens
 from jaxbatch.offsets import Numbers, Offsets
@@ -18,10 +17,10 @@ from jaxbatch.sources.description import Description
 from jaxbatch.sources.fingerprints import digest
 from jaxbatch.sources.protocol import Fields
 from jaxbatch.sources.request import Request
-from jaxbatch.sources.split_folders import check_one_split
 from jaxbatch.storage.buffers import aligned_empty
 from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
-from jaxbatch.storage.listing import Paths, StorageOptions, find_files, portable_name
+from jaxbatch.storage.finding import find_files
+from jaxbatch.storage.listing import Paths, StorageOptions, portable_name
 from jaxbatch.storage.spans import spans_of
 from jaxbatch.storage.stored_file import Read, StoredFile, read_all
 from jaxbatch.threads import thread_map
@@ -185,14 +184,11 @@ def _open(
     one = str(paths) if isinstance(paths, str | os.PathLike) else None
     if one and not os.path.exists(one) and os.path.isfile(one + ".idx"):
         paths = one + ".bin"  # Megatron's settings name the pair without an extension
-    given, found, mark = by_number(
-        paths, lambda path: find_files([path], options, suffixes=(".bin", ".npy"))
-    )
+    found, given, mark = find_files(paths, options, suffixes=(".bin", ".npy"), by_number=True)
     indexes = {f.path.removesuffix(".idx") + ".bin": f for f in found if f.path.endswith(".idx")}
     files = [file for file in found if not file.path.endswith(".idx")]
     if alone := indexes.keys() - {file.path for file in files}:
         raise DataError(f"An .idx file holds no tokens. Name {min(alone)!r} too, or in its place.")
-    check_one_split(paths, files)
     check_finished(given, files)
 
     def tokens_of(file: StoredFile) -> Tokens:

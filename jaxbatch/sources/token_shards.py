@@ -10,7 +10,6 @@ from jaxtyping import Bool, Int64
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
-from jaxbatch.formats.array_files import as_stored, named_files
 from jaxbatch.formats.prepared_folder import check_finished, tokenizers_of
 from jaxbatch.formats.shard_reader import ShardReader
 from jaxbatch.formats.stored import Reading, for_each
@@ -24,10 +23,10 @@ from jaxbatch.sources.lengths import Lengths
 from jaxbatch.sources.protocol import Fields, Rows
 from jaxbatch.sources.ragged import Flat
 from jaxbatch.sources.request import Request
-from jaxbatch.sources.split_folders import check_one_split
 from jaxbatch.sources.stores import Store
 from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
-from jaxbatch.storage.listing import Paths, StorageOptions, in_order
+from jaxbatch.storage.finding import find_files
+from jaxbatch.storage.listing import Paths, StorageOptions
 from jaxbatch.storage.stored_file import StoredFile
 
 _SUFFIXES = (".h5", ".hdf5")
@@ -82,9 +81,9 @@ class TokenShards(BaseSource):
         storage_options: StorageOptions = None,
     ) -> None:
         self._cache = Cache(cache_bytes, cache_dir)
-        given = in_order(paths)
-        self._stored = [*map(as_stored, named_files(given, storage_options, _SUFFIXES, "shard"))]
-        check_one_split(paths, self._stored)
+        self._stored, given, _ = find_files(
+            paths, storage_options, suffixes=_SUFFIXES, recursive=False
+        )
         check_finished(given, self._stored)
         self._tokenizers = tokenizers_of(self._stored)
         self.files = tuple(file.path for file in self._stored)
@@ -218,8 +217,7 @@ class TokenShards(BaseSource):
 
 def shard_paths(paths: Paths) -> tuple[str, ...]:
     """Returns the files that `TokenShards` takes `paths` to mean."""
-    files = named_files(paths, None, _SUFFIXES, "shard")
-    return tuple(file if isinstance(file, str) else file.path for file in files)
+    return tuple(f.path for f in find_files(paths, suffixes=_SUFFIXES, recursive=False).files)
 
 
 def _index_of(shards: list[ShardReader]) -> _Index:

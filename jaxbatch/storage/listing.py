@@ -1,6 +1,5 @@
-"""Turns paths, patterns and URLs into files, in an order that no system or locale can change."""
+"""Lists the files at paths, patterns and URLs, in an order that no system or locale can change."""
 
-import collections
 import glob
 import itertools
 import os
@@ -8,13 +7,16 @@ import re
 import stat
 import unicodedata
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from jaxbatch import arguments
+import numpy as np
+
 from jaxbatch.errors import DataError
 from jaxbatch.storage import remote_listing
+from jaxbatch.storage.remote import Outage
 from jaxbatch.storage.remote import StorageOptions as StorageOptions
+from jaxbatch.storage.stamps import Inode, Stamp
 from jaxbatch.storage.stored_file import StoredFile
 from jaxbatch.storage.urls import expand_ranges, is_url, shown
 from jaxbatch.threads import thread_map
@@ -32,6 +34,7 @@ _CLUTTER = {
     "system volume information",
     "thumbs.db",
 }
+_BROKEN_LINK = "a broken link"
 
 
 class File(NamedTuple):
@@ -52,67 +55,159 @@ class Listing(NamedTuple):
     files: list[File]
     skipped: dict[str, str]
     folders: Sequence[str] = ()  # the names of those directly below the root, even if empty
+    named: Collection[str] = ()  # the paths that were given or matched, not found in a folder
+
+    @property
+    def broken_links(self) -> list[str]:
+        """The paths of the links that lead nowhere."""
+        return [path for path, reason in self.skipped.items() if reason == _BROKEN_LINK]
 
 
-def find_files(
-    paths: Paths, storage_options: StorageOptions = None, *, suffixes: tuple[str, ...] | None = None
-) -> list[StoredFile]:
-    """Returns the files that paths, patterns, URLs and folders name.
-
-    A list keeps its order, and what each item names is in order of name. A folder gives the files
-    below it that end in one of `suffixes`, in any case.
-    """
-
-    def files_of(path: str) -> list[StoredFile]:
-        if not is_url(path) and os.path.isfile(path):
-            return [find_file(path)]
-        listing, named = _list([path], storage_options)
-        wanted = [
-            f for f in listing.files if f.path in named or f.name.lower().endswith(suffixes or "")
-        ]
-        for link, reason in listing.skipped.items():
-            if reason == "a broken link" and link.lower().endswith(suffixes or ""):
-                raise DataError(f"{link!r} is a broken link. Restore its target, or remove it.")
-        if not wanted:
-            kind = f"{arguments.listed(suffixes)} " if suffixes else ""
-            raise DataError(f"{shown(path)!r} has no {kind}files. Check the path.")
-        return [file.stored for file in wanted]
-
-    given = in_order(paths)
-    found = thread_map(files_of, given) if any(map(is_url, given)) else map(files_of, given)
-    files = [file for part in found for file in part]
-    counts = collections.Counter((file.path, file.location) for file in files)
-    if repeats := [path for (path, _), count in counts.items() if count > 1]:
-        raise ValueError(f"paths has {arguments.listed(repeats)} twice. Name each file once.")
-    return files
-
-
-def find_file(path: StrPath, storage_options: StorageOptions = None) -> StoredFile:
-    """Returns the one file at a path or URL."""
-    path = _text(path)
-    if is_url(path):
-        found = remote_listing.find(path, storage_options)
-        if found.is_file:
-            return found.files[0]
-    elif os.path.isfile(absolute := _absolute(path)):
-        return StoredFile.local(absolute, os.stat(absolute))
-    raise DataError(f"{shown(path)!r} is not a file. Check the path.")
-
-
-def list_files(roots: Paths, storage_options: StorageOptions = None) -> Listing:
+def list_files(
+    roots: Paths, storage_options: StorageOptions = None, *, recursive: bool = True
+) -> Listing:
     """Lists a folder and all below it, or several folders, files and patterns.
 
     Links are followed. A folder that several paths lead to is listed once, under its real path if
     that is among them. The root of several paths is the deepest folder that holds them all, and
     that of a pattern is the folder before its first wildcard.
+
+    Unless `recursive`, a folder gives only the files directly in it, and a pattern only files.
     """
-    return _list(spelled_out(roots), storage_options)[0]
+    paths = spelled_out(roots)
+    urls = [path for path in paths if is_url(path)]
+    if urls and len(urls) < len(paths):
+        raise DataError(f"{shown(urls[0])!r} is listed with local paths. Give only one kind.")
+    return _list_remote(urls, storage_options, recursive) if urls else _list_local(paths, recursive)
+
+
+def find_file(path: StrPath | StoredFile, storage_options: StorageOptions = None) -> StoredFile:
+    """Returns the one file at a path or URL. A file that was found before stays as it was."""
+    if isinstance(path, StoredFile):
+        return path
+    path = _text(path)
+    if is_url(path):
+        found = remote_listing.find(path, storage_options)
+        if found.is_file:
+            return found.files[0]
+    elif os.path.isfile(_absolute(path)):
+        folder, name = os.path.split(path)  # a link keeps its name, which may name a field
+        absolute = os.path.join(_absolute(folder or os.curdir), name)
+        return StoredFile.local(absolute, os.stat(absolute))
+    raise DataError(f"{shown(path)!r} is not a file. Check the path.")
+
+
+def subfolders(folder: str, options: StorageOptions) -> dict[str, str]:
+    """Returns the path of each folder directly in `folder` by name, or none if it won't be listed.
+
+    The path of a remote one keeps the secrets of `folder`.
+    """
+    try:
+        if is_url(folder):
+            names = remote_listing.subfolders(folder, options)
+        else:
+            names = [entry.name for entry in list(os.scandir(folder)) if entry.is_dir()]
+    except Outage:
+        raise
+    except (OSError, DataError):
+        return {}
+    return {portable_name(name): f"{folder}/{name}" for name in names if not is_hidden(name)}
+
+
+def relative_names(files: Sequence[StoredFile]) -> tuple[str, list[str]]:
+    """Returns the deepest folder that holds all the files, and the name of each below it."""
+    paths = [file.path for file in files]
+    # `commonpath` would drop one of a URL's two slashes.
+    folder = os.path.dirname(os.path.commonprefix(paths))  # noqa: RUF071
+    return folder, [path[len(folder) :].replace(os.sep, "/").lstrip("/") for path in paths]
 
 
 def portable_name(name: str) -> str:
     """Spells a name one way, whatever the locale, the separator or the form of its accents."""
     text = os.fsencode(name).decode("utf-8", "surrogateescape")
     return unicodedata.normalize("NFC", text).replace(os.sep, "/")
+
+
+def spelled_out(paths: Paths) -> list[str]:
+    """Returns a `paths` argument as a list of `str`, with each `{first..last}` expanded."""
+    if isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable):
+        paths = [paths]
+    texts = [_text(path) for path in paths]
+    if not texts:
+        raise DataError("The list of paths is empty. Name at least one folder or file.")
+    return [p for text in texts for p in ([text] if os.path.exists(text) else expand_ranges(text))]
+
+
+def split_pattern(path: str) -> tuple[str, str]:
+    """Returns the folder before a path's first wildcard, and the rest.
+
+    >>> split_pattern("s3://bucket/train/*/*.jpg")
+    ('s3://bucket/train', '*/*.jpg')
+    """
+    if not is_url(path) and os.path.exists(path):
+        return os.path.abspath(path), ""
+    parts = path.replace(os.sep, "/").rstrip("/").split("/")
+    first = 3 if is_url(path) else 0  # a host's address may have brackets
+    wild = (at for at in range(first, len(parts)) if re.search(r"[*?\[{]", parts[at]))
+    count = next(wild, len(parts))
+    folder, rest = "/".join(parts[:count]), "/".join(parts[count:])
+    if is_url(path):
+        return folder, rest
+    # Without its slash, the top of a disk ("" or "D:") would mean the working folder.
+    return os.path.abspath(f"{folder}/" if count else os.curdir), rest
+
+
+def is_pattern(path: str) -> bool:
+    """Says whether a path has a wildcard, and is not the name of a local file or folder."""
+    return bool(split_pattern(path)[1])
+
+
+def is_hidden(name: str) -> bool:
+    """Says whether a listing passes over a file or folder of this name."""
+    return name.startswith(".") or name.lower() in _CLUTTER
+
+
+class FileTable:
+    """Gives back the `StoredFile` of each of `files` by its number.
+
+    Attributes:
+        names: Each file's name below the root.
+        sizes: Each file's bytes.
+        is_remote: Whether they were named by URLs.
+    """
+
+    def __init__(self, files: Sequence[File]) -> None:
+        self.names = tuple(file.name for file in files)
+        self.sizes = np.array([file.size for file in files], np.int64)
+        self.is_remote = files[0].stored.is_remote
+        self._root = files[0].path[: -len(files[0].name)]
+        self._statuses = np.zeros((len(files), 3), np.int64)
+        self._samples = np.zeros((len(files), 1), np.int64)
+        self._others: dict[int, StoredFile] = {}  # those that the columns cannot describe
+        for number, (name, path, _, _, _, stored) in enumerate(files):
+            if stored.is_remote or path != self._path(name) or not _is_int64(stored.stamp.modified):
+                self._others[number] = stored
+            else:
+                touched, inode_number, self._samples[number] = stored.inode
+                self._statuses[number] = stored.stamp.modified, touched, inode_number
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __getitem__(self, number: int) -> StoredFile:
+        if number in self._others:
+            return self._others[number]
+        modified, touched, inode_number = self._statuses[number].tolist()
+        stamp = Stamp(self.sizes.item(number), modified)
+        inode = Inode(touched, inode_number, self._samples[number])  # a view, so checks fill it
+        return StoredFile(self._path(self.names[number]), stamp, inode)
+
+    def _path(self, name: str) -> str:
+        return self._root + name.replace("/", os.sep)
+
+
+def _is_int64(nanoseconds: int | str) -> bool:
+    return isinstance(nanoseconds, int) and abs(nanoseconds) < 2**63
 
 
 def _text(path: StrPath) -> str:
@@ -127,45 +222,15 @@ def _text(path: StrPath) -> str:
     return text if os.path.lexists(text) else os.path.expanduser(text)
 
 
-def spelled_out(paths: Paths) -> list[str]:
-    """Returns a `paths` argument as a list of `str`, with each `{first..last}` expanded."""
-    if isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable):
-        paths = [paths]
-    texts = [_text(path) for path in paths]
-    if not texts:
-        raise DataError("The list of paths is empty. Name at least one folder or file.")
-    return [p for text in texts for p in ([text] if os.path.exists(text) else expand_ranges(text))]
-
-
-def in_order(paths: Paths) -> list[str]:
-    """Like `spelled_out`, but sorts paths that come in no order, as from a set or `Path.glob`."""
-    given = spelled_out(paths)
-    is_ordered = isinstance(paths, str | bytes | os.PathLike | Sequence)
-    return given if is_ordered else sorted(given, key=portable_name)
-
-
-def _list(paths: list[str], options: StorageOptions) -> tuple[Listing, set[str]]:
-    """Also returns the paths that were named or matched, rather than found in a folder."""
-    urls = [path for path in paths if is_url(path)]
-    if urls and len(urls) < len(paths):
-        raise DataError(f"{shown(urls[0])!r} is listed with local paths. Give only one kind.")
-    if urls:
-        found = thread_map(lambda url: remote_listing.find(url, options), urls)
-        for url, part in zip(urls, found, strict=True):
-            if not part.files:
-                raise DataError(
-                    f"{shown(url)!r} does not exist, or has no files. Check the URL, and that it "
-                    "has not expired and needs no login."
-                )
-        named = {file.path for part in found if not part.is_folder for file in part.files}
-        return _list_remote(found), named
+def _list_local(paths: list[str], recursive: bool) -> Listing:
     matches, folders = set(), []
     for path in paths:
         matched = [] if os.path.exists(path) else glob.glob(path, recursive=True)
         while matched and not os.path.isdir(path or os.curdir):
             path = os.path.dirname(path)
         folder = _absolute(path or os.curdir)
-        below = (os.path.relpath(match, path or os.curdir) for match in matched)
+        wanted = (match for match in matched if recursive or not os.path.isdir(match))
+        below = (os.path.relpath(match, path or os.curdir) for match in wanted)
         kept = (n for n in below if not _CLUTTER.intersection(n.lower().split(os.sep)))
         matches |= {_absolute(os.path.join(folder, n)) for n in kept} if matched else {folder}
         folders.append(folder if os.path.isdir(folder) else os.path.dirname(folder))
@@ -173,29 +238,31 @@ def _list(paths: list[str], options: StorageOptions) -> tuple[Listing, set[str]]
         root = os.path.commonpath([*folders, *matches])
     except ValueError:  # They lie on two drives, so each name begins with its drive.
         root = ""
-    return _walk(root, sorted(matches, key=portable_name)), matches
+    return _walk(root, sorted(matches, key=portable_name), recursive)._replace(named=matches)
 
 
-def _list_remote(found: list[remote_listing.Found]) -> Listing:
+def _list_remote(urls: list[str], options: StorageOptions, recursive: bool) -> Listing:
+    found = thread_map(lambda url: remote_listing.find(url, options), urls)
     levels = zip(*(part.folder.split("/") for part in found), strict=False)
     root = "/".join(names[0] for names in itertools.takewhile(lambda n: len(set(n)) == 1, levels))
     files, skipped = {}, {}
-    for part in found:
+    for url, part in zip(urls, found, strict=True):
+        if not part.files:
+            raise DataError(
+                f"{shown(url)!r} does not exist, or has no files. Check the URL, and that it has "
+                "not expired and needs no login."
+            )
         for file in part.files:
-            if not part.is_file and any(map(is_hidden, file.path[len(part.folder) :].split("/"))):
+            below = file.path[len(part.folder) :].lstrip("/")
+            if not part.is_file and any(map(is_hidden, below.split("/"))):
                 skipped[file.path] = "hidden"
-            else:
+            elif recursive or not part.is_folder or "/" not in below:
                 name = unicodedata.normalize("NFC", file.path[len(root) :].lstrip("/"))
                 real = file.key  # two URLs may differ only in their query
-                files[file.location, file.path] = File(
-                    name, file.path, file.size, real, False, file
-                )
-    return Listing(root, sorted(files.values(), key=lambda file: file[:2]), skipped)
-
-
-def is_hidden(name: str) -> bool:
-    """Says whether a listing passes over a file or folder of this name."""
-    return name.startswith(".") or name.lower() in _CLUTTER
+                listed = File(name, file.path, file.size, real, False, file)
+                files[file.location, file.path] = listed
+    named = {file.path for part in found if not part.is_folder for file in part.files}
+    return Listing(root, sorted(files.values(), key=lambda file: file[:2]), skipped, named=named)
 
 
 def _absolute(path: str) -> str:
@@ -209,7 +276,7 @@ def _absolute(path: str) -> str:
     return os.path.realpath(path) if os.pardir in path.split(os.sep) else os.path.abspath(path)
 
 
-def _walk(root: str, roots: list[str]) -> Listing:
+def _walk(root: str, roots: list[str], recursive: bool) -> Listing:
     files: dict[str, File] = {}
     skipped: dict[str, str] = {}
     first_path: dict[str, str] = {}  # of each folder, by its real path
@@ -222,7 +289,7 @@ def _walk(root: str, roots: list[str]) -> Listing:
             link, linked = links.popleft(), True
             real = os.path.realpath(link)
             if not os.path.exists(link):
-                skipped[link] = "a broken link"
+                skipped[link] = _BROKEN_LINK
             elif os.path.isdir(link) and _holds(real, [*real_roots, _real_parent(link)]):
                 skipped[link] = "a link to a folder above it"
             else:
@@ -250,6 +317,8 @@ def _walk(root: str, roots: list[str]) -> Listing:
         for entry in sorted(entries, key=lambda entry: (portable_name(entry.name), entry.name)):
             if is_hidden(entry.name):
                 skipped[entry.path] = "hidden"
+            elif not recursive and os.path.isdir(entry):
+                continue
             elif entry.is_symlink():
                 links.append(entry.path)
             else:

@@ -54,7 +54,7 @@ def find(url: str, options: StorageOptions) -> Found:
     return Found(folder, files, False, wildcard is None)
 
 
-def remote_subfolders(url: str, options: StorageOptions) -> list[str]:
+def subfolders(url: str, options: StorageOptions) -> list[str]:
     """Returns the names of the folders directly in one."""
     store, name = Store(url + "/", options), shown(url)
     if store.is_http:

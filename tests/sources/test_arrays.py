@@ -124,7 +124,7 @@ def test_fields_leaves_out_what_cannot_be_loaded(tmp_path):
 @either_cache
 def test_missing_and_truncated_files(tmp_path, name, cache_bytes):
     path = tmp_path / name
-    with pytest.raises(jb.DataError, match=f"{name}' names no array file"):
+    with pytest.raises(jb.DataError, match=f"{name}' does not exist"):
         jb.Arrays(path)
     SAVERS.get(name, lambda path, x: np.save(path, x))(path, x=ARRAYS["x"])
     for size in (path.stat().st_size - 30, 1000, 40, 7, 0):

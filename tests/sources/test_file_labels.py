@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from jaxbatch.storage.folders import subfolders
+from jaxbatch.storage.listing import subfolders
 from tests.helpers import read_all, write_files
 from tests.pictures import encoded, photograph
 from tests.sounds import encoded as recording

@@ -6,7 +6,7 @@ import pytest
 
 import jaxbatch as jb
 from jaxbatch.errors import SourceError
-from jaxbatch.sources.file_choice import FileKind
+from jaxbatch.sources.file_labels import FileKind
 from jaxbatch.sources.files import STORED_FILE
 from jaxbatch.sources.request import Request
 from tests.helpers import read_all, write_files

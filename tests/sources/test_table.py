@@ -371,10 +371,10 @@ def test_a_folder_of_splits_is_refused(names, tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
     paths = [parquet(folder / name, {"x": [n]}) for n, name in enumerate(names)]
     for given in folder, f"{folder}/**/*.parquet":
-        with pytest.raises(DataError, match="holds the splits 'test', 'train'") as caught:
+        with pytest.raises(DataError, match=r"holds both '.*train.*' and '.*test") as caught:
             jb.Table(given)
     pattern = re.search(r'such as "(.*?)"', str(caught.value))[1]
-    assert whole(jb.Table(folder / pattern))["x"] == [1]
+    assert whole(jb.Table(folder / pattern))["x"] == [0]
     assert whole(jb.Table(paths)) == {"x": [0, 1]}
     assert whole(jb.Table(iter(paths))) == {"x": [1, 0]}
 

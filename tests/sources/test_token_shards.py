@@ -182,7 +182,7 @@ def test_a_truncated_newer_missing_or_empty_shard(tmp_path):
         path.write_bytes(whole[:size])
         with pytest.raises(jb.DataError, match=r"a\.h5' cannot be read as HDF5"):
             jb.TokenShards(path)
-    with pytest.raises(jb.DataError, match="names no shard"):
+    with pytest.raises(jb.DataError, match=r"hdf' does not exist"):
         jb.TokenShards(tmp_path / "*.hdf")
     with pytest.raises(jb.DataError, match="no instances"):
         jb.TokenShards(write_shard(path, []))

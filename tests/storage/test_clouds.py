@@ -16,8 +16,8 @@ import jaxbatch as jb
 from jaxbatch.errors import SourceError
 from jaxbatch.storage import hub as hub_module
 from jaxbatch.storage.cache import Cache
-from jaxbatch.storage.folders import subfolders
-from jaxbatch.storage.listing import find_file, find_files
+from jaxbatch.storage.finding import find_files
+from jaxbatch.storage.listing import find_file, subfolders
 from jaxbatch.storage.stored_file import read_whole
 from jaxbatch.threads import MAX_THREADS
 from tests.helpers import read_all, write_files
@@ -58,7 +58,7 @@ def hub(web, monkeypatch):
 
 
 def test_the_hub_is_read_at_one_commit_with_a_request_for_each_range(web, hub):
-    (file,) = find_files("hf://datasets/me/set@main/a*.x", hub)
+    (file,) = find_files("hf://datasets/me/set@main/a*.x", hub).files
     assert file == find_file("hf://datasets/me/set@main/a.x", hub)
     assert file.path == "hf://datasets/me/set@main/a.x"
     web.sent, web.requests = 0, []
@@ -72,7 +72,7 @@ def test_many_shards_cost_the_hub_few_calls(web, hub, pattern):
         return sum(path.startswith("/api/") for path, _ in web.requests)
 
     web.delay = 0.02  # so that threads do ask at the same time
-    files = find_files(f"hf://datasets/me/set@main/{pattern}", hub)
+    files = find_files(f"hf://datasets/me/set@main/{pattern}", hub).files
     assert api_calls() <= 4
     hub_module._systems.clear()  # as in a new worker process
     pytest.importorskip("huggingface_hub").HfFileSystem.clear_instance_cache()
@@ -117,7 +117,7 @@ def test_an_s3_bucket(s3, tmp_path):
         np.testing.assert_equal(read_all(pickle.loads(pickle.dumps(remote))), read_all(local))
         assert (remote.classes, remote.fingerprint()) == (("a", "b", "c"), local.fingerprint())
 
-    big, small = find_files("s3://bucket/train/*/*.x", options)
+    big, small = find_files("s3://bucket/train/*/*.x", options).files
     assert big.read(300_000, 300_009) == DATA[300_000:300_009]
     client.pipe("bucket/train/a/big.x", DATA[::-1])
     with pytest.raises(SourceError, match=r"s3://bucket/train/a/big\.x' was changed"):
@@ -207,10 +207,10 @@ def gcs(web):
 @pytest.mark.parametrize("name", ["a.x", "t:1/é #1?.x"])
 def test_on_gcs_only_new_contents_are_a_change(gcs, name):
     gcs.objects[f"train/{name}"] = DATA
-    (file,) = find_files("gs://bucket/train", gcs.options)
+    (file,) = find_files("gs://bucket/train", gcs.options).files
     gcs.metageneration += 1
     assert file.read(5, 50) == DATA[5:50]
-    assert find_files("gs://bucket/train", gcs.options)[0].key == file.key
+    assert find_files("gs://bucket/train", gcs.options).files[0].key == file.key
     gcs.objects[f"train/{name}"], gcs.generation = DATA[::-1], 2
     with pytest.raises(SourceError, match="was changed"):
         file.read(5, 50)
@@ -222,7 +222,7 @@ def test_on_gcs_only_new_contents_are_a_change(gcs, name):
 @pytest.mark.parametrize("options", [{}, {"version_aware": False}])
 def test_on_gcs_a_name_may_look_like_a_generation(gcs, options):
     gcs.objects["train/take#7"] = DATA
-    (file,) = find_files("gs://bucket/train", gcs.options | options)
+    (file,) = find_files("gs://bucket/train", gcs.options | options).files
     assert file.read(5, 50) == DATA[5:50]
     gcs.generation = 2
     with pytest.raises(SourceError, match="removed"):
@@ -231,7 +231,7 @@ def test_on_gcs_a_name_may_look_like_a_generation(gcs, options):
 
 def test_a_read_from_gcs_is_one_request(web, gcs):
     gcs.objects["a.x"] = DATA
-    (file,) = find_files("gs://bucket/*.x", gcs.options)
+    (file,) = find_files("gs://bucket/*.x", gcs.options).files
     web.requests = []
     assert pickle.loads(pickle.dumps(file)).read(5, 50) == DATA[5:50]
     assert [path.partition("?")[2] for path, _ in web.requests] == ["alt=media&generation=1"]
@@ -275,7 +275,7 @@ def test_an_azure_blob_that_is_overwritten_after_its_folder_was_listed(web):
 
     web.answer, key = answer, base64.b64encode(b"dummy").decode()
     options = {"connection_string": f"AccountName=me;AccountKey={key};BlobEndpoint={web.url}/me"}
-    (file,) = find_files("az://box/train", options)
+    (file,) = find_files("az://box/train", options).files
     assert file.read(5, 50) == DATA[5:50]
     assert subfolders("az://box/train", options) == {}  # as a source looks for classes
     blob.content, blob.etag = DATA[::-1], "0x2"

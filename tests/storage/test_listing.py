@@ -5,8 +5,8 @@ import unicodedata
 import pytest
 
 import jaxbatch as jb
-from jaxbatch.storage.folders import split_pattern
-from jaxbatch.storage.listing import find_file, find_files, list_files, spelled_out
+from jaxbatch.storage.finding import find_files
+from jaxbatch.storage.listing import find_file, list_files, spelled_out, split_pattern
 from tests.helpers import write_files
 
 
@@ -103,7 +103,7 @@ def root(request, web):
     ],
 )
 def test_paths_name_the_same_files_on_every_store(root, paths, expected):
-    files = find_files([root + path for path in paths], suffixes=(".tar",))
+    files = find_files([root + path for path in paths], suffixes=(".tar",)).files
     assert [file.read().decode() for file in files] == expected
     assert [file.path for file in files] == [f"{root}/{name}" for name in expected]
 

@@ -16,7 +16,8 @@ import jaxbatch as jb
 from jaxbatch.errors import SourceError
 from jaxbatch.storage import remote, remote_listing
 from jaxbatch.storage.cache import Cache
-from jaxbatch.storage.listing import find_file, find_files
+from jaxbatch.storage.finding import find_files
+from jaxbatch.storage.listing import find_file
 from jaxbatch.storage.urls import shown
 from jaxbatch.threads import CancellableThread, Cancelled
 from tests.helpers import read_all, write_files
@@ -52,7 +53,7 @@ def test_a_server_that_hangs_is_retried(web, url):
 def test_a_page_of_links_that_fails_is_not_taken_for_empty(web):
     write_files(web.folder, {"a/1.x": b"1", "b/2.x": b"2"})
     web.faults.extend([None, 503])
-    assert len(find_files(web.url + "/")) == 2
+    assert len(find_files(web.url + "/").files) == 2
 
 
 def test_an_outage_stops_the_run_and_it_can_be_resumed(web, url):
@@ -285,7 +286,7 @@ def test_a_signed_url_is_sent_as_it_is_spelled(web, redirected, given, sent):
 def test_a_folder_may_be_spelled_with_escapes_or_without(web, folder):
     write_files(web.folder, {"é t=1/ü 1.x": b"1"})
     for ending in ("/", "/*.x", "/ü 1.x"):
-        assert [file.read() for file in find_files(f"{web.url}/{folder}{ending}")] == [b"1"]
+        assert [file.read() for file in find_files(f"{web.url}/{folder}{ending}").files] == [b"1"]
 
 
 def test_the_proxy_of_the_environment_is_used(web, url, monkeypatch):

@@ -12,7 +12,8 @@ from jaxbatch.errors import DataError
 from jaxbatch.formats.token_files import find_tokens
 from jaxbatch.inspection.found import Found, call_of, end_to_end
 from jaxbatch.sources.token_file import TokenFile
-from jaxbatch.storage.listing import File, find_files
+from jaxbatch.storage.finding import find_files
+from jaxbatch.storage.listing import File
 from jaxbatch.storage.stored_file import StoredFile
 
 _LENGTH = 1024
@@ -23,7 +24,7 @@ def open_flat_tokens(found: Found, path: str, dtype: str | None = None) -> None:
         path = os.path.join(path, "train")
         found.notes.append("Only train/ was checked.")
     path = re.sub(r"\.idx$", ".bin", path)
-    files = find_files(path, suffixes=(".bin", ".npy"))
+    files = find_files(path, suffixes=(".bin", ".npy")).files
     if dtype is None and (bare := next(filter(_has_no_header, files), None)):
         raise ValueError(
             f"Nothing gives the type of the tokens in {bare.path!r}. Pass --dtype uint16, uint32 "

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from jaxbatch.sources.split_folders import splits_among
+from jaxbatch.storage.splits import splits_among
 
 
 def are_class_folders(names: Sequence[str], share: float = 1) -> bool:

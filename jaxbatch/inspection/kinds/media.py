@@ -18,7 +18,7 @@ from jaxbatch.inspection.lengths import percentiles
 from jaxbatch.progress import Progress
 from jaxbatch.sources import audio
 from jaxbatch.sources.encoded import EncodedField
-from jaxbatch.sources.file_choice import FileKind
+from jaxbatch.sources.file_labels import FileKind
 from jaxbatch.sources.files import Files
 from jaxbatch.sources.images import Images
 from jaxbatch.sources.probing import probe_rows

@@ -14,10 +14,10 @@ from jaxbatch.inspection.kinds.media import decode_any_field
 from jaxbatch.offsets import part_of
 from jaxbatch.sources.protocol import Rows
 from jaxbatch.sources.scanning import Scan
-from jaxbatch.sources.split_folders import split_words
 from jaxbatch.sources.table import Table
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.listing import list_files
+from jaxbatch.storage.splits import split_words
 
 _MOST_GUESSED_CLASSES = 1000
 

@@ -3,14 +3,12 @@
 from jaxbatch.errors import DataError
 from jaxbatch.inspection.found import Found, call_of, end_to_end
 from jaxbatch.inspection.kinds.media import decode_any_field
-from jaxbatch.sources.split_folders import check_one_split
 from jaxbatch.sources.tars import Tars
-from jaxbatch.storage.listing import find_files
+from jaxbatch.storage.finding import find_files
 
 
 def open_tars(found: Found, path: str) -> None:
-    files = find_files(path, suffixes=(".tar", ".tar.gz", ".tgz"))
-    check_one_split(path, files)
+    files = find_files(path, suffixes=(".tar", ".tar.gz", ".tgz")).files
     paths = [file.path for file in files]
     found.files, found.call = len(paths), call_of(Tars, repr(path))
     try:

@@ -12,10 +12,13 @@ from jaxbatch import arguments
 from jaxbatch.errors import DataError
 from jaxbatch.formats.csv_header import CsvOptions
 from jaxbatch.formats.table_parts import Part
+from jaxbatch.sources.file_labels import check_same_classes
 from jaxbatch.sources.tables.columns import Column, choose_columns
-from jaxbatch.sources.tables.opening import open_parts, other_split_files
+from jaxbatch.sources.tables.opening import open_parts
 from jaxbatch.sources.tables.reading import Reader
 from jaxbatch.storage.cache import Cache
+from jaxbatch.storage.finding import sort_classes
+from jaxbatch.storage.splits import other_splits_of_file
 from jaxbatch.storage.urls import is_url
 
 _NO_CLASSES = (
@@ -76,7 +79,7 @@ def number_labels(reader: Reader, name: str, classes: Sequence[Any] | None) -> L
             _NO_CLASSES.format(name, f"{len(distinct):,} different numbers, most of them only once")
             + " If they are classes, list them all in classes."
         )
-    classes = tuple(classes or names or _sorted(distinct))
+    classes = tuple(classes or names or sort_classes(distinct, by_number=True))
     numbers = {one: number for number, one in enumerate(classes)}
     if names is not None or reader.columns[name].missing == -1:
         numbers.setdefault(-1, -1)  # marks a row without a label, as in a test split
@@ -112,7 +115,7 @@ def check_other_splits(reader: Reader, name: str, classes: Sequence[Any], csv: C
     if path is None or is_url(path) or stored_classes(reader.layout.parts, column):
         return
     own, cache = {part.path for part in reader.layout.parts}, Cache(cache_dir=False)
-    for other in other_split_files(path):
+    for other in other_splits_of_file(path):
         if other in own:
             continue
         try:
@@ -125,12 +128,7 @@ def check_other_splits(reader: Reader, name: str, classes: Sequence[Any], csv: C
         ours = classes
         if isinstance(ours[0], str) != isinstance(theirs[0], str):  # only one has leading zeros
             ours, theirs = [*map(str, ours)], (*map(str, theirs),)
-        if (lacking := set(theirs) - set(ours)) and set(theirs) & set(ours):
-            raise DataError(
-                f"Column {name!r} of {path!r} lacks {arguments.listed(_sorted([*lacking]))}, which "
-                f"{other!r} beside it has, so the two would number their classes differently. Pass "
-                f"classes=[{arguments.listed(_sorted([*lacking, *ours]), 30)}] for both."
-            )
+        check_same_classes(f"Column {name!r} of {path!r}", ours, other, theirs, by_number=True)
 
 
 def distinct_of(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
@@ -151,11 +149,6 @@ def _alike(values: list[Any]) -> tuple[str, str] | None:
             if seen.setdefault(word, value) != value:
                 return seen[word], value
     return None
-
-
-def _sorted(values: list[Any]) -> list[Any]:
-    by_value = all(str(value).removeprefix("-").isdecimal() for value in values)
-    return sorted(sorted(values), key=int) if by_value else sorted(values)
 
 
 def _class_names(part: Part, path: tuple[str, ...]) -> tuple[str, ...] | None:

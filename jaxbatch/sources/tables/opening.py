@@ -1,33 +1,36 @@
-"""Finds a table's files, and opens each by what it holds."""
+"""Finds a table's files, opens each by what it holds, and adds the columns of Hive's folders."""
 
 import json
 import os
 import re
+import urllib.parse
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import pyarrow as pa
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
 from jaxbatch.formats import arrow_files
 from jaxbatch.formats.csv_files import CsvPart
 from jaxbatch.formats.csv_header import CsvOptions
+from jaxbatch.formats.csv_values import are_codes
 from jaxbatch.formats.data_frames import FramePart, is_frame
-from jaxbatch.formats.file_order import by_number
 from jaxbatch.formats.parquet import ParquetPart
 from jaxbatch.formats.table_parts import Part
-from jaxbatch.formats.versioned_tables import check_not_versioned
-from jaxbatch.sources.split_folders import are_splits, other_splits, split_words
 from jaxbatch.sources.tables.columns import is_within
-from jaxbatch.sources.tables.partitions import partitions
 from jaxbatch.storage.cache import Cache
-from jaxbatch.storage.listing import StorageOptions, find_files
+from jaxbatch.storage.finding import check_not_versioned, find_files
+from jaxbatch.storage.listing import StorageOptions, is_pattern, relative_names
+from jaxbatch.storage.splits import check_one_split
 from jaxbatch.storage.stored_file import StoredFile
-from jaxbatch.storage.urls import shown
+from jaxbatch.storage.urls import is_url, shown
 from jaxbatch.threads import MAX_THREADS, thread_map
 
 PARQUET, ARROW = (".parquet", ".parq", ".pq"), (".arrow", ".arrows", ".feather", ".ipc")
 TEXT = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
 _STATE, _SPLITS = "state.json", "dataset_dict.json"  # both from `save_to_disk`
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip file or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -50,14 +53,17 @@ def open_parts(
     if is_frame(data):
         parts: list[Part] = [FramePart(data, wanted)]
     else:
-        given, files, mark = by_number(data, lambda path: _files_of(path, options))
+        suffixes = (*PARQUET, *ARROW, *TEXT, ".json")
+        files, given, mark = find_files(
+            data, options, suffixes=suffixes, by_number=True, select=_data_files
+        )
         most = MAX_THREADS if files[0].is_remote else 1
         parts = thread_map(lambda file: _open(file, wanted, csv, cache), files, most)
         csvs = [part for part in parts if isinstance(part, CsvPart)]
         codes = {name for part in csvs for name in part.codes}
         for one in csvs:
             one.keep_codes(codes)
-        for part, values in zip(parts, partitions(files, given, csv), strict=True):
+        for part, values in zip(parts, _partitions(files, given, csv), strict=True):
             part.add_constants(values)
     order = getattr(parts[0], "order", None)
     if not any(part.groups.sum() for part in parts) or (order is not None and not order.size):
@@ -65,31 +71,12 @@ def open_parts(
     return [part for part in parts if part.groups.sum()], mark
 
 
-def other_split_files(path: str) -> list[str]:
-    """Returns the other splits: folders beside a local file's, and each one's first file in it."""
-
-    def stem(name: str) -> str:
-        return re.sub(r"-\d+-of-\d+.*|[-_]\d+$", "", name.partition(".")[0])
-
-    folder, name = os.path.split(path)
-    beside = [
-        other for other in os.listdir(folder) if other.partition(".")[2] == name.partition(".")[2]
-    ]
-    firsts = {stem(other): other for other in sorted(beside, reverse=True)}
-    return other_splits(folder, None) + [
-        os.path.join(folder, other)
-        for other_stem, other in sorted(firsts.items())
-        if other_stem != stem(name) and are_splits(stem(name), other_stem)
-    ]
-
-
-def _files_of(path: str, options: StorageOptions) -> list[StoredFile]:
-    files = find_files(path, options, suffixes=(*PARQUET, *ARROW, *TEXT, ".json"))
+def _data_files(path: str, files: list[StoredFile]) -> list[StoredFile]:
+    """Returns those of a path's files that hold the table's rows, and not notes or leftovers."""
     if len(files) == 1 and not files[0].path.endswith(".json"):
         return files
-    # `commonpath` would drop one of a URL's two slashes.
-    shared = os.path.dirname(os.path.commonprefix([f.path for f in files]))  # noqa: RUF071
-    by_name = {file.path[len(shared) + 1 :].replace(os.sep, "/"): file for file in files}
+    shared, names = relative_names(files)
+    by_name = dict(zip(names, files, strict=True))
     if _SPLITS in by_name:
         splits = _listed_in(by_name[_SPLITS], lambda found: list(found["splits"]))
         raise DataError(
@@ -102,7 +89,7 @@ def _files_of(path: str, options: StorageOptions) -> list[StoredFile]:
         if lost := [name for name in names if name not in by_name]:
             raise DataError(f"{shown(path)!r} lacks {arguments.listed(lost)}. Save it again.")
         return [by_name[name] for name in names]
-    check_not_versioned(shown(path), files)
+    check_not_versioned(path, files)
     # Spark and its kin begin the names of what is not data with "_".
     tables = {n: f for n, f in by_name.items() if not re.search(r"(^|/)_|\.json$", n)}
     if not tables:
@@ -110,19 +97,13 @@ def _files_of(path: str, options: StorageOptions) -> list[StoredFile]:
             f"{shown(path)!r} names no Parquet, Arrow, CSV or TSV file. For JSON lines, give Table "
             "the result of pyarrow.json.read_json(path)."
         )
-    _check_one_table(shown(path), list(tables))
+    if is_pattern(path):  # A table is as often named by "*.parquet" as by its folder.
+        check_one_split(list(tables.values()))
+    _check_one_format(shown(path), list(tables))
     return list(tables.values())
 
 
-def _check_one_table(path: str, names: list[str]) -> None:
-    examples = {split_words(name): name for name in reversed(names)}
-    if len(examples) > 1:
-        splits = sorted(filter(None, examples)) + ["others"] * ("" in examples)
-        raise DataError(
-            f"{path!r} holds the splits {arguments.listed(splits)}, as in "
-            f"{arguments.listed(sorted(examples.values()), 4)}. Name one with a pattern, such as "
-            f'"**/*{splits[0]}*", or list the files to read them as one table.'
-        )
+def _check_one_format(path: str, names: list[str]) -> None:
     formats = {
         kind: n for n in names for kind in (PARQUET, ARROW, TEXT) if n.lower().endswith(kind)
     }
@@ -157,3 +138,32 @@ def _open(file: StoredFile, wanted: Callable[[str], bool], csv: CsvOptions, cach
     if name.endswith(PARQUET) or (start.startswith(b"PAR1") and not name.endswith(TEXT)):
         return ParquetPart(file, cache)
     return CsvPart(file, wanted, csv)
+
+
+def _partitions(
+    files: Sequence[StoredFile], given: Sequence[str], options: CsvOptions
+) -> list[dict[str, Any]]:
+    """Returns the values that each file's folders, such as `year=2024`, stand for.
+
+    A folder that the `given` paths spell out gives none.
+    """
+    absolute = (path if is_url(path) else os.path.abspath(path) for path in given)
+    named = {name for path in absolute for name in _segments(path)}
+    found: list[dict[str, Any]] = []
+    for file in files:
+        folders = [name for name in _segments(file.path)[:-1] if "=" in name and name not in named]
+        pairs = (map(urllib.parse.unquote, name.split("=", 1)) for name in folders)
+        found.append({key: None if value == _HIVE_NULL else value for key, value in pairs})
+    for key in {key for own in found for key in own}.difference(options.texts):
+        filled = [own for own in found if own.get(key) is not None]
+        texts = [own[key] for own in filled]
+        if all(re.fullmatch(r"-?\d{1,18}", text) for text in texts) and (
+            key in options.numbers or not are_codes(pa.array(texts, pa.string()))
+        ):
+            for own in filled:
+                own[key] = int(own[key])
+    return found
+
+
+def _segments(path: str) -> list[str]:
+    return path.replace(os.sep, "/").split("/")

@@ -1,13 +1,12 @@
 """A folder that holds several splits is never read as one."""
 
-import io
 import os
-import tarfile
+import re
 
-import numpy as np
 import pytest
 
 import jaxbatch as jb
+from tests.storage.one_row_files import KINDS, save_all, write_tar
 
 
 def write(path, text="x"):
@@ -15,29 +14,57 @@ def write(path, text="x"):
     path.write_text(text)
 
 
-def write_tar(path):
-    with tarfile.open(path, "w") as shard:
-        shard.addfile(tarfile.TarInfo(f"{path.stem}.txt"), io.BytesIO())
-
-
-KINDS = {
-    "tar": (write_tar, jb.Tars),
-    "npz": (lambda path: np.savez(path, x=[1]), jb.Arrays),
-    "npy": (lambda path: np.save(path, [1, 2]), lambda paths: jb.TokenFile(paths, 1)),
-    "csv": (lambda path: write(path, "x\n1\n"), lambda paths: jb.Windows(paths, 1)),
-}
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("train-00", "val-00"),
+        ("wikiTraining", "wikiEval"),
+        ("00-web_train", "01-books_holdout"),
+        ("test_run_train", "test_run_test"),
+        ("train_val", "test"),
+    ],
+)
+def test_a_folder_of_two_splits_is_refused_unless_they_are_named(tmp_path, kind, names):
+    source, paths = save_all(kind, tmp_path, names)
+    for folder in tmp_path, [tmp_path]:
+        with pytest.raises(jb.DataError, match=f"both '{names[0]}.*' and '{names[1]}") as caught:
+            source(folder)
+    assert len(source(tmp_path / re.search('such as "(.*?)"', str(caught.value))[1])) == 1
+    assert len(source(paths)) == 2
+    if kind == "Table":
+        with pytest.raises(jb.DataError, match="holds both"):
+            source(tmp_path / "*")
+    else:
+        assert len(source(tmp_path / "*")) == 2
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("names", [("train-00", "val-00"), ("wikiTraining", "wikiEval")])
-def test_a_folder_of_two_splits_is_refused_unless_they_are_named(tmp_path, kind, names):
-    save, source = KINDS[kind]
-    for path in (paths := [tmp_path / f"{name}.{kind}" for name in names]):
-        save(path)
-    with pytest.raises(jb.DataError, match=f"holds both '{names[0]}.*' and '{names[1]}"):
+def test_a_split_is_refused_though_its_name_also_says_train(tmp_path, kind):
+    source, _ = save_all(kind, tmp_path, ["train_log_train", "train_log_test"])
+    with pytest.raises(jb.DataError, match=r"both 'train_log_train.*' and 'train_log_test"):
         source(tmp_path)
-    assert len(source(tmp_path / f"{names[0]}*")) == 1
-    assert len(source(paths)) == len(source(tmp_path / "*")) == 2
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("dev-server", "prod-server"),
+        ("dev-server", "test-server", "prod-server"),
+        ("test_results", "sales"),
+        ("train_times", "bus_times"),
+        ("fold1", "fold2", "extra"),
+    ],
+)
+def test_a_word_for_a_split_is_not_enough_to_refuse_a_folder(tmp_path, kind, names):
+    source, _ = save_all(kind, tmp_path, names)
+    assert len(source(tmp_path)) == len(source(tmp_path / "*")) == len(names)
+
+
+def test_npy_files_of_two_splits_are_two_fields(tmp_path):
+    save_all("TokenFile", tmp_path, ["x_train", "x_test"])
+    assert jb.Arrays(tmp_path)[0].keys() == {"x_train", "x_test"}
 
 
 def test_names_that_only_resemble_splits_are_read(tmp_path):
