@@ -24,7 +24,7 @@ def open_flat_tokens(found: Found, path: str, dtype: str | None = None) -> None:
         path = os.path.join(path, "train")
         found.notes.append("Only train/ was checked.")
     path = re.sub(r"\.idx$", ".bin", path)
-    files = find_files(path, suffixes=(".bin", ".npy")).files
+    files = find_files(path, suffixes=(".bin", ".npy"), never_joined=(".bin", ".npy")).files
     if dtype is None and (bare := next(filter(_has_no_header, files), None)):
         raise ValueError(
             f"Nothing gives the type of the tokens in {bare.path!r}. Pass --dtype uint16, uint32 "
