@@ -9,11 +9,12 @@ import math
 import reprlib
 from collections import UserDict
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 import h5py
 import numpy as np
+
+from jaxbatch.threads import Pool
 
 _COPY_ITEMS = 2**16
 
@@ -122,5 +123,5 @@ def _lay_out(
                 file.create_dataset(name, spool.shape, spool.dtype, dcpl=plan)
             return {name: file[name].id.get_offset() for name in spools if file[name].size}
 
-    with ThreadPoolExecutor(1) as thread:  # where Ctrl-C cannot land inside HDF5
-        return thread.submit(work).result()
+    with Pool(1) as pool:  # where Ctrl-C cannot land inside HDF5
+        return pool.result(pool.submit(work))

@@ -4,7 +4,7 @@ import collections
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxbatch import arguments
 from jaxbatch.errors import warn
@@ -12,10 +12,9 @@ from jaxbatch.limits import usable_cores
 from jaxbatch.plan.shapes import BatchShape
 from jaxbatch.plan.slots import Steps
 from jaxbatch.read.processes import Processes
-from jaxbatch.read.reader import Read, Reader, merged
-from jaxbatch.read.threads import Threads
+from jaxbatch.read.reader import Read, Reader, SharedStep
 from jaxbatch.sources.description import Description
-from jaxbatch.threads import result_of
+from jaxbatch.threads import Pool, end_idle_threads
 
 MAX_WORKERS = 1024
 _MAX_DEFAULT_WORKERS, _WAITING_WORKERS = 32, 8
@@ -28,8 +27,25 @@ _MAX_BYTES_AHEAD = 2**29
 _SHARE_SECONDS, _URGENT_SHARE_SECONDS = 0.04, 0.002
 
 
+class _Pending(NamedTuple):
+    """A read that the workers have been given: one task, or the parts of a shared step."""
+
+    tasks: list[Future[Read]]
+    shared: SharedStep | None = None
+
+    def done(self) -> bool:
+        return all(task.done() for task in self.tasks)
+
+    def result(self, pool: Pool) -> Read:
+        reads = [pool.result(task) for task in self.tasks]
+        return reads[0] if self.shared is None else self.shared.finish(reads)
+
+
 class Prefetcher:
     """Runs a loader's reads.
+
+    Each loop has a pool of its own, so that its threads end with it and a read that is stuck holds
+    up no other loop. Worker processes serve all of the loops.
 
     Args:
         slot_bytes: The memory that reading one slot of each shape takes.
@@ -64,24 +80,34 @@ class Prefetcher:
         """Yields the planned steps in order.
 
         Args:
-            ahead: Whether to read steps before they are due.
+            ahead: Whether this is a loop, which reads steps before they are due. If not, its
+                threads are left idle for the next call.
             wait: Says whether to wait for a read that is not done, or to yield an empty one.
         """
-        depth, threads = self._prefetch * ahead, Threads(self.workers)
-        pending: collections.deque[list[Future[Read]]] = collections.deque()
-        tasks = self._tasks(iter(plans), threads if depth else None, lambda: not pending)
-        run = self._reader.read if self._processes is None else self._processes.runner()
+        depth, pool = self._prefetch * ahead, Pool(self.workers)
+        pending: collections.deque[_Pending] = collections.deque()
+        tasks = self._tasks(iter(plans), pool if depth else None, lambda: not pending)
+        if self._processes is not None and self._processes.closed:
+            self._processes = Processes(self._reader, self.workers)
+        run = (self._processes or self._reader).read
 
         def submit(parts: list[Steps]) -> None:
-            pending.append([threads.submit(run, part) for part in parts])
+            shared = SharedStep(sum(part.edges[-1] for part in parts)) if len(parts) > 1 else None
+            pending.append(_Pending([], shared))  # first, so that Ctrl-C here cancels its tasks
+            start = 0
+            for part in parts:
+                pending[-1].tasks.append(pool.submit(run, part, shared and shared.allocator(start)))
+                start += part.edges[-1]
 
         def top_up() -> None:
-            while depth and (len(pending) < depth or sum(map(len, pending)) < self._tasks_ahead):
+            while depth and (
+                len(pending) < depth or sum(len(read.tasks) for read in pending) < self._tasks_ahead
+            ):
                 if (parts := next(tasks, None)) is None:
                     return
                 submit(parts)
 
-        with threads:
+        try:
             while True:
                 if not pending:
                     if (parts := next(tasks, None)) is None:
@@ -91,46 +117,53 @@ class Prefetcher:
                         continue
                     submit(parts)
                     top_up()
-                while not (all(future.done() for future in pending[0]) or wait()):
+                while not (wait() or pending[0].done()):
                     yield Read([], 0)
-                results = [result_of(future) for future in pending[0]]
-                read = self._timed(results[0] if len(results) == 1 else merged(results))
-                del results, pending[0]
+                read = self._timed(pending[0].result(pool))
+                del pending[0]
                 if read.error is None:
                     top_up()
                 yield read
+        finally:
+            if ahead or pending:
+                pool.close()
+            else:
+                pool.release()
 
     def close(self) -> None:
-        """Ends any worker processes."""
+        """Ends any worker processes and idle threads. Later loops start new ones."""
         if self._processes is not None:
             self._processes.close()
+        end_idle_threads()
 
     def _timed(self, read: Read) -> Read:
+        """Notes how long a slot took, which decides how later steps are cut into tasks."""
         if slots := sum(len(batch.bookkeeping) for batch in read.batches):
             self._slot_seconds = max(read.seconds, 1e-6) / slots
         return read
 
     def _tasks(
-        self, plans: Iterator[Steps], threads: Threads | None, urgent: Callable[[], bool]
+        self, plans: Iterator[Steps], pool: Pool | None, urgent: Callable[[], bool]
     ) -> Iterator[list[Steps]]:
-        """Yields the tasks of each read: one with one or more steps, or the pieces of one step.
+        """Yields the tasks of each read: one with one or more steps, or the parts of one step.
 
-        With `threads`, it works ahead: a task may hold several steps, and a worker plans the next.
+        With a `pool`, it works ahead: a task may hold several steps, and a worker plans the next.
         """
         plan, most = next(plans, None), 1  # `most` grows, so that the first batch comes soon
         while plan is not None:
             at, following = 0, None
             while at < len(plan.shapes):
                 task = plan.part(at, at + self._steps_in_task(plan, at, most))
-                pieces = self._pieces(task, urgent()) if len(task.shapes) == 1 else 1
-                yield task.shared_out(pieces) if pieces > 1 else [task]
+                parts = self._count_parts(task, urgent()) if len(task.shapes) == 1 else 1
+                yield task.shared_out(parts) if parts > 1 else [task]
                 at += len(task.shapes)
-                if threads is not None:
+                if pool is not None:
                     most = min(4 * len(task.shapes), self._task_steps)
-                    following = following or threads.submit(lambda: next(plans, None))
-            plan = next(plans, None) if following is None else result_of(following)
+                    following = following or pool.submit(next, plans, None)
+            plan = pool.result(following) if pool and following else next(plans, None)
 
     def _steps_in_task(self, plan: Steps, at: int, most: int) -> int:
+        """Returns how many steps from place `at` on make a task that is small and quick."""
         # The last steps are spread over all workers too.
         most = min(most, -(-(len(plan.shapes) - at) // self.workers))
         most_slots = _MAX_TASK_SECONDS / min(self.workers, 2) / self._slot_seconds
@@ -142,7 +175,7 @@ class Prefetcher:
                 return max(step - at, 1)
         return most
 
-    def _pieces(self, step: Steps, urgent: bool) -> int:
+    def _count_parts(self, step: Steps, urgent: bool) -> int:
         """Returns how many workers should share one step, for being slow or large."""
         slots, seconds = step.edges[-1], _URGENT_SHARE_SECONDS if urgent else _SHARE_SECONDS
         by_size = math.ceil(slots * self._slot_bytes.get(step.shapes[0], 0) / self._task_bytes)
@@ -150,6 +183,7 @@ class Prefetcher:
 
 
 def _count_workers(source: Description, prefetch: int, workers: Any, processes: bool) -> int:
+    """Checks `workers`, or chooses it from what the source's reads wait for."""
     cores = min(usable_cores(), _MAX_DEFAULT_WORKERS)
     if workers is None:
         if processes:

@@ -1,11 +1,10 @@
-"""Worker processes, as their parent sees them. `worker_process.py` is what they run.
+"""Worker processes: how their parent runs them, what they do, and how a read comes back.
 
 They are started as plain subprocesses, since `multiprocessing` would run the user's script again
 in each, and with it start JAX.
 """
 
 import contextlib
-import functools
 import json
 import multiprocessing
 import os
@@ -16,21 +15,29 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
+import traceback
 import weakref
-from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
 
 import cloudpickle
+import numpy as np
 
 from jaxbatch.errors import WorkerError
 from jaxbatch.plan.slots import Steps
-from jaxbatch.read import shared_memory
-from jaxbatch.read.reader import Read, Reader
-from jaxbatch.threads import check_cancelled
+from jaxbatch.read.reader import Allocate, Read, Reader
+from jaxbatch.sources import seeding
+from jaxbatch.storage.buffers import aligned_empty
+from jaxbatch.storage.cache import share_between
+from jaxbatch.threads import POLL_SECONDS, check_cancelled
 
-_POLL_SECONDS = 0.1
+_PARENT_POLL_SECONDS = 0.2
+_LARGE_BYTES = 2**14  # a smaller array is quicker through the pipe than through shared memory
+_PIECE_BYTES = 2**30  # macOS refuses to read or write 2 GiB in one call
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from jaxbatch.read.worker_process import main; main(*map(int, sys.argv[2:]))"
+    "from jaxbatch.read.processes import main; main(*map(int, sys.argv[2:]))"
 )
 
 
@@ -45,22 +52,23 @@ class Processes:
         for worker in self._workers:
             self._idle.put(worker)
         self._pickling = threading.Lock()  # so that there is one copy of the source at a time
-        self._closings = 0
-        weakref.finalize(self, _end_all, self._workers)
+        self._pid, self._close = os.getpid(), weakref.finalize(self, _end_all, self._workers)
 
-    def runner(self) -> Callable[[Steps], Read]:
-        """Returns a function by which any thread runs a task and waits for it, until `close`."""
-        return functools.partial(self._read, self._closings)
+    @property
+    def closed(self) -> bool:
+        """Whether it can run no more tasks, as in a forked child, whose parent still uses them."""
+        return not self._close.alive or os.getpid() != self._pid
 
-    def _read(self, closings: int, steps: Steps) -> Read:
+    def read(self, steps: Steps, allocate: Allocate | None = None) -> Read:
+        """Runs `Reader.read` in a process, and waits for it. Any thread may call this."""
         worker = self._idle.get()
         try:
-            if closings != self._closings:  # or a task that was waiting would start a new process
+            if self.closed:  # or a task that was waiting would start a new process
                 raise WorkerError("The loader was closed.")
             if worker.start():
                 with self._pickling:
                     worker.send(self._pickled_reader())
-            return worker.run(steps)
+            return worker.run(steps, allocate)
         except (EOFError, OSError) as error:
             check_cancelled()
             raise WorkerError(
@@ -74,9 +82,8 @@ class Processes:
             self._idle.put(worker)
 
     def close(self) -> None:
-        """Ends the processes. Later loops start new ones."""
-        self._closings += 1
-        _end_all(self._workers)
+        """Ends the processes."""
+        self._close()
 
     def _pickled_reader(self) -> bytes:
         try:
@@ -93,7 +100,7 @@ class _Worker:
     """One process, used by one thread at a time. Any thread may end it."""
 
     def __init__(self, peers: int) -> None:
-        self._peers, self._owed = peers, False
+        self._peers, self._reply_due = peers, False
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> bool:
@@ -118,18 +125,18 @@ class _Worker:
                 # Even if the source's own code uses JAX, it must not take an accelerator's memory.
                 env={"OMP_NUM_THREADS": "1", **os.environ, "JAX_PLATFORMS": "cpu"},
             )
-        self._owed = False
+        self._reply_due = False
         return True
 
     def send(self, message: bytes) -> None:
         self._pipe.send_bytes(message)
 
-    def run(self, steps: Steps) -> Read:
-        if self._owed:  # by a task whose loop was abandoned
+    def run(self, steps: Steps, allocate: Allocate | None) -> Read:
+        if self._reply_due:  # to a task whose loop was abandoned
             self._receive()
         self.send(pickle.dumps(steps))
-        self._owed = True
-        return shared_memory.loads(self._receive(), self._memory.fileno())
+        self._reply_due = True
+        return _loads(self._receive(), self._memory.fileno(), allocate)
 
     def end(self, wait: bool = False) -> str:
         """Ends the process, and says how it ended. With `wait`, it may first do so by itself."""
@@ -148,15 +155,124 @@ class _Worker:
         return f"died of signal {-code} ({signal.strsignal(-code)}){cause}"
 
     def _receive(self) -> bytes:
-        while not self._pipe.poll(_POLL_SECONDS):
+        while not self._pipe.poll(POLL_SECONDS):
             check_cancelled()
             # A child of the worker could keep the pipe open after the worker has died.
             if (process := self._process) is None or process.poll() is not None:
                 raise EOFError
-        message, self._owed = self._pipe.recv_bytes(), False
+        message, self._reply_due = self._pipe.recv_bytes(), False
         return message
 
 
 def _end_all(workers: list[_Worker]) -> None:
     for worker in workers:
         worker.end()
+
+
+def main(pipe_descriptor: int, memory: int, parent: int, peers: int) -> None:
+    """Runs in a worker process: gets the reader once, and then answers tasks until it is ended.
+
+    It takes two inherited descriptors, the parent's process id, and the number of workers.
+    """
+    threading.Thread(target=_end_with, args=[parent], daemon=True).start()
+    seeding.enable()
+    share_between(peers)
+    with contextlib.suppress(EOFError, ConnectionError), Connection(pipe_descriptor) as pipe:
+        message, reader = pipe.recv_bytes(), None
+        while True:
+            steps = pipe.recv()
+            try:
+                if reader is None:
+                    reader, message = pickle.loads(message), b""
+            except Exception as error:
+                error.add_note("This happened as a worker process unpickled the source.")
+                read = Read([], 0, error)
+            else:
+                read = reader.read(steps)
+            if read.error is not None:
+                read = read._replace(error=_portable(read.error))
+            sys.stdout and sys.stdout.flush()  # it will be killed, with no chance to do so
+            pipe.send_bytes(_dumps(read, memory))
+
+
+def _portable(error: Exception) -> Exception:
+    """Returns the error with its traceback as a note, or a stand-in if it cannot be pickled."""
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    error.add_note(f"In the worker process:\n{frames.rstrip()}")
+    with contextlib.suppress(Exception):
+        if str(pickle.loads(cloudpickle.dumps(error))) == str(error):
+            return error
+    return WorkerError("".join(traceback.format_exception_only(error)).rstrip())
+
+
+def _end_with(parent: int) -> None:
+    """Exits once the parent has been killed, which a busy worker would not notice."""
+    while os.getppid() == parent:
+        time.sleep(_PARENT_POLL_SECONDS)
+    os._exit(1)
+
+
+class _SharedArray(NamedTuple):
+    """Where an array lies in the memory that a worker shares with its parent."""
+
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+def _dumps(read: Read, memory: int) -> bytes:
+    """Overwrites the descriptor `memory` with a read's large arrays, and pickles the rest."""
+    end = 0
+
+    def store(array: Any) -> Any:
+        nonlocal end
+        if array.nbytes < _LARGE_BYTES:
+            return array
+        start, data = end, _bytes_of(np.ascontiguousarray(array))
+        while data:
+            count = os.pwrite(memory, data[:_PIECE_BYTES], end)
+            data, end = data[count:], end + count
+        return _SharedArray(start, array.shape, array.dtype)
+
+    batches = [
+        batch._replace(
+            fields={name: store(array) for name, array in batch.fields.items()},
+            bookkeeping=store(batch.bookkeeping),
+        )
+        for batch in read.batches
+    ]
+    return cloudpickle.dumps(read._replace(batches=batches), protocol=5)
+
+
+def _loads(message: bytes, memory: int, allocate: Allocate | None) -> Read:
+    """Undoes `_dumps`. The arrays are copied out, so `memory` can be used again."""
+    read = pickle.loads(message)
+    for at, batch in enumerate(read.batches):
+        for name, sent in batch.fields.items():
+            out = allocate(name, sent.shape, sent.dtype) if allocate else None
+            batch.fields[name] = _load(sent, memory, out)
+        read.batches[at] = batch._replace(bookkeeping=_load(batch.bookkeeping, memory))
+    return read
+
+
+def _load(
+    sent: np.ndarray | _SharedArray, memory: int, out: np.ndarray | None = None
+) -> np.ndarray:
+    """Returns an array that a worker sent, in `out` if that is given."""
+    if isinstance(sent, np.ndarray):
+        if out is None:
+            return sent
+        out[...] = sent
+        return out
+    if out is None:
+        out = aligned_empty(sent.shape, sent.dtype)
+    room, offset = _bytes_of(out), sent.offset
+    while room:
+        if not (count := os.preadv(memory, [room[:_PIECE_BYTES]], offset)):
+            raise EOFError
+        room, offset = room[count:], offset + count
+    return out
+
+
+def _bytes_of(contiguous: np.ndarray) -> memoryview:
+    return contiguous.reshape(-1).view(np.uint8).data

@@ -1,8 +1,9 @@
-"""Reads planned steps into host arrays. Worker threads and processes run only this."""
+"""Reads planned steps into host arrays, on a worker thread or in a worker process."""
 
 import operator
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,9 @@ from jaxbatch.read.bookkeeping import ROWS, Bookkeeping, pack
 from jaxbatch.read.collation import Collated, Collator
 from jaxbatch.sources.protocol import Fields
 from jaxbatch.storage.buffers import aligned_empty
+
+# Takes a field's name, shape and type, and returns the array to write it into.
+Allocate = Callable[[str, tuple[int, ...], np.dtype], np.ndarray]
 
 
 class HostBatch(NamedTuple):
@@ -53,22 +57,27 @@ class Reader(NamedTuple):
     collator: Collator
     mask: bool
 
-    def read(self, steps: Steps) -> Read:
-        """Runs a task."""
+    def read(self, steps: Steps, allocate: Allocate | None = None) -> Read:
+        """Runs a task. For a part of one step, `allocate` says where its fields go."""
         began, error = time.perf_counter(), None
-        batches = self._together(steps) if len(steps.shapes) > 1 else []
+        batches = self._read_together(steps) if len(steps.shapes) > 1 else []
         try:
             for at in range(len(batches), len(steps.shapes)):
-                batches.append(self._alone(steps.part(at, at + 1)))
+                batches.append(self._read_alone(steps.part(at, at + 1)))
         except Exception as failure:
             error = failure
+        if allocate is not None and batches:
+            fields = batches[0].fields
+            for name, array in fields.items():
+                fields[name] = allocate(name, array.shape, array.dtype)
+                fields[name][...] = array
         return Read(batches, time.perf_counter() - began, error)
 
     def filler(self, shape: BatchShape, slots: Slots) -> HostBatch:
         """Returns a batch of slots that hold no row."""
         return self._split([0], shape, self.collator.read(slots, shape.widths))[0]
 
-    def _together(self, steps: Steps) -> list[HostBatch]:
+    def _read_together(self, steps: Steps) -> list[HostBatch]:
         """Reads the steps of each shape at once. After an error, each must be read alone."""
         # Filler takes a second copy, which only the step that has it should pay for.
         fillers = (steps.slots.rows[np.array(steps.edges[1:]) - 1, 0] < 0).tolist()
@@ -87,7 +96,7 @@ class Reader(NamedTuple):
             batches += self._split([steps.first + at for at in chosen], shape, collated)
         return sorted(batches, key=operator.attrgetter("step"))
 
-    def _alone(self, steps: Steps) -> HostBatch:
+    def _read_alone(self, steps: Steps) -> HostBatch:
         """Reads one step, and raises or masks each row that fails."""
         step, (shape,), slots, _ = steps
         try:
@@ -120,16 +129,39 @@ class Reader(NamedTuple):
         ]
 
 
-def merged(parts: Sequence[Read]) -> Read:
-    """Joins the tasks that one step was shared out into."""
-    seconds = sum(part.seconds for part in parts)
-    if errors := [part.error for part in parts if part.error is not None]:
-        return Read([], seconds, errors[0])
-    batches = [part.batches[0] for part in parts]
-    bookkeeping, fields = np.concatenate([batch.bookkeeping for batch in batches]), {}
-    for name, first in batches[0].fields.items():
-        out = aligned_empty((len(bookkeeping), *first.shape[1:]), first.dtype)
-        fields[name] = np.concatenate([batch.fields[name] for batch in batches], out=out)
-    used, too_long = sum(b.used for b in batches), sum(b.too_long for b in batches)
-    masked = tuple(error for batch in batches for error in batch.errors)
-    return Read([HostBatch(*batches[0][:2], fields, bookkeeping, used, too_long, masked)], seconds)
+class SharedStep:
+    """The batch of a step that several workers share, each of which fills its own slice.
+
+    A field is allocated by the first worker that has rows for it, so a step that is only queued
+    takes no memory.
+    """
+
+    def __init__(self, slots: int) -> None:
+        self._slots, self._lock = slots, threading.Lock()
+        self._fields: dict[str, np.ndarray] = {}
+
+    def allocator(self, start: int) -> Allocate:
+        """Returns the `allocate` for the part that begins at slot `start`."""
+
+        def allocate(name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+            with self._lock:
+                if name not in self._fields:
+                    self._fields[name] = aligned_empty((self._slots, *shape[1:]), dtype)
+            return self._fields[name][start : start + shape[0]]
+
+        return allocate
+
+    def finish(self, parts: Sequence[Read]) -> Read:
+        """Returns the whole step once its parts have been read, or else their first error."""
+        seconds = sum(part.seconds for part in parts)
+        if errors := [part.error for part in parts if part.error is not None]:
+            return Read([], seconds, errors[0])
+        batches = [part.batches[0] for part in parts]
+        whole = batches[0]._replace(
+            fields={name: self._fields[name] for name in batches[0].fields},
+            bookkeeping=np.concatenate([batch.bookkeeping for batch in batches]),
+            used=sum(batch.used for batch in batches),
+            too_long=sum(batch.too_long for batch in batches),
+            errors=tuple(error for batch in batches for error in batch.errors),
+        )
+        return Read([whole], seconds)
