@@ -52,6 +52,20 @@ def test_processes_give_the_same_batches_and_last_until_the_loader_ends():
     assert not any(map(alive, pids))
 
 
+def test_processes_end_with_a_loader_whose_loop_was_left_in_a_read():
+    parent = os.getpid()
+
+    def work(row, rng):
+        if os.getpid() != parent and row["x"] > 0:
+            time.sleep(600)
+        return {"pid": os.getpid()}
+
+    loader = jb.Loader(jb.map_rows(ROWS, work), 1, order="sequential", workers=1, processes=True)
+    pids = pids_in([next(iter(loader))])
+    del loader
+    assert not any(map(alive, pids))
+
+
 def test_errors_keep_their_type_step_and_row():
     class Odd(Exception):
         def __init__(self, a, b):  # so it cannot be unpickled

@@ -57,6 +57,40 @@ def test_one_batch_is_shared_out_among_the_workers():
     assert len(set(batch["thread"].tolist())) == 4
 
 
+@pytest.mark.parametrize("processes", [False, True])
+def test_a_shared_batch_equals_one_that_is_read_whole(processes):
+    def work(row, rng):
+        if row["x"] == 4:
+            raise OSError("unreadable")
+        large = rng.integers(0, 256, 2**14, np.uint8)
+        return {"large": large, "odd": row["x"] % 2 == 1, "none": np.zeros(0, np.float32)}
+
+    # The parts are of unequal size, and the last is all filler.
+    source, options = jb.map_rows(Counting(6), work), {"on_error": "mask", "order": "sequential"}
+    with pytest.warns(UserWarning, match="Masked row 4"):
+        whole = jb.Loader(source, 10, workers=1, **options)[0]
+    loader = jb.Loader(source, 10, workers=3, processes=processes, **options)
+    with loader, pytest.warns(UserWarning, match="Masked row 4"):
+        assert plain(loader[0]) == plain(whole)
+
+
+def test_single_steps_use_the_same_threads_until_the_loader_is_closed(monkeypatch):
+    monkeypatch.setattr("jaxbatch.threads._IDLE_SECONDS", 600)
+    barrier, used = threading.Barrier(2, timeout=60), set()
+
+    def meet(row, rng):
+        if threading.current_thread() is not threading.main_thread():
+            used.add(threading.current_thread())
+            barrier.wait()
+            time.sleep(0.005)  # or later steps would be too quick to share out
+        return row
+
+    with jb.Loader(jb.map_rows(Counting(100), meet), 2, workers=2) as loader:
+        assert len([loader[step] for step in range(5)]) == 5
+        assert [thread.is_alive() for thread in used] == [True, True]
+    assert not any(thread.is_alive() for thread in used)
+
+
 @pytest.mark.parametrize("row", [1, 17, 38])
 def test_an_error_comes_at_its_own_step_with_its_row(row):
     source, batches = records(Slow(40, [row, 39]), thread_safe=True), []
