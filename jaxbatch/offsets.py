@@ -28,6 +28,22 @@ class Offsets:
         """The rows in all parts."""
         return int(self.edges[-1])
 
+    @property
+    def counts(self) -> Numbers:
+        """The rows in each part."""
+        return np.diff(self.edges)
+
+    def split(self, most: int | Integer[np.ndarray, " parts"]) -> "Offsets":
+        """Cuts each part into pieces of `most` rows, and a last one with the rest.
+
+        >>> Offsets([5, 0, 2]).split(2).counts.tolist()
+        [2, 2, 1, 2]
+        """
+        counts, sizes = np.broadcast_arrays(self.counts, most)
+        pieces = -(-counts // sizes)
+        counts, sizes = counts.repeat(pieces), sizes.repeat(pieces)
+        return Offsets(np.minimum(counts - expand(np.zeros_like(pieces), pieces) * sizes, sizes))
+
     def locate(self, rows: Integer[np.ndarray, " n"]) -> tuple[Numbers, Numbers]:
         """Returns each row's part, and its number within that part."""
         parts = part_of(self.edges, rows)
@@ -57,6 +73,16 @@ def grouped(parts: Numbers) -> Iterator[tuple[int, Numbers]]:
     cuts = np.flatnonzero(np.diff(narrow[by_part])) + 1
     for start, stop in itertools.pairwise([0, *cuts.tolist(), len(parts)]):
         yield int(parts[by_part[start]]), by_part[start:stop]
+
+
+def expand(starts: Numbers, counts: Numbers) -> Numbers:
+    """Returns `counts` consecutive numbers from each of `starts`, end to end.
+
+    >>> expand(np.array([7, 2]), np.array([2, 3])).tolist()
+    [7, 8, 2, 3, 4]
+    """
+    shifts = (starts - (counts.cumsum() - counts)).repeat(counts)
+    return shifts + np.arange(len(shifts))
 
 
 def part_of(firsts: Integer[np.ndarray, " parts"], rows: Integer[np.ndarray, " n"]) -> Numbers:

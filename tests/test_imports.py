@@ -22,7 +22,7 @@ FORMAT_LIBRARIES = {
 }
 FORMAT_LIBRARIES |= {"miniaudio", "cftime", "dateutil"}
 # The way that a batch goes. Each folder may import those before it.
-WAY = ["storage", "formats", "sources", "plan", "read", "ops", "device", "loader"]
+WAY = ["storage", "columns", "formats", "sources", "plan", "read", "ops", "device", "loader"]
 
 
 def before(folder):
@@ -34,6 +34,7 @@ ALLOWED = {
     **dict.fromkeys(BASE, HOST),
     "progress": {"tqdm"},
     "storage": HOST | {"fsspec", "aiohttp", "yarl", "huggingface_hub"},
+    "columns": HOST | {"storage"},
     "formats": HOST | before("formats") | FORMAT_LIBRARIES,
     "sources": HOST | before("sources") | {"h5py", "pyarrow"},
     "plan": HOST | {"sources"},

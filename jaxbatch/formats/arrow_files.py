@@ -1,13 +1,18 @@
 """Reads Arrow files (Feather) and streams, which `save_to_disk` writes."""
 
+import functools
+import struct
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from jaxtyping import Int64
 
+from jaxbatch.columns.column import bytes_in
+from jaxbatch.errors import DataError
 from jaxbatch.formats.arrow_columns import Leaf
+from jaxbatch.formats.arrow_layout import batch_offsets, value_offsets
 from jaxbatch.formats.parquet import BinaryPart, ExactReader
 from jaxbatch.formats.table_parts import Part
 from jaxbatch.storage.cache import Cache
@@ -30,6 +35,11 @@ def open_arrow(file: StoredFile, cache: Cache) -> Part:
     return part
 
 
+class _ValueOffsets(NamedTuple):
+    by_path: dict[tuple[str, ...], int]
+    nbytes: int
+
+
 class _Batches(BinaryPart):
     """The file format, whose footer says where each record batch is."""
 
@@ -43,12 +53,38 @@ class _Batches(BinaryPart):
             return np.array([_rows_of(batch) for batch in batches], np.int64)
 
         self.schema = self._reader([]).schema
-        self.groups = self._cache.get(("arrow batches 2", self.file.key), count, costly=True)
+        self.groups = self._cache.get(("arrow batches", self.file.key), count, persist=True)
 
     def arrays(self, group: int, leaf: Leaf) -> Iterator[Any]:
         batch = self._reader([self.schema.get_field_index(leaf.path[0])]).get_batch(group)
         batch.validate(full=True)
         yield batch.column(0)
+
+    def find(self, group: int, leaf: Leaf, passed: int, values: np.ndarray) -> int:
+        """Looks where the batch's metadata points. Values that took any decoding differ there."""
+        if self.file.is_remote or leaf.name in self.constants:
+            return -1
+        try:
+            offsets = self._cache.get(
+                ("arrow values", self.file.key, group), lambda: self._values(group)
+            )
+        except (struct.error, ValueError, IndexError) as error:
+            if isinstance(error, DataError):
+                raise
+            return -1  # A layout of before Arrow 0.15, which pyarrow still reads.
+        start = offsets.by_path.get(leaf.path, -1 - passed) + passed
+        if not 0 <= start <= self.file.size - values.nbytes:
+            return -1
+        stored = self.file.read_ranges(np.array([start]), np.array([values.nbytes]))
+        return start if np.array_equal(stored, bytes_in(values)) else -1
+
+    def _values(self, group: int) -> "_ValueOffsets":
+        by_path = value_offsets(self.file, int(self._batch_starts[group]), self.schema)
+        return _ValueOffsets(by_path, 128 * len(by_path))
+
+    @functools.cached_property
+    def _batch_starts(self) -> Int64[np.ndarray, " groups"]:
+        return batch_offsets(self.file)
 
     def _reader(self, columns: list[int]) -> Any:
         options = pa.ipc.IpcReadOptions(included_fields=columns, use_threads=False)
@@ -60,9 +96,9 @@ class _Stream(_Batches):
 
     def measure(self) -> None:
         self.schema = pa.ipc.open_stream(ExactReader(self.file, self._cache)).schema
-        found = self._cache.get(("arrow stream 2", self.file.key), self._messages, costly=True)
+        found = self._cache.get(("arrow stream", self.file.key), self._messages, persist=True)
         self._batches, self._preludes = found[found[:, 2] >= 0], found[found[:, 2] < 0]
-        self.groups = self._batches[:, 2]
+        self.groups, self._batch_starts = self._batches[:, 2], self._batches[:, 0]
 
     def arrays(self, group: int, leaf: Leaf) -> Iterator[Any]:
         own = self._batches[group]

@@ -31,7 +31,7 @@ _STEP_FRAMES = 2**16
 _MOST_UNCHECKED_FRAMES = 100  # for each byte of a file. Only near silence packs more
 
 
-class Header(NamedTuple):
+class AudioHeader(NamedTuple):
     """What a recording holds. A frame is one sample of each channel."""
 
     rate: int
@@ -45,7 +45,7 @@ class Header(NamedTuple):
         return self.frames / self.rate
 
 
-def read_header(name: str, content: Content) -> Header:
+def read_header(name: str, content: Content) -> AudioHeader:
     """Raises `DataError` for a file that is not a recording, is cut off or is past the limits."""
     with _blaming(name), _stream(content) as stream:
         check_complete(stream, container := container_of(stream))
@@ -63,10 +63,10 @@ def read_header(name: str, content: Content) -> Header:
                 raise ValueError(f"only {found:,} of its {frames:,} samples decode")
             if not MIN_RATE <= rate <= MAX_RATE:
                 raise ValueError(f"its rate is {rate:,} Hz, not from {MIN_RATE} to {MAX_RATE:,}")
-            return Header(rate, sound.channels, frames, seekable)
+            return AudioHeader(rate, sound.channels, frames, seekable)
 
 
-def decode(name: str, content: Content, header: Header, start: int, stop: int) -> Compact:
+def decode(name: str, content: Content, header: AudioHeader, start: int, stop: int) -> Compact:
     """Returns the mean of the channels in these frames. `as_floats` scales what is 16-bit mono."""
     first, last = (start, stop) if header.seekable else (0, header.frames)
     whole = last - first == header.frames
@@ -119,7 +119,7 @@ def libraries() -> tuple[Any, Any, Any]:
     return Sound, miniaudio, soxr
 
 
-def _whole_flac(data: bytes, header: Header) -> np.ndarray | None:
+def _whole_flac(data: bytes, header: AudioHeader) -> np.ndarray | None:
     """Decodes 16-bit FLAC twice as fast as libsndfile, which judges all that this cannot read."""
     facts = int.from_bytes(data[18:26])  # 20 bits of rate, 3 of channels, 5 of depth, 36 of frames
     expected = header.rate << 44 | header.channels - 1 << 41 | 16 - 1 << 36 | header.frames

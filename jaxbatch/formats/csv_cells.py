@@ -11,7 +11,7 @@ import pyarrow.csv
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
-from jaxbatch.formats.csv_header import NO_SEPARATOR, CsvOptions, Header
+from jaxbatch.formats.csv_header import NO_SEPARATOR, CsvHeader, CsvOptions
 from jaxbatch.formats.csv_values import has_text
 from jaxbatch.storage.stored_file import StoredFile
 from jaxbatch.storage.text import open_text
@@ -19,7 +19,7 @@ from jaxbatch.storage.text import open_text
 _BLOCK_BYTES = 2**24
 
 
-def read_cells(file: StoredFile, header: Header, options: CsvOptions) -> list[Any]:
+def read_cells(file: StoredFile, header: CsvHeader, options: CsvOptions) -> list[Any]:
     """Returns each column below the header as text, without the rows that are blank."""
     with open_text(file, options.encoding) as stream:
         for _ in range(header.lines):
@@ -38,7 +38,7 @@ def read_cells(file: StoredFile, header: Header, options: CsvOptions) -> list[An
     return [column.combine_chunks() for column in table.columns]
 
 
-def _with_or_without_quotes(path: str, data: bytes, header: Header, quoted: bool | None) -> Any:
+def _with_or_without_quotes(path: str, data: bytes, header: CsvHeader, quoted: bool | None) -> Any:
     """Files with tabs or bars often do not quote, so that a cell may begin with its own quote."""
     if quoted is False or b'"' not in data:
         return _parse(path, data, header, quoted=False)
@@ -77,7 +77,7 @@ def _cells_of_several_lines(table: Any) -> list[str]:
     return [cell for cells in found for cell in cells.to_pylist()]
 
 
-def _with_quotes(path: str, data: bytes, header: Header) -> Any:
+def _with_quotes(path: str, data: bytes, header: CsvHeader) -> Any:
     mark = re.escape(header.separator.encode())
     # A quote that is closed on its own line swallows no row, whatever follows it.
     place = _first_odd_quote(data, mark, _closed(mark) + rb'|"(?:[^"\n]++|"")*+"')
@@ -101,7 +101,7 @@ def _first_odd_quote(data: bytes, mark: bytes, allowed: bytes) -> int | None:
     return found.end() if found and found.end() < len(data) else None
 
 
-def _parse(path: str, data: bytes, header: Header, *, quoted: bool) -> Any:
+def _parse(path: str, data: bytes, header: CsvHeader, *, quoted: bool) -> Any:
     numbers, odd = [str(at) for at in range(len(header.names))], []
 
     def judge(row: Any) -> str:

@@ -77,7 +77,7 @@ class CsvOptions(NamedTuple):
         )
 
 
-class Header(NamedTuple):
+class CsvHeader(NamedTuple):
     """The separator, the count of lines before the first row, and each column's name or ""."""
 
     separator: str
@@ -94,7 +94,7 @@ class _Row(NamedTuple):
     after_blank: bool
 
 
-def find_header(file: StoredFile, options: CsvOptions) -> Header:
+def find_header(file: StoredFile, options: CsvOptions) -> CsvHeader:
     """Works out whatever the options leave open."""
     sample, skipped, separator = _sample(file, options)
     marks = separator or _SEPARATORS + NO_SEPARATOR
@@ -104,14 +104,16 @@ def find_header(file: StoredFile, options: CsvOptions) -> Header:
     if options.names is not None:
         fitting = (mark for mark, rows in cuts.items() if _width(rows) == len(options.names))
         separator = NO_SEPARATOR if len(options.names) == 1 and not separator else None
-        return Header(separator or next(fitting, _of_first_line(cuts)), skipped, [*options.names])
+        return CsvHeader(
+            separator or next(fitting, _of_first_line(cuts)), skipped, [*options.names]
+        )
     if options.skip_lines is None:
         separator, rows = _without_titles(file.path, _without_comments(file.path, cuts))
         _check_is_header(file.path, rows)
         _check_is_one_line(file.path, rows, options.texts)
     else:
         rows = cuts[separator := _of_first_line(cuts)]
-    return Header(separator, rows[0].stop, rows[0].cells)
+    return CsvHeader(separator, rows[0].stop, rows[0].cells)
 
 
 def _sample(file: StoredFile, options: CsvOptions) -> tuple[str, int, str | None]:

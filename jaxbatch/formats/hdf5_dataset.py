@@ -4,24 +4,27 @@ import contextlib
 import functools
 import math
 import os
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 import h5py
 import numpy as np
 
+from jaxbatch.columns.blocks import BlockColumn, Blocks
+from jaxbatch.columns.files import FileColumn
 from jaxbatch.errors import DataError
 from jaxbatch.formats import hdf5
-from jaxbatch.formats.byte_ranges import Blocks, ByteRanges, bytes_in, room_for
 from jaxbatch.formats.hdf5_chunks import Chunks, chunks_of
 from jaxbatch.formats.hdf5_links import parts_of
-from jaxbatch.formats.stored import Counts, RawArray, Reading, unchanged
+from jaxbatch.formats.stored import RawArray
+from jaxbatch.offsets import Numbers, Offsets
 from jaxbatch.storage.cache import Cache
-from jaxbatch.storage.stored_file import Read, StoredFile
-from jaxbatch.threads import check_cancelled
+from jaxbatch.storage.spans import Spans
+from jaxbatch.storage.stored_file import StoredFile, unchanged
+from jaxbatch.threads import check_cancelled, holding
 
 _SMALLEST_BLOCK_BYTES, _USUAL_BLOCK_BYTES, _LARGEST_BLOCK_BYTES = 2**16, 2**20, 2**28
+_LOAD_BYTES = 2**24
 # What a dataset with unwritten parts may claim. Variable-length values are read one by one.
 _MAX_UNWRITTEN_ROW_BYTES, _MAX_UNWRITTEN_ROWS, _MAX_UNWRITTEN_OBJECTS = 2**24, 2**28, 2**16
 
@@ -42,13 +45,15 @@ class Hdf5Array(RawArray):
         file: StoredFile,
         name: str,
         dataset: h5py.Dataset,
+        cache: Cache,
         *,
         transposed: bool = False,
         being_written: bool = False,
     ) -> None:
         shape = shape_of(dataset)
         super().__init__(file.path, shape[::-1] if transposed else shape, dataset.dtype.base)
-        self._name, self._transposed, self.is_remote = name, transposed, file.is_remote
+        self._name, self._transposed, self._cache = name, transposed, cache
+        self.bottleneck = "latency" if file.is_remote else "memory"
         self._writer = os.getpid() if being_written else None
         if (claim := self._large_claim(file)) and not (dataset.size and hdf5.written(dataset)):
             raise DataError(
@@ -60,52 +65,49 @@ class Hdf5Array(RawArray):
         self._home = parts[0].file  # where an external link leads
         self._filters = {number for part in parts for number in part.filters}
         hdf5.load_filters(file.path, name, self._filters)
+        axis = -1 if transposed else 0
+        self._chunk_rows = max(part.chunks[axis] if part.chunks else 0 for part in parts)
+        self._blocks: BlockColumn | None = None
+        self._found: tuple[Chunks | None, FileColumn | None] | None = None  # when first needed
         if self.dtype.hasobject:  # Its values lie apart, and may take up all of the files.
-            self.nbytes = dataset.size * 128 + sum(f.size for f in self.files)
+            self.memory = dataset.size * 128 + sum(f.size for f in self.files)
         elif self.row_bytes and shape:
-            axis = -1 if transposed else 0
-            chunk = max(part.chunks[axis] if part.chunks else 0 for part in parts)
-            self._choose_blocks(
-                chunk, tiled=bool(dataset.chunks) and dataset.chunks[1:] != shape[1:]
-            )
-        self._chunks: list[Chunks | None] = []  # has its one item once rows have been read
-        self._lock = threading.Lock()
+            self._choose_blocks(tiled=bool(dataset.chunks) and dataset.chunks[1:] != shape[1:])
+            if dataset.chunks is None and not transposed and len(self.files) == 1:
+                self.in_file = self._extents(chunks_of(dataset))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_chunks": [], "_lock": None}
+        return vars(self) | {"_found": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock())
-
-    def stretches(self, starts: Counts, counts: Counts, reading: Reading) -> np.ndarray:
-        cache = reading.cache
-        out, ranges = room_for(self, starts, counts)
+    def read(self, starts: Numbers, counts: Numbers, out: np.ndarray | None = None) -> np.ndarray:
+        if (column := self.in_file if self._blocks is None else self._blocks) is not None:
+            return column.read(starts, counts, out)
+        out = self.empty(counts.sum(), out)
         if not out.size:
             return out
-        if self.block_rows:
-            key = ("hdf5 rows 1", self._name, int(self._transposed))
-            load = functools.partial(self._block, self.block_rows, cache)
-            Blocks(self.files, key, self.block_rows * self.row_bytes, load).read(ranges, out, cache)
-        elif (chunks := self._find_chunks(cache)) is None:
-            with self._dataset(cache) as dataset:
+        chunks, extents = self._find_chunks()
+        if chunks is None:
+            with self._dataset() as dataset:
                 fill_by_slices(dataset, starts, counts, out)
-        elif not chunks.filters and chunks.shape[1:] == self.shape[1:]:
-            for link in self.files[:-1]:  # The read checks the file that holds the bytes.
-                link.check()
-            reading.pending.append(self._plain_read(chunks, ranges, out))
-        else:  # Each row has chunks of its own.
-            with unchanged(self.files[:-1]):
-                places = np.cumsum(counts) - counts
-                for place, start, count in np.column_stack([places, starts, counts]).tolist():
-                    if count:
-                        chunks.read_rows(self._home, start, out[place : place + count])
+            return out
+        with unchanged(self.files[:-1]):  # A read checks the file that holds the bytes.
+            if extents is not None:
+                return extents.read(starts, counts, out)
+            # Each row has chunks of its own.
+            for start, place, stop in Spans.end_to_end(starts, counts).merged().tolist():
+                chunks.read_rows(self._home, start, out[place:stop])
         return out
 
-    def load(self, cache: Cache) -> np.ndarray:
-        if self.is_remote:  # in many requests at once, and kept for the next run
-            return super().load(cache)
-        with self._dataset(cache) as dataset:
-            return np.ascontiguousarray(dataset[()].T if self._transposed else dataset[()])
+    def load(self, out: np.ndarray) -> None:
+        if self._home.is_remote or self.in_file is not None:
+            return super().load(out)  # in many requests at once, and kept for the next run
+        chunk = self._chunk_rows or 1
+        step = -(-_LOAD_BYTES // max(chunk * self.row_bytes, 1)) * chunk
+        with self._dataset() as dataset:
+            if self._transposed:
+                out[...] = dataset[()].T
+            for start in () if self._transposed else range(0, len(self), step):
+                out[start : start + step] = dataset[start : start + step]
 
     def _large_claim(self, file: StoredFile) -> str | None:
         """Says what is too large for a sparse dataset, since it would exhaust memory or time."""
@@ -118,39 +120,47 @@ class Hdf5Array(RawArray):
             return f"{self.shape[0]:,} rows"
         return None
 
-    def _choose_blocks(self, chunk_rows: int, *, tiled: bool) -> None:
-        """Sets `block_rows` if getting one row means reading or inflating others too."""
+    def _choose_blocks(self, *, tiled: bool) -> None:
+        """Caches blocks of rows if getting one row means reading or inflating others too."""
         packed = bool(self._filters) or tiled
-        if self._transposed or (packed and (chunk_rows > 1 or self.is_remote)):
-            chunk_rows = chunk_rows or -(-_USUAL_BLOCK_BYTES // self.row_bytes)
+        if self._transposed or (packed and (self._chunk_rows > 1 or self._home.is_remote)):
+            chunk_rows = self._chunk_rows or -(-_USUAL_BLOCK_BYTES // self.row_bytes)
             rows = chunk_rows * -(-_SMALLEST_BLOCK_BYTES // (chunk_rows * self.row_bytes))
-            self.block_rows = max(min(rows, _LARGEST_BLOCK_BYTES // self.row_bytes), 1)
+            self.block_rows = rows = max(min(rows, _LARGEST_BLOCK_BYTES // self.row_bytes), 1)
+            name = ("hdf5 rows", self._name, int(self._transposed), rows)
+            blocks = Blocks(self._cache, self.files, name, functools.partial(self._block, rows))
+            self._blocks = BlockColumn(self.shape, self.dtype, rows, blocks)
+            self.bottleneck = self._blocks.bottleneck
 
-    def _find_chunks(self, cache: Cache) -> Chunks | None:
+    def _find_chunks(self) -> tuple[Chunks | None, FileColumn | None]:
         if self._transposed or self.dtype.hasobject:
+            return None, None
+        with holding(self._cache.lock(id(self))):
+            if self._found is None:
+                with self._dataset() as dataset:
+                    self._found = (chunks := chunks_of(dataset)), self._extents(chunks)
+        return self._found
+
+    def _extents(self, chunks: Chunks | None) -> FileColumn | None:
+        """Returns the rows as they lie in the file, if each chunk holds whole rows, unfiltered."""
+        if chunks is None or chunks.filters or chunks.shape[1:] != self.shape[1:]:
             return None
-        with self._lock:
-            if not self._chunks:
-                with self._dataset(cache) as dataset:
-                    self._chunks = [chunks_of(dataset)]
-        return self._chunks[0]
+        counts, offsets = Offsets([len(self)]).split(chunks.shape[0]).counts, chunks.offsets.ravel()
+        layout = offsets, counts, self.shape[1:], self.dtype
+        return FileColumn([self._home], *layout, self._cache, file_numbers=np.zeros_like(counts))
 
-    def _plain_read(self, chunks: Chunks, ranges: ByteRanges, out: np.ndarray) -> Read:
-        blocks, pieces = ranges.cut(chunks.shape[0] * self.row_bytes)
-        return Read(self._home, bytes_in(out).data, pieces.spans(chunks.offsets.ravel()[blocks]))
-
-    def _block(self, size: int, cache: Cache, block: int) -> np.ndarray:
-        start, stop = block * size, min((block + 1) * size, self.shape[0])
-        chunks = self._find_chunks(cache)
+    def _block(self, size: int, block: int) -> np.ndarray:
+        start, stop = block * size, min((block + 1) * size, len(self))
+        chunks, _ = self._find_chunks()
         if chunks is None or size % chunks.shape[0]:
-            with self._dataset(cache) as dataset:
+            with self._dataset() as dataset:
                 return dataset[..., start:stop].T if self._transposed else dataset[start:stop]
         out = np.empty((stop - start, *self.shape[1:]), self.dtype)
         chunks.read_rows(self._home, start, out)
         return out
 
     @contextlib.contextmanager
-    def _dataset(self, cache: Cache) -> Iterator[h5py.Dataset]:
+    def _dataset(self) -> Iterator[h5py.Dataset]:
         hdf5.load_filters(self.path, self._name, self._filters)
         with unchanged(self.files):
             for file in self.files:
@@ -158,7 +168,7 @@ class Hdf5Array(RawArray):
                     file.check()  # first too, so that HDF5 never parses a file that is half copied
             # The writer's lock would keep its own worker processes out.
             locking = None if self._writer in (None, os.getpid()) else False
-            with hdf5.opened(self.files[0], cache, locking=locking) as opened:
+            with hdf5.opened(self.files[0], self._cache, locking=locking) as opened:
                 yield opened[self._name]
 
 
@@ -167,8 +177,10 @@ def shape_of(dataset: h5py.Dataset) -> tuple[int, ...]:
     return () if dataset.shape is None else (*dataset.shape, *dataset.dtype.shape)
 
 
-def fill_by_slices(dataset: h5py.Dataset, starts: Counts, counts: Counts, out: np.ndarray) -> None:
+def fill_by_slices(
+    dataset: h5py.Dataset, starts: Numbers, counts: Numbers, out: np.ndarray
+) -> None:
     """Reads a slice for each stretch, since h5py's own list indexing slows down on long lists."""
-    for start, place, stop in sorted(ByteRanges.end_to_end(starts, counts).spans()):
+    for start, place, stop in sorted(Spans.end_to_end(starts, counts).merged().tolist()):
         check_cancelled()
         out[place:stop] = dataset[start : start + stop - place]

@@ -8,13 +8,19 @@ import h5py
 
 from jaxbatch.errors import DataError, SourceError
 from jaxbatch.formats import hdf5, matlab, netcdf
-from jaxbatch.formats.decoding import as_text, columns_of, is_wanted, with_plain_type, with_way_out
 from jaxbatch.formats.hdf5_dataset import Hdf5Array
 from jaxbatch.formats.hdf5_links import member_of
-from jaxbatch.formats.stored import StoredArray, unchanged
+from jaxbatch.formats.stored import (
+    StoredArray,
+    as_text,
+    columns_of,
+    is_wanted,
+    with_plain_type,
+    with_way_out,
+)
 from jaxbatch.formats.time_units import time_units_of
 from jaxbatch.storage.cache import Cache
-from jaxbatch.storage.stored_file import StoredFile
+from jaxbatch.storage.stored_file import StoredFile, unchanged
 
 _MOST_NAMES = 100  # of one group. Groups that link to each other have billions
 
@@ -30,7 +36,7 @@ def open_hdf5(
     with unchanged([file]), hdf5.opened(file, cache) as root:
         for name, item in _members(file, wanted, collections.Counter(), [root]):
             try:
-                arrays |= _open_member(file, name, item)
+                arrays |= _open_member(file, name, item, cache)
             except hdf5.ERRORS as error:
                 outage = isinstance(error, SourceError) and file.is_remote
                 if outage or is_wanted(name, wanted):
@@ -93,7 +99,7 @@ def _members(
 
 
 def _open_member(
-    file: StoredFile, name: str, dataset: h5py.Dataset | DataError
+    file: StoredFile, name: str, dataset: h5py.Dataset | DataError, cache: Cache
 ) -> dict[str, StoredArray]:
     if isinstance(dataset, DataError):
         raise dataset
@@ -101,13 +107,13 @@ def _open_member(
     if field is None:
         return {}
     from_matlab = matlab.is_variable(dataset)
-    array = StoredArray.of(Hdf5Array(file, name, dataset, transposed=from_matlab))
+    array = StoredArray.of(Hdf5Array(file, name, dataset, cache, transposed=from_matlab))
     if array.dtype.kind in "iuf":
         array = dataclasses.replace(array, time_units=time_units_of(dataset.attrs))
     step = matlab.decoder(dataset) if from_matlab else netcdf.unpacking(dataset)
     if step is None:
         return fields_of(field, array)
-    array = array.then(step)
+    array = dataclasses.replace(array.then(step), masks=not from_matlab)
     lone = from_matlab and matlab.is_one_string(dataset)
     return {field: dataclasses.replace(array, shape=()) if lone else array}
 

@@ -50,7 +50,7 @@ _BANDS_TAG, _SAMPLE_FORMAT_TAG = 277, 339
 _FLIPS = {2: (0, 1), 3: (1, 1), 4: (1, 0), 5: (0, 0), 6: (1, 0), 7: (1, 1), 8: (0, 1)}
 
 
-class Header(NamedTuple):
+class ImageHeader(NamedTuple):
     """An image's format, Pillow's name for its mode, and its size when upright."""
 
     format: str
@@ -82,13 +82,13 @@ def is_image(data: bytes) -> bool:
     return _SIGNATURE.match(data) is not None
 
 
-def read_header(file: IO[bytes], name: str) -> Header:
+def read_header(file: IO[bytes], name: str) -> ImageHeader:
     """Decodes no pixels. `name` stands for the file in errors."""
     with _opened(file, name) as image:
         width, height = image.size
         if _orientation(image) >= 5:
             width, height = height, width
-        return Header(image.format, image.mode, height, width)
+        return ImageHeader(image.format, image.mode, height, width)
 
 
 def decode(

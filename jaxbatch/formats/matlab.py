@@ -4,7 +4,7 @@ import h5py
 import numpy as np
 from jaxtyping import Shaped, UInt16
 
-from jaxbatch.formats.stored import Decoder
+from jaxbatch.columns.column import Decoder
 
 PRIVATE_GROUPS = ("#refs#", "#subsystem#")
 _NOT_ARRAYS = {  # by the attribute that marks each

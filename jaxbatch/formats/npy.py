@@ -16,12 +16,20 @@ from typing import IO, NamedTuple
 import numpy as np
 from numpy.lib import format as npy_format
 
+from jaxbatch.columns.blocks import BlockColumn, Blocks
+from jaxbatch.columns.column import Column, bytes_in
+from jaxbatch.columns.files import FileColumn
 from jaxbatch.errors import DataError
-from jaxbatch.formats.byte_ranges import Blocks, ByteRanges, bytes_in, room_for
-from jaxbatch.formats.decoding import columns_of, restored_dtype, with_plain_type
-from jaxbatch.formats.stored import Counts, RawArray, Reading, StoredArray
+from jaxbatch.formats.stored import (
+    RawArray,
+    StoredArray,
+    columns_of,
+    restored_dtype,
+    with_plain_type,
+)
+from jaxbatch.offsets import Numbers
 from jaxbatch.storage.cache import Cache
-from jaxbatch.storage.stored_file import Read, StoredFile
+from jaxbatch.storage.stored_file import StoredFile
 
 MAGIC = npy_format.MAGIC_PREFIX
 # What NumPy's header parser and `zipfile` raise on damaged input.
@@ -45,7 +53,7 @@ _MAX_EMPTY_AXIS = 2**24  # The file's size sets no limit to the axes of an array
 _BLOCK_BYTES, _LARGEST_BLOCK_BYTES, _LEAST_READ_BYTES = 2**20, 2**26, 512
 
 
-class Header(NamedTuple):
+class NpyHeader(NamedTuple):
     """What an `.npy` file says of its array, which is known to fit in the file."""
 
     shape: tuple[int, ...]
@@ -59,20 +67,32 @@ def open_npy(file: StoredFile, cache: Cache) -> dict[str, StoredArray]:
     with intact(file.path), file.open(cache) as stream:
         header = read_header(stream, file.size)
     name = "" if header.dtype.names else os.path.splitext(os.path.basename(file.path))[0]
-    return NpyArray(file, header).fields(name)
+    return NpyArray(file, header, cache).fields(name)
 
 
 class NpyArray(RawArray):
-    """An array whose bytes lie one after another in a file, from `header.offset` on."""
+    """An array whose bytes follow one another from `header.offset` on, in a file or in `data`."""
 
-    def __init__(self, file: StoredFile, header: Header) -> None:
-        super().__init__(file.path, header.shape, header.dtype)
-        self.file, self.offset, self.is_remote = file, header.offset, file.is_remote
+    _place = 0  # tells it from the other arrays in its file
+
+    def __init__(
+        self, file: StoredFile, header: NpyHeader, cache: Cache, data: Column | None = None
+    ) -> None:
+        shape, fortran, dtype, self._offset = header
+        super().__init__(file.path, shape, dtype)
+        self._data = FileColumn.of_bytes([file], [file.size], cache) if data is None else data
+        self.bottleneck, self._blocks = self._data.bottleneck, None
         # With one long axis, the two orders are the same.
-        self.fortran = header.fortran and sum(size > 1 for size in header.shape) > 1
-        if self.fortran and self.row_bytes:
-            rows = max(_BLOCK_BYTES // self.row_bytes, _LEAST_READ_BYTES // self.dtype.itemsize)
-            self.block_rows = max(min(rows, _LARGEST_BLOCK_BYTES // self.row_bytes), 1)
+        self.fortran = fortran and sum(size > 1 for size in shape) > 1
+        if self.fortran and self.row_bytes:  # Each row is spread over the whole array.
+            rows = max(_BLOCK_BYTES // self.row_bytes, _LEAST_READ_BYTES // dtype.itemsize)
+            self.block_rows = rows = max(min(rows, _LARGEST_BLOCK_BYTES // self.row_bytes), 1)
+            name = ("npy rows", self._place, rows)
+            blocks = Blocks(cache, [file], name, functools.partial(self._block, rows))
+            self._blocks = BlockColumn(shape, dtype, rows, blocks)
+            self.bottleneck = self._blocks.bottleneck
+        elif data is None and shape:
+            self.in_file = FileColumn([file], [self._offset], shape[:1], shape[1:], dtype, cache)
 
     def fields(self, name: str) -> dict[str, StoredArray]:
         """Returns the array as a field, or as one for each of its columns."""
@@ -81,36 +101,30 @@ class NpyArray(RawArray):
         columns = columns_of(name, StoredArray.of(self))
         return {name: with_plain_type(column) for name, column in columns.items()}
 
-    def stretches(self, starts: Counts, counts: Counts, reading: Reading) -> np.ndarray:
-        out, ranges = room_for(self, starts, counts)
-        if not self.fortran:
-            self.fill(out, ranges, reading)
-        elif self.block_rows:  # Each row is spread over the whole array, so blocks are cached.
-            key, size = ("npy rows 1", self.offset), self.block_rows * self.row_bytes
-            load = functools.partial(self._block, self.block_rows, reading.cache)
-            Blocks([self.file], key, size, load).read(ranges, out, reading.cache)
+    def read(self, starts: Numbers, counts: Numbers, out: np.ndarray | None = None) -> np.ndarray:
+        if (column := self.in_file if self._blocks is None else self._blocks) is not None:
+            return column.read(starts, counts, out)
+        out, size = self.empty(counts.sum(), out), self.row_bytes
+        self._data.read(starts * size + self._offset, counts * size, bytes_in(out))
         return out
 
-    def load(self, cache: Cache) -> np.ndarray:
-        return self._block(self.shape[0], cache, 0) if self.fortran else super().load(cache)
+    def load(self, out: np.ndarray) -> None:
+        if self.fortran:
+            out[...] = self._block(len(self), 0)
+        else:
+            super().load(out)
 
-    def fill(self, out: np.ndarray, ranges: ByteRanges, reading: Reading) -> None:
-        """Reads ranges of the array's bytes, in the order that they are stored in."""
-        reading.pending.append(Read(self.file, bytes_in(out).data, ranges.spans(self.offset)))
-
-    def _block(self, size: int, cache: Cache, block: int) -> np.ndarray:
+    def _block(self, size: int, block: int) -> np.ndarray:
         """Reads a block of `size` rows of an array in Fortran order."""
-        start, rows, item = block * size, self.shape[0], self.dtype.itemsize
-        count = min(size, rows - start)
+        start, item = block * size, self.dtype.itemsize
+        count = min(size, len(self) - start)
         out = np.empty((*self.shape[:0:-1], count), self.dtype)
-        offsets = (np.arange(self.row_bytes // item) * rows + start) * item
-        ranges = ByteRanges.end_to_end(offsets, np.full(len(offsets), count * item))
-        with Reading(cache) as reading:
-            self.fill(out, ranges, reading)
-        return np.ascontiguousarray(out.T)
+        offsets = (np.arange(self.row_bytes // item) * len(self) + start) * item + self._offset
+        self._data.read(offsets, np.full(len(offsets), count * item), bytes_in(out))
+        return out.T
 
 
-def read_header(file: IO[bytes], size: int) -> Header:
+def read_header(file: IO[bytes], size: int) -> NpyHeader:
     """Reads the header at the start of a stream of `size` bytes, within an `intact` block."""
     if not size:
         raise ValueError("it is empty")
@@ -132,7 +146,7 @@ def read_header(file: IO[bytes], size: int) -> Header:
 
 
 @functools.lru_cache(maxsize=4096)
-def _parse_header(text: bytes, version: int) -> Header:
+def _parse_header(text: bytes, version: int) -> NpyHeader:
     offset = npy_format.MAGIC_LEN + len(text)
     if version == 3:  # It differs from 2 only in spelling the names of columns in UTF-8.
         escaped = text[4:].decode().encode("ascii", "backslashreplace")
@@ -145,7 +159,7 @@ def _parse_header(text: bytes, version: int) -> Header:
     # This takes no memory, and refuses a shape that not even an empty array can have.
     size = min(dtype.itemsize, 32)
     np.ndarray(shape, f"V{size}", bytes(size), strides=[0] * len(shape))
-    return Header(shape, fortran, restored_dtype(dtype), offset)
+    return NpyHeader(shape, fortran, restored_dtype(dtype), offset)
 
 
 @contextlib.contextmanager

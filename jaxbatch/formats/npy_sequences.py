@@ -16,7 +16,7 @@ from jaxbatch.storage.stored_file import StoredFile
 _START_BYTES = 4_096  # a page, and far more than the header of any array of numbers
 
 
-def header_of(file: StoredFile) -> npy.Header:
+def header_of(file: StoredFile) -> npy.NpyHeader:
     """Reads only the header, which must describe numbers that the file has room for."""
     header = _header(file, file.read(0, _START_BYTES), file.size)
     if not is_numeric(header.dtype):
@@ -46,6 +46,6 @@ def load(file: StoredFile, cache: Cache) -> np.ndarray:
     return values.reshape(shape, order="F" if fortran else "C")
 
 
-def _header(file: StoredFile, start: bytes, size: int) -> npy.Header:
+def _header(file: StoredFile, start: bytes, size: int) -> npy.NpyHeader:
     with npy.intact(file.path):
         return npy.read_header(io.BytesIO(start), size)

@@ -5,7 +5,6 @@ import copy
 import functools
 import os
 import struct
-import threading
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator
@@ -13,15 +12,14 @@ from typing import IO, Any
 
 import numpy as np
 
+from jaxbatch.columns.column import bytes_in
 from jaxbatch.errors import DataError, SourceError
-from jaxbatch.formats.byte_ranges import Blocks, ByteRanges, bytes_in
-from jaxbatch.formats.decoding import is_wanted, with_way_out
-from jaxbatch.formats.npy import Header, NpyArray, intact, read_header
-from jaxbatch.formats.stored import Reading, StoredArray
+from jaxbatch.formats.inflating import BLOCK_BYTES, InflatedBlocks
+from jaxbatch.formats.npy import NpyArray, NpyHeader, intact, read_header
+from jaxbatch.formats.stored import StoredArray, is_wanted, with_way_out
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.stored_file import StoredFile
 
-_BLOCK_BYTES = 2**20
 _MAX_DEFLATE_RATIO = 1_032  # the most that the method can achieve
 _MOST_BOOKMARKS = 256  # of a member, at about 100 kB each
 
@@ -38,7 +36,7 @@ def open_npz(
                 continue
             try:
                 with intact(file.path):
-                    arrays |= _open_member(file, stream, archive, member).fields(name)
+                    arrays |= _open_member(file, stream, archive, member, cache).fields(name)
             except DataError as error:
                 if isinstance(error, SourceError) or is_wanted(name, wanted):
                     raise with_way_out(error, file.path, name) from error
@@ -46,7 +44,11 @@ def open_npz(
 
 
 def _open_member(
-    file: StoredFile, stream: IO[bytes], archive: zipfile.ZipFile, member: zipfile.ZipInfo
+    file: StoredFile,
+    stream: IO[bytes],
+    archive: zipfile.ZipFile,
+    member: zipfile.ZipInfo,
+    cache: Cache,
 ) -> NpyArray:
     ratio = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _MAX_DEFLATE_RATIO}
     most = min(member.compress_size, file.size)
@@ -57,94 +59,100 @@ def _open_member(
     # The data follow a 30-byte header that ends with the sizes of two fields after it.
     stream.seek(member.header_offset)
     start = member.header_offset + 30 + sum(struct.unpack("<26xHH", stream.read(30)))
-    kind = _Member if member.compress_type == zipfile.ZIP_STORED else _CompressedMember
-    return kind(file, header, member, start)
+    return _Member(file, header, member, start, cache)
 
 
 class _Member(NpyArray):
     """An array in a zip archive, whose data begin at `start`."""
 
     def __init__(
-        self, file: StoredFile, header: Header, member: zipfile.ZipInfo, start: int
+        self, file: StoredFile, header: NpyHeader, member: zipfile.ZipInfo, start: int, cache: Cache
     ) -> None:
-        super().__init__(file, header._replace(offset=start + header.offset))
-        self._member, self._start, self._header_bytes = member, start, header.offset
+        self._open = functools.partial(_content, file, member, cache)
+        self._place, self._header_bytes, self._inflated = start, header.offset, None
+        if member.compress_type == zipfile.ZIP_STORED:
+            super().__init__(file, header._replace(offset=start + header.offset), cache)
+            return
+        if member.compress_type == zipfile.ZIP_DEFLATED:
+            blocks: InflatedBlocks = _Bookmarked(cache, file, member, start)
+        else:  # NumPy writes no other method, and theirs cannot be bookmarked.
+            blocks = InflatedBlocks(
+                cache,
+                file,
+                ("npz member", start),
+                functools.partial(_blocks_of, file, member, cache),
+            )
+        self._inflated = blocks.column(member.file_size)
+        super().__init__(file, header, cache, self._inflated)
+        self.block_rows = self.block_rows or max(BLOCK_BYTES // max(self.row_bytes, 1), 1)
 
-    def load(self, cache: Cache) -> np.ndarray:
+    def load(self, out: np.ndarray) -> None:
         """Goes through `zipfile`, which verifies the checksum."""
-        out = np.empty(self.shape[::-1] if self.fortran else self.shape, self.dtype)
-        buffer = bytes_in(out).data
-        with self._content(cache) as content:
+        stored = np.empty(self.shape[::-1], self.dtype) if self.fortran else out
+        buffer = bytes_in(stored).data
+        with self._open() as content:
             content.read(self._header_bytes)
-            for start in range(0, len(buffer), 4 * _BLOCK_BYTES):
-                room = buffer[start : start + 4 * _BLOCK_BYTES]
+            for start in range(0, len(buffer), 4 * BLOCK_BYTES):
+                room = buffer[start : start + 4 * BLOCK_BYTES]
                 room[:] = _exactly(content.read(len(room)), len(room))
-        return np.ascontiguousarray(out.T) if self.fortran else out
+        if self.fortran:
+            out[...] = stored.T
 
-    @contextlib.contextmanager
-    def _content(self, cache: Cache) -> Iterator[IO[bytes]]:
-        with (
-            intact(self.path),
-            self.file.open(cache) as stream,
-            zipfile.ZipFile(stream) as archive,
-            archive.open(self._member) as content,
-        ):
-            yield content
+    def prepare(self) -> None:
+        """Inflates all into the cache. The last block is not kept until the checksum is right."""
+        if (data := self._inflated) is not None:
+            is_warm = data.blocks.cache.has(data.blocks.key((len(data) - 1) // BLOCK_BYTES))
+            for first in () if is_warm else range(0, len(data), BLOCK_BYTES):
+                data.take(np.array([first]))
 
 
-class _CompressedMember(_Member):
-    """Is inflated once from end to end, into the cache.
+@contextlib.contextmanager
+def _content(file: StoredFile, member: zipfile.ZipInfo, cache: Cache) -> Iterator[IO[bytes]]:
+    with (
+        intact(file.path),
+        file.open(cache) as stream,
+        zipfile.ZipFile(stream) as archive,
+        archive.open(member) as content,
+    ):
+        yield content
 
-    Bookmarks along the way let it inflate again just a block that the cache has lost.
-    """
 
-    def __init__(
-        self, file: StoredFile, header: Header, member: zipfile.ZipInfo, start: int
-    ) -> None:
-        super().__init__(file, header, member, start)
-        self.block_rows = self.block_rows or max(_BLOCK_BYTES // max(self.row_bytes, 1), 1)
-        self._last = (member.file_size - 1) // _BLOCK_BYTES
-        self._lock = threading.Lock()
+def _blocks_of(file: StoredFile, member: zipfile.ZipInfo, cache: Cache) -> Iterator[bytes]:
+    with _content(file, member, cache) as content:
+        for start in range(0, member.file_size, BLOCK_BYTES):
+            size = min(BLOCK_BYTES, member.file_size - start)
+            yield _exactly(content.read(size), size)
+
+
+class _Bookmarked(InflatedBlocks):
+    """A deflated member. Bookmarks let it inflate again just the blocks that the cache has lost."""
+
+    def __init__(self, cache: Cache, file: StoredFile, member: zipfile.ZipInfo, start: int) -> None:
+        inflate = functools.partial(_blocks_of, file, member, cache)
+        super().__init__(cache, file, ("npz member", start), inflate)
+        self._member, self._start = member, start
+        self._count = -(-member.file_size // BLOCK_BYTES)
+        self._group_size = -(-self._count // _MOST_BOOKMARKS)
         self._bookmarks: dict[int, _Inflater] = {}  # by the block that each gives next
-        self._seen = 0  # the blocks before this one have been put in the cache
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        header = Header(self.shape, self.fortran, self.dtype, self._header_bytes)
-        return type(self), (self.file, header, self._member, self._start)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_bookmarks": {}}
 
-    def prepare(self, cache: Cache) -> None:
-        """Reads the last byte, which is not cached until the checksum has been verified."""
-        last = ByteRanges.end_to_end(np.array([self._member.file_size - 1]), np.array([1]))
-        self._blocks(cache).read(last, np.empty(1, np.uint8), cache)
+    def group_of(self, block: int) -> int:
+        return block // self._group_size
 
-    def fill(self, out: np.ndarray, ranges: ByteRanges, reading: Reading) -> None:
-        shifted = ranges._replace(offsets=ranges.offsets + self._header_bytes)
-        self._blocks(reading.cache).read(shifted, out, reading.cache)
-
-    def _blocks(self, cache: Cache) -> Blocks:
-        load = functools.partial(self._inflate, cache)
-        return Blocks([self.file], ("npz member 1", self._start), _BLOCK_BYTES, load)
-
-    def _inflate(self, cache: Cache, wanted: int) -> np.ndarray:
-        with self._lock, intact(self.path), contextlib.ExitStack() as stack:
-            first = max((block for block in self._bookmarks if block <= wanted), default=0)
-            content: _Inflater | IO[bytes]
-            if first:
-                content = self._bookmarks[first].copy()
-            elif self._member.compress_type == zipfile.ZIP_DEFLATED:
-                content = _Inflater(self.file, self._member, self._start, cache)
-            else:  # NumPy writes no other method, and theirs cannot be bookmarked.
-                content = stack.enter_context(self._content(cache))
-            for block in range(first, wanted + 1):
-                size = min(_BLOCK_BYTES, self._member.file_size - block * _BLOCK_BYTES)
-                values = np.frombuffer(_exactly(content.read(size), size), np.uint8)
-                if self._seen <= block < wanted:
-                    cache.put((*self._blocks(cache).key, block), values, costly=True)
-                self._seen = max(self._seen, block + 1)
-                spacing = self._last // _MOST_BOOKMARKS + 1
-                if isinstance(content, _Inflater) and (block + 1) % spacing == 0:
+    def load_group(self, group: int) -> Iterator[tuple[int, np.ndarray]]:
+        (file,), wanted = self.files, group * self._group_size
+        with intact(file.path):
+            first = max((block for block in [*self._bookmarks] if block <= wanted), default=0)
+            fresh = _Inflater(file, self._member, self._start, self.cache)
+            content = self._bookmarks.get(first, fresh).copy()
+            for block in range(first, min(wanted + self._group_size, self._count)):
+                size = min(BLOCK_BYTES, self._member.file_size - block * BLOCK_BYTES)
+                data = _exactly(content.read(size), size)
+                if (block + 1) % self._group_size == 0:
                     self._bookmarks[block + 1] = content.copy()
-        return values
+                yield block, np.frombuffer(data, np.uint8)
 
 
 class _Inflater:

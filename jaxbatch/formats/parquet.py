@@ -123,7 +123,7 @@ class ParquetPart(BinaryPart):
             footer = pq.read_metadata(ExactReader(self.file, self._cache))
             return _Footer(footer, _FOOTER_GROWTH * footer.serialized_size)
 
-        return self._cache.get(("parquet footer", self.file.key), parse, used=0).parsed
+        return self._cache.get(("parquet footer", self.file.key), parse).parsed
 
 
 def _check_values(footer: Any, groups: list[Any]) -> None:

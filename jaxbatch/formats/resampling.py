@@ -8,16 +8,16 @@ import math
 
 import numpy as np
 
-from jaxbatch.formats.audio import Compact, Header, as_floats, libraries
+from jaxbatch.formats.audio import AudioHeader, Compact, as_floats, libraries
 
 _BLOCK_SAMPLES = 2**15
 _MARGIN_SAMPLES = 256  # at the lower of the two rates
 
 
-class Blocks:
+class Resampler:
     """A recording at `rate`, as `count` blocks of `size` samples. The last ends at `length`."""
 
-    def __init__(self, header: Header, rate: int) -> None:
+    def __init__(self, header: AudioHeader, rate: int) -> None:
         self._header, self._rate = header, rate
         # Blocks and margins are whole periods, after which the two rates' samples line up again.
         common = math.gcd(header.rate, rate)
@@ -50,6 +50,6 @@ class Blocks:
         return resampled[skipped : skipped + count]
 
 
-def resampled_length(header: Header, rate: int) -> int:
+def resampled_length(header: AudioHeader, rate: int) -> int:
     """Returns a recording's samples at another rate, rounded up."""
     return -(-header.frames * rate // header.rate)

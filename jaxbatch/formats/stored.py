@@ -1,111 +1,44 @@
-"""Arrays that stay where they lie until their rows are asked for."""
+"""An array in a file, and the steps that turn its stored values into a field's."""
 
-import abc
-import contextlib
 import dataclasses
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+import functools
+import operator
+from collections.abc import Collection
 
+import ml_dtypes
 import numpy as np
-from jaxtyping import Int64, Shaped
 
+from jaxbatch.columns.column import Column, DecodedColumn, Decoder
+from jaxbatch.errors import DataError
 from jaxbatch.formats.time_units import TimeUnits
-from jaxbatch.storage.cache import Cache
-from jaxbatch.storage.stored_file import Read, StoredFile, read_all
-from jaxbatch.threads import thread_map
-
-T = TypeVar("T")
-R = TypeVar("R")
-Counts = Int64[np.ndarray, " n"]
-Decoder = Callable[[np.ndarray], np.ndarray]  # from rows as stored to what they stand for
 
 
-class Reading:
-    """Collects reads from many arrays, so that a disk or a store can work on all of them at once.
-
-    The arrays that were returned within a `with` block are filled when it ends.
-    """
-
-    def __init__(self, cache: Cache) -> None:
-        self.cache = cache
-        self.pending: list[Read] = []
-
-    def __enter__(self) -> "Reading":
-        return self
-
-    def __exit__(self, error: type[BaseException] | None, *details: object) -> None:
-        if error is None and self.pending:
-            read_all(self.pending, self.cache)
-
-
-@contextlib.contextmanager
-def unchanged(files: Sequence[StoredFile]) -> Iterator[None]:
-    """Raises if a local file changes before the block ends, whatever other error that caused.
-
-    HDF5 reads zeros past the end of a file that was cut, and a cache outlives a file.
-    """
-    local = [file for file in files if not file.is_remote]
-    try:
-        yield
-    except Exception:
-        for file in local:
-            file.check()
-        raise
-    for file in local:
-        file.check()
-
-
-def for_each(call: Callable[[T], R], items: Iterable[T], *, remote: bool) -> list[R]:
-    """Returns `call(item)` for each item: in turn, or all at once if they wait for a store."""
-    return thread_map(call, items) if remote else [call(item) for item in items]
-
-
-class RawArray(abc.ABC):
+class RawArray(Column):
     """Values just as they are stored.
 
     Attributes:
-        nbytes: The memory that loading it takes, or `None` if it is never to be loaded.
-        block_rows: The rows that are stored together, if reading one costs as much as all.
-        in_memory: All its values, if they need no reading and no checks.
+        path: The file, for messages.
+        memory: The bytes that loading it takes, or `None` if it is never to be loaded.
     """
 
-    block_rows: int | None = None
-    is_remote = False
-    in_memory: np.ndarray | None = None
-
     def __init__(self, path: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        self.path, self.shape, self.dtype = path, shape, dtype
-        self.row_bytes = math.prod(shape[1:]) * dtype.itemsize
-        self.nbytes: int | None = math.prod(shape) * dtype.itemsize
+        super().__init__(shape, dtype)
+        self.path = path
+        self.memory: int | None = self.nbytes if shape else 0
 
-    @abc.abstractmethod
-    def stretches(
-        self, starts: Counts, counts: Counts, reading: Reading
-    ) -> Shaped[np.ndarray, "total ..."]:
-        """Returns `counts` rows from each of `starts`, end to end."""
-
-    def take(self, rows: Counts, reading: Reading) -> Shaped[np.ndarray, "n ..."]:
-        """Returns the given rows."""
-        return self.stretches(rows, np.ones(len(rows), np.int64), reading)
-
-    def load(self, cache: Cache) -> np.ndarray:
-        """Reads all of it."""
-        with Reading(cache) as reading:
-            return self.stretches(np.zeros(1, np.int64), np.array(self.shape[:1]), reading)
-
-    def prepare(self, cache: Cache) -> None:  # noqa: B027
+    def prepare(self) -> None:
         """Does once whatever reading single rows needs."""
 
 
 @dataclasses.dataclass(frozen=True)
 class StoredArray:
-    """A field: a raw array, and the steps that turn its rows into the field's values.
+    """One file's part of a field: a raw array, and the steps that decode its rows.
 
     Attributes:
         item_dtype: The type of each row's values, if its rows are arrays of different lengths.
         pickled: Whether its values are pickled, and so cannot be read.
         time_units: What its numbers count, if they stand for dates.
+        masks: Whether a step masks the values that are missing.
     """
 
     raw: RawArray
@@ -115,6 +48,7 @@ class StoredArray:
     item_dtype: np.dtype | None = None
     pickled: bool = False
     time_units: TimeUnits | None = None
+    masks: bool = False
 
     @classmethod
     def of(cls, raw: RawArray) -> "StoredArray":
@@ -132,3 +66,54 @@ class StoredArray:
         for step in self.steps:
             rows = step(rows)
         return rows
+
+    def column(self) -> Column:
+        """Returns the decoded rows."""
+        return DecodedColumn(self.raw, self.decode) if self.steps else self.raw
+
+
+def columns_of(name: str, array: StoredArray) -> dict[str, StoredArray]:
+    """Returns a field for each column of a structured array, and any other array as it is.
+
+    The columns of `table` have names such as `table/x`, or just `x` if `name` is empty.
+    """
+    if array.dtype.names is None:
+        return {name: array}
+    columns: dict[str, StoredArray] = {}
+    for column in array.dtype.names:
+        values = array.then(operator.itemgetter(column))
+        columns |= columns_of(f"{name}/{column}" if name else column, values)
+    return columns
+
+
+def restored_dtype(dtype: np.dtype) -> np.dtype:
+    """NumPy and h5py save bfloat16 as two bytes of no type, which `jnp.load` takes back so too."""
+    return np.dtype(ml_dtypes.bfloat16) if dtype == np.dtype("V2") else dtype
+
+
+def with_plain_type(array: StoredArray) -> StoredArray:
+    """Restores bfloat16, and turns strings and untyped bytes into objects: `str` or `bytes`."""
+    if (dtype := restored_dtype(array.dtype)) != array.dtype:
+        return array.then(operator.methodcaller("view", dtype))
+    if array.dtype.kind in "STU" or array.dtype.type is np.void:
+        return array.then(operator.methodcaller("astype", object))
+    return array
+
+
+def as_text(values: np.ndarray) -> np.ndarray:
+    """Decodes each of an array's `bytes`. What is not UTF-8 can still be encoded back."""
+    decode = functools.partial(bytes.decode, encoding="utf-8", errors="surrogateescape")
+    return np.asarray(np.frompyfunc(decode, 1, 1)(values), object)
+
+
+def is_wanted(name: str, wanted: Collection[str] | None) -> bool:
+    """Whether the array with this name, or a part of it, is among the fields that are wanted."""
+    return wanted is None or any(f"{field}/".startswith(f"{name}/") for field in wanted)
+
+
+def with_way_out(error: Exception, path: str, name: str) -> DataError:
+    """Returns the error for a member of a file that cannot be read, though the others may be."""
+    way_out = f"To do without {name!r}, leave it out with fields=[...]."
+    if isinstance(error, DataError):
+        return type(error)(f"{error} {way_out}")
+    return DataError(f"{name!r} in {path!r} cannot be read: {error}. {way_out}")

@@ -14,7 +14,7 @@ from jaxtyping import Int64
 from jaxbatch.errors import DataError
 from jaxbatch.formats.arrow_columns import Leaf
 from jaxbatch.offsets import Offsets
-from jaxbatch.storage.spans import consecutive
+from jaxbatch.storage.spans import Spans
 from jaxbatch.storage.stored_file import StoredFile
 
 PIECE_ROWS = 2**13
@@ -58,6 +58,10 @@ class Part(abc.ABC):
     def null_count(self, leaf: Leaf) -> int | None:
         """Returns how many rows of a column are null, if that takes no reading."""
         return int(self.groups.sum()) if leaf.kind == "nulls" and not leaf.depth else None
+
+    def find(self, group: int, leaf: Leaf, passed: int, values: np.ndarray) -> int:
+        """Returns where the file has these bytes, which follow `passed` others of a group, or -1."""
+        return -1
 
     def pieces(self, group: int, leaf: Leaf) -> Iterator[Any]:
         """Yields the column in arrays of `piece_rows` rows, and then one with the rest."""
@@ -141,12 +145,11 @@ class LoadedPart(Part):
             self._chunks[leaf.path[0]] = column.chunks, Offsets([len(c) for c in column.chunks])
         chunks, offsets = self._chunks[leaf.path[0]]
         numbers, within = offsets.locate(rows)
-        firsts, stops = consecutive(rows + numbers)  # the sum leaves a gap between chunks
-        stretches = zip(
-            numbers[firsts].tolist(), within[firsts].tolist(), firsts, stops, strict=True
-        )
+        # The sum leaves a gap between chunks.
+        _, firsts, counts = Spans.end_to_end(rows + numbers, np.ones_like(rows)).merged()
+        stretches = np.column_stack([numbers[firsts], within[firsts], counts]).tolist()
         return pa.concat_arrays(
-            [chunks[c].slice(at, stop - first) for c, at, first, stop in stretches]
+            [chunks[number].slice(at, count) for number, at, count in stretches]
         )
 
     @functools.cached_property

@@ -1,29 +1,33 @@
 """Finds the WebDataset samples in a tar file, once, and then reads any member directly."""
 
-import collections
+import functools
 import gzip
-import io
-import itertools
 import json
+import os
 import posixpath
 import re
 import zlib
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Int64
 
+from jaxbatch import arguments
+from jaxbatch.columns.column import Column
+from jaxbatch.columns.files import FileColumn
 from jaxbatch.errors import DataError, SourceError
 from jaxbatch.formats import npy
+from jaxbatch.formats.inflating import BLOCK_BYTES, InflatedBlocks, InflatingReader
 from jaxbatch.formats.tar_headers import DamagedTar, entries
-from jaxbatch.storage.cache import Cache, Key
+from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.listing import is_hidden
-from jaxbatch.storage.stored_file import Read, StoredFile, read_all
+from jaxbatch.storage.stored_file import StoredFile
 
 MOST_INFLATED_BYTES = 2**31
 _REMOTE_BUFFER_BYTES = 2**23  # hopping from header to header would wait for a reply at each
 _LABEL_BYTES = 64
+_MOST_FIELDS = 1000
 _METADATA = re.compile(r"__[^/]*__($|/)")  # WebDataset's names for what is no sample
 _TOOL_FOLDER = re.compile(
     r"\.(git|hg|svn|bzr|dvc|ipynb_checkpoints|idea|vscode|Trash(es|-\d+)?"
@@ -41,41 +45,51 @@ class Member(NamedTuple):
     about: Any
 
 
-class Index(NamedTuple):
-    """Each sample's name and its members by extension."""
+_ABSENT = Member(-1, -1, None)
 
-    samples: list[tuple[str, dict[str, Member]]]
-    gzipped: bool
+
+class Index(NamedTuple):
+    """A shard's samples, by column.
+
+    Attributes:
+        places: By extension, each sample's offset and size, or -1 twice if it lacks that member.
+        about: By extension, each sample's `Member.about`, for the kinds that have one.
+        inflated_size: The bytes in a gzipped shard once it is inflated, or else `None`.
+    """
+
+    names: list[str]
+    places: dict[str, Int64[np.ndarray, "samples 2"]]
+    about: dict[str, list[Any]]
+    inflated_size: int | None
 
 
 def index_of(file: StoredFile, cache: Cache) -> Index:
     """Returns a shard's index, which is kept in the cache's folder."""
-    key = ("tar index 3", file.key)
-    stored = cache.get(key, lambda: json.dumps(_scan(file, cache)).encode(), costly=True)
-    samples, gzipped = json.loads(stored)
-    return Index([(name, {e: Member(*m) for e, m in s.items()}) for name, s in samples], gzipped)
+    key = ("tar index", file.key)
+    if (arrays := cache.peek(key)) is None:
+        names, places, about, size = _scan(file, cache)
+        rest = json.dumps([names, about, size]).encode()
+        cache.put_aside(key, arrays := {"": np.frombuffer(rest, np.uint8), **places})
+    names, about, size = json.loads(arrays[""].tobytes())  # No extension is empty.
+    return Index(names, {name: array for name, array in arrays.items() if name}, about, size)
 
 
-def read_members(
-    wanted: Sequence[tuple[StoredFile, bool, int, int]], cache: Cache, large: bool
-) -> list[bytes]:
-    """Reads members, each given by its shard, whether that is gzipped, its offset and its size.
+def bytes_of(file: StoredFile, index: Index, cache: Cache, single: bool) -> Column:
+    """Returns the bytes that an index points into. `single` is as for `FileColumn`."""
+    if index.inflated_size is None:
+        return FileColumn.of_bytes([file], [file.size], cache, single=single)
+    return _inflated(file, cache).column(index.inflated_size)
 
-    If the samples are `large`, each is worth a request. Others are fetched with their neighbours.
-    """
-    edges = list(itertools.accumulate((size for *_, size in wanted), initial=0))
-    buffer = np.empty(edges[-1], np.uint8).data
-    by_shard = collections.defaultdict(list)
-    for (file, gzipped, offset, size), place in zip(wanted, edges, strict=False):
-        by_shard[file, gzipped].append((offset, place, place + size))
-    plain = []
-    for (file, gzipped), spans in by_shard.items():
-        if gzipped:
-            cache.read_into(_inflated_key(file), partial(_inflate, file), buffer, spans)
-        else:
-            plain.append(Read(file, buffer, spans))
-    read_all(plain, cache, single=large)
-    return [bytes(buffer[start:stop]) for start, stop in itertools.pairwise(edges)]
+
+def checked_extensions(paths: Iterable[str], extensions: Iterable[str]) -> list[str]:
+    """Returns the distinct extensions in order, unless too many: each takes memory in every row."""
+    if len(found := sorted(set(extensions))) > _MOST_FIELDS:
+        raise DataError(
+            f"The members of {arguments.listed(paths, 3)} have {len(found):,} extensions, such as "
+            f"{arguments.listed(found, 3)}, and the limit is {_MOST_FIELDS:,}. A sample's name "
+            "ends at the first dot, so rename the files that have dots in their names."
+        )
+    return found
 
 
 def kind_of(extension: str) -> str:
@@ -85,19 +99,27 @@ def kind_of(extension: str) -> str:
 
 def _scan(file: StoredFile, cache: Cache) -> Index:
     gzipped = file.read(0, 2, cache) == b"\x1f\x8b"
-    with file.open(cache, _REMOTE_BUFFER_BYTES if file.is_remote else 2**12) as opened:
-        stream: IO[bytes] = opened
-        if gzipped:
-            inflated = cache.get(_inflated_key(file), partial(_inflate, file), costly=True)
-            stream = io.BytesIO(inflated)
+    buffer_size = _REMOTE_BUFFER_BYTES if file.is_remote else 2**12
+    stream: Any = (
+        InflatingReader(_inflated(file, cache)) if gzipped else file.open(cache, buffer_size)
+    )
+    with stream:
         try:
             samples = _samples(stream)
         except DamagedTar as error:
             raise DataError(
                 f"{file.path!r} cannot be read as a .tar or .tar.gz file: {error}"
             ) from None
+        size = stream.seek(0, os.SEEK_END) if gzipped else None
     _check_together(file.path, samples)
-    return Index(samples, gzipped)
+    extensions = checked_extensions([file.path], (e for _, members in samples for e in members))
+    places, about = {}, {}
+    for extension in extensions:
+        column = [members.get(extension, _ABSENT) for _, members in samples]
+        places[extension] = np.array([member[:2] for member in column], np.int64)
+        if extension == "cls" or kind_of(extension) == "npy":
+            about[extension] = [member.about for member in column]
+    return Index([name for name, _ in samples], places, about, size)
 
 
 def _samples(stream: IO[bytes]) -> list[tuple[str, dict[str, Member]]]:
@@ -127,6 +149,7 @@ def _check_together(path: str, samples: list[tuple[str, dict[str, Member]]]) -> 
 def _members(stream: IO[bytes]) -> Iterator[tuple[str, str, Member]]:
     """Yields each member that belongs to a sample, with the sample's name and its extension."""
     places: dict[str, tuple[int, int]] = {}  # by path, for `tar`'s links to an earlier member
+    about = functools.cache(functools.partial(_about, stream))  # or each link would seek back
     for entry in entries(stream):
         path = posixpath.normpath(entry.path)
         folder, file_name = posixpath.split(path)
@@ -145,7 +168,7 @@ def _members(stream: IO[bytes]) -> Iterator[tuple[str, str, Member]]:
         if path not in places:
             raise DamagedTar(f"{path!r} is a link or a sparse file, and holds no data")
         name, extension = posixpath.join(folder, stem), extension.lower()
-        yield name, extension, Member(*places[path], _about(extension, stream, *places[path]))
+        yield name, extension, Member(*places[path], about(extension, *places[path]))
 
 
 def _is_tool_folder(name: str) -> bool:
@@ -153,7 +176,7 @@ def _is_tool_folder(name: str) -> bool:
     return bool(_TOOL_FOLDER.fullmatch(name)) if name.startswith(".") else is_hidden(name)
 
 
-def _about(extension: str, stream: IO[bytes], offset: int, size: int) -> Any:
+def _about(stream: IO[bytes], extension: str, offset: int, size: int) -> Any:
     try:
         if extension == "cls" and size <= _LABEL_BYTES:
             stream.seek(offset)
@@ -163,29 +186,32 @@ def _about(extension: str, stream: IO[bytes], offset: int, size: int) -> Any:
             with npy.intact(extension):
                 header = npy.read_header(stream, size)
             return header.dtype.str, header.shape
-    except SourceError:
+    except (SourceError, _NotInflatable):
         raise
     except ValueError:
         pass
     return None
 
 
-def _inflated_key(file: StoredFile) -> Key:
-    return "inflated tar 1", file.key
+class _NotInflatable(DataError):
+    """A fault of the whole shard, whichever member was being read."""
 
 
-def _inflate(file: StoredFile) -> bytes:
-    """Gzip has no way in but the start, so the whole shard becomes one entry of the cache."""
-    inflated = io.BytesIO()
+def _inflated(file: StoredFile, cache: Cache) -> InflatedBlocks:
+    return InflatedBlocks(cache, file, ("inflated tar",), functools.partial(_inflate, file))
+
+
+def _inflate(file: StoredFile) -> Iterator[bytes]:
     try:
-        with file.open(None, _REMOTE_BUFFER_BYTES) as raw, gzip.GzipFile(fileobj=raw) as stream:
-            while inflated.tell() <= MOST_INFLATED_BYTES and (piece := stream.read(2**20)):
-                inflated.write(piece)
+        with file.open(None, _REMOTE_BUFFER_BYTES if file.is_remote else BLOCK_BYTES) as raw:
+            with gzip.GzipFile(fileobj=raw) as stream:
+                while block := stream.read(BLOCK_BYTES):
+                    if stream.tell() > MOST_INFLATED_BYTES:
+                        raise _NotInflatable(
+                            f"{file.path!r} inflates to more than {MOST_INFLATED_BYTES:,} bytes, "
+                            "which is the limit for a gzipped shard. Unpack it to a .tar file "
+                            "with gunzip."
+                        )
+                    yield block
     except (OSError, EOFError, zlib.error) as error:
-        raise DataError(f"{file.path!r} cannot be inflated: {error}. Copy it again.") from None
-    if inflated.tell() > MOST_INFLATED_BYTES:
-        raise DataError(
-            f"{file.path!r} inflates to more than {MOST_INFLATED_BYTES:,} bytes, which is the "
-            "limit for a gzipped shard. Unpack it to a .tar file with gunzip."
-        )
-    return inflated.getvalue()
+        raise _NotInflatable(f"{file.path!r} cannot be inflated: {error}. Copy it again.") from None

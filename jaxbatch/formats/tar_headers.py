@@ -14,6 +14,7 @@ _BLOCK = 512
 _END = bytes(_BLOCK)
 _MOST_END_BYTES = 21 * _BLOCK  # the end mark's two blocks, padded to tar's usual record of 20
 _MOST_EXTENDED_BYTES = 2**20
+_FARTHEST = 2**62  # that a stream can seek to
 _ADLER_MODULUS = 65521
 _PAX_RECORD = re.compile(rb"(\d{1,20}) ([^=]*)=")
 _PAX_SIZE = re.compile(rb"\d{1,20}")
@@ -44,25 +45,25 @@ class Entry(NamedTuple):
 
 def entries(stream: IO[bytes]) -> Iterator[Entry]:
     """Yields each member. The caller may move about in the stream meanwhile."""
-    position, end = 0, stream.seek(0, os.SEEK_END)
+    position = 0
+    latest = 0, 0  # the position and the size of the member before
     extended: dict[bytes, bytes] = {}  # what earlier headers said of the next member
     while True:
-        stream.seek(position)
+        stream.seek(min(position, _FARTHEST))
         header = stream.read(_BLOCK)
         if header == _END:
-            _check_end(stream, position, end)
+            _check_end(stream, position)
             return
         if len(header) < _BLOCK or not _is_sound(header):
+            _check_whole(stream, *latest)
             raise DamagedTar(f"there is no header or end mark at byte {position:,}")
         flag, offset, size = header[156:157], position + _BLOCK, _number(header[124:136])
         if flag not in b"xXgLK":
             size = int(extended.get(b"size", size)) if flag not in b"12345" else 0
-        if size > end - offset:
-            raise DamagedTar(
-                f"the member at byte {position:,} claims {size:,} bytes of {end - offset:,} left"
-            )
+        latest = position, size
         if flag in b"xXgLK":
-            data = stream.read(min(size, _MOST_EXTENDED_BYTES))
+            if len(data := stream.read(min(size, _MOST_EXTENDED_BYTES))) < size:
+                _check_whole(stream, *latest)
             if flag in b"LK":  # GNU's long names
                 extended[b"path" if flag == b"L" else b"linkpath"] = _text(data)
             elif flag != b"g":
@@ -80,9 +81,17 @@ def entries(stream: IO[bytes]) -> Iterator[Entry]:
         position = offset + -(-size // _BLOCK) * _BLOCK
 
 
-def _check_end(stream: IO[bytes], position: int, end: int) -> None:
+def _check_whole(stream: IO[bytes], position: int, size: int) -> None:
+    """Raises if the member at `position` passes the end, which a gzipped stream is slow to tell."""
+    if size > (left := max(stream.seek(0, os.SEEK_END) - position - _BLOCK, 0)):
+        raise DamagedTar(f"the member at byte {position:,} claims {size:,} bytes of {left:,} left")
+
+
+def _check_end(stream: IO[bytes], position: int) -> None:
     """Raises unless the zeros at `position` are the end mark. More padding could hide lost rows."""
-    if end - position > _MOST_END_BYTES or stream.read().strip(b"\0"):
+    rest = stream.read(_MOST_END_BYTES)
+    if _BLOCK + len(rest) > _MOST_END_BYTES or rest.strip(b"\0"):
+        end = stream.seek(0, os.SEEK_END)
         raise DamagedTar(
             f"zeros take the place of a header at byte {position:,} of {end:,}",
             "If its download was unfinished, copy it again. If `cat` joined several archives or "

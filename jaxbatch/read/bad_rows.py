@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int64
 
+from jaxbatch.columns.ragged import joined
 from jaxbatch.errors import SourceError
 from jaxbatch.plan.shapes import Widths
 from jaxbatch.plan.slots import Slots
 from jaxbatch.read.collation import Collated, Collator
 from jaxbatch.sources.protocol import Fields
-from jaxbatch.sources.ragged import joined
 
 Cells = Int64[np.ndarray, "n 2"]  # each is a slot and a segment
 

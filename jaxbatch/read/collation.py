@@ -1,24 +1,24 @@
 """Turns the rows that a step plans into the dense host arrays of its batch."""
 
+import contextlib
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int64
+from jaxtyping import Bool
 
+from jaxbatch.columns.padding import Places, pad, windows
+from jaxbatch.columns.ragged import Packed, Ragged, with_time
 from jaxbatch.errors import DataError
+from jaxbatch.offsets import Numbers
 from jaxbatch.permutation import crop_starts
 from jaxbatch.plan.shapes import Shapes, Widths, too_long_error
 from jaxbatch.plan.slots import Slots
-from jaxbatch.read.padding import Places, pad, windows
 from jaxbatch.read.schema import Schema, cast
-from jaxbatch.sources.base import BaseSource
+from jaxbatch.sources.base import BaseSource, fetch_rows
 from jaxbatch.sources.protocol import Fields, Rows
-from jaxbatch.sources.ragged import Listed, Ragged, with_time
 from jaxbatch.sources.request import Request
-
-Column = Int64[np.ndarray, " n"]
 
 
 class Collated(NamedTuple):
@@ -37,28 +37,20 @@ class Collated(NamedTuple):
 class Collator:
     """Reads rows, checks them, pads or packs them, and adds filler.
 
-    Args:
-        located: The fields that the device gathers from the source's stores. Each slot then holds
-            the number of its row's first entry there.
-
     Attributes:
         length_fields: For each length axis, the fields that hold its lengths.
         added: The `int32` fields that it adds to the source's, with a value for each sequence.
         unzeroed: The fields whose padding holds other rows' values, for the device to zero.
     """
 
-    def __init__(
-        self, source: BaseSource, schema: Schema, shapes: Shapes, located: Iterable[str] = ()
-    ) -> None:
-        self.located = frozenset(located)
+    def __init__(self, source: BaseSource, schema: Schema, shapes: Shapes) -> None:
         self._source, self._schema, self._shapes = source, schema, shapes
         self._too_long, self._left = shapes.options.too_long, shapes.options.padding_side == "left"
         self._wanted = frozenset(schema.shapes)
         self.length_fields = [shapes.length_fields(axis) for axis in range(len(shapes.axes))]
         own = ["start"] * (self._too_long == "crop")
         self.added = [*(name for names in self.length_fields for name in names), *own]
-        flat = tuple(name for name in schema.flat if name not in self.located)
-        self.unzeroed = () if shapes.packed or self._left else flat
+        self.unzeroed = () if shapes.packed or self._left else schema.flat
         for name in [*own, *["segment_ids", "position_ids"] * shapes.packed]:
             if name in schema.shapes:
                 raise ValueError(
@@ -87,8 +79,8 @@ class Collator:
             rows, keys = rows[rows >= 0], keys[rows >= 0]
         if not rows.size:
             return {}
-        request = Request(rows.astype(np.int64), keys, self._wanted, is_retry, self.located)
-        return self._schema.check(self._source.serve(request), self.located)
+        request = Request(rows.astype(np.int64), keys, self._wanted, is_retry)
+        return self._schema.check(fetch_rows(self._source, request))
 
     def collate(self, fields: Fields, slots: Slots, widths: Widths) -> Collated:
         """Lays out `fields`, which has an entry for each row that the slots hold."""
@@ -97,7 +89,7 @@ class Collator:
             return Collated(self._filler(real.shape, widths), slots)
         schema = self._schema
         dense = {
-            name: array.astype(np.int32) if name in self.located else schema.cast(name, array)
+            name: schema.cast(name, array)
             for name, array in fields.items()
             if name not in schema.time_axes
         }
@@ -110,7 +102,7 @@ class Collator:
             over = np.logical_or.reduce([own > w for own, w in zip(lengths, widths, strict=True)])
             too_long = _spread(over, real).reshape(len(real), -1).any(axis=1)
             if self._too_long == "drop" and over.any():
-                kept = {} if over.all() else {n: _without(n, a, over) for n, a in fields.items()}
+                kept = {} if over.all() else {n: _without(a, over) for n, a in fields.items()}
                 collated = self.collate(kept, slots.without(too_long), widths)
                 return collated._replace(too_long=too_long)
         out = {}
@@ -120,16 +112,13 @@ class Collator:
             if self._too_long == "crop":
                 dense["start"] = places.starts.astype(np.int32)
             for name in self._shapes.axes[axis]:
-                if name in self.located:
-                    dense[name] = (fields[name] + places.starts).astype(np.int32)
-                else:
-                    out[name] = self._padded(name, fields[name], places, len(real), width)
+                out[name] = self._padded(name, fields[name], places, len(real), width)
         return Collated({n: _spread(a, real) for n, a in dense.items()} | out, slots, too_long)
 
     def _filler(self, slots: tuple[int, ...], widths: Widths) -> Fields:
         """Returns fields with no rows. `slots` is their count, and then segments if packed."""
         width_of = {n: w for names, w in zip(self._shapes.axes, widths, strict=True) for n in names}
-        fields = {name: np.zeros(slots, np.int32) for name in (*self.added, *self.located)}
+        fields = {name: np.zeros(slots, np.int32) for name in self.added}
         for name, shape in self._schema.shapes.items():
             leading = slots[:1] if name in width_of else slots
             whole = (*leading, *with_time(shape, width_of.get(name, 0)))
@@ -141,17 +130,22 @@ class Collator:
     ) -> np.ndarray:
         fill, whole = self._schema.fills[name], places.offsets is None and len(field) == slots
         if field.dtype == np.uint64 and fill.dtype.kind == "i":  # no integer type holds both
-            field = Listed(name, [cast(name, row, np.dtype(np.int64)) for row in field], field.axis)
+            field = Ragged.of(
+                name, [cast(name, row, np.dtype(np.int64)) for row in field], field.axis
+            )
         if not np.can_cast(field.dtype, fill.dtype):  # then `cast` must see the real values
             fill = fill.astype(np.result_type(field.dtype, fill.dtype))
-        if not whole or (padded := windows(field, places.starts, width)) is None:
-            padded = pad(field, places, slots, width, fill)
-        elif name not in self.unzeroed:
-            padded = np.where(np.arange(width) < places.counts[:, None], padded, fill)
-        return self._schema.cast(name, padded)
+        if not (whole and isinstance(field, Packed) and field.is_flat):
+            return self._schema.cast(name, pad(field, places, slots, width, fill))
+        padded = windows(field, places.starts, width)
+        if name in self.unzeroed:
+            with contextlib.suppress(DataError):  # which another row's value may have caused
+                return self._schema.cast(name, padded)
+        is_real = np.arange(width) < places.counts[:, None]
+        return self._schema.cast(name, np.where(is_real, padded, fill))
 
     def _places(
-        self, lengths: Column, slots: Slots, real: Bool[np.ndarray, "slots ..."], width: int
+        self, lengths: Numbers, slots: Slots, real: Bool[np.ndarray, "slots ..."], width: int
     ) -> Places:
         at, counts = np.nonzero(real)[0], np.minimum(lengths, width)
         starts, offsets = np.zeros_like(counts), None
@@ -162,13 +156,10 @@ class Collator:
             offsets = _spread(counts, real).cumsum(axis=1)[real] - counts
         return Places(at, width - counts if self._left else offsets, starts, counts)
 
-    def _lengths(self, axis: int, fields: Fields, rows: Rows, width: int) -> Column:
+    def _lengths(self, axis: int, fields: Fields, rows: Rows, width: int) -> Numbers:
         """Returns the rows' lengths along an axis, once all that states them is known to agree."""
         source, known = self._source.description, self._shapes.lengths
-        names = [name for name in self._shapes.axes[axis] if name not in self.located]
-        if known is not None and not names:  # a store is laid out by these very lengths
-            return known[axis][rows].astype(np.int64)
-        first, *others = names
+        first, *others = self._shapes.axes[axis]
         lengths = fields[first].lengths
         for name in others:
             if fields[name].lengths is not lengths and (fields[name].lengths != lengths).any():
@@ -201,10 +192,10 @@ class Collator:
         )
 
 
-def _without(name: str, field: np.ndarray | Ragged, left_out: Bool[np.ndarray, " n"]) -> object:
+def _without(field: np.ndarray | Ragged, left_out: Bool[np.ndarray, " n"]) -> object:
     if isinstance(field, np.ndarray):
         return field[~left_out]
-    return Listed(name, [field[at] for at in np.flatnonzero(~left_out).tolist()], field.axis)
+    return field.take(np.flatnonzero(~left_out))
 
 
 def _spread(array: np.ndarray, real: Bool[np.ndarray, "slots ..."]) -> np.ndarray:

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from jaxbatch.casting import LARGE, merged_by_rounding
+from jaxbatch.columns.ragged import Ragged
 from jaxbatch.errors import SourceError
 from jaxbatch.sources.access import spread
-from jaxbatch.sources.base import BaseSource
+from jaxbatch.sources.base import BaseSource, fetch_rows
 from jaxbatch.sources.probing import Probe
-from jaxbatch.sources.ragged import Ragged
 from jaxbatch.sources.request import Request
 
 _STRETCHES, _STRETCH_ROWS, _SAMPLE_BYTES = 4, 16, 2**24
@@ -30,7 +30,7 @@ def check_precision(source: BaseSource, found: Probe, dtypes: Mapping[str, np.dt
     samples: dict[str, list[np.ndarray]] = {name: [] for name in names}
     for row in rows[:, None]:
         with contextlib.suppress(Exception):  # a bad row is reported at its own step
-            fields = source.serve(Request.of(row, names))
+            fields = fetch_rows(source, Request.of(row, names))
             for name in (name for name in names if fields[name].shape[1:] == found.shapes[name]):
                 values = fields[name]
                 timed = isinstance(values, Ragged)

@@ -29,7 +29,7 @@ from jaxbatch.plan.slots import Steps
 from jaxbatch.read.reader import Allocate, Read, Reader
 from jaxbatch.sources import seeding
 from jaxbatch.storage.buffers import aligned_empty
-from jaxbatch.storage.cache import share_between
+from jaxbatch.storage.memory import share_between
 from jaxbatch.threads import POLL_SECONDS, check_cancelled
 
 _PARENT_POLL_SECONDS = 0.2

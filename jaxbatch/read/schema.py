@@ -1,18 +1,18 @@
 """Holds every batch of a loader to one set of fields, shapes and types."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable
 
 import numpy as np
 
 from jaxbatch import arguments
 from jaxbatch.casting import checked_cast, fill_value, is_numeric
+from jaxbatch.columns.ragged import Ragged, format_shape, with_time
 from jaxbatch.errors import DataError
 from jaxbatch.read.precision import check_precision
 from jaxbatch.sources.base import BaseSource
 from jaxbatch.sources.description import default_fill
 from jaxbatch.sources.probing import first_results, probe
 from jaxbatch.sources.protocol import Fields
-from jaxbatch.sources.ragged import Listed, format_shape, with_time
 
 
 class Schema:
@@ -60,7 +60,7 @@ class Schema:
     def __str__(self) -> str:
         return ", ".join(f"{n}={self.dtypes[n]}{format_shape(s)}" for n, s in self.shapes.items())
 
-    def check(self, fields: Fields, located: Container[str]) -> Fields:
+    def check(self, fields: Fields) -> Fields:
         """Returns the numeric fields, unless their names or shapes are unusual."""
         if fields.keys() != self.shapes.keys():
             given = fields
@@ -82,11 +82,11 @@ class Schema:
                     f"Field {name!r} holds {array[0]!r:.80} in a row, but numbers in other rows. "
                     "Give it numbers in all rows, or leave the field out."
                 )
-            if array.shape[1:] == self.shapes[name] or name in located:
+            if array.shape[1:] == self.shapes[name]:
                 continue
             if name in self.time_axes and array.shape[1:] == (None,) and not array.lengths.any():
                 empty = np.zeros(with_time(self.shapes[name], 0), self.dtypes[name])
-                fields[name] = Listed(name, [empty] * len(array), self.time_axes[name])
+                fields[name] = Ragged.of(name, [empty] * len(array), self.time_axes[name])
                 continue  # an empty Python list has no other axes to be wrong
             raise DataError(
                 f"Field {name!r} has shape {format_shape(array.shape[1:])} in a row, but "

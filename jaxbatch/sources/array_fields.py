@@ -9,18 +9,19 @@ from typing import Any
 
 from jaxbatch import arguments
 from jaxbatch.casting import is_numeric
+from jaxbatch.columns.ragged import format_shape
 from jaxbatch.errors import DataError
 from jaxbatch.formats.array_files import open_arrays
-from jaxbatch.formats.decoding import is_wanted
 from jaxbatch.formats.npy import NpyArray
-from jaxbatch.formats.stored import StoredArray, for_each
+from jaxbatch.formats.stored import StoredArray, is_wanted
 from jaxbatch.formats.time_units import are_alike
-from jaxbatch.sources.array_columns import Column
 from jaxbatch.sources.given_arrays import given_fields
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.stored_file import StoredFile
+from jaxbatch.threads import MAX_THREADS, thread_map
 
 Names = Mapping[str, str] | None  # each field's name in the data, or None to take them all
+Parts = dict[str, list[StoredArray]]  # what each file holds of each field
 
 
 def chosen_names(fields: Sequence[str] | Mapping[str, str] | None) -> Names:
@@ -33,27 +34,25 @@ def chosen_names(fields: Sequence[str] | Mapping[str, str] | None) -> Names:
     return {_name(new): _name(old) for new, old in fields.items()}
 
 
-def dict_columns(data: Mapping[Any, Any], names: Names) -> dict[str, Column]:
+def dict_fields(data: Mapping[Any, Any], names: Names, cache: Cache) -> Parts:
     """Returns the fields of a dict. What `names` leaves out is not looked at."""
     found: dict[str, StoredArray] = {}
     keys = {key: _name(key) for key in data if names is None or isinstance(key, str | bytes)}
     for key, name in keys.items():
         if is_wanted(name, names and names.values()):
-            fields = given_fields(name, data[key])
+            fields = given_fields(name, data[key], cache)
             if twice := fields.keys() & found.keys():
                 raise ValueError(f"Two fields are named {twice.pop()!r}. Rename one.")
             found |= fields
     chosen = _choose(found, names, keys.values())
     _check_rows({name: array.shape[0] for name, array in chosen.items()})
-    return {name: Column(name, [array]) for name, array in chosen.items()}
+    return {name: [array] for name, array in chosen.items()}
 
 
-def file_columns(
-    files: Sequence[StoredFile], names: Names, cache: Cache, dates: bool
-) -> dict[str, Column]:
+def file_fields(files: Sequence[StoredFile], names: Names, cache: Cache, dates: bool) -> Parts:
     """Returns the fields of some files, each with the rows of one file after those of another."""
     open_one = functools.partial(open_arrays, wanted=names and names.values(), cache=cache)
-    opened = for_each(open_one, files, remote=any(file.is_remote for file in files))
+    opened = thread_map(open_one, files, MAX_THREADS if any(f.is_remote for f in files) else 1)
     chosen = []
     for at, arrays in enumerate(_npy_sets(opened, names) or opened):
         paths = dict.fromkeys(array.raw.path for array in arrays.values()) or [files[at].path]
@@ -70,7 +69,30 @@ def file_columns(
     if not any(array.shape[0] for arrays in chosen for array in arrays.values()):
         raise DataError(f"There are no rows in {arguments.listed(file.path for file in files)}.")
     parts = {name: [arrays[name] for arrays in chosen] for name in chosen[0]}
-    return {name: Column(name, _with_dates(name, own, dates)) for name, own in parts.items()}
+    return {name: _alike(name, _with_dates(name, own, dates)) for name, own in parts.items()}
+
+
+def _alike(name: str, parts: list[StoredArray]) -> list[StoredArray]:
+    """Returns the parts that have rows, if they differ in nothing but the width of their types."""
+
+    def row_type(part: StoredArray) -> tuple[object, ...]:
+        dtype = part.dtype if part.item_dtype is None else part.item_dtype
+        kind = dtype.name if dtype.kind == "V" else dtype.kind
+        return part.shape[1:], part.item_dtype is None, kind
+
+    def described(part: StoredArray) -> str:
+        dtype = part.dtype if part.item_dtype is None else part.item_dtype
+        shape = part.shape[1:] if part.item_dtype is None else (None,)
+        return f"{dtype} {format_shape(shape)} in {part.raw.path!r}"
+
+    first, *others = [part for part in parts if part.shape[0]]
+    for part in others:
+        if row_type(part) != row_type(first):
+            raise DataError(
+                f"{name!r} has rows of {described(first)}, but of {described(part)}. Save them "
+                "alike, or leave one out."
+            )
+    return [first, *others]
 
 
 def _with_dates(name: str, parts: list[StoredArray], always: bool) -> list[StoredArray]:
@@ -83,7 +105,9 @@ def _with_dates(name: str, parts: list[StoredArray], always: bool) -> list[Store
         try:
             if part.time_units is None:
                 raise ValueError("it has no units")
-            dated.append(dataclasses.replace(part.then(part.time_units), time_units=None))
+            dated.append(
+                dataclasses.replace(part.then(part.time_units), time_units=None, masks=False)
+            )
         except ValueError as error:
             raise DataError(
                 f"{name!r} in {part.raw.path!r} cannot be read as dates ({error}). Save it in days "

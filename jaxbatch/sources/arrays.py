@@ -1,6 +1,6 @@
 """A source over named arrays, in memory or in files."""
 
-import dataclasses
+import collections
 import functools
 import itertools
 import math
@@ -10,25 +10,28 @@ from typing import Any
 
 import numpy as np
 
+from jaxbatch.casting import is_numeric
+from jaxbatch.columns.column import Column, DecodedColumn, Lengths, gather, slowest
+from jaxbatch.columns.files import concatenate
+from jaxbatch.columns.pinned import PinnedColumn
+from jaxbatch.columns.ragged import Ragged
+from jaxbatch.errors import DataError
+from jaxbatch.formats.stored import StoredArray
+from jaxbatch.offsets import Offsets
 from jaxbatch.sources.access import row_count, spread
-from jaxbatch.sources.array_columns import bottleneck_of, load_columns, read_columns
-from jaxbatch.sources.array_fields import chosen_names, dict_columns, file_columns
+from jaxbatch.sources.array_fields import Parts, chosen_names, dict_fields, file_fields
 from jaxbatch.sources.base import BaseSource
-from jaxbatch.sources.description import Description
+from jaxbatch.sources.description import Description, with_time_axes
 from jaxbatch.sources.fingerprints import digest
-from jaxbatch.sources.gathering import gather
-from jaxbatch.sources.lengths import Lengths, as_given, lengths_by_field
 from jaxbatch.sources.protocol import Fields, Rows
-from jaxbatch.sources.ragged import Listed
 from jaxbatch.sources.request import Request
 from jaxbatch.sources.runs import Runs, check_key_shape, check_plannable, column_runs
 from jaxbatch.sources.scanning import Scan
-from jaxbatch.sources.stores import Store
-from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
+from jaxbatch.storage.cache import Cache, CacheDir
 from jaxbatch.storage.finding import find_files
 from jaxbatch.storage.listing import Paths, StorageOptions
 
-_SUFFIXES = (".npy", ".npz", ".h5", ".hdf5", ".nc", ".mat")
+_GAPS = "\0gaps"  # ends the name of the flags that mark a field's rows with a missing integer
 # A field's fingerprint covers this many windows of rows, which is all of it up to 64 MiB.
 _WINDOWS, _WINDOW_BYTES = 64, 2**20
 _SAMPLED_ROWS = 256  # or else this many rows, if they have no fixed size
@@ -55,163 +58,204 @@ class Arrays(BaseSource):
     {'x': array([30, 10])}
     """
 
+    SUFFIXES = (".npy", ".npz", ".h5", ".hdf5", ".nc", ".mat")
+
     def __init__(
         self,
         data: Paths | Mapping[Any, Any],
         *,
         fields: Sequence[str] | Mapping[str, str] | None = None,
         dates: bool = False,
-        cache_bytes: int = DEFAULT_CACHE_BYTES,
+        cache_bytes: int | None = None,
         cache_dir: CacheDir = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        self._cache, names = Cache(cache_bytes, cache_dir), chosen_names(fields)
+        cache, names = Cache(cache_bytes, cache_dir), chosen_names(fields)
         self._mark: list[str] = []
         if isinstance(data, Mapping):
-            self._columns = dict_columns(data, names)
+            self._parts = dict_fields(data, names, cache)
         elif isinstance(data, str | os.PathLike | Iterable) and not hasattr(data, "shape"):
             files, _, self._mark = find_files(
                 data,
                 storage_options,
-                suffixes=_SUFFIXES,
+                suffixes=self.SUFFIXES,
                 by_number=True,
                 recursive=False,
                 never_joined=(".npy",),  # `x_train.npy` and `x_test.npy` are two fields
             )
-            self._columns = file_columns(files, names, self._cache, dates)
+            self._parts = file_fields(files, names, cache, dates)
         else:
             raise TypeError(f"Arrays takes paths or a dict, but it got a {type(data).__name__}.")
+        self._item_dtypes = {
+            name: np.result_type(*(part.item_dtype for part in parts))  # type: ignore[arg-type]
+            for name, parts in self._parts.items()
+            if parts[0].item_dtype is not None
+        }
+        self._groups = _grouped(self._parts)
+        self._group_of = {name: group for group, names in self._groups.items() for name in names}
+        columns = {key: _column(own) for key, own in self._groups.items()}
+        # The largest field's blocks are the source's, and the smallest fields are loaded first.
+        batched = [name for name in self._parts if self._is_batched(name)]
+        largest = max(batched or self._parts, key=lambda name: _memory(self._parts[name]) or 0)
+        units = {name: u for name, parts in self._parts.items() if (u := parts[0].time_units)}
+        block_rows = columns[self._group_of[largest]].block_rows
+        super().__init__(columns, block_rows=block_rows, time_units=units)
         row_count(self)
-        self.time_axes = {n: 0 for n, c in self._columns.items() if c.item_dtype is not None}
-        loaded = self._loaded()
-        for name in self._columns.keys() - loaded.keys():
-            for part in self._columns[name].parts:
-                part.raw.prepare(self._cache)
-
-    def __len__(self) -> int:
-        return next(iter(self._columns.values())).shape[0]
-
-    def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
-        return {name: state[name] for name in state.keys() - {"lengths", "_load_plan"}}
-
-    @functools.cached_property
-    def lengths(self) -> Lengths | dict[str, Lengths] | None:
-        """Each row's length in the variable-length fields, by field if they differ."""
-        if not self.time_axes:
-            raise AttributeError("This Arrays has no variable-length field, and so no lengths.")
-        found = {name: np.concatenate(list(self._scan_lengths(name))) for name in self.time_axes}
-        return as_given(lengths_by_field(found, found, len(self)))
+        for key in sorted(columns, key=self._load_order):
+            columns[key] = _loaded(columns[key], self._groups[key], cache)
+        waits = slowest([columns[self._group_of[name]].bottleneck for name in batched])
+        self._facts["bottleneck"] = waits
 
     def describe(self) -> Description:
-        """Takes the stored blocks of the largest field, and what the slowest read waits for."""
-        batched = [column for column in self._columns.values() if not column.is_host_field]
-        largest = max(batched or self._columns.values(), key=lambda column: column.nbytes or 0)
-        loaded = self._loaded()
-        raws = [part.raw for c in batched if c.name not in loaded for part in c.parts]
-        remote, inflates = any(raw.is_remote for raw in raws), any(raw.block_rows for raw in raws)
-        return dataclasses.replace(
-            super().describe(),
-            time_units={n: u for n, c in self._columns.items() if (u := c.parts[0].time_units)},
-            block_rows=largest.block_rows(),
-            bottleneck=bottleneck_of(remote=remote, inflates=inflates),
-        )
+        """Adds the lengths of variable-length fields, which HDF5 tells only by reading them."""
+        description = super().describe()
+        if not (lengths := {name: self._lengths_of(name) for name in self._item_dtypes}):
+            return description
+        return with_time_axes(description, dict.fromkeys(lengths, 0), lengths, None, None)
 
     def fetch(self, request: Request) -> Fields:
         """Returns the rows of the fields that are wanted."""
-        names = [n for n in self._columns if request.wants(n) and n not in request.located]
-        fields: Fields = self._take(names, request.rows)
-        for name, values in fields.items():
-            column = self._columns[name]
-            fields[name] = column.check_present(request.rows, values)
-            if column.item_dtype is not None:
-                arrays = [row.astype(column.item_dtype) for row in values]
-                fields[name] = Listed(name, arrays, 0)
-        return fields | dict.fromkeys(request.located, request.rows)
-
-    def stores(self) -> dict[str, Store]:
-        """Returns the arrays that were given or loaded."""
-        loaded = self._loaded()
-        arrays = {name: loaded.get(name, c.in_memory) for name, c in self._columns.items()}
-        return {name: Store(array) for name, array in arrays.items() if array is not None}
+        names, rows = [name for name in self._parts if request.wants(name)], request.rows
+        gaps = [name + _GAPS for name in names if name + _GAPS in self._group_of]
+        found = self._take([*names, *gaps], rows)
+        for name in gaps:
+            self._check_present(name.removesuffix(_GAPS), rows[found[name]])
+        for name in filter(self._item_dtypes.__contains__, names):
+            arrays = [row.astype(self._item_dtypes[name]) for row in found[name]]
+            found[name] = Ragged.of(name, arrays, 0)
+        return {name: found[name] for name in names}
 
     def runs(self, key: str) -> Runs | None:
         """Returns the field `key` without reading the others."""
-        if key not in self._columns:
+        if key not in self._parts:
             return None
-        column = self._columns[key]
-        check_key_shape(key, (None,) if key in self.time_axes else column.shape[1:])
+        check_key_shape(key, (None,) if key in self._item_dtypes else self._parts[key][0].shape[1:])
         check_plannable(len(self))
         rows = np.arange(len(self))
-        return column_runs(key, column.check_present(rows, self._take_many(key, rows)))
+        if key + _GAPS in self._group_of:
+            self._check_present(key, rows[self._take_many(key + _GAPS, rows)])
+        return column_runs(key, self._take_many(key, rows))
 
     def fingerprint(self) -> str:
         """Depends on names, shapes and values, and not on where or how they are stored."""
-        parts = (part for name in sorted(self._columns) for part in self._sample(name))
+        parts = (part for name in sorted(self._parts) for part in self._sample(name))
         return digest(itertools.chain(self._mark, parts))
 
-    def _take(self, names: Sequence[str], rows: Rows) -> dict[str, np.ndarray]:
-        loaded, fields, others = self._loaded(), {}, {}
-        for name in names:
-            column = self._columns[name]
-            array = loaded.get(name, column.in_memory)
-            if array is None:
-                others[name] = column
-            else:
-                fields[name] = gather(array, rows)
-        if not others:
-            return fields
-        fields |= read_columns(others, rows, self._cache)
-        return {name: fields[name] for name in names}
+    def _take(self, names: Sequence[str], rows: Rows) -> Fields:
+        """Reads each column once, however many of the fields it holds."""
+        keys, found = {self._group_of[name] for name in names}, {}
+        for key in [key for key in keys if len(self._groups[key]) > 1]:
+            column = self._columns[key]
+            if isinstance(column, PinnedColumn) and (records := column.in_memory()) is not None:
+                keys.remove(key)
+                found |= {n: gather(records[n], rows) for n in names if n in self._groups[key]}
+        taken = self._take_columns(keys, rows)
+        for name in (name for name in names if name not in found):
+            values = taken[self._group_of[name]]
+            found[name] = np.ascontiguousarray(values[name]) if values.dtype.names else values
+        return found
 
     def _take_many(self, name: str, rows: Rows) -> np.ndarray:
         """Reads in pieces, since a column of a table comes with all the others."""
-        stored = len(rows) * self._columns[name].parts[0].raw.row_bytes
+        stored = len(rows) * self._groups[self._group_of[name]][name][0].raw.row_bytes
         pieces = np.array_split(rows, min(stored // _PIECE_BYTES + 1, len(rows)))
-        values = [self._take([name], piece)[name].copy() for piece in pieces]
-        masked = any(map(np.ma.is_masked, values))
-        return np.ma.concatenate(values) if masked else np.concatenate(values)
+        return np.concatenate([self._take([name], piece)[name] for piece in pieces])
 
-    @functools.cached_property
-    def _load_plan(self) -> dict[str, int]:
-        """The bytes of each field that is to be loaded. Those that go into batches come first."""
-        left, plan = self._cache.budget, {}
-        for column in sorted(
-            self._columns.values(), key=lambda c: (c.is_host_field, c.nbytes or 0)
-        ):
-            # A column of a table is cut out of the whole table.
-            stored = max(part.raw.nbytes or 0 for part in column.parts)
-            if column.nbytes is not None and max(column.nbytes, stored) <= left:
-                plan[column.name] = column.nbytes
-                left -= column.nbytes
-        return plan
+    def _is_batched(self, name: str) -> bool:
+        return name in self._item_dtypes or is_numeric(self._parts[name][0].dtype)
 
-    def _loaded(self) -> dict[str, np.ndarray]:
-        if not (plan := self._load_plan):
-            return {}
-        return self._cache.whole("arrays", sum(plan.values()), self._load) or {}
+    def _load_order(self, key: str) -> tuple[bool, int]:
+        fields = self._groups[key]
+        is_batched = any(self._is_batched(name) for name in fields if name in self._parts)
+        return not is_batched, sum(_memory(parts) or 0 for parts in fields.values())
 
-    def _load(self) -> dict[str, np.ndarray]:
-        return load_columns({name: self._columns[name] for name in self._load_plan}, self._cache)
+    def _check_present(self, name: str, with_gaps: Rows) -> None:
+        """Refuses missing integers, which have no NaN to stand for them."""
+        if with_gaps.size:
+            parts = self._parts[name]
+            (part,), (row,) = Offsets([own.shape[0] for own in parts]).locate(with_gaps[:1])
+            raise DataError(
+                f"Row {row} of {name!r} in {parts[part].raw.path!r} has a missing value, which an "
+                'integer cannot show. Save it as floats to get NaN, or pass on_error="mask" to '
+                "skip such rows."
+            )
 
-    def _scan_lengths(self, name: str) -> Iterator[np.ndarray]:
-        """HDF5 tells a row's length only by reading the row."""
+    def _lengths_of(self, name: str) -> Lengths:
+        lengths = []
         for rows in (scan := Scan(range(len(self)))):
-            fields = self.fetch(Request.of(rows, [name]))
-            scan.note(fields)
-            yield fields[name].lengths
+            scan.note(fields := self.fetch(Request.of(rows, [name])))
+            lengths.append(fields[name].lengths)
+        return np.concatenate(lengths)
 
     def _sample(self, name: str) -> Iterator[object]:
-        column = self._columns[name]
-        yield [name, column.shape]
-        if column.dtype.hasobject:
+        shape, dtype = (len(self), *self._parts[name][0].shape[1:]), _dtype(self._parts[name])
+        yield [name, shape]
+        if dtype.hasobject:
             values = self._take([name], spread(len(self), _SAMPLED_ROWS))[name]
-            yield from values if name in self.time_axes else map(_text_of, values.flat)
+            yield from values if name in self._item_dtypes else map(_text_of, values.flat)
             return
-        row_bytes = math.prod(column.shape[1:]) * column.dtype.itemsize
+        row_bytes = math.prod(shape[1:]) * dtype.itemsize
         size = min(-(-_WINDOW_BYTES // max(row_bytes, 1)), len(self))
         for start in spread(len(self) - size + 1, min(_WINDOWS, -(-len(self) // size))):
-            yield np.asarray(self._take_many(name, np.arange(start, start + size)))
+            yield self._take_many(name, np.arange(start, start + size))
+
+
+def _grouped(fields: Parts) -> dict[str, Parts]:
+    """Groups the fields that are decoded from the same stored arrays, by the first one's name."""
+    groups: dict[tuple[int, ...], Parts] = collections.defaultdict(dict)
+    for name, parts in fields.items():
+        group = groups[tuple(id(part.raw) for part in parts)]
+        group[name] = parts
+        if _dtype(parts).kind in "iu" and any(part.masks for part in parts):
+            group[name + _GAPS] = [part.then(_rows_with_gaps) for part in parts]
+    return {next(iter(group)): group for group in groups.values()}
+
+
+def _column(fields: Parts) -> Column:
+    """Returns the rows of a lone field, or else records with a member for each field."""
+    if len(fields) == 1:
+        (parts,) = fields.values()
+        return concatenate([part.column() for part in parts], _dtype(parts))
+    members = [(name, _dtype(parts), parts[0].shape[1:]) for name, parts in fields.items()]
+    record = functools.partial(_as_records, np.dtype(members, align=True))
+    files = zip(*fields.values(), strict=True)
+    return concatenate([DecodedColumn(own[0].raw, functools.partial(record, own)) for own in files])
+
+
+def _loaded(column: Column, fields: Parts, cache: Cache) -> Column:
+    """Loads a column if it fits, and else prepares it for reading single rows."""
+    sizes, raws = [*map(_memory, fields.values())], [p.raw for p in next(iter(fields.values()))]
+    # A field of a table is cut out of the whole table, so that must fit too.
+    if None not in sizes and max(raw.memory or 0 for raw in raws) <= cache.budget.size:
+        column = PinnedColumn(column, cache, at_once=True, nbytes=sum(filter(None, sizes)))
+    if not (isinstance(column, PinnedColumn) and column.fits):
+        for raw in raws:
+            raw.prepare()
+    return column
+
+
+def _dtype(parts: Sequence[StoredArray]) -> np.dtype:
+    dtypes = {part.dtype for part in parts}
+    return parts[0].dtype if len(dtypes) == 1 else np.result_type(*dtypes)
+
+
+def _memory(parts: Sequence[StoredArray]) -> int | None:
+    """Returns the bytes that loading a field takes, or `None` if it is never to be loaded."""
+    if parts[0].raw.memory is None:
+        return None
+    own = sum(math.prod(part.shape) for part in parts) * _dtype(parts).itemsize
+    return own + sum(part.raw.memory or 0 for part in parts) * _dtype(parts).hasobject
+
+
+def _as_records(dtype: np.dtype, fields: Sequence[StoredArray], stored: np.ndarray) -> np.ndarray:
+    records = np.empty(len(stored), dtype)
+    for name, field in zip(dtype.names or (), fields, strict=True):
+        records[name] = field.decode(stored)
+    return records
+
+
+def _rows_with_gaps(values: np.ndarray) -> np.ndarray:
+    return np.ma.getmaskarray(values).any(axis=tuple(range(1, values.ndim)))
 
 
 def _text_of(value: object) -> str:

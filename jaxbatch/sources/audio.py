@@ -1,27 +1,28 @@
 """A source of decoded recordings, mono and at one rate."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from jaxbatch import arguments
+from jaxbatch.columns.pinned import RowCache
+from jaxbatch.columns.ragged import Ragged
 from jaxbatch.errors import DataError
 from jaxbatch.formats import audio
 from jaxbatch.formats.audio import Samples
 from jaxbatch.formats.audio_containers import is_audio
-from jaxbatch.formats.resampling import Blocks
+from jaxbatch.formats.resampling import Resampler
 from jaxbatch.sources.audio_index import AudioIndex, files_of
 from jaxbatch.sources.coercion import SourceLike
-from jaxbatch.sources.decoded_cache import DecodedCache
 from jaxbatch.sources.description import Description, with_time_axes
 from jaxbatch.sources.encoded import DecodedSource, Encoded, EncodedField, source_or_folder
 from jaxbatch.sources.file_labels import Class, FileKind, Label
 from jaxbatch.sources.fingerprints import digest, fingerprint_of
 from jaxbatch.sources.protocol import Fields
-from jaxbatch.sources.ragged import Deferred
 from jaxbatch.sources.request import Request
-from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
+from jaxbatch.storage.cache import Cache, CacheDir
 from jaxbatch.storage.listing import Paths, StorageOptions
 from jaxbatch.threads import check_cancelled
 
@@ -32,6 +33,16 @@ SUFFIXES = (
     *(".m4a", ".aac", ".wma", ".amr", ".m4b", ".mka", ".weba", ".mp2", ".ac3", ".ape", ".wv"),
     *(".shn", ".tta"),
 )
+
+
+class _Clip:
+    """A recording that is decoded when it is sliced, so that a crop decodes only its part."""
+
+    def __init__(self, decode: Callable[[slice], Samples]) -> None:
+        self._decode = decode
+
+    def __getitem__(self, part: slice) -> Samples:
+        return self._decode(part)
 
 
 class Audio(DecodedSource):
@@ -55,6 +66,8 @@ class Audio(DecodedSource):
     ([16000], dtype('float32'))
     """
 
+    SUFFIXES = SUFFIXES
+
     def __init__(
         self,
         source: SourceLike | Paths,
@@ -63,13 +76,13 @@ class Audio(DecodedSource):
         field: str | None = None,
         label: Label | None = "folder",
         classes: Sequence[Class] | None = None,
-        cache_bytes: int = DEFAULT_CACHE_BYTES,
+        cache_bytes: int | None = None,
         cache_dir: CacheDir = None,
         storage_options: StorageOptions = None,
     ) -> None:
         self.rate = arguments.integer("rate, in Hz,", rate, audio.MIN_RATE, audio.MAX_RATE)
         audio.libraries()
-        self._cache = Cache(cache_bytes, False)
+        cache = Cache(cache_bytes, False)
         self._inner = source_or_folder(
             source,
             FileKind("a recording", SUFFIXES, is_audio),
@@ -80,9 +93,11 @@ class Audio(DecodedSource):
             storage_options=storage_options,
         )
         self._field = EncodedField(self._inner, field, "audio", is_audio, SUFFIXES)
+        # After `map_rows`, a row may hold another file each epoch.
+        self._kept = RowCache(Cache(0, False) if self._inner.description.random_stages else cache)
         self._index = AudioIndex(self._inner, self._field, self.rate)
 
-    def header(self, row: int) -> audio.Header:
+    def header(self, row: int) -> audio.AudioHeader:
         """Returns the `rate`, `channels`, `frames` and `seconds` of a row's file."""
         row = arguments.integer("row", row, 0, len(self) - 1)
         if row in self._index.faults:
@@ -94,14 +109,11 @@ class Audio(DecodedSource):
         if not request.wants("audio"):
             return self._field.others(request)
         rows = request.rows.tolist()
-        clips = [Blocks(self.header(row), self.rate) for row in rows]
-        # After `map_rows`, a row may hold another file each epoch.
-        cache = Cache(0, False) if self._inner.description.random_stages else self._cache
-        held = DecodedCache.within(cache)
+        clips = [Resampler(self.header(row), self.rate) for row in rows]
         missing = [
             at
             for at, (row, clip) in enumerate(zip(rows, clips, strict=True))
-            if any(held.get((row, number)) is None for number in range(clip.count))
+            if any(self._kept.get((row, number)) is None for number in range(clip.count))
         ]
         if len(missing) == len(rows):
             found, fields = files_of(self._field, request)
@@ -111,11 +123,12 @@ class Audio(DecodedSource):
             found = files_of(self._field, some)[0] if missing else []
         files = dict(zip(missing, found, strict=True))
 
-        def load(at: int, start: int, count: int) -> Samples:
-            return self._samples(rows[at], clips[at], files.get(at), cache, start, count)
-
+        pairs = enumerate(zip(rows, clips, strict=True))
+        arrays = [
+            _Clip(functools.partial(self._samples, *pair, files.get(at))) for at, pair in pairs
+        ]
         lengths = self._index.lengths[request.rows].astype(np.int64)
-        return {"audio": Deferred(load, lengths, (None,), np.dtype(np.float32)), **fields}
+        return {"audio": Ragged(arrays, lengths, (None,), np.dtype(np.float32)), **fields}
 
     def describe(self) -> Description:
         """Keeps all that is known of the other fields, and their lengths beside the audio's."""
@@ -139,28 +152,23 @@ class Audio(DecodedSource):
         widths["audio"] = max(int(lengths.max()), 1)
         return with_time_axes(description, axes, None, widths, inner.fill)
 
-    def _samples(
-        self, row: int, clip: Blocks, file: Encoded | None, cache: Cache, start: int, count: int
-    ) -> Samples:
+    def _samples(self, row: int, clip: Resampler, file: Encoded | None, part: slice) -> Samples:
         """Joins the blocks that hold these samples. A row with no `file` is all in the cache."""
         check_cancelled()
-        stop, header = min(start + count, clip.length), self._index.header(row)
+        (start, stop, _), header = part.indices(clip.length), self._index.header(row)
         if stop <= start:
             return np.zeros(0, np.float32)
         wanted = range(start // clip.size, (stop - 1) // clip.size + 1)
-        held, blocks = DecodedCache.within(cache), {}
-        for number in wanted:
-            if (kept := held.get((row, number))) is not None:  # It has a row of bytes a sample.
-                blocks[number] = kept.view(np.int16 if kept.shape[1] == 2 else np.float32)[:, 0]
+        blocks = {n: kept for n in wanted if (kept := self._kept.get((row, n))) is not None}
         if missing := [number for number in wanted if number not in blocks]:
             assert file is not None
-            if not header.seekable and cache.nbytes + 4 * clip.length <= cache.budget:
+            if not header.seekable and 4 * clip.length <= self._kept.room:
                 missing = list(range(clip.count))  # It is all decoded anyway.
             first, last = clip.frames_for(missing[0], missing[-1])
             decoded = audio.decode(file.name, file.content, header, first, last)
             for number in missing:
                 blocks[number] = clip.block(number, decoded, first)
-                held.put((row, number), blocks[number][:, None].view(np.uint8), cache)
+                self._kept.put((row, number), blocks[number])
         offset = wanted.start * clip.size
         return audio.as_floats([blocks[number] for number in wanted])[
             start - offset : stop - offset

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxbatch.errors import DataError, SourceError
-from jaxbatch.formats.audio import MAX_FRAMES, Header, read_header
+from jaxbatch.formats.audio import MAX_FRAMES, AudioHeader, read_header
 from jaxbatch.formats.resampling import resampled_length
 from jaxbatch.progress import Progress
 from jaxbatch.sources.base import BaseSource
@@ -26,7 +26,7 @@ class AudioIndex:
     """
 
     def __init__(self, inner: BaseSource, field: EncodedField, rate: int) -> None:
-        self._headers = np.zeros((len(inner), len(Header._fields)), np.int32)
+        self._headers = np.zeros((len(inner), len(AudioHeader._fields)), np.int32)
         self.lengths = np.zeros(len(inner), np.int32)
         self.faults = dict(inner.description.faults)
         scan = Scan(range(len(inner)))
@@ -40,10 +40,10 @@ class AudioIndex:
                 scan.note({"files": np.broadcast_to(np.uint8(0), sum(sizes))})
                 bar.update(len(rows))
 
-    def header(self, row: int) -> Header:
+    def header(self, row: int) -> AudioHeader:
         """Returns a good row's header."""
         rate, channels, frames, seekable = self._headers[row].tolist()
-        return Header(rate, channels, frames, bool(seekable))
+        return AudioHeader(rate, channels, frames, bool(seekable))
 
     def _files(self, field: EncodedField, rows: Rows) -> dict[int, Encoded]:
         """Returns the file of each row that has one, and notes the faults of the others."""

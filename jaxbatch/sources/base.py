@@ -1,145 +1,89 @@
-"""What all of jaxbatch's own sources have in common."""
+"""What all of jaxbatch's own sources have in common: columns, and a description of them."""
 
 import abc
+import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxbatch import arguments
 from jaxbatch.casting import is_numeric
+from jaxbatch.columns.column import Column, Lengths, slowest
+from jaxbatch.columns.ragged import format_shape
 from jaxbatch.errors import SourceError
-from jaxbatch.sources.description import Description, read_members
-from jaxbatch.sources.lengths import Lengths, as_given
+from jaxbatch.sources.description import Description, with_time_axes
+from jaxbatch.sources.lengths import as_given
 from jaxbatch.sources.protocol import Fields, Rows
-from jaxbatch.sources.ragged import format_shape
 from jaxbatch.sources.request import Request
-from jaxbatch.sources.runs import Runs
-from jaxbatch.sources.stores import Store
-from jaxbatch.threads import check_cancelled
+from jaxbatch.sources.runs import Runs, checked_runs
+from jaxbatch.threads import check_cancelled, thread_map
 
 _KNOWN_GOOD_ROWS = 3
+_COLUMNS_AT_ONCE = 4  # each of which asks a remote store for many ranges at once
 
 
-class BaseSource(abc.ABC):
-    """A subclass has `__len__`, `fetch`, and any of the optional members that `Source` lists.
+class BaseSource:
+    """A source whose fields are columns.
 
-    To say more of itself, it extends `describe`. It must pickle without its cache, locks or open
-    files, since each worker process gets a copy.
+    A subclass passes them to this constructor, and adds `fingerprint` and perhaps `runs`, as
+    `Source` describes them. One whose rows do not come from columns alone overrides `fetch`. It
+    must pickle without locks or open files, since each worker process gets a copy.
+
+    Args:
+        columns: The fields by name, which all have the same count of rows.
+        **facts: Attributes of its `Description`, where the columns do not tell them.
     """
 
     thread_safe = True
-    # If it stands for a bare dict, that dict's values. Two wrappers of them have the same rows.
-    dict_values: tuple[Any, ...] = ()
+    _dict_values: tuple[Any, ...] = ()  # If it stands for a bare dict, that dict's values.
 
-    def __init_subclass__(cls) -> None:
-        if "fetch" in vars(cls) and "stores" not in vars(cls):  # it may change its parent's values
-            cls.stores = BaseSource.stores  # type: ignore[method-assign]
+    def __init__(self, columns: Mapping[str, Column], **facts: Any) -> None:
+        self._columns, self._facts = columns, facts
 
-    @abc.abstractmethod
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        return len(next(iter(self._columns.values())))
 
-    @abc.abstractmethod
     def fetch(self, request: Request) -> Fields:
-        """Returns each field with an entry for each row, of which there is at least one.
+        """Returns each wanted field with an entry for each row, of which there is at least one.
 
         Several threads may call it at once, and nothing may write to what it has returned. A field
         whose type is not numeric is a host field. Text and bytes are arrays of Python objects.
         """
+        return self._take_columns([*filter(request.wants, self._columns)], request.rows)
 
     def describe(self) -> Description:
-        """Works out `description`."""
-        return read_members(self)
+        """Works out `description`, from the columns and the constructor's facts."""
+        kind, size, columns = type(self).__name__, len(self), self._columns
+        batched = [c for c in columns.values() if is_numeric(c.dtype)] or [*columns.values()]
+        description = Description(
+            kind,
+            size,
+            lambda key: checked_runs(kind, size, key, self.runs(key)),
+            self.fingerprint,
+            origin=self,
+            block_rows=max(batched, key=lambda c: c.nbytes).block_rows if batched else None,
+            bottleneck=slowest([column.bottleneck for column in columns.values()]),
+        )
+        lengths = {name: c.lengths for name, c in columns.items() if c.lengths is not None}
+        facts = dict(self._facts)
+        if axes := {name: columns[name].shape[1:].index(None) for name in lengths}:
+            description = with_time_axes(description, axes, lengths, None, facts.pop("fill", None))
+        return dataclasses.replace(description, **facts)
 
-    def stores(self) -> Mapping[str, Store]:
-        """Returns the fields that lie whole in memory, which a request may ask to have located."""
-        return {}
+    def runs(self, key: str) -> Any:
+        """Returns every row's `key` as `(values, counts)`, or `None` if only a read can tell."""
+        return None
+
+    def fingerprint(self) -> str | None:
+        """Returns a string that identifies the data, if there is one."""
+        return None
 
     @functools.cached_property
     def description(self) -> Description:
         """All that is known before any row is read."""
         return self.describe()
-
-    @property
-    def original(self) -> Any:
-        """The source as its user knows it."""
-        return self
-
-    def read(self, rows: Any) -> Fields:
-        """Returns the given rows of every field, host fields included.
-
-        Args:
-            rows: An array, a list or a range of row numbers.
-        """
-        rows = row_numbers(rows, len(self))
-        if rows.size:
-            return self.fetch(Request.of(rows))
-        fields = self.fetch(Request.of(np.zeros(1, np.int64)))
-        return {name: values[:0] for name, values in fields.items()}
-
-    def __getitem__(self, row: int) -> dict[str, Any]:
-        """Returns one row's fields. A negative number counts from the end."""
-        row = arguments.integer("A source's index", row, -(2**63), None)
-        fields = self.read([row + len(self) if -len(self) <= row < 0 else row])
-        return {name: values[0] for name, values in fields.items()}
-
-    def serve(self, request: Request) -> Fields:
-        """Calls `fetch` for a loader or another source, and tells a bad row from an outage."""
-        check_cancelled()
-        try:
-            fields = self.fetch(request)
-        except Exception as error:
-            if request.is_retry and not isinstance(error, SourceError) and self._is_down(request):
-                raise SourceError(
-                    f"This {self.description.kind} now fails on rows that it gave before, so the "
-                    f"fault is not in one row: {type(error).__name__}: {error}. Restore the data "
-                    "or the connection to it, and resume."
-                ) from error
-            raise
-        if len(self._known_good_rows) < _KNOWN_GOOD_ROWS:
-            self._known_good_rows.update(request.rows[:1].tolist())
-        return fields
-
-    def __repr__(self) -> str:
-        parts = [f"{len(self):,} rows"]
-        try:
-            fields = self.read([0])
-        except Exception as error:
-            parts.append(f"the first of which cannot be read ({type(error).__name__})")
-        else:
-            parts += [f"{name}={_type_of(values)}" for name, values in fields.items()]
-        if self.description.classes is not None:
-            parts.append(f"classes=[{arguments.listed(self.description.classes, 6)}]")
-        return f"{self.description.kind}({', '.join(parts)})"
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {n: v for n, v in vars(self).items() if n not in ("description", "dict_values")}
-
-    @functools.cached_property
-    def _known_good_rows(self) -> set[int]:
-        """A few rows that have been read without fault."""
-        return set()
-
-    def _is_down(self, request: Request) -> bool:
-        others = sorted(self._known_good_rows - set(request.rows.tolist()))
-        for row in others:
-            try:
-                self.fetch(Request.of(np.array([row]), request.fields))
-            except Exception:
-                continue
-            return False
-        return bool(others)
-
-
-class DerivedSource(BaseSource):
-    """A source made of others. It transforms their descriptions, and its members come from that."""
-
-    @abc.abstractmethod
-    def describe(self) -> Description: ...
-
-    def __len__(self) -> int:
-        return self.description.size
 
     @property
     def classes(self) -> Any:
@@ -166,6 +110,69 @@ class DerivedSource(BaseSource):
         """Each row's length, or a dict of them by field if the fields differ in length."""
         return as_given(self.description.lengths)
 
+    def read(self, rows: Any) -> Fields:
+        """Returns the given rows of every field, host fields included.
+
+        Args:
+            rows: An array, a list or a range of row numbers.
+        """
+        rows = row_numbers(rows, len(self))
+        if rows.size:
+            return self.fetch(Request.of(rows))
+        fields = self.fetch(Request.of(np.zeros(1, np.int64)))
+        return {name: values[:0] for name, values in fields.items()}
+
+    def __getitem__(self, row: int) -> dict[str, Any]:
+        """Returns one row's fields. A negative number counts from the end."""
+        row = arguments.integer("A source's index", row, -(2**63), None)
+        fields = self.read([row + len(self) if -len(self) <= row < 0 else row])
+        return {name: values[0] for name, values in fields.items()}
+
+    def __repr__(self) -> str:
+        parts = [f"{len(self):,} rows"]
+        try:
+            fields = self.read([0])
+        except Exception as error:
+            parts.append(f"the first of which cannot be read ({type(error).__name__})")
+        else:
+            parts += [f"{name}={_type_of(values)}" for name, values in fields.items()]
+        if self.description.classes is not None:
+            parts.append(f"classes=[{arguments.listed(self.description.classes, 6)}]")
+        return f"{self.description.kind}({', '.join(parts)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        rebuilt = ("description", "_dict_values", "_threads")
+        return {name: value for name, value in vars(self).items() if name not in rebuilt}
+
+    def _take_columns(self, names: Collection[str], rows: Rows) -> Fields:
+        columns = self._columns
+        if self._threads == 1:
+            return {name: columns[name].take(rows) for name in names}
+        values = thread_map(lambda name: columns[name].take(rows), names, self._threads)
+        return dict(zip(names, values, strict=True))
+
+    @functools.cached_property
+    def _threads(self) -> int:
+        waiting = [column for column in self._columns.values() if column.bottleneck == "latency"]
+        return _COLUMNS_AT_ONCE if len(waiting) > 1 else 1
+
+    @functools.cached_property
+    def _known_good_rows(self) -> set[int]:
+        return set()
+
+
+class DerivedSource(BaseSource, abc.ABC):
+    """A source made of others, whose descriptions it transforms. It has no columns of its own."""
+
+    @abc.abstractmethod
+    def fetch(self, request: Request) -> Fields: ...
+
+    @abc.abstractmethod
+    def describe(self) -> Description: ...
+
+    def __len__(self) -> int:
+        return self.description.size
+
     def runs(self, key: str) -> Runs | None:
         """Returns every row's `key`, if that takes no read."""
         return self.description.runs(key)
@@ -173,6 +180,29 @@ class DerivedSource(BaseSource):
     def fingerprint(self) -> str | None:
         """Returns a string that identifies the data."""
         return self.description.fingerprint()
+
+
+def fetch_rows(source: BaseSource, request: Request) -> Fields:
+    """Calls `fetch` for a loader or another source, and tells a bad row from an outage."""
+    check_cancelled()
+    try:
+        fields = source.fetch(request)
+    except Exception as error:
+        if request.is_retry and not isinstance(error, SourceError) and _is_down(source, request):
+            raise SourceError(
+                f"This {source.description.kind} now fails on rows that it gave before, so the "
+                f"fault is not in one row: {type(error).__name__}: {error}. Restore the data or "
+                "the connection to it, and resume."
+            ) from error
+        raise
+    if len(source._known_good_rows) < _KNOWN_GOOD_ROWS:
+        source._known_good_rows.update(request.rows[:1].tolist())
+    return fields
+
+
+def original_of(source: BaseSource) -> Any:
+    """Returns the source as its user knows it, which is their own object if it wraps one."""
+    return getattr(source, "_original", source)
 
 
 def row_numbers(given: Any, size: int) -> Rows:
@@ -187,6 +217,18 @@ def row_numbers(given: Any, size: int) -> Rows:
             hint = " For a batch's rows, use batch.index[batch.index >= 0]." * (row == -1)
             raise IndexError(f"There is no row {row:,}: the source has {size:,}.{hint}")
     return rows.astype(np.int64)
+
+
+def _is_down(source: BaseSource, request: Request) -> bool:
+    """Whether the source fails on all the other rows that it is known to have given."""
+    others = sorted(source._known_good_rows - set(request.rows.tolist()))
+    for row in others:
+        try:
+            source.fetch(Request.of(np.array([row]), request.fields))
+        except Exception:
+            continue
+        return False
+    return bool(others)
 
 
 def _type_of(values: Any) -> str:

@@ -21,7 +21,7 @@ def as_source(source: SourceLike) -> BaseSource:
         # Another kind of mapping, such as an open .npz file, may read a value at each access.
         values = tuple(source.values()) if isinstance(source, dict) else (source,)
         source = Arrays(source)
-        source.dict_values = values
+        source._dict_values = values
     row_count(source)
     if isinstance(source, BaseSource) and getattr(source.read, "__func__", None) is BaseSource.read:
         return source

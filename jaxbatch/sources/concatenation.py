@@ -1,7 +1,6 @@
 """A source of several others' rows, end to end."""
 
 import dataclasses
-import typing
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,19 +8,20 @@ import numpy as np
 
 from jaxbatch import arguments
 from jaxbatch.casting import is_inexact
+from jaxbatch.columns.column import joined_blocks, slowest
+from jaxbatch.columns.ragged import Ragged, interleaved, without_time
 from jaxbatch.errors import DataError, SourceError
 from jaxbatch.formats.prepared_folder import check_one_tokenizer
 from jaxbatch.formats.time_units import differing_units
 from jaxbatch.offsets import Offsets, grouped
 from jaxbatch.sources.access import row_count
-from jaxbatch.sources.base import BaseSource, DerivedSource
+from jaxbatch.sources.base import BaseSource, DerivedSource, fetch_rows, original_of
 from jaxbatch.sources.coercion import SourceLike, as_sources
-from jaxbatch.sources.description import Bottleneck, Description, default_fill
+from jaxbatch.sources.description import Description, default_fill
 from jaxbatch.sources.fingerprints import digest, fingerprint_of
 from jaxbatch.sources.lengths import as_given, lengths_by_field
 from jaxbatch.sources.probing import Probe, probe
 from jaxbatch.sources.protocol import Fields, Rows
-from jaxbatch.sources.ragged import Interleaved, Listed, Ragged, without_time
 from jaxbatch.sources.request import Request
 from jaxbatch.sources.runs import Runs
 from jaxbatch.sources.scanning import groups_of, runs_of
@@ -78,7 +78,7 @@ class Concatenation(DerivedSource):
     @property
     def sources(self) -> tuple[Any, ...]:
         """The sources."""
-        return tuple(part.original for part in self._parts)
+        return tuple(original_of(part) for part in self._parts)
 
     def __len__(self) -> int:
         return self._offsets.total
@@ -100,7 +100,7 @@ class Concatenation(DerivedSource):
         fields: Fields = dict.fromkeys(names)
         for part, at in grouped(parts):
             keys = request.keys.take(at, axis=0)
-            read = self._parts[part].serve(request._replace(rows=rows[at], keys=keys))
+            read = fetch_rows(self._parts[part], request._replace(rows=rows[at], keys=keys))
             for name in names:
                 if name in ragged:
                     ragged[name].append((self._as_ragged(name, read[name], request.rows[at]), at))
@@ -149,9 +149,7 @@ class Concatenation(DerivedSource):
             split_by=keys.pop() if len(keys) == 1 and not overlap else OWN_GROUPS,
             extents=self._extents if overlap else None,
             block_rows=None if all(e is None for e in edges) else _blocks(each, edges),
-            bottleneck=max(
-                (part.bottleneck for part in each), key=typing.get_args(Bottleneck).index
-            ),
+            bottleneck=slowest(part.bottleneck for part in each),
             serial=all(part.serial for part in each),
             random_stages=max(part.random_stages for part in each),
             exact=all(part.exact for part in each),
@@ -161,7 +159,7 @@ class Concatenation(DerivedSource):
     def _as_ragged(self, name: str, values: Any, rows: Rows) -> Ragged:
         if isinstance(values, Ragged):
             return values
-        return Listed(name, [*map(np.asarray, values)], self._axes[name], rows)
+        return Ragged.of(name, [*map(np.asarray, values)], self._axes[name], rows)
 
     def _name_of(self, row: int) -> str:
         part, own = self.locate(row)
@@ -214,12 +212,8 @@ def _placed(
 
 
 def _interleaved(name: str, parts: list[tuple[Ragged, Rows]], least: np.dtype | None) -> Ragged:
-    reads, places = zip(*parts, strict=True)
-    if len({read.row_shape for read in reads}) > 1:  # only a bad or an empty row leads here
-        rows = Listed(name, [row for read in reads for row in read], reads[0].axis)
-        return rows.take(np.argsort(np.concatenate(places)))
-    dtypes = {read.dtype for read in reads} | (set() if least is None else {least})
-    return Interleaved(parts, np.result_type(*dtypes))
+    dtypes = {read.dtype for read, _ in parts} | (set() if least is None else {least})
+    return interleaved(name, parts, np.result_type(*dtypes))
 
 
 def _check_lists_are_typed(probes: list[Probe]) -> None:
@@ -293,11 +287,7 @@ def _blocks(each: list[Description], edges: list[Rows | None]) -> Rows:
     """Gives the sources that have no stored blocks ones of the others' mean size."""
     known = [np.diff(own) for own in edges if own is not None]
     usual = int(np.concatenate(known).mean())
-    whole = (
-        dataclasses.replace(part, block_rows=usual).block_edges() if own is None else own
-        for part, own in zip(each, edges, strict=True)
-    )
-    return np.concatenate([np.diff(typing.cast(Rows, own)) for own in whole])
+    return joined_blocks([(part.size, part.block_rows) for part in each], usual)
 
 
 def _shared_types(

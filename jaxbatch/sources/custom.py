@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxbatch.columns.ragged import Ragged, joined
 from jaxbatch.sources import seeding
 from jaxbatch.sources.access import as_array
-from jaxbatch.sources.base import BaseSource
+from jaxbatch.sources.base import BaseSource, DerivedSource
 from jaxbatch.sources.description import Description, read_members
 from jaxbatch.sources.protocol import Fields, Rows, Source
-from jaxbatch.sources.ragged import Listed, Ragged, joined
 from jaxbatch.sources.request import Request
 
 # By `id` of what is read, so that all its loaders and parts share a lock. An entry lasts only
@@ -31,24 +31,19 @@ def turn_at(shared: object, needed: bool = True) -> contextlib.AbstractContextMa
         return _locks.setdefault(id(shared), threading.RLock())
 
 
-class CustomSource(BaseSource):
+class CustomSource(DerivedSource):
     """Adapts any object with `__len__` and `read`."""
 
     def __init__(self, source: Source) -> None:
-        self._source, self._safe = source, bool(getattr(source, "thread_safe", False))
+        self._original, self._safe = source, bool(getattr(source, "thread_safe", False))
         self._draws_at_random = False
 
     def __len__(self) -> int:
-        return len(self._source)
-
-    @property
-    def original(self) -> Source:
-        """The user's object."""
-        return self._source
+        return len(self._original)
 
     def describe(self) -> Description:
         """Reads the optional members."""
-        source = self._source
+        source = self._original
         if isinstance(source, BaseSource):  # a subclass with a `read` of its own
             return source.description
         bottleneck: Any = "cpu" if self._safe else "memory"
@@ -66,9 +61,9 @@ class CustomSource(BaseSource):
 
     def _read(self, rows: Rows) -> Fields:
         if self._safe:
-            return self._checked(self._source.read(rows), rows)
-        with turn_at(self._source):
-            fields = self._checked(self._source.read(rows.copy()), rows)
+            return self._checked(self._original.read(rows), rows)
+        with turn_at(self._original):
+            fields = self._checked(self._original.read(rows.copy()), rows)
             return {name: array.copy() for name, array in fields.items()}
 
     def _checked(self, answer: Any, rows: Rows) -> Fields:
@@ -85,7 +80,7 @@ class CustomSource(BaseSource):
             elif not isinstance(value, Ragged):
                 arrays = [as_array(name, row) for row in value]
                 fits = len(arrays) == len(rows)
-                value = Listed(name, arrays, axes[name], rows) if fits else np.empty(len(arrays))
+                value = Ragged.of(name, arrays, axes[name], rows) if fits else np.empty(len(arrays))
             if value.shape[:1] != (len(rows),):
                 raise ValueError(
                     f"{method} was asked for {len(rows)} rows, but its field {name!r} has shape "

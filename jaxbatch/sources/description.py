@@ -2,19 +2,19 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int64
 
 from jaxbatch import arguments
+from jaxbatch.columns.column import Bottleneck
 from jaxbatch.permutation import MAX_SIZE
 from jaxbatch.sources.lengths import Lengths, lengths_by_field
 from jaxbatch.sources.protocol import Rows, Source
 from jaxbatch.sources.runs import Runs, checked_runs
 from jaxbatch.sources.shares import Shares
 
-Bottleneck = Literal["memory", "cpu", "latency"]  # from the fewest useful workers to the most
 Extents = Callable[[Rows], tuple[Int64[np.ndarray, " n"], Int64[np.ndarray, " n"]]]
 
 LABELS, _NO_LABEL = "labels", -100

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
-from jaxbatch.sources.base import BaseSource, DerivedSource
+from jaxbatch.sources.base import BaseSource, DerivedSource, fetch_rows, original_of
 from jaxbatch.sources.coercion import SourceLike, as_source
 from jaxbatch.sources.file_labels import FileKind
 from jaxbatch.sources.files import STORED_FILE, Files
@@ -47,7 +47,7 @@ class DecodedSource(DerivedSource):
     @property
     def source(self) -> Any:
         """The source of the encoded files. For a folder it is a `Files`."""
-        return self._inner.original
+        return original_of(self._inner)
 
     @property
     def skipped(self) -> Mapping[str, str]:
@@ -117,7 +117,7 @@ class EncodedField:
     def others(self, request: Request) -> Fields:
         """Returns the wanted fields but the encoded one, for rows that need no decoding."""
         wanted = self._wanted(request)
-        fields = self._inner.serve(request._replace(fields=wanted)) if wanted else {}
+        fields = fetch_rows(self._inner, request._replace(fields=wanted)) if wanted else {}
         return {name: values for name, values in fields.items() if name in self._others}
 
     def files_and_others(
@@ -125,7 +125,9 @@ class EncodedField:
     ) -> tuple[list[Encoded], Fields]:
         """Does both in one read."""
         holders = [STORED_FILE, *[self.name] * read] if self._of_files else self._holders
-        fields = self._inner.serve(request._replace(fields=self._wanted(request).union(holders)))
+        fields = fetch_rows(
+            self._inner, request._replace(fields=self._wanted(request).union(holders))
+        )
         columns = zip(request.rows.tolist(), *(fields[name] for name in holders), strict=True)
         files = [self._file(row, values) for row, *values in columns]
         return files, {name: values for name, values in fields.items() if name in self._others}
@@ -135,7 +137,9 @@ class EncodedField:
 
     def _has_stored_files(self) -> bool:
         def has(row: int) -> bool:
-            return STORED_FILE in self._inner.serve(Request.of(np.array([row]), [STORED_FILE]))
+            return STORED_FILE in fetch_rows(
+                self._inner, Request.of(np.array([row]), [STORED_FILE])
+            )
 
         return all(first_results(has, probe_rows(len(self._inner))))
 

@@ -1,21 +1,20 @@
 """A source with a row for each file under a folder."""
 
-import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
 
 from jaxbatch import arguments
+from jaxbatch.columns.column import ArrayColumn, BytesColumn, Column
+from jaxbatch.columns.files import FileColumn
 from jaxbatch.sources.base import BaseSource
-from jaxbatch.sources.description import Description
 from jaxbatch.sources.file_labels import Class, FileKind, Label, list_labelled
 from jaxbatch.sources.fingerprints import digest
 from jaxbatch.sources.protocol import Fields
 from jaxbatch.sources.request import Request
 from jaxbatch.sources.runs import Runs, column_runs
-from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
+from jaxbatch.storage.cache import Cache, CacheDir
 from jaxbatch.storage.listing import FileTable, Paths, StorageOptions
-from jaxbatch.storage.stored_file import read_whole
 
 # A host field with each row's `StoredFile`, given only to a request that names it. A decoder can
 # so read just a header, even through a split or a concatenation.
@@ -61,11 +60,11 @@ class Files(BaseSource):
         classes: Sequence[Class] | None = None,
         unknown: str = "raise",
         kind: FileKind | None = None,
-        cache_bytes: int = DEFAULT_CACHE_BYTES,
+        cache_bytes: int | None = None,
         cache_dir: CacheDir = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        self._cache = Cache(cache_bytes, cache_dir)
+        cache = Cache(cache_bytes, cache_dir)
         found = list_labelled(
             root,
             storage_options,
@@ -77,30 +76,23 @@ class Files(BaseSource):
             by_number=True,
         )
         self._files, self.skipped = FileTable(found.files), found.skipped
-        self.names = self._files.names
-        self.classes = None if label is None else found.classes
         self._labels = None if label is None else np.array(found.labels, np.int32)
-
-    def __len__(self) -> int:
-        return len(self._files)
+        data = FileColumn.of_bytes(self._files, self._files.sizes, cache, single=True)
+        columns: dict[str, Column] = {
+            "data": BytesColumn(data, data.extents.edges[:-1], self._files.sizes),
+            "name": ArrayColumn(np.array(self._files.names, object)),
+        }
+        if self._labels is not None:
+            columns["label"] = ArrayColumn(self._labels)
+        classes = None if label is None else found.classes
+        super().__init__(columns, names=self._files.names, classes=classes)
 
     def fetch(self, request: Request) -> Fields:
-        rows = request.rows.tolist()
-        fields: Fields = {}
-        if request.wants("data"):
-            data = read_whole([self._files[row] for row in rows], self._cache)
-            fields["data"] = np.array(data, object)
-        fields["name"] = np.array([self.names[row] for row in rows], object)
-        if self._labels is not None:
-            fields["label"] = self._labels[request.rows]
+        fields = super().fetch(request)
         if request.fields is not None and STORED_FILE in request.fields:
-            fields[STORED_FILE] = np.array([self._files[row] for row in rows], object)
+            stored = [self._files[row] for row in request.rows.tolist()]
+            fields[STORED_FILE] = np.array(stored, object)
         return fields
-
-    def describe(self) -> Description:
-        described = super().describe()
-        remote = self._files.is_remote
-        return dataclasses.replace(described, bottleneck="latency") if remote else described
 
     def locate(self, row: int) -> str:
         """Returns the path or URL of a row's file."""

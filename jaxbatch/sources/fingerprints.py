@@ -11,11 +11,11 @@ from collections.abc import Iterable
 import numpy as np
 
 from jaxbatch.casting import is_numeric
+from jaxbatch.columns.ragged import Ragged
 from jaxbatch.sources.access import spread
-from jaxbatch.sources.base import BaseSource
+from jaxbatch.sources.base import BaseSource, fetch_rows
 from jaxbatch.sources.description import Description
 from jaxbatch.sources.protocol import Rows
-from jaxbatch.sources.ragged import Ragged
 from jaxbatch.sources.request import Request
 
 _SAMPLE_ROWS, _SAMPLE_READS = 32, 3
@@ -41,7 +41,7 @@ def sample_of(source: BaseSource, chosen: Rows | None = None) -> Sample:
     chosen = spread(len(source), _SAMPLE_ROWS) if chosen is None else chosen
     for _ in range(_SAMPLE_READS):
         try:
-            rows = [source.serve(Request.of(row)) for row in chosen[:, None]]
+            rows = [fetch_rows(source, Request.of(row)) for row in chosen[:, None]]
         except Exception:
             return None
         for name in {n for fields in rows for n, a in fields.items() if is_numeric(a.dtype)}:

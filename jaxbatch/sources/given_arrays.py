@@ -9,25 +9,26 @@ from typing import Any
 import h5py
 import numpy as np
 
+from jaxbatch.columns.column import gather
 from jaxbatch.errors import DataError
 from jaxbatch.formats import hdf5
-from jaxbatch.formats.byte_ranges import room_for
-from jaxbatch.formats.decoding import columns_of, with_plain_type
 from jaxbatch.formats.hdf5_dataset import Hdf5Array, fill_by_slices, shape_of
 from jaxbatch.formats.hdf5_fields import fields_of
-from jaxbatch.formats.stored import Counts, RawArray, Reading, StoredArray
-from jaxbatch.offsets import Offsets
+from jaxbatch.formats.stored import RawArray, StoredArray, columns_of, with_plain_type
+from jaxbatch.offsets import Numbers
 from jaxbatch.sources.access import as_array, spread
-from jaxbatch.sources.gathering import gather
+from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.listing import find_file
 from jaxbatch.storage.stored_file import StoredFile
 
 
-def given_fields(name: str, value: Any) -> dict[str, StoredArray]:
+def given_fields(name: str, value: Any, cache: Cache) -> dict[str, StoredArray]:
     """Returns the field that a dict's value stands for, or a field for each of its columns."""
     if isinstance(value, h5py.Dataset):
-        stored = _by_reference(value) if value.file.mode == "r" else None
-        return fields_of(name, StoredArray.of(stored or _OpenDataset(value)))
+        stored = _by_reference(value, cache) if value.file.mode == "r" else None
+        return fields_of(
+            name, StoredArray.of(_OpenDataset(value, cache) if stored is None else stored)
+        )
     array = as_array(name, value)
     first = array.flat[0] if array.dtype == object and array.size else None
     if not (array.ndim or first is None or isinstance(first, str | bytes | os.PathLike)):
@@ -37,22 +38,18 @@ def given_fields(name: str, value: Any) -> dict[str, StoredArray]:
             f"Field {name!r} is not one array, but holds arrays. Stack them, or use jb.Sequences "
             "if their lengths differ."
         )
-    columns = columns_of(name, StoredArray.of(_mapped(array) or _InMemory(array)))
+    mapped = _mapped(array)
+    columns = columns_of(name, StoredArray.of(_InMemory(array) if mapped is None else mapped))
     return {name: with_plain_type(column) for name, column in columns.items()}
 
 
 class _InMemory(RawArray):
     def __init__(self, array: np.ndarray) -> None:
         super().__init__("", array.shape, array.dtype)
-        self.array = self.in_memory = array
-        self.nbytes = None
+        self.array, self.memory = array, None
 
-    def take(self, rows: Counts, reading: Reading) -> np.ndarray:
-        return gather(self.array, rows)
-
-    def stretches(self, starts: Counts, counts: Counts, reading: Reading) -> np.ndarray:
-        stretch, within = Offsets(counts).locate(np.arange(counts.sum()))
-        return self.take(starts[stretch] + within, reading)
+    def take(self, rows: Numbers, out: np.ndarray | None = None) -> np.ndarray:
+        return gather(self.array, rows, out)
 
 
 class _MapReference(_InMemory):
@@ -60,16 +57,16 @@ class _MapReference(_InMemory):
 
     def __init__(self, file: StoredFile, offset: int, like: np.ndarray) -> None:
         RawArray.__init__(self, file.path, like.shape, like.dtype)
-        self.file, self._offset, self._strides, self.nbytes = file, offset, like.strides, None
+        self.file, self._offset, self._strides, self.memory = file, offset, like.strides, None
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "array"}
 
-    def take(self, rows: Counts, reading: Reading) -> np.ndarray:
+    def take(self, rows: Numbers, out: np.ndarray | None = None) -> np.ndarray:
         self.file.check()  # first too, since touching a map past the file's end kills the process
         if not hasattr(self, "array"):
             self.array = self.view()
-        values = gather(self.array, rows)
+        values = gather(self.array, rows, out)
         self.file.check()
         return values
 
@@ -84,7 +81,6 @@ class _Mapped(_InMemory):
     def __init__(self, array: np.ndarray, file: StoredFile, offset: int, writable: bool) -> None:
         super().__init__(array)
         self._file, self._offset, self._writable = file, offset, writable
-        self.in_memory = None
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         if not os.path.exists(self._file.path):
@@ -93,9 +89,9 @@ class _Mapped(_InMemory):
         file = find_file(self._file.path) if self._writable else self._file
         return _same, (_MapReference(file, self._offset, self.array),)
 
-    def take(self, rows: Counts, reading: Reading) -> np.ndarray:
+    def take(self, rows: Numbers, out: np.ndarray | None = None) -> np.ndarray:
         self._check()
-        values = gather(self.array, rows)
+        values = gather(self.array, rows, out)
         self._check()
         return values
 
@@ -108,21 +104,22 @@ class _Mapped(_InMemory):
 class _OpenDataset(RawArray):
     """Read through the user's handle, since the file is open to write or has no path."""
 
-    def __init__(self, dataset: h5py.Dataset) -> None:
+    def __init__(self, dataset: h5py.Dataset, cache: Cache) -> None:
         super().__init__(dataset.file.filename, shape_of(dataset), dataset.dtype.base)
-        self._dataset, self.nbytes = dataset, None
+        self._dataset, self._cache, self.memory = dataset, cache, None
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         self._dataset.file.flush()
-        return _same, (_by_reference(self._dataset) or _InMemory(self._dataset[()]),)
+        stored = _by_reference(self._dataset, self._cache)
+        return _same, (_InMemory(self._dataset[()]) if stored is None else stored,)
 
-    def stretches(self, starts: Counts, counts: Counts, reading: Reading) -> np.ndarray:
-        out, _ = room_for(self, starts, counts)
+    def read(self, starts: Numbers, counts: Numbers, out: np.ndarray | None = None) -> np.ndarray:
+        out = self.empty(counts.sum(), out)
         fill_by_slices(self._dataset, starts, counts, out)
         return out
 
 
-def _by_reference(dataset: h5py.Dataset) -> Hdf5Array | None:
+def _by_reference(dataset: h5py.Dataset, cache: Cache) -> Hdf5Array | None:
     """Returns `None` unless opening the dataset's file by its name leads to the same dataset."""
     try:
         file = find_file(os.path.abspath(dataset.file.filename))
@@ -131,7 +128,7 @@ def _by_reference(dataset: h5py.Dataset) -> Hdf5Array | None:
                 return None
     except DataError:
         return None
-    return Hdf5Array(file, dataset.name, dataset, being_written=dataset.file.mode != "r")
+    return Hdf5Array(file, dataset.name, dataset, cache, being_written=dataset.file.mode != "r")
 
 
 def _mapped(array: np.ndarray) -> _Mapped | None:

@@ -7,12 +7,12 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from jaxbatch import arguments
+from jaxbatch.columns.pinned import RowCache
 from jaxbatch.formats import images
 from jaxbatch.formats.images import Pixels
 from jaxbatch.formats.resizing import resize_into
 from jaxbatch.sources.coercion import SourceLike
 from jaxbatch.sources.crops import AREA, RATIO, Crop
-from jaxbatch.sources.decoded_cache import DecodedCache
 from jaxbatch.sources.description import Description
 from jaxbatch.sources.encoded import DecodedSource, Encoded, EncodedField, source_or_folder
 from jaxbatch.sources.file_labels import Class, FileKind, Label
@@ -20,7 +20,7 @@ from jaxbatch.sources.fingerprints import digest, fingerprint_of
 from jaxbatch.sources.protocol import Fields
 from jaxbatch.sources.request import Request
 from jaxbatch.storage.buffers import aligned_empty
-from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
+from jaxbatch.storage.cache import Cache, CacheDir
 from jaxbatch.storage.listing import Paths, StorageOptions
 from jaxbatch.threads import check_cancelled
 
@@ -54,7 +54,8 @@ class Images(DecodedSource):
     ((8, 8, 3), [0, 128, 128])
     """
 
-    KIND = FileKind("an image", images.SUFFIXES, images.is_image)
+    SUFFIXES = images.SUFFIXES
+    KIND = FileKind("an image", SUFFIXES, images.is_image)
 
     def __init__(
         self,
@@ -68,7 +69,7 @@ class Images(DecodedSource):
         channels: int = 3,
         label: Label | None = "folder",
         classes: Sequence[Class] | None = None,
-        cache_bytes: int = DEFAULT_CACHE_BYTES,
+        cache_bytes: int | None = None,
         cache_dir: CacheDir = None,
         storage_options: StorageOptions = None,
     ) -> None:
@@ -77,7 +78,7 @@ class Images(DecodedSource):
         if self._channels not in (1, 3):
             raise ValueError(f"channels must be 3 for RGB or 1 for grey, but it is {channels}.")
         images.check_installed()
-        self._cache = Cache(cache_bytes, False)
+        self._kept = RowCache(Cache(cache_bytes, False))
         self._inner = source_or_folder(
             source,
             self.KIND,
@@ -93,15 +94,14 @@ class Images(DecodedSource):
         """Decodes the pictures that are not in the cache, and crops them all."""
         if not request.wants("image"):
             return self._field.others(request)
-        held = DecodedCache.within(self._cache)
-        keys, files, fields = self._gather(request, held)
+        keys, files, fields = self._read_files(request)
         crop, stage = self._crop, self._inner.description.random_stages
         shape = len(keys), crop.height, crop.width, self._channels
         out = aligned_empty(shape, np.dtype(np.uint8))
         for at, key in enumerate(keys):
             check_cancelled()
-            if (pixels := held.get(key)) is None:
-                held.put(key, pixels := self._decoded(files[at]), self._cache)
+            if (pixels := self._kept.get(key)) is None:
+                self._kept.put(key, pixels := self._decoded(files[at]))
             if crop.kind == "random":
                 height, width, _ = pixels.shape
                 box = crop.random_box(height, width, request.generator(at, stage))
@@ -125,11 +125,11 @@ class Images(DecodedSource):
             exact=False,
         )
 
-    def _gather(
-        self, request: Request, held: DecodedCache
+    def _read_files(
+        self, request: Request
     ) -> tuple[Sequence[Hashable], dict[int, Encoded], Fields]:
         """Returns the rows' keys in the cache, the files that may be needed, and other fields."""
-        rows = request.rows.tolist()
+        rows, held = request.rows.tolist(), self._kept
         # After `map_rows`, a row may hold another file each epoch.
         rows_vary = self._inner.description.random_stages > 0
         missing = [at for at, row in enumerate(rows) if rows_vary or held.get(row) is None]

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxbatch.errors import DataError
 from jaxbatch.sources import seeding
-from jaxbatch.sources.base import BaseSource, DerivedSource
+from jaxbatch.sources.base import BaseSource, DerivedSource, fetch_rows, original_of
 from jaxbatch.sources.coercion import SourceLike, as_source
 from jaxbatch.sources.description import Description, with_time_axes
 from jaxbatch.sources.lengths import Axis, check_no_padding, lengths_or_width
@@ -93,7 +93,7 @@ class Mapped(DerivedSource):
     @property
     def source(self) -> Any:
         """The source whose rows are mapped."""
-        return self._inner.original
+        return original_of(self._inner)
 
     def fetch(self, request: Request) -> Fields:
         """Calls the function on each row."""
@@ -131,7 +131,7 @@ class Mapped(DerivedSource):
 
     def _calls(self, request: Request) -> Iterator[tuple[Record, Record]]:
         """Yields each row, and the function's result."""
-        fields = self._inner.serve(request._replace(fields=None))
+        fields = fetch_rows(self._inner, request._replace(fields=None))
         for at, number in enumerate(seeding.each_row(request, self._stage)):
             row = {name: values[at] for name, values in fields.items()}
             # The function may write to its row, which may be a view of the source's own data.

@@ -1,32 +1,29 @@
 """A variable-length source over a folder of `.npy` files, with a label for each frame."""
 
-import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from jaxbatch import arguments
+from jaxbatch.columns.column import ArrayColumn
+from jaxbatch.columns.pinned import RowColumn
+from jaxbatch.columns.ragged import Shape, format_shape, without_time
 from jaxbatch.errors import DataError, SourceError
 from jaxbatch.formats import frame_labels, label_mapping, npy_sequences
 from jaxbatch.formats.named_files import NamedFiles
 from jaxbatch.progress import Progress
 from jaxbatch.sources.base import BaseSource
-from jaxbatch.sources.description import Description
 from jaxbatch.sources.file_labels import Class, classes_by_folder
 from jaxbatch.sources.fingerprints import digest
 from jaxbatch.sources.lengths import as_lengths
-from jaxbatch.sources.protocol import Fields
-from jaxbatch.sources.ragged import Listed, format_shape, without_time
-from jaxbatch.sources.request import Request
-from jaxbatch.sources.row_cache import FieldLayout, RowCache
 from jaxbatch.sources.runs import Runs, column_runs
 from jaxbatch.sources.usual_shape import given_shape, usual_shape
-from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
+from jaxbatch.storage.cache import Cache, CacheDir
 from jaxbatch.storage.listing import StorageOptions, StrPath
 from jaxbatch.storage.text import checked_encoding
 from jaxbatch.storage.urls import is_url
-from jaxbatch.threads import thread_map
+from jaxbatch.threads import MAX_THREADS, thread_map
 
 T = TypeVar("T")
 
@@ -69,6 +66,8 @@ class NpyFolder(BaseSource):
     Batch(features=float32[4, 6, 64], labels=int32[4, 64], length=int32[4])
     """
 
+    SUFFIXES = (".npy",)
+
     def __init__(
         self,
         root: StrPath,
@@ -84,7 +83,7 @@ class NpyFolder(BaseSource):
         tolerance: int = 8,
         skip_lines: int | None = None,
         encoding: str | None = None,
-        cache_bytes: int = DEFAULT_CACHE_BYTES,
+        cache_bytes: int | None = None,
         cache_dir: CacheDir = None,
         storage_options: StorageOptions = None,
     ) -> None:
@@ -99,51 +98,40 @@ class NpyFolder(BaseSource):
         self._ids = (
             None if mapping is None else label_mapping.ids_of(mapping, encoding, storage_options)
         )
-        self.classes: tuple[Class | None, ...] | None
-        self.classes = None if self._ids is None else label_mapping.names_by_id(self._ids)
+        class_names: Any = None if self._ids is None else label_mapping.names_by_id(self._ids)
         self._files = NamedFiles(root, ".npy", storage_options)
         self._label_files = None if labels is None else NamedFiles(labels, ".txt", storage_options)
         self._remote = is_url(str(root)) or is_url(str(labels))
-        self.names = self._files.choose(names, encoding)
+        self._names = self._files.choose(names, encoding)
         self._label = None
         if label is not None or classes is not None:
-            self.names, self._label, self.classes = classes_by_folder(
-                root, storage_options, label, classes, self.names, chosen=names is not None
+            self._names, self._label, class_names = classes_by_folder(
+                root, storage_options, label, classes, self._names, chosen=names is not None
             )
-        self.time_axes = {"features": self._axis} | ({} if labels is None else {"labels": 0})
-        self.fill = {} if labels is None else {"labels": _NO_LABEL}
-        self.faults: dict[int, str] = {}
+        self._faults: dict[int, str] = {}
         self._ids_digest = digest(sorted((self._ids or {}).items()))
         uneven = self._scan(shape)
         if skip_lines is None:
             frame_labels.check_no_header(uneven, encoding)
-        self._steps = int(self.lengths.sum(dtype=np.int64))
-        self._layouts = [FieldLayout(self._shape, self._dtype, 0)]
+        shapes = {"features": (self._shape, self._dtype, self._read_features)}
         if labels is not None:
-            self._layouts.append(FieldLayout((None,), np.dtype(np.int32), _NO_LABEL))
+            shapes["labels"] = (None,), np.dtype(np.int32), self._read_labels
+        # The labels are small, so they are the first to ask for memory.
+        columns = {name: self._column(*shapes[name]) for name in reversed(shapes)}
+        super().__init__(
+            {
+                **dict(reversed(columns.items())),
+                **({} if self._label is None else {"label": ArrayColumn(self._label)}),
+            },
+            names=self._names,
+            classes=class_names,
+            faults=self._faults,
+            fill={} if labels is None else {"labels": _NO_LABEL},
+            bottleneck="latency" if self._remote else "memory",
+        )
 
     def __len__(self) -> int:
-        return len(self.names)
-
-    def fetch(self, request: Request) -> Fields:
-        rows, layouts = request.rows, self._layouts
-        fixed = {} if self._label is None else {"label": self._label[rows]}
-        if not any(map(request.wants, self.time_axes)):
-            return fixed
-        cache = RowCache.within(self._cache, self.lengths, layouts, self._steps)
-        kept = cache.has(rows)
-        cached = cache.get(rows[kept])
-        if kept.all():
-            return dict(zip(self.time_axes, cached, strict=True)) | fixed
-        found = zip(*cached, strict=True)
-        fresh = iter(self._each(lambda row: self._load(row, cache), rows[~kept].tolist()))
-        loaded = [next(found if is_kept else fresh) for is_kept in kept.tolist()]
-        lengths = self.lengths[rows].astype(np.int64)
-        fields = [
-            Listed.checked([arrays[at] for arrays in loaded], lengths, layout.shape, layout.dtype)
-            for at, layout in enumerate(layouts)
-        ]
-        return dict(zip(self.time_axes, fields, strict=True)) | fixed
+        return len(self._names)
 
     def runs(self, key: str) -> Runs | None:
         """Gives each row's `"label"`, if the folders are classes."""
@@ -152,7 +140,7 @@ class NpyFolder(BaseSource):
     def fingerprint(self) -> str:
         """Depends on the names, the shape, the stride, the mapping and any class folders."""
         parts: list[object] = [
-            self.names,
+            self._names,
             self._shape,
             self._stride,
             sorted((self._ids or {}).items()),
@@ -160,12 +148,8 @@ class NpyFolder(BaseSource):
         parts += [self._skip] if self._skip else []
         return digest(parts if self._label is None else [*parts, self.classes])
 
-    def describe(self) -> Description:
-        own = super().describe()
-        return dataclasses.replace(own, bottleneck="latency") if self._remote else own
-
     def _each(self, call: Callable[[int], T], rows: Iterable[int]) -> Sequence[T]:
-        return thread_map(call, rows) if self._remote else [call(row) for row in rows]
+        return thread_map(call, rows, MAX_THREADS if self._remote else 1)
 
     def _unless_bad(
         self, call: Callable[[int], T], rows: Sequence[int], title: str
@@ -179,24 +163,24 @@ class NpyFolder(BaseSource):
             except SourceError:
                 raise
             except DataError as error:
-                self.faults[row] = str(error)
+                self._faults[row] = str(error)
             bar.update()
 
         with Progress(total=len(rows), desc=title) as bar:
             self._each(attempt, rows)
-        self.faults = dict(sorted(self.faults.items()))
+        self._faults = dict(sorted(self._faults.items()))
         return dict(sorted(results.items()))
 
     def _scan(self, shape: Sequence[int | None] | None) -> list[frame_labels.Surplus]:
         """Finds every length and fault that a header or label file shows. Returns uneven files."""
-        names, files, axis = self.names, self._files, self._axis
+        names, files, axis = self._names, self._files, self._axis
         headers = self._unless_bad(
             lambda row: npy_sequences.header_of(files.file(names[row])),
             range(len(self)),
             "Reading headers",
         )
         if not headers:
-            raise DataError(f"None of the {len(self):,} files can be used. {self.faults[0]}")
+            raise DataError(f"None of the {len(self):,} files can be used. {self._faults[0]}")
         shapes = {files.path(names[row]): header.shape for row, header in headers.items()}
         self._shape = usual_shape(shapes, axis) if shape is None else given_shape(shape, axis)
         uneven = {}
@@ -213,19 +197,21 @@ class NpyFolder(BaseSource):
         lengths[list(frames)] = [-(-count // self._stride) for count in frames.values()]
         # A bad file keeps the place that it would have had, unless that would widen the batches.
         longest = lengths.max()
-        for row in self.faults:
+        for row in self._faults:
             claimed = npy_sequences.claimed_shape(files, names[row])
             if len(claimed) == len(self._shape):
                 length = -(-claimed[axis] // self._stride)
                 lengths[row] = length if 0 <= length <= longest else 0
-        self.lengths = as_lengths(lengths, len(self))
+        self._lengths = as_lengths(lengths, len(self))
+        self._stored_frames = np.zeros(len(self), np.int64)
+        self._stored_frames[list(frames)] = [headers[row].shape[axis] for row in frames]
         dtypes = {headers[row].dtype for row in frames}
         self._dtype = np.result_type(*dtypes or [np.float32]).newbyteorder("=")
         return [uneven[row] for row in sorted(uneven)]
 
     def _frames(self, row: int, shape: tuple[int, ...]) -> tuple[int, np.ndarray | None]:
         """Returns how many of a file's frames count, and all its labels."""
-        name = self.names[row]
+        name = self._names[row]
         if without_time(shape, self._axis) != self._shape:
             raise DataError(
                 f"{self._files.path(name)!r} has shape {shape}, but the files should have "
@@ -234,25 +220,7 @@ class NpyFolder(BaseSource):
         frames = shape[self._axis]
         if self._label_files is None:
             return frames, None
-        file, most = self._label_files.file(name), frames + self._tolerance
-
-        def read() -> np.ndarray:
-            return frame_labels.read_labels(
-                file, self._ids, frames, self._encoding, most, self._skip
-            )
-
-        if file.is_remote:
-            key = (
-                "frame labels 1",
-                file.key,
-                self._ids_digest,
-                str(self._encoding),
-                frames,
-                self._skip,
-            )
-            labels = self._cache.get(key, read, costly=True, single=True)
-        else:
-            labels = read()
+        file, labels = self._label_files.file(name), self._labels_of(row, frames)
         if abs(len(labels) - frames) > self._tolerance or (frames and not len(labels)):
             raise DataError(
                 f"{file.path!r} has {len(labels):,} labels, but {self._files.path(name)!r} has "
@@ -261,13 +229,35 @@ class NpyFolder(BaseSource):
             )
         return min(frames, len(labels)), labels
 
-    def _load(self, row: int, cache: RowCache) -> Sequence[np.ndarray]:
-        if row in self.faults:
-            raise DataError(self.faults[row])
-        whole = npy_sequences.load(self._files.file(self.names[row]), self._cache)
-        frames, labels = self._frames(row, whole.shape)
-        kept = (slice(None),) * (self._axis % whole.ndim) + (slice(0, frames, self._stride),)
-        arrays = [np.ascontiguousarray(whole[kept], self._dtype)]
-        arrays += [] if labels is None else [labels[: frames : self._stride]]
-        cache.add(row, arrays)
-        return arrays
+    def _labels_of(self, row: int, frames: int) -> np.ndarray:
+        """Returns all the labels in the file of a row whose features have that many frames."""
+        file = cast(NamedFiles, self._label_files).file(self._names[row])
+        settings = self._encoding, frames + self._tolerance, self._skip
+
+        def read() -> np.ndarray:
+            return frame_labels.read_labels(file, self._ids, frames, *settings)
+
+        key = ("frame labels", file.key, self._ids_digest, frames, str(settings))
+        return self._cache.get(key, read, persist=True, no_evict=True) if file.is_remote else read()
+
+    def _column(
+        self, shape: Shape, dtype: np.dtype, read: Callable[[int], np.ndarray]
+    ) -> RowColumn:
+        threads = MAX_THREADS if self._remote else 1
+        return RowColumn((len(self), *shape), dtype, self._lengths, read, self._cache, threads)
+
+    def _read_features(self, row: int) -> np.ndarray:
+        stop = self._kept_frames(row)
+        whole = npy_sequences.load(self._files.file(self._names[row]), self._cache)
+        kept = (slice(None),) * (self._axis % whole.ndim) + (slice(0, stop, self._stride),)
+        return np.ascontiguousarray(whole[kept], self._dtype)
+
+    def _read_labels(self, row: int) -> np.ndarray:
+        stop = self._kept_frames(row)
+        return self._labels_of(row, int(self._stored_frames[row]))[: stop : self._stride]
+
+    def _kept_frames(self, row: int) -> int:
+        """Returns where a good row's frames stop, before the stride."""
+        if row in self._faults:
+            raise DataError(self._faults[row])
+        return int(self._lengths[row]) * self._stride

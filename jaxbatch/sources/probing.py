@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from jaxbatch.casting import is_numeric
+from jaxbatch.columns.ragged import Shape
 from jaxbatch.errors import DataError
 from jaxbatch.sources.access import spread
-from jaxbatch.sources.base import BaseSource
+from jaxbatch.sources.base import BaseSource, fetch_rows
 from jaxbatch.sources.protocol import Fields
-from jaxbatch.sources.ragged import Shape
 from jaxbatch.sources.request import Request
 from jaxbatch.voting import vote
 
@@ -106,7 +106,7 @@ def _read_some(source: BaseSource) -> list[Fields]:
     """Passes over empty rows, which may not show their type."""
 
     def read(row: int, empty_will_do: bool = False) -> Fields:
-        fields = source.serve(Request.of(np.array([row])))
+        fields = fetch_rows(source, Request.of(np.array([row])))
         if not empty_will_do and any(not fields[n].lengths[0] for n in axes if n in fields):
             raise DataError(f"Row {row} is empty.")
         return fields

@@ -9,8 +9,6 @@ from jaxtyping import Int64
 Rows = Int64[np.ndarray, " n"]
 Fields = dict[str, Any]  # an array `[n, ...]`, or a `Ragged` for a variable-length field
 
-DEFAULT_CACHE_BYTES = 2 * 2**30
-
 
 @runtime_checkable
 class Source(Protocol):

@@ -14,8 +14,8 @@ from jaxbatch.sources import seeding
 from jaxbatch.sources.access import row_count
 from jaxbatch.sources.base import BaseSource
 from jaxbatch.sources.custom import turn_at
-from jaxbatch.sources.description import Description
-from jaxbatch.sources.lengths import Axis, as_given, check_no_padding, lengths_or_width
+from jaxbatch.sources.description import Description, with_time_axes
+from jaxbatch.sources.lengths import Axis, check_no_padding, lengths_or_width
 from jaxbatch.sources.probing import first_results, probe_rows
 from jaxbatch.sources.protocol import Fields
 from jaxbatch.sources.request import Request
@@ -72,20 +72,21 @@ class Records(BaseSource):
             self._chosen, self._item_names = dict(fields), []
         else:
             self._chosen, self._item_names = {name: name for name in names}, names
-        self.lengths, self.width, self.fill, self.time_axes = lengths, width, fill, {}
+        self._axes: dict[str, int] = {}
+        self._sizes = lengths, width, fill
+        super().__init__({})
         if (sizes := lengths_or_width(lengths, width)) is None:
             check_no_padding(axis, fill)
         else:
             with self._turn():
                 records = first_results(self._one, probe_rows(row_count(self)))
-            self.time_axes = time_axes_of(records, axis, sizes)
-            self.lengths = as_given(super().describe().lengths)
+            self._axes = time_axes_of(records, axis, sizes)
+            with_time_axes(super().describe(), self._axes, *self._sizes)  # for its checks
 
     def __len__(self) -> int:
         return len(self.dataset)
 
-    @property
-    def classes(self) -> Any:
+    def _classes(self) -> Any:
         """The data set's `classes` or its `ClassLabel`'s names, through any PyTorch `Subset`."""
         dataset = self.dataset
         while not hasattr(dataset, "classes") and hasattr(dataset, "indices"):
@@ -97,12 +98,14 @@ class Records(BaseSource):
 
     def describe(self) -> Description:
         """Adds how the data set may be called, and which fields hold fractions."""
-        return dataclasses.replace(
+        description = dataclasses.replace(
             super().describe(),
+            classes=self._classes(),
             dtypes=dict.fromkeys(self._fields_with_fractions(), np.dtype(float)),
             bottleneck="memory" if self._serial or self._in_memory else "cpu",
             serial=self._serial,
         )
+        return with_time_axes(description, self._axes, *self._sizes) if self._axes else description
 
     def fetch(self, request: Request) -> Fields:
         """Fetches the records and stacks each field."""
@@ -112,9 +115,9 @@ class Records(BaseSource):
                 records = seeding.unless_random(lambda: self.dataset.__getitems__(rows))
                 if isinstance(records, list) and len(records) == len(rows):
                     flat = map(self._flat, records, rows)
-                    return stack(flat, request, self.time_axes)
+                    return stack(flat, request, self._axes)
                 self._batched = False  # it is random, or gives a batch that is already collated
-            return stack(map(self._one, seeding.each_row(request)), request, self.time_axes)
+            return stack(map(self._one, seeding.each_row(request)), request, self._axes)
 
     def _turn(self) -> contextlib.AbstractContextManager[Any]:
         """Locks what the data set wraps, which another wrapper, such as a `Subset`, may share."""

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxbatch.permutation import MAX_SIZE
-from jaxbatch.sources.base import BaseSource
+from jaxbatch.sources.base import BaseSource, original_of
 from jaxbatch.sources.concatenation import Concatenation
 from jaxbatch.sources.encoded import DecodedSource
 from jaxbatch.sources.mapping import Mapped
@@ -15,7 +15,7 @@ from jaxbatch.sources.subsets import Subset
 
 def join_repeats(source: BaseSource, groups: Runs) -> Runs:
     """Joins the groups that hold copies of one row. With no copies, it returns `groups` itself."""
-    origins = _origins(source.original, {})
+    origins = _origins(original_of(source), {})
     order = np.argsort(origins.starts)
     starts, counts = origins.starts[order], np.diff(origins.offsets.edges)[order]
     if (starts[1:] >= (starts + counts)[:-1]).all():
@@ -44,6 +44,6 @@ def _origins(source: Any, firsts: dict[object, int]) -> Ranges:
         parts = [_origins(part, firsts) for part in source.sources]
         counts = np.concatenate([np.diff(part.offsets.edges) for part in parts])
         return Ranges(np.concatenate([part.starts for part in parts]), counts)
-    wrapped = source.dict_values if isinstance(source, BaseSource) else ()
+    wrapped = source._dict_values if isinstance(source, BaseSource) else ()
     first = firsts.setdefault(tuple(map(id, wrapped or [source])), len(firsts) * MAX_SIZE)
     return Ranges(np.array([first]), np.array([len(source)]))

@@ -18,15 +18,12 @@ class Request(NamedTuple):
         fields: The fields that are needed, or `None` for all. A source may return others too, and
             passes over a name that it does not have.
         is_retry: Whether these rows failed before, so that an outage should be looked for.
-        located: Fields among the source's `stores()`. In place of each row's values, it returns
-            the number of the row's first entry in the store.
     """
 
     rows: Rows
     keys: UInt32[np.ndarray, "n 2"]
     fields: frozenset[str] | None = None
     is_retry: bool = False
-    located: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, rows: Rows, fields: Iterable[str] | None = None, epoch: int = 0) -> Self:

@@ -6,9 +6,9 @@ import numpy as np
 from jaxtyping import Int32, Int64, Integer, Shaped
 
 from jaxbatch.casting import checked_cast, is_numeric
+from jaxbatch.columns.ragged import Shape, format_shape
 from jaxbatch.offsets import Offsets, part_of
 from jaxbatch.sources.protocol import Rows
-from jaxbatch.sources.ragged import Shape, format_shape
 
 MAX_RUNS = 100_000_000  # planning takes up to about 140 bytes a run
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxbatch import arguments
 from jaxbatch.progress import Progress
-from jaxbatch.sources.base import BaseSource
+from jaxbatch.sources.base import BaseSource, fetch_rows
 from jaxbatch.sources.protocol import Fields, Rows
 from jaxbatch.sources.request import Request
 from jaxbatch.sources.runs import Runs, check_key_shape, check_plannable, column_runs
@@ -46,7 +46,7 @@ def runs_of(source: BaseSource, key: str) -> Runs:
     with Progress(total=len(source), desc=f"Reading {key!r}") as bar:
         for rows in scan:
             try:
-                fields = source.serve(Request.of(rows, [key]))
+                fields = fetch_rows(source, Request.of(rows, [key]))
             except Exception as error:
                 error.add_note(f"Grouping by {key!r} must read every row, whatever on_error is.")
                 raise

@@ -7,14 +7,15 @@ import numpy as np
 
 from jaxbatch import arguments
 from jaxbatch.casting import is_numeric
+from jaxbatch.columns.column import ComputedColumn
+from jaxbatch.columns.ragged import Ragged
 from jaxbatch.errors import DataError
 from jaxbatch.sources.access import as_array, check_numeric, spread
 from jaxbatch.sources.arrays import Arrays
-from jaxbatch.sources.base import BaseSource
+from jaxbatch.sources.base import BaseSource, fetch_rows
 from jaxbatch.sources.fingerprints import digest
-from jaxbatch.sources.lengths import Axis, as_given, choose_axes, lengths_by_field
+from jaxbatch.sources.lengths import Axis, choose_axes
 from jaxbatch.sources.protocol import Fields
-from jaxbatch.sources.ragged import Listed
 from jaxbatch.sources.request import Request
 from jaxbatch.sources.runs import Runs
 
@@ -61,23 +62,21 @@ class Sequences(BaseSource):
                 "numbers. To tokenise text as it is read, use jb.map_rows."
             )
         ranks = {name: max(row.ndim for row in rows) for name, rows in columns.items()}
-        self.time_axes, self.fill = choose_axes(axis, ranks), fill
-        self._ragged = {n: Listed(n, columns.pop(n), axis) for n, axis in self.time_axes.items()}
+        axes = choose_axes(axis, ranks)
+        self._ragged = {n: Ragged.of(n, columns.pop(n), axis) for n, axis in axes.items()}
         for name, ragged in self._ragged.items():
             check_numeric(name, ragged.dtype)
         self._fixed = Arrays(columns | host) if columns or host else None
-        self._size = max(counts.values())
-        lengths = {name: ragged.lengths for name, ragged in self._ragged.items()}
-        self.lengths = as_given(lengths_by_field(lengths, lengths, self._size))
-
-    def __len__(self) -> int:
-        return self._size
+        ragged_columns = {
+            name: ComputedColumn(own.shape, own.dtype, own.take, own.lengths)
+            for name, own in self._ragged.items()
+        }
+        super().__init__(ragged_columns, fill=fill)
 
     def fetch(self, request: Request) -> Fields:
         """Returns the given rows, unpadded."""
-        rows = request.rows
-        fields: Fields = {name: ragged.take(rows) for name, ragged in self._ragged.items()}
-        return fields if self._fixed is None else fields | self._fixed.serve(request)
+        fields = super().fetch(request)
+        return fields if self._fixed is None else fields | fetch_rows(self._fixed, request)
 
     def runs(self, key: str) -> Runs | None:
         """Returns a field of fixed size without reading the others."""

@@ -10,6 +10,7 @@ from jaxtyping import Int64
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
 from jaxbatch.formats.text_dates import looks_like_date, parse_dates
+from jaxbatch.sources.base import fetch_rows
 from jaxbatch.sources.protocol import Fields, Rows
 from jaxbatch.sources.request import Request
 from jaxbatch.sources.runs import check_key_shape, column_runs
@@ -88,7 +89,7 @@ def _times(line: Timeline, field: str) -> np.ndarray:
     else:
         scan, parts = Scan(range(line.size)), []
         for rows in scan:
-            scan.note(fields := line.data.serve(Request.of(rows, [field])))
+            scan.note(fields := fetch_rows(line.data, Request.of(rows, [field])))
             parts.append(fields[field].reshape(-1))
         times = np.concatenate(parts)
     absent = (times != times) | (

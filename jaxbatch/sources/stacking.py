@@ -8,11 +8,11 @@ import numpy as np
 
 from jaxbatch import arguments
 from jaxbatch.casting import is_numeric
+from jaxbatch.columns.ragged import Ragged
 from jaxbatch.errors import DataError
 from jaxbatch.sources.access import MAX_DEPTH, as_array
 from jaxbatch.sources.lengths import Axis, choose_axes
 from jaxbatch.sources.protocol import Fields
-from jaxbatch.sources.ragged import Listed
 from jaxbatch.sources.request import Request
 from jaxbatch.storage.buffers import aligned_empty
 
@@ -38,7 +38,7 @@ def stack(records: Iterable[Record], request: Request, time_axes: Mapping[str, i
             else:
                 columns.setdefault(name, []).append(array.copy())
     return {
-        name: Listed(name, column, time_axes[name], rows) if name in time_axes else column
+        name: Ragged.of(name, column, time_axes[name], rows) if name in time_axes else column
         for name, column in columns.items()
     }
 

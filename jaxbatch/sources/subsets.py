@@ -1,7 +1,7 @@
 """A source of some of another's rows."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -9,7 +9,7 @@ from jaxtyping import Int64, Integer
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
-from jaxbatch.sources.base import BaseSource, DerivedSource, row_numbers
+from jaxbatch.sources.base import BaseSource, DerivedSource, fetch_rows, original_of, row_numbers
 from jaxbatch.sources.coercion import SourceLike, as_source
 from jaxbatch.sources.description import Description
 from jaxbatch.sources.fingerprints import digest, fingerprint_of
@@ -17,7 +17,6 @@ from jaxbatch.sources.lengths import map_lengths
 from jaxbatch.sources.protocol import Fields, Rows
 from jaxbatch.sources.request import Request
 from jaxbatch.sources.runs import Ranges, Runs
-from jaxbatch.sources.stores import Store
 
 
 def subset(source: SourceLike, rows: Any) -> "Subset":
@@ -53,12 +52,12 @@ class Subset(DerivedSource):
     """Some of a source's rows, numbered from 0. `subset`, `split` and `folds` make these."""
 
     def __init__(self, whole: BaseSource, ranges: Ranges, split_by: str | None) -> None:
-        self._whole, self._ranges, self.split_by = whole, ranges, split_by
+        self._whole, self._ranges, self._split_by = whole, ranges, split_by
 
     @property
     def source(self) -> Any:
         """The whole source."""
-        return self._whole.original
+        return original_of(self._whole)
 
     def __len__(self) -> int:
         return len(self._ranges)
@@ -77,11 +76,7 @@ class Subset(DerivedSource):
 
     def fetch(self, request: Request) -> Fields:
         """Returns the given rows."""
-        return self._whole.serve(request._replace(rows=self._ranges.rows(request.rows)))
-
-    def stores(self) -> Mapping[str, Store]:
-        """Returns the whole source's."""
-        return self._whole.stores()
+        return fetch_rows(self._whole, request._replace(rows=self._ranges.rows(request.rows)))
 
     def describe(self) -> Description:
         """Cuts the whole source's description down to these rows."""
@@ -107,7 +102,7 @@ class Subset(DerivedSource):
             if names is None
             else Names(len(self), lambda row: names[self.source_rows(row).item()]),
             faults=_faults_in(ranges, whole),
-            split_by=self.split_by,
+            split_by=self._split_by,
             extents=extents and (lambda rows: extents(ranges.rows(rows))),
             block_rows=None if edges is None else _merged(*ranges.pieces(edges[:-1])),
             shares=None,

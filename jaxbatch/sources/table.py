@@ -9,18 +9,16 @@ from typing import Any
 import numpy as np
 
 from jaxbatch import arguments
+from jaxbatch.columns.column import ArrayColumn, Bottleneck, Column
 from jaxbatch.extras import extra
 from jaxbatch.sources.base import BaseSource
-from jaxbatch.sources.description import Bottleneck, Description
+from jaxbatch.sources.description import Description
 from jaxbatch.sources.fingerprints import digest
-from jaxbatch.sources.lengths import as_given, lengths_by_field
-from jaxbatch.sources.protocol import Fields
-from jaxbatch.sources.request import Request
 from jaxbatch.sources.runs import Runs, check_plannable, column_runs
-from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES, Cache, CacheDir
+from jaxbatch.storage.cache import Cache, CacheDir
 from jaxbatch.storage.listing import StorageOptions
 
-_REBUILT = ("_reader", "_labels", "lengths", "faults")  # a worker gets these from the cache
+_REBUILT = ("_reader", "_labels", "_columns")  # a worker gets these from the cache
 
 
 class Table(BaseSource):
@@ -54,12 +52,18 @@ class Table(BaseSource):
         fields: The name of each field.
         files: The path of each file.
         classes: The name of each number in `label`, or `None`.
+        faults: The reason for each row with a null among its numbers, up to 1,000 a column.
 
     >>> table = Table({"ids": [[5], [6, 7, 8]], "mood": ["sad", "glad"]}, label="mood")
     >>> batch = jb.Loader(table, 2, order="sequential")[0]
     >>> batch["ids"].tolist(), batch["label"].tolist(), table.classes
     ([[5, 0, 0], [6, 7, 8]], [1, 0], ('glad', 'sad'))
     """
+
+    SUFFIXES = (
+        *(".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc"),
+        *(".csv", ".tsv", ".csv.gz", ".tsv.gz"),
+    )
 
     def __init__(
         self,
@@ -77,13 +81,14 @@ class Table(BaseSource):
         names: Sequence[str] | None = None,
         encoding: str | None = None,
         quoted: bool | None = None,
-        cache_bytes: int = DEFAULT_CACHE_BYTES,
+        cache_bytes: int | None = None,
         cache_dir: CacheDir = None,
         storage_options: StorageOptions = None,
     ) -> None:
         with extra("tables", "Table"):
             from jaxbatch.formats.csv_header import CsvOptions
-            from jaxbatch.sources.tables import columns, labels, opening
+            from jaxbatch.sources.tables import labels, opening
+            from jaxbatch.sources.tables.fields import choose_fields
 
         missing, dtypes = _by_field("missing", missing), _by_field("dtypes", dtypes)
         chosen = None if fields is None else [*map(str, arguments.distinct("fields", fields))]
@@ -95,7 +100,7 @@ class Table(BaseSource):
         needed = (
             chosen if chosen is None or label is None else list(dict.fromkeys([*chosen, label]))
         )
-        self._cache, self._cache_dir = Cache(cache_bytes, cache_dir), cache_dir
+        self._cache = Cache(cache_bytes, cache_dir)
         texts = [name for name, dtype in dtypes.items() if np.dtype(dtype).kind == "U"]
         # A column that is given a number, as its filling or as a class, holds numbers.
         samples = [*missing.items(), *((label, one) for one in classes or ())]
@@ -114,62 +119,45 @@ class Table(BaseSource):
         self._parts, self._mark = opening.open_parts(
             data, needed, csv, storage_options, self._cache
         )
-        self._columns = columns.choose_columns(self._parts, needed, missing, dtypes, label)
+        self._fields = choose_fields(self._parts, needed, missing, dtypes, label)
         self._label, self._given_classes, self._size = label, classes, self._reader.size
 
         self.files = tuple(part.path for part in self._parts if part.path is not None)
-        self._plain = [name for name in self._columns if name != label or name in (chosen or ())]
-        self._plain = [name for name in self._plain if not name == label == "label"]
+        is_kept = label != "label" and label in (chosen or ())
+        self._plain = [name for name in self._fields if name != label or is_kept]
         if label is not None and "label" in self._plain:
             raise ValueError(
                 f"label={label!r} would replace the column 'label'. Leave that out of fields."
             )
         self.fields = (*self._plain, *["label"] * (label is not None))
-        self.classes: tuple[Any, ...] | None = None
+        class_names = None
         if label is not None:
-            self.classes = self._labels.classes
+            class_names = self._labels.classes
             if classes is None:
-                labels.check_other_splits(self._reader, label, self.classes, csv)
-        elif "label" in self._columns:
-            self.classes = labels.stored_classes(self._parts, self._columns["label"])
-        self.time_axes = {n: 0 for n in self._plain if self._reader.lengths(n) is not None}
-        lists = [
-            n for n in self._plain if self._columns[n].leaf.depth and self._reader.is_numeric(n)
-        ]
-        fill = {
-            arguments.choice("list column in fill", n, lists): v
-            for n, v in _by_field("fill", fill).items()
-        }
-        self.fill = {name: value for name, value in fill.items() if name in self.time_axes}
-        uniform = (n for n in lists if n not in self.time_axes and not self._columns[n].leaf.tensor)
-        self._uniform_lists = {name: fill.get(name) for name in uniform}
+                labels.check_other_splits(self._reader, label, class_names, csv)
+        elif "label" in self._fields:
+            class_names = labels.stored_classes(self._parts, self._fields["label"])
+        plain = {name: self._reader.columns[name] for name in self._plain}
+        lists = {n: c for n, c in plain.items() if c.field.leaf.depth and c.is_numeric}
+        fill = _by_field("fill", fill)
+        for name in fill:
+            arguments.choice("list column in fill", name, lists)
+        uniform = [n for n, c in lists.items() if c.lengths is None and not c.field.leaf.tensor]
+        super().__init__(
+            self._columns,
+            classes=class_names,
+            fill={name: value for name, value in fill.items() if lists[name].lengths is not None},
+            uniform_lists={name: fill.get(name) for name in uniform},
+        )
 
     def __len__(self) -> int:
         return self._size
-
-    @functools.cached_property
-    def lengths(self) -> Any:
-        """Each row's length, or a dict of them by field if the fields differ in length."""
-        found = {name: self._reader.lengths(name) for name in self.time_axes}
-        return as_given(lengths_by_field(found, found, len(self))) if found else None
-
-    @functools.cached_property
-    def faults(self) -> dict[int, str]:
-        """The reason for each row with a null among its numbers, up to 1,000 a column."""
-        return self._reader.faults(self._plain)
-
-    def fetch(self, request: Request) -> Fields:
-        """Returns the given rows of the columns that are asked for."""
-        fields = self._reader.read([*filter(request.wants, self._plain)], request.rows)
-        if self._label is not None:
-            fields["label"] = self._labels.numbers[request.rows]
-        return fields
 
     def runs(self, key: str) -> Runs | None:
         """Returns a column that has one value a row, without reading the others."""
         if key == "label" and self._label is not None:
             return column_runs(key, self._labels.numbers)
-        if key not in self._columns or self._columns[key].leaf.depth:
+        if key not in self._fields or self._fields[key].leaf.depth:
             return None
         check_plannable(len(self))
         return self._reader.runs(key)
@@ -181,18 +169,18 @@ class Table(BaseSource):
         """
         parts: list[object] = [len(self), ascii(self.classes), *self._mark]
         for name in sorted(self._plain):
-            ends = self._reader.raw(name, np.array([0, len(self) - 1]))
-            parts += [name, self._reader.lengths(name), ends]
+            column = self._reader.columns[name]
+            parts += [name, column.lengths, column.take_unchecked(np.array([0, len(self) - 1]))]
         return digest([*parts, None if self._label is None else self._labels.numbers])
 
     def describe(self) -> Description:
-        """Adds the row groups, and what a read waits for."""
+        """Adds the rows with nulls, the row groups, and what a read waits for."""
         layout = self._reader.layout
         groups = layout.group_rows[layout.group_rows > 0]
         waits: Bottleneck = "latency" if layout.is_remote else "cpu"
         return dataclasses.replace(
             super().describe(),
-            uniform_lists=self._uniform_lists,
+            faults=self._reader.faults(self._plain),
             block_rows=None if self._reader.order is not None or not self.files else groups,
             bottleneck="memory" if self._reader.fits() else waits,
         )
@@ -202,9 +190,16 @@ class Table(BaseSource):
 
     @functools.cached_property
     def _reader(self) -> Any:
-        from jaxbatch.sources.tables.reading import Reader
+        from jaxbatch.sources.tables.reading import TableReader
 
-        return Reader(self._parts, self._columns, self._cache, self._cache_dir)
+        return TableReader(self._parts, self._fields, self._cache)
+
+    @functools.cached_property
+    def _columns(self) -> dict[str, Column]:  # type: ignore[override]
+        columns = {name: self._reader.columns[name] for name in self._plain}
+        return columns | (
+            {} if self._label is None else {"label": ArrayColumn(self._labels.numbers)}
+        )
 
     @functools.cached_property
     def _labels(self) -> Any:

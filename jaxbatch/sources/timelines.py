@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxbatch import arguments
 from jaxbatch.casting import is_numeric
+from jaxbatch.columns.ragged import joined
 from jaxbatch.errors import DataError
 from jaxbatch.formats.time_units import differing_units
 from jaxbatch.sources.access import as_array, spread
@@ -17,9 +18,7 @@ from jaxbatch.sources.base import BaseSource
 from jaxbatch.sources.coercion import as_source
 from jaxbatch.sources.probing import probe
 from jaxbatch.sources.protocol import Fields, Source
-from jaxbatch.sources.ragged import joined
 from jaxbatch.sources.table import Table
-from jaxbatch.storage.cache import DEFAULT_CACHE_BYTES
 from jaxbatch.storage.finding import check_not_versioned, find_files
 from jaxbatch.storage.listing import relative_names
 from jaxbatch.storage.urls import is_url, shown
@@ -27,7 +26,6 @@ from jaxbatch.storage.urls import is_url, shown
 Field = tuple[tuple[int, ...], np.dtype]  # a step's shape and type
 
 _SAMPLED_ROWS = 5
-_ARRAY_SUFFIXES = (".npy", ".npz", ".h5", ".hdf5", ".nc", ".mat")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet", ".pq", ".arrow", ".feather")
 # How Spark, Dask, pyarrow and Hugging Face name the parts of a table, and Hive its folders.
 _PART = re.compile(
@@ -71,10 +69,11 @@ def open_timelines(
             named.append((number, item))
     if paths := [name for name, item in named if isinstance(item, str)]:
         arguments.distinct("series", paths)
-        budget = arguments.integer(
-            "cache_bytes", options.get("cache_bytes", DEFAULT_CACHE_BYTES), 0
-        )
-        shared = options | {"cache_bytes": budget // len(paths)}
+    shared = options
+    if paths and (budget := options.get("cache_bytes")) is not None:
+        shared = options | {
+            "cache_bytes": arguments.integer("cache_bytes", budget, 0) // len(paths)
+        }
     lines = [
         Timeline(name, _open_file(item, shared) if isinstance(item, str) else _open(item, options))
         for name, item in named
@@ -103,7 +102,7 @@ def _named_paths(
     """Returns the name and path of each timeline in a pattern or a folder, and their `mark`."""
     if os.path.isfile(os.path.join(pattern, "dataset_info.json")):  # from `save_to_disk`
         return [(os.fspath(pattern),) * 2], []
-    suffixes = _ARRAY_SUFFIXES + _TABLE_SUFFIXES
+    suffixes = Arrays.SUFFIXES + _TABLE_SUFFIXES
     files, given, mark = find_files(pattern, storage_options, suffixes=suffixes, by_number=True)
     if len(files) > 1:
         check_not_versioned(str(pattern), files)
@@ -117,7 +116,7 @@ def _named_paths(
 
 def _open_file(path: str, options: dict[str, Any]) -> BaseSource:
     plain = (path.partition("?")[0] if is_url(path) else path).lower()
-    if not plain.endswith(_ARRAY_SUFFIXES):
+    if not plain.endswith(Arrays.SUFFIXES):
         return Table(path, **options)
     if plain.endswith(".npy") and "fields" not in options:  # It holds a bare array.
         unloaded: dict[str, Any] = options | {"cache_bytes": 0}

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from jaxbatch import arguments
+from jaxbatch.columns.ragged import Shape, without_time
 from jaxbatch.errors import DataError
-from jaxbatch.sources.ragged import Shape, without_time
 from jaxbatch.voting import Vote, vote
 
 

@@ -2,20 +2,20 @@
 
 import dataclasses
 import os
-import typing
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from jaxbatch import arguments
+from jaxbatch.columns.column import slowest
 from jaxbatch.errors import DataError
 from jaxbatch.offsets import Offsets
 from jaxbatch.permutation import MAX_SIZE, fold
 from jaxbatch.sources.access import row_count, spread
 from jaxbatch.sources.arrays import Arrays
-from jaxbatch.sources.base import BaseSource
-from jaxbatch.sources.description import Bottleneck, Description
+from jaxbatch.sources.base import BaseSource, fetch_rows
+from jaxbatch.sources.description import Description
 from jaxbatch.sources.fingerprints import digest, fingerprint_of
 from jaxbatch.sources.protocol import Fields, Rows
 from jaxbatch.sources.request import Request
@@ -53,8 +53,6 @@ class Windows(BaseSource):
     >>> source.read(range(len(source)))["features"].tolist()
     [[0, 1, 2], [10, 11, 12], [12, 13, 14]]
     """
-
-    split_by = "series"
 
     def __init__(
         self,
@@ -94,6 +92,7 @@ class Windows(BaseSource):
                 f"length is {self.length:,}, but the longest series has {sizes.max():,} steps. "
                 "Use shorter windows, and check that time is the first axis."
             )
+        super().__init__({}, split_by="series")
         row_count(self)
         self.skipped = {
             number: f"{sizes[number]:,} steps, fewer than a window's {self.length:,}"
@@ -143,7 +142,6 @@ class Windows(BaseSource):
         classes = {None if one.classes is None else tuple(one.classes) for one in inner}
         if len(classes - {None}) > 1:
             raise DataError("The series number their labels differently. Pass classes=[...].")
-        waits = [one.bottleneck for one in inner]
         return dataclasses.replace(
             super().describe(),
             classes=next(iter(classes - {None}), None),
@@ -151,7 +149,7 @@ class Windows(BaseSource):
             faults=dict(self._faults()),
             extents=self._extents,
             block_rows=self._blocks(inner),
-            bottleneck=max(waits, key=typing.get_args(Bottleneck).index, default="memory"),
+            bottleneck=slowest(one.bottleneck for one in inner),
             serial=bool(inner) and all(one.serial for one in inner),
             random_stages=max((one.random_stages for one in inner), default=0),
             exact=all(one.exact for one in inner),
@@ -189,9 +187,7 @@ class Windows(BaseSource):
         stored = [np.diff(edges) for one in inner if (edges := one.block_edges()) is not None]
         steps = int(np.median(np.concatenate(stored))) if stored else 0
         size = max(steps // self.stride, 1) if steps else _BLOCK_WINDOWS
-        blocks = Offsets(-(-self._counts // size))
-        series, within = blocks.locate(np.arange(blocks.total))
-        return np.minimum(self._counts[series] - within * size, size)
+        return self._windows.split(size).counts
 
     def _faults(self) -> Iterator[tuple[int, str]]:
         """Yields the first window that holds each step that is known to be bad."""
@@ -216,4 +212,4 @@ def _read(line: Timeline, rows: Rows, request: Request, names: Fields) -> Fields
     if line.data.description.random_stages:
         high, low = np.repeat(request.keys, len(rows) // len(request.rows), axis=0).T
         keys = np.stack(fold((high, low), rows), axis=-1)
-    return line.data.serve(Request(rows, keys, frozenset(names), request.is_retry))
+    return fetch_rows(line.data, Request(rows, keys, frozenset(names), request.is_retry))

@@ -1,52 +1,43 @@
-"""The one cache: memory first, and then a local folder for what was costly to get.
+"""A source's cache: memory first, and then a local folder for what was fetched or inflated.
 
 What to evict depends on what an entry serves. A block of many rows is wanted again soon, if at
 all, so the least recently used one goes. An entry for a single row is not wanted again until the
 next epoch. Making room for it would evict one that is wanted sooner, so it takes only spare room.
 """
 
-import collections
-import contextlib
-import functools
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Literal, TypeVar
 
 import numpy as np
-from jaxtyping import Integer, Shaped
 
 from jaxbatch import arguments
+from jaxbatch.errors import warn
 from jaxbatch.storage.cache_folder import CacheFolder, Key, Part, bytes_of
-from jaxbatch.storage.spans import Span
-from jaxbatch.storage.thrashing import Thrashing
-from jaxbatch.threads import POLL_SECONDS, check_cancelled
+from jaxbatch.storage.memory import Account, Budget, default_budget
+from jaxbatch.threads import holding, wait_for
 
-__all__ = ["DEFAULT_CACHE_BYTES", "Cache", "CacheDir", "Key", "share_between"]
+__all__ = ["ENTRY_BYTES", "Cache", "CacheDir", "Key", "copy_parts"]
 
 T = TypeVar("T")
 CacheDir = str | os.PathLike[str] | Literal[False] | None
 
-DEFAULT_CACHE_BYTES = 2 * 2**30
-_ENTRY_BYTES = 256  # what Python spends on an entry besides its contents
-
-_processes = 1
-
-
-def share_between(processes: int) -> None:
-    """Gives each cache that this worker process goes on to make its share of `cache_bytes`."""
-    global _processes
-    _processes = processes
+ENTRY_BYTES = 256  # what Python spends on an entry besides its contents
+# The cache thrashes once it has loaded this many blocks again, for this many times the bytes used.
+_LEAST_RELOADS, _LEAST_RATIO = 64, 8
+_MOST_REMEMBERED = 2**18
 
 
 class Cache:
-    """Maps keys to arrays or bytes. Any thread may use it, and it pickles without its contents.
+    """Maps keys to bytes, arrays or dicts of arrays. Any thread may use it.
 
-    A key is a tuple of `str` and `int`. A `costly` entry also goes to the folder, where other
-    processes and later runs find it, so its key must cover all that its value depends on.
+    A key is a tuple of `str` and `int`. An entry that is to `persist` also goes to the folder,
+    where other processes and later runs find it, so its key must cover all that its value depends
+    on. A cache pickles without its contents.
 
     Args:
-        cache_bytes: The most that it keeps in memory.
+        cache_bytes: The most that it keeps in memory. With `None`, it shares the process's budget.
         cache_dir: The folder, `None` for the default one, or `False` for none.
 
     >>> cache = Cache(2**20, False)
@@ -54,66 +45,56 @@ class Cache:
     array([0, 1, 4])
     """
 
-    def __init__(self, cache_bytes: int = DEFAULT_CACHE_BYTES, cache_dir: CacheDir = None) -> None:
-        self._given = arguments.integer("cache_bytes", cache_bytes, 0)
-        self.budget = self._given // _processes
+    def __init__(self, cache_bytes: int | None = None, cache_dir: CacheDir = None) -> None:
+        if cache_bytes is None:
+            self._given, self.budget = None, default_budget()
+        else:
+            self._given = arguments.integer("cache_bytes", cache_bytes, 0)
+            self.budget = Budget(self._given)
+        self._account = Account(self.budget)
         self._folder = None if cache_dir is False else CacheFolder(cache_dir)
-        self._lock = threading.Lock()
-        self._entries: collections.OrderedDict[Key, Any] = collections.OrderedDict()
-        self._wholes: dict[Key | str, Any] = {}
-        self._loading: dict[Key | str, threading.Event] = {}
-        self._entry_bytes = self._whole_bytes = 0
-        self._thrashing = Thrashing(self._given)
+        self._pinned: dict[Hashable, Any] = {}
+        self._locks: dict[Hashable, threading.Lock] = {}
+        self._loading: dict[Key, _Loading] = {}
+        self._thrashing = _Thrashing(self.budget.size if self._given is None else self._given)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache, (self._given, self._folder is not None and self._folder.root)
 
     @property
-    def nbytes(self) -> int:
-        """The bytes that it holds in memory."""
-        return self._entry_bytes + self._whole_bytes
+    def has_folder(self) -> bool:
+        """Whether entries can persist."""
+        return self._folder is not None
 
-    def whole(self, key: Key | str, nbytes: int, make: Callable[[], T]) -> T | None:
+    def lock(self, key: Hashable) -> threading.Lock:
+        """Returns this process's lock of that name. Its user can then be pickled."""
+        return self._locks.get(key) or self._locks.setdefault(key, threading.Lock())
+
+    def pin(self, key: Hashable, nbytes: int, make: Callable[[], T]) -> T | None:
         """Returns what `make()` gave the first time, or `None` if `nbytes` of it do not fit.
 
         It is never evicted, and may be any object, such as an array that is filled bit by bit.
         """
-        while key not in self._wholes:
-            with self._lock:
-                loading = self._loading.get(key)
-                if loading is None:
-                    if key in self._wholes:
-                        break
-                    if self._whole_bytes + nbytes > self.budget:
-                        return None
-                    self._loading[key] = threading.Event()
-                    self._whole_bytes += nbytes
-                    self._evict()
-            if loading is not None:
-                _wait(loading)
-                continue
-            try:
-                self._wholes[key] = make()
-            finally:
-                with self._lock:
-                    self._whole_bytes -= 0 if key in self._wholes else nbytes
-                    self._loading.pop(key).set()
-        return self._wholes[key]
+        if key in self._pinned or nbytes > self.budget.size:
+            return self._pinned.get(key)
+        with holding(self.lock(key)):
+            if key not in self._pinned and self.budget.pin(self._account, nbytes):
+                try:
+                    self._pinned[key] = make()
+                except BaseException:
+                    self.budget.pin(self._account, -nbytes)
+                    raise
+        return self._pinned.get(key)
 
     def get(
-        self,
-        key: Key,
-        load: Callable[[], T],
-        *,
-        costly: bool = False,
-        single: bool = False,
-        used: int | None = None,
+        self, key: Key, load: Callable[[], T], *, persist: bool = False, no_evict: bool = False
     ) -> T:
-        """Returns the entry, from `load()` if need be. The caller needs `used` of its bytes."""
-        value = self._recall(key)
+        """Returns the entry, from `load()` if need be."""
+        value = self.budget.recall(self._account, key)
         if value is None:
-            (value,) = self.get_many([key], lambda _: [load()], costly=costly, single=single)
-        self._thrashing.used += _size(value) if used is None else used
+            (value,) = self.get_many([key], lambda _: [load()], persist=persist, no_evict=no_evict)
+        if persist:
+            self._thrashing.used += _size(value)
         return value
 
     def get_many(
@@ -121,145 +102,134 @@ class Cache:
         keys: Sequence[Key],
         load_many: Callable[[Sequence[Key]], Sequence[T]],
         *,
-        costly: bool = False,
-        single: bool = False,
+        persist: bool = False,
+        no_evict: bool = False,
     ) -> list[T]:
         """Returns the entries. `load_many` gets those that no other thread has or is loading."""
         found: dict[Key, Any] = {}
         while waiting := [key for key in dict.fromkeys(keys) if key not in found]:
             mine, theirs = {}, {}
-            with self._lock:
+            with self.lock("loading"):
                 for key in waiting:
-                    if key in self._entries:
-                        self._entries.move_to_end(key)
-                        found[key] = self._entries[key]
+                    if (value := self.budget.recall(self._account, key)) is not None:
+                        found[key] = value
                     elif key in self._loading:
                         theirs[key] = self._loading[key]
                     else:
                         mine[key] = self._loading[key] = _Loading()
             try:
-                if mine:
-                    found |= self._load(list(mine), load_many, costly, single)
+                found |= self._load(list(mine), load_many, persist, no_evict)
             finally:
-                with self._lock:
+                with self.lock("loading"):
                     for key, own in mine.items():
                         own.value = found.get(key)
                         self._loading.pop(key).set()
             # Waiting comes after loading, so that two threads never wait for each other.
             for key, loading in theirs.items():
-                _wait(loading)
-                if (value := getattr(loading, "value", None)) is not None:
-                    found[key] = value
+                wait_for(loading.wait)
+                if loading.value is not None:
+                    found[key] = loading.value
         return [found[key] for key in keys]
 
-    def peek(self, key: Key, *, costly: bool = False) -> Any:
-        """Returns the entry, or `None`."""
-        value = self._recall(key)
-        return self._folder.read(key) if value is None and costly and self._folder else value
+    def has(self, key: Key) -> bool:
+        """Whether the entry is in memory or in the folder, where it could still be damaged."""
+        return key in self._account.entries or bool(self._folder and self._folder.has(key))
 
-    def put(self, key: Key, value: Any, *, costly: bool = False, single: bool = False) -> None:
+    def peek(self, key: Key) -> Any:
+        """Returns the entry, or `None`."""
+        value = self.budget.recall(self._account, key)
+        return self._folder.read(key) if value is None and self._folder else value
+
+    def put(self, key: Key, value: Any, *, persist: bool = False, no_evict: bool = False) -> None:
         """Keeps an entry, if there is room. Nobody may write to an array afterwards."""
-        if costly and self._folder:
-            self._folder.write(key, value, displace=not single)
-        size = _size(value) + _ENTRY_BYTES
+        if persist and self._folder:
+            self._folder.write(key, value, evict=not no_evict)
         if isinstance(value, np.ndarray):
             value.flags.writeable = False
-        with self._lock:
-            room = self.budget - (self.nbytes if single else self._whole_bytes)
-            if key not in self._entries and size <= room:
-                self._entries[key] = value
-                self._entry_bytes += size
-                self._evict()
+        self.budget.keep(self._account, key, value, _size(value) + ENTRY_BYTES, not no_evict)
+        if persist and not no_evict:
+            self._thrashing.note_load(key, _size(value))
 
-    def take(
-        self,
-        key: Key,
-        load: Callable[[int], np.ndarray],
-        blocks: Integer[np.ndarray, " n"],
-        rows: Integer[np.ndarray, " n"],
-        out: Shaped[np.ndarray, "n ..."],
-    ) -> None:
-        """Sets `out[i] = load(blocks[i])[rows[i]]`. `out` is contiguous, of the blocks' type."""
-        if not out.size:
-            return
-        size, room = out.nbytes // len(out), out.reshape(-1, copy=False).view(np.uint8).data
-        parts: dict[int, list[Part]] = collections.defaultdict(list)
-        starts = np.flatnonzero(np.r_[True, (np.diff(rows) != 1) | (np.diff(blocks) != 0)])
-        runs = np.column_stack([blocks[starts], rows[starts], starts, np.r_[starts[1:], len(out)]])
-        for block, row, start, stop in runs.tolist():
-            parts[block].append((row * size, room[start * size : stop * size]))
-        for block, wanted in parts.items():
-            if not self.copy_parts(entry := (*key, block), wanted):
-                self._load_parts(entry, functools.partial(load, block), wanted)
-
-    def read_into(
-        self, key: Key, load: Callable[[], Any], buffer: memoryview, spans: Iterable[Span]
-    ) -> None:
-        """Fills each span of `buffer` from the bytes of a costly entry."""
-        parts = [(offset, buffer[place:stop]) for offset, place, stop in spans]
-        if not self.copy_parts(key, parts):
-            self._load_parts(key, load, parts)
+    def put_aside(self, key: Key, value: Any) -> None:
+        """Keeps an entry that is not needed soon: in the folder alone, if there is one."""
+        if self._folder:
+            self._folder.write(key, value, evict=True)
+        else:
+            self.put(key, value)
 
     def copy_parts(self, key: Key, parts: Sequence[Part]) -> bool:
-        """Fills each buffer from its offset in a costly entry. Returns whether it has the entry."""
+        """Fills each buffer from its offset in an entry. Returns whether it has the entry."""
         for _, room in parts:
             self._thrashing.used += len(room)
-        value = self._recall(key)
+        value = self.budget.recall(self._account, key)
         if value is None:
             return self._folder is not None and self._folder.read_parts(key, parts)
-        _copy(value, parts)
+        copy_parts(value, parts)
         return True
-
-    def _load_parts(self, key: Key, load: Callable[[], Any], parts: Sequence[Part]) -> None:
-        def contiguous() -> Any:
-            value = load()
-            return np.ascontiguousarray(value) if isinstance(value, np.ndarray) else value
-
-        _copy(self.get(key, contiguous, costly=True, used=0), parts)
-
-    def _recall(self, key: Key) -> Any:
-        value = self._entries.get(key)
-        if value is not None:
-            with self._lock, contextlib.suppress(KeyError):  # it may just have been evicted
-                self._entries.move_to_end(key)
-        return value
 
     def _load(
         self,
         keys: list[Key],
         load_many: Callable[[Sequence[Key]], Sequence[Any]],
-        costly: bool,
-        single: bool,
+        persist: bool,
+        no_evict: bool,
     ) -> dict[Key, Any]:
-        folder = self._folder if costly else None
+        folder = self._folder if persist else None
         found = {key: folder.read(key) if folder else None for key in keys}
         missing = [key for key in keys if found[key] is None]
         loaded = dict(zip(missing, load_many(missing) if missing else (), strict=True))
         for key, value in (found | loaded).items():
-            self.put(key, value, costly=costly and key in loaded, single=single)
-            if costly and not single and key in loaded:
-                self._thrashing.note_load(key, _size(value))
+            self.put(key, value, persist=persist and key in loaded, no_evict=no_evict)
         return found | loaded
 
-    def _evict(self) -> None:
-        while self._entries and self.nbytes > self.budget:
-            self._entry_bytes -= _size(self._entries.popitem(last=False)[1]) + _ENTRY_BYTES
+
+def copy_parts(value: bytes | np.ndarray, parts: Iterable[Part]) -> None:
+    """Fills each buffer from its offset in the bytes of `value`."""
+    data = bytes_of(value)
+    for offset, room in parts:
+        room[:] = data[offset : offset + len(room)]
 
 
 class _Loading(threading.Event):
     value: Any = None  # handed to those who wait, since the cache may have no room for it
 
 
-def _wait(event: threading.Event) -> None:
-    while not event.wait(POLL_SECONDS):
-        check_cancelled()
+class _Thrashing:
+    """Warns once if the same blocks are loaded again and again, for a few rows each.
+
+    Loading each block once an epoch is no thrashing, since all of it is then used.
+
+    Attributes:
+        used: The bytes that readers have asked for. The cache adds to it.
+    """
+
+    def __init__(self, cache_bytes: int) -> None:
+        self._cache_bytes, self._lock, self._warned = cache_bytes, threading.Lock(), False
+        self._loaded: set[int] = set()  # the hashes of keys
+        self.used = self._reloads = self._reloaded = 0
+
+    def note_load(self, key: Key, size: int) -> None:
+        """Counts a block that was fetched or inflated."""
+        with self._lock:
+            if hash(key) not in self._loaded:
+                if len(self._loaded) < _MOST_REMEMBERED:
+                    self._loaded.add(hash(key))
+                return
+            self._reloads += 1
+            self._reloaded += size
+            ratio = self._reloaded // max(self.used, 1)
+            if self._warned or self._reloads < _LEAST_RELOADS or ratio < _LEAST_RATIO:
+                return
+            self._warned = True
+        warn(
+            "The data does not fit in the cache, so the same blocks are fetched or inflated again "
+            f"and again: {ratio:,} times the bytes that were used. Pass order=jb.BlockShuffle() "
+            "to the loader or, if you do already, lower its window=. Or give the source more "
+            f"than cache_bytes={self._cache_bytes:,}, or a cache_dir with more room."
+        )
 
 
 def _size(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(map(_size, value.values()))
     return len(value) if isinstance(value, bytes) else int(value.nbytes)
-
-
-def _copy(value: Any, parts: Sequence[Part]) -> None:
-    data = bytes_of(value)
-    for offset, room in parts:
-        room[:] = data[offset : offset + len(room)]

@@ -7,9 +7,10 @@ damaged is just a miss, so nothing needs to be synced.
 A quota shows only when a write is refused. The process that meets it halves the folder, and tells
 the others the new bound in `bound.tmp`, which expires as any temporary file does.
 
-Version 1 of a file: the value's bytes, its description in JSON, and the description's length as 4
+Version 2 of a file: the value's bytes, its description in JSON, and the description's length as 4
 bytes, in pages of 4,092 bytes (the last may be shorter). Each page is followed by its CRC-32,
 started from the first 32 bits of the file's name plus the page's number. Numbers are little-endian.
+The description lists the name, type and shape of each array, and is null for plain bytes.
 """
 
 import contextlib
@@ -33,6 +34,7 @@ from jaxbatch.storage.local import LARGEST_READ, READ_FLAGS, read_at
 from jaxbatch.storage.urls import is_url, shown
 
 Key = tuple[str | int, ...]
+Value = bytes | np.ndarray | dict[str, np.ndarray]  # the last is an index
 Part = tuple[int, memoryview]  # an offset in an entry, and the buffer to fill from there
 
 DEFAULT_BYTES = 100 * 2**30
@@ -56,12 +58,17 @@ class CacheFolder:
             raise ValueError(f"cache_dir must be a local folder, but it is {shown(str(root))!r}.")
         self.root = os.path.abspath(os.path.expanduser(root))
         self._user = os.getuid() if hasattr(os, "getuid") else 0
-        self._path = os.path.join(self.root, f"entries-v1-{self._user}", "")
+        self._path = os.path.join(self.root, f"entries-v2-{self._user}", "")
         self._bound = _bound()
         self._lock, self._born = threading.Lock(), time.time()
         self._allowance = 0  # what may be written before the next survey
         self._full_until = 0.0
         self._private = self._unusable = self._warned = False
+        _remove_outdated(os.path.join(self.root, f"entries-v1-{self._user}"))
+
+    def has(self, key: Key) -> bool:
+        """Whether there is a file for the entry."""
+        return os.path.exists(_locate(self._path, key)[0])
 
     def read(self, key: Key) -> Any:
         """Returns an entry, or `None`."""
@@ -72,12 +79,7 @@ class CacheFolder:
             with open(path, "rb", buffering=0) as file:
                 data = _verified(memoryview(file.readall()), seed)
             length = int.from_bytes(data[-4:], "little")
-            size, descr, shape = json.loads(data[-4 - length : -4])
-            if size + length + 4 != len(data):
-                return None
-            if descr is None:
-                return data[:size]
-            return np.ndarray(shape, np.lib.format.descr_to_dtype(descr), data)
+            return _decoded(json.loads(data[-4 - length : -4]), data, len(data) - 4 - length)
         except (OSError, ValueError, TypeError):
             return None
 
@@ -97,12 +99,10 @@ class CacheFolder:
             return False
         return True
 
-    def write(self, key: Key, value: bytes | np.ndarray, displace: bool) -> None:
-        """Stores an entry if there is room. Only to `displace` does it replace this run's own."""
-        data = bytes_of(value)
-        kind = (None, None) if isinstance(value, bytes) else (_descr(value.dtype), value.shape)
-        description = json.dumps([len(data), *kind]).encode()
-        if not self._reserve((len(data) + len(description)) // _DATA * _PAGE + 2 * _PAGE, displace):
+    def write(self, key: Key, value: Value, evict: bool) -> None:
+        """Stores an entry if there is room. Only to `evict` does it replace this run's own."""
+        data, description = _encoded(value)
+        if not self._reserve((len(data) + len(description)) // _DATA * _PAGE + 2 * _PAGE, evict):
             return
         bound, (path, seed) = self._bound, _locate(self._path, key)
         temporary = f"{path}.{os.urandom(6).hex()}.tmp"
@@ -129,11 +129,11 @@ class CacheFolder:
             )
         return self._private
 
-    def _reserve(self, size: int, displace: bool) -> bool:
+    def _reserve(self, size: int, evict: bool) -> bool:
         with self._lock:
             if size > self._allowance and not self._unusable and time.time() >= self._full_until:
                 try:
-                    self._survey(size, displace)
+                    self._survey(size, evict)
                 except OSError as error:
                     self._unusable = True
                     warn(
@@ -151,7 +151,7 @@ class CacheFolder:
         is_first = self._bound == bound  # or another thread or process has lowered it since
         if is_first:
             self._bound = min(bound, total // 2)
-        self._survey(0, displace=False)
+        self._survey(0, evict=False)
         if not is_first:
             return
         lowered = Path(self._path, _LOWERED)
@@ -184,7 +184,7 @@ class CacheFolder:
                     entries.append((max(status.st_atime, status.st_mtime), taken, entry.path))
         return entries
 
-    def _survey(self, size: int, displace: bool) -> None:
+    def _survey(self, size: int, evict: bool) -> None:
         """Measures the folder, and evicts the entries used longest ago to make an allowance."""
         start = time.time()
         os.makedirs(self.root, exist_ok=True)
@@ -196,7 +196,7 @@ class CacheFolder:
         bound = min(self._bound, (total + shutil.disk_usage(self._path).free) // 2)
         wanted = max(size, bound // _SURVEYS) if size <= bound else 0
         for used, taken, path in sorted(entries):
-            if total + wanted <= bound or (total <= bound and used >= self._born and not displace):
+            if total + wanted <= bound or (total <= bound and used >= self._born and not evict):
                 break
             with contextlib.suppress(OSError):
                 os.unlink(path)
@@ -211,6 +211,35 @@ def bytes_of(value: bytes | np.ndarray) -> memoryview:
     if isinstance(value, np.ndarray):
         return value.ravel().view(np.uint8).data
     return memoryview(value)
+
+
+def _encoded(value: Value) -> tuple[memoryview, bytes]:
+    """Returns a value's bytes and its description."""
+    if isinstance(value, bytes):
+        return memoryview(value), b"null"
+    arrays: dict[Any, np.ndarray] = value if isinstance(value, dict) else {None: value}
+    data = b"".join(map(bytes_of, arrays.values())) if isinstance(value, dict) else value
+    kinds = [[name, _descr(array.dtype), array.shape] for name, array in arrays.items()]
+    return bytes_of(data), json.dumps(kinds).encode()
+
+
+def _decoded(description: Any, data: bytes, size: int) -> Value:
+    """Undoes `_encoded`, for a value in the first `size` bytes of `data`."""
+    if description is None:
+        return data[:size]
+    arrays, start = {}, 0
+    for name, descr, shape in description:
+        array = np.ndarray(shape, np.lib.format.descr_to_dtype(descr), data, start)
+        arrays[name], start = np.require(array, requirements="A"), start + array.nbytes
+    if start != size:
+        raise ValueError("The entry is not as it is described.")
+    return arrays.get(None, arrays)
+
+
+@functools.cache
+def _remove_outdated(path: str) -> None:
+    """Frees the space of entries in an earlier format. `rmtree` follows no link."""
+    shutil.rmtree(path, ignore_errors=True)
 
 
 @functools.lru_cache(2**14)  # a full shuffle asks once for each row

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jaxbatch.storage.cache import Cache, Key
+from jaxbatch.storage.cache import Cache, Key, copy_parts
 from jaxbatch.storage.cache_folder import Part
 from jaxbatch.storage.local import past_the_end
 from jaxbatch.storage.remote import Store
@@ -67,10 +67,9 @@ def read(
 
     for part in _rounds([by_key[key].stop - by_key[key].start for key in keys]):
         some = keys[part]
-        found = cache.get_many(some, load, costly=True, single=single) if cache else load(some)
+        found = cache.get_many(some, load, persist=True, no_evict=single) if cache else load(some)
         for key, data in zip(some, found, strict=True):
-            for offset, room in wanted[by_key[key]]:
-                room[:] = memoryview(data)[offset : offset + len(room)]
+            copy_parts(data, wanted[by_key[key]])
 
 
 def _by_block(

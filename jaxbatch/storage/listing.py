@@ -167,19 +167,17 @@ def is_hidden(name: str) -> bool:
     return name.startswith(".") or name.lower() in _CLUTTER
 
 
-class FileTable:
+class FileTable(Sequence[StoredFile]):
     """Gives back the `StoredFile` of each of `files` by its number.
 
     Attributes:
         names: Each file's name below the root.
         sizes: Each file's bytes.
-        is_remote: Whether they were named by URLs.
     """
 
     def __init__(self, files: Sequence[File]) -> None:
         self.names = tuple(file.name for file in files)
         self.sizes = np.array([file.size for file in files], np.int64)
-        self.is_remote = files[0].stored.is_remote
         self._root = files[0].path[: -len(files[0].name)]
         self._statuses = np.zeros((len(files), 3), np.int64)
         self._samples = np.zeros((len(files), 1), np.int64)
@@ -194,7 +192,7 @@ class FileTable:
     def __len__(self) -> int:
         return len(self.names)
 
-    def __getitem__(self, number: int) -> StoredFile:
+    def __getitem__(self, number: int) -> StoredFile:  # type: ignore[override]
         if number in self._others:
             return self._others[number]
         modified, touched, inode_number = self._statuses[number].tolist()

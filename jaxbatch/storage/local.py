@@ -12,9 +12,8 @@ import zlib
 from collections.abc import Callable, Sequence
 
 from jaxbatch.errors import DataError, SourceError
+from jaxbatch.storage.spans import Span
 from jaxbatch.storage.stamps import Inode, Stamp, changed
-
-Span = tuple[int, int, int]  # an offset in a file, and a start and a stop in a buffer
 
 READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _NO_WAIT = getattr(os, "RWF_NOWAIT", 0)  # only Linux has it

@@ -1,38 +1,77 @@
-"""Says which bytes of a file go where in a buffer."""
+"""Says which stretches of a file or a column go where in a buffer."""
 
-from collections.abc import Iterator
+import collections
+from typing import NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Integer
 
-from jaxbatch.storage.local import Span as Span
+from jaxbatch.offsets import Numbers, expand, part_of
 
-Counts = Integer[np.ndarray, " n"]
-
-
-def consecutive(rows: Integer[np.ndarray, " n"]) -> tuple[list[int], list[int]]:
-    """Returns where each stretch of consecutive numbers in `rows` starts, and where it stops.
-
-    >>> consecutive(np.array([4, 5, 6, 9]))
-    ([0, 3], [3, 4])
-    """
-    starts = np.flatnonzero(np.diff(rows, prepend=rows[:1]) != 1).tolist()
-    return starts, [*starts[1:], len(rows)] if starts else []
+Span = tuple[int, int, int]  # an offset in a file, and a start and a stop in a buffer
 
 
-def spans_of(offsets: Counts, places: Counts, sizes: Counts) -> Iterator[Span]:
-    """Says that `sizes` bytes go from `offsets` in a file to `places` in a buffer."""
-    return zip(offsets.tolist(), places.tolist(), (places + sizes).tolist(), strict=True)
+class Spans(NamedTuple):
+    """`counts` bytes or rows go from `starts` in the data to `places` in a buffer."""
 
+    starts: Numbers
+    places: Numbers
+    counts: Numbers
 
-def merged_spans(offsets: Counts, places: Counts, sizes: Counts) -> Iterator[Span]:
-    """Like `spans_of`, but joins each range to the one before if they touch on both sides.
+    @classmethod
+    def end_to_end(cls, starts: Numbers, counts: Numbers) -> Self:
+        """Lays the stretches one after another."""
+        return cls(starts, counts.cumsum() - counts, counts)
 
-    >>> list(merged_spans(np.array([8, 12, 0]), np.array([0, 4, 8]), np.array([4, 4, 4])))
-    [(8, 0, 8), (0, 8, 12)]
-    """
-    apart = (np.diff(offsets) != sizes[:-1]) | (np.diff(places) != sizes[:-1])
-    if apart.all():
-        return spans_of(offsets, places, sizes)
-    firsts = np.flatnonzero(np.concatenate([[True], apart]))
-    return spans_of(offsets[firsts], places[firsts], np.add.reduceat(sizes, firsts))
+    def take(self, some: np.ndarray) -> "Spans":
+        """Returns the spans that an index or a mask selects."""
+        return Spans(self.starts[some], self.places[some], self.counts[some])
+
+    def times(self, size: int) -> "Spans":
+        """Turns spans of rows into spans of bytes, given the size of a row."""
+        return self if size == 1 else Spans(*(np.int64(size) * column for column in self))
+
+    def merged(self) -> "Spans":
+        """Drops empty spans, and joins neighbours that touch in both the data and the buffer.
+
+        >>> Spans.end_to_end(np.array([8, 12, 0]), np.array([4, 4, 4])).merged().tolist()
+        [(8, 0, 8), (0, 8, 12)]
+        """
+        starts, places, counts = spans = self if self.counts.all() else self.take(self.counts > 0)
+        touching = starts[1:] - starts[:-1] == counts[:-1]
+        if not touching.any():
+            return spans
+        touching &= places[1:] - places[:-1] == counts[:-1]
+        firsts = np.flatnonzero(np.append(True, ~touching))
+        return Spans(starts[firsts], places[firsts], np.add.reduceat(counts, firsts))
+
+    def cut(self, edges: Numbers) -> tuple[Numbers, "Spans"]:
+        """Cuts the spans where parts begin. Returns each piece's part, and its span in that part.
+
+        Args:
+            edges: Each part's first position, and then the total. No span may be empty.
+
+        >>> parts, pieces = Spans.end_to_end(np.array([7]), np.array([5])).cut(np.r_[0, 10, 20])
+        >>> parts.tolist(), pieces.tolist()
+        ([0, 1], [(7, 0, 3), (0, 3, 5)])
+        """
+        firsts, stops = part_of(edges, self.starts), self.starts + self.counts
+        if (stops <= edges[firsts + 1]).all():
+            return firsts, Spans(self.starts - edges[firsts], self.places, self.counts)
+        pieces = part_of(edges, stops - 1) - firsts + 1
+        parts = expand(firsts, pieces)
+        starts = np.maximum(self.starts.repeat(pieces), edges[parts])
+        counts = np.minimum(stops.repeat(pieces), edges[parts + 1]) - starts
+        places = (self.places - self.starts).repeat(pieces) + starts
+        return parts[counts > 0], Spans(starts - edges[parts], places, counts).take(counts > 0)
+
+    def tolist(self) -> list[Span]:
+        """Returns each span as its start, and its first and last place."""
+        stops = self.places + self.counts
+        return list(zip(self.starts.tolist(), self.places.tolist(), stops.tolist(), strict=True))
+
+    def by_part(self, parts: Numbers) -> dict[int, list[Span]]:
+        """Like `tolist`, with a list for each of the parts that the spans lie in."""
+        grouped = collections.defaultdict(list)
+        for part, span in zip(parts.tolist(), self.tolist(), strict=True):
+            grouped[part].append(span)
+        return grouped

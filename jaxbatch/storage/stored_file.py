@@ -1,19 +1,21 @@
 """A file, local or remote, as it was when it was listed. A read gives those bytes or an error."""
 
+import contextlib
 import dataclasses
 import hashlib
 import io
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import UInt8
 
+from jaxbatch.offsets import Numbers
 from jaxbatch.storage import fetching, local
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.remote import Store
-from jaxbatch.storage.spans import Counts, Span, merged_spans
+from jaxbatch.storage.spans import Span, Spans
 from jaxbatch.storage.stamps import Inode, Stamp
 from jaxbatch.threads import check_cancelled
 
@@ -75,12 +77,11 @@ class StoredFile:
         return bytes(data)
 
     def read_ranges(
-        self, offsets: Counts, sizes: Counts, cache: Cache | None = None
+        self, offsets: Numbers, sizes: Numbers, cache: Cache | None = None
     ) -> UInt8[np.ndarray, " total"]:
         """Returns the ranges, end to end."""
-        ends = np.cumsum(sizes, dtype=np.int64)
-        out = np.empty(ends[-1] if len(ends) else 0, np.uint8)
-        self.read_into(out.data, merged_spans(offsets, ends - sizes, sizes), cache)
+        out = np.empty(sizes.sum(), np.uint8)
+        self.read_into(out.data, Spans.end_to_end(offsets, sizes).merged().tolist(), cache)
         return out
 
     def read_into(
@@ -126,11 +127,21 @@ def read_all(reads: Iterable[Read], cache: Cache | None = None, *, single: bool 
         local.read(file.path, file.stamp, file.inode, buffer, rest, wait=True)
 
 
-def read_whole(files: Sequence[StoredFile], cache: Cache | None = None) -> list[bytes]:
-    """Returns the bytes of each file."""
-    reads = [Read(file, memoryview(bytearray(file.size)), [(0, 0, file.size)]) for file in files]
-    read_all(reads, cache, single=True)
-    return [bytes(read.buffer) for read in reads]
+@contextlib.contextmanager
+def unchanged(files: Sequence[StoredFile]) -> Iterator[None]:
+    """Raises if a local file changes before the block ends, whatever other error that caused.
+
+    HDF5 reads zeros past the end of a file that was cut, and a cache outlives a file.
+    """
+    local_files = [file for file in files if not file.is_remote]
+    try:
+        yield
+    except Exception:
+        for file in local_files:
+            file.check()
+        raise
+    for file in local_files:
+        file.check()
 
 
 class _Reader(io.RawIOBase):

@@ -13,9 +13,9 @@ from jaxbatch.errors import DataError
 from jaxbatch.formats.csv_header import CsvOptions
 from jaxbatch.formats.table_parts import Part
 from jaxbatch.sources.file_labels import check_same_classes
-from jaxbatch.sources.tables.columns import Column, choose_columns
+from jaxbatch.sources.tables.fields import Field, choose_fields
 from jaxbatch.sources.tables.opening import open_parts
-from jaxbatch.sources.tables.reading import Reader
+from jaxbatch.sources.tables.reading import TableReader
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.finding import sort_classes
 from jaxbatch.storage.splits import other_splits_of_file
@@ -35,22 +35,22 @@ class Labels(NamedTuple):
     numbers: Int32[np.ndarray, " rows"]
 
 
-def stored_classes(parts: Sequence[Part], column: Column) -> tuple[str, ...] | None:
+def stored_classes(parts: Sequence[Part], field: Field) -> tuple[str, ...] | None:
     """Returns the names that Hugging Face keeps for a column's numbers, if there are any."""
-    found = {names: part for part in parts if (names := _class_names(part, column.leaf.path))}
+    found = {names: part for part in parts if (names := _class_names(part, field.leaf.path))}
     if len(found) > 1:
         (ours, one), (theirs, other) = list(found.items())[:2]
         raise DataError(
-            f"The classes of {column.name!r} are [{arguments.listed(ours)}] in {one.name}, but "
+            f"The classes of {field.name!r} are [{arguments.listed(ours)}] in {one.name}, but "
             f"[{arguments.listed(theirs)}] in {other.name}. Make a Table of each with the same "
             "label and classes, and join them with jb.concat."
         )
-    return next(iter(found), None) if column.leaf.kind == "numbers" else None
+    return next(iter(found), None) if field.leaf.kind == "numbers" else None
 
 
-def number_labels(reader: Reader, name: str, classes: Sequence[Any] | None) -> Labels:
+def number_labels(reader: TableReader, name: str, classes: Sequence[Any] | None) -> Labels:
     """Numbers the column's values as in `classes`, or else in sorted order."""
-    leaf = reader.columns[name].leaf
+    leaf = reader.columns[name].field.leaf
     if leaf.depth or leaf.kind not in ("numbers", "text"):
         raise ValueError(
             f"label must name a column with one class a row, but {name!r} holds {leaf.contents}. "
@@ -64,7 +64,7 @@ def number_labels(reader: Reader, name: str, classes: Sequence[Any] | None) -> L
         raise ValueError(_NO_CLASSES.format(name, "fractions or NaN")) from error
     values = runs.values.astype(bool) if leaf.dtype == np.dtype(bool) else runs.values
     distinct, codes = distinct_of(values)
-    names = stored_classes(reader.layout.parts, reader.columns[name])
+    names = stored_classes(reader.layout.parts, reader.columns[name].field)
     are_names = classes is not None and all(isinstance(one, str) for one in classes)
     if names is None and are_names and leaf.kind == "numbers":
         spelled = {str(value) for value in distinct} <= set(classes or ())
@@ -81,7 +81,7 @@ def number_labels(reader: Reader, name: str, classes: Sequence[Any] | None) -> L
         )
     classes = tuple(classes or names or sort_classes(distinct, by_number=True))
     numbers = {one: number for number, one in enumerate(classes)}
-    if names is not None or reader.columns[name].missing == -1:
+    if names is not None or reader.columns[name].field.missing == -1:
         numbers.setdefault(-1, -1)  # marks a row without a label, as in a test split
 
     def where(value: Any) -> str:
@@ -109,9 +109,11 @@ def are_amounts(distinct: Sequence[Any], counts: Float[np.ndarray, " distinct"])
     return max(map(abs, distinct)) > 2 * len(distinct) and 2 * np.sum(counts == 1) > len(distinct)
 
 
-def check_other_splits(reader: Reader, name: str, classes: Sequence[Any], csv: CsvOptions) -> None:
+def check_other_splits(
+    reader: TableReader, name: str, classes: Sequence[Any], csv: CsvOptions
+) -> None:
     """Raises if a split beside this one, such as train.csv, would number its classes otherwise."""
-    path, column = reader.layout.parts[0].path, reader.columns[name]
+    path, column = reader.layout.parts[0].path, reader.columns[name].field
     if path is None or is_url(path) or stored_classes(reader.layout.parts, column):
         return
     own, cache = {part.path for part in reader.layout.parts}, Cache(cache_dir=False)
@@ -121,8 +123,8 @@ def check_other_splits(reader: Reader, name: str, classes: Sequence[Any], csv: C
         try:
             parts, _ = open_parts(other, [name], csv, None, cache)
             missing = {name: column.missing} if column.filled else {}
-            columns = choose_columns(parts, [name], missing, {}, name)
-            theirs = number_labels(Reader(parts, columns, cache, False), name, None).classes
+            columns = choose_fields(parts, [name], missing, {}, name)
+            theirs = number_labels(TableReader(parts, columns, cache), name, None).classes
         except ValueError:  # If it cannot be labelled like this one, they cannot disagree.
             continue
         ours = classes

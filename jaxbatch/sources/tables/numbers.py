@@ -1,183 +1,221 @@
-"""Gathers rows of a column of numbers, times or lists of numbers."""
+"""A table's fields of numbers, times or lists of numbers: their index, and their columns."""
 
 import functools
-import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Bool, Int32, Int64
+from jaxtyping import Int32
 
-from jaxbatch.offsets import part_of
-from jaxbatch.sources.ragged import Flat, Framed
-from jaxbatch.sources.tables.blocks import Blocks, Layout, Numbers
-from jaxbatch.sources.tables.columns import Column
-from jaxbatch.sources.tables.index import decode, index_of
+from jaxbatch.casting import checked_cast
+from jaxbatch.columns.blocks import BlockColumn
+from jaxbatch.columns.column import Column, ComputedColumn, ListColumn, scatter
+from jaxbatch.columns.files import FileColumn
+from jaxbatch.columns.pinned import PinnedColumn
+from jaxbatch.columns.ragged import Packed
+from jaxbatch.errors import DataError
+from jaxbatch.formats.arrow_columns import null_mask, plain_values, rows_of, unnest
+from jaxbatch.offsets import Numbers
+from jaxbatch.progress import Progress
+from jaxbatch.sources.tables.fields import Field
+from jaxbatch.sources.tables.layout import Layout, TableBlocks
+from jaxbatch.storage.spans import Spans
+from jaxbatch.threads import thread_map
 
-_SPARE = 2**13  # these let the last row be copied as a window of the batch's width
-_ROW_COST_BYTES = 2**14  # reading one row from the folder takes as long as this much of a block
+UNKNOWN, VARIES = -1, -2  # in place of an inner list's size
+_NONE = np.zeros(0, np.int64)
 
 
-class _Held(NamedTuple):
-    """Room in memory for the whole column. The system gives it pages only as they are filled."""
-
-    frames: np.ndarray
-    is_filled: Bool[np.ndarray, " blocks"]
-    reads: Int64[np.ndarray, " blocks"]
-
-
-class NumberReader:
-    """A row is a stretch of frames. A frame is one item of its list, or the row's only value.
+class Index(NamedTuple):
+    """What a read through some rows of a field has found.
 
     Attributes:
-        index: What a read through the column found.
-        lengths: Each row's length, if rows are lists that differ in it.
+        is_wide: Whether it has an integer that needs more than 32 bits.
+        inner: The size of the lists at each depth but the first.
+        nulls: The rows with a null that nothing fills.
+        lengths: Each row's length, or -1 for a null list. Empty if the rows are not lists.
+        offsets: Where each block's values lie in its file just as they are needed, or else -1.
     """
 
-    def __init__(self, layout: Layout, column: Column) -> None:
-        self._layout, self._column, self._dtype = layout, column, np.dtype(column.leaf.dtype)
-        self._blocks = Blocks(layout, column, "table numbers 1", self._decode)
-        self.index = index = index_of(layout, column, self._blocks)
-        self._frame = tuple(max(size, 0) for size in index.inner)
-        self._frame_bytes = math.prod(self._frame) * self._dtype.itemsize
-        self._width, self._counts = 1, None
-        self.lengths: Int32[np.ndarray, " rows"] | None = None
-        if column.leaf.depth:
-            self._width, has_gaps = int(index.lengths.max()), index.lengths.min() < 0
-            varies = index.lengths.min(where=index.lengths >= 0, initial=self._width) < self._width
-            if varies or has_gaps:
-                self._counts = np.maximum(index.lengths, 0, out=index.lengths)
-            if varies or self._width < 0 or (has_gaps and column.filled and column.missing is None):
-                self.lengths = self._counts
-            self.index = index._replace(lengths=index.lengths[:0].copy())
-        self._edges = self._starts(layout.blocks.edges)  # each block's first frame
-        self._all: np.ndarray | None = None  # the column, once every block is in memory
-        self._is_host = index.is_wide and not column.forced
+    is_wide: Any
+    inner: Numbers
+    nulls: Numbers
+    lengths: Int32[np.ndarray, " rows"]
+    offsets: Numbers
 
-    @property
-    def is_numeric(self) -> bool:
-        """Whether it is a field for the device."""
-        return self._column.leaf.kind == "numbers" and not self._is_host
-
-    @property
-    def nbytes(self) -> int:
-        """The bytes that the whole column takes in memory."""
-        return (int(self._edges[-1]) + self._spare) * self._frame_bytes
-
-    def read(self, rows: Numbers) -> Any:
-        """Returns the rows as a field."""
-        if self._all is not None and not self._column.leaf.depth and not self._is_host:
-            return self._all[rows]  # a table may have hundreds of such columns
-        if self._counts is None:
-            counts = np.full(len(rows), self._width)
-        else:
-            counts = self._counts[rows].astype(np.int64)
-        frames, starts = self._all, self._starts(rows)
-        if frames is None:
-            blocks = part_of(self._layout.blocks.edges, rows)
-            if (frames := self._held(blocks)) is None:
-                frames, starts = self._gather(rows, blocks, starts, counts)
-        if self.lengths is None:
-            return self._dense(frames, starts, counts)
-        if self._frame:
-            return Framed(frames, starts, counts, (None, *self._frame))
-        return Flat(frames, starts, counts)
-
-    def nulls(self, rows: Numbers) -> Bool[np.ndarray, " n"] | None:
-        """Marks the rows with a null that nothing fills, if the column has any."""
-        known = self.index.nulls
-        return known[part_of(known, rows)] == rows if known.size else None
-
-    def _decode(self, array: Any, rows: Numbers) -> np.ndarray:
-        return decode(self._layout, self._column, array, rows)[0]
-
-    def _starts(self, rows: Numbers) -> Numbers:
-        return rows * self._width if self._counts is None else self._all_starts[rows]
-
-    @functools.cached_property
-    def _all_starts(self) -> np.ndarray:
-        assert self._counts is not None
-        starts = np.zeros(len(self._counts) + 1, np.int64)
-        starts[1:] = self._counts  # `cumsum` would make another copy, to widen them
-        return np.cumsum(starts, out=starts)
-
-    def _dense(self, frames: np.ndarray, starts: Numbers, counts: Numbers) -> np.ndarray:
-        if not self._column.leaf.depth:
-            return frames[starts].astype(object) if self._is_host else frames[starts]
-        windows = np.lib.stride_tricks.sliding_window_view(frames, self._width, axis=0)
-        out = np.moveaxis(windows, -1, 1)[np.where(counts > 0, starts, 0)]
-        if self._counts is not None:
-            out[counts == 0] = self._column.missing or 0
-        return out.reshape(len(out), *(self._column.leaf.tensor or out.shape[1:]))
-
-    def _held(self, blocks: Numbers) -> np.ndarray | None:
-        """Returns the column in memory, if these blocks are there by now.
-
-        A block moves in once its single rows have cost as much as all of it would. So the first
-        batch, or one after a resume, reads little, and later ones cost no more than a copy.
-        """
-        layout, total = self._layout, int(self._edges[-1]) + self._spare
-        held = layout.cache.whole(
-            ("table column", self._column.key),
-            self.nbytes,
-            lambda: _Held(
-                np.zeros((total, *self._frame), self._dtype),
-                np.zeros(layout.blocks.edges.size - 1, bool),
-                np.zeros(layout.blocks.edges.size - 1, np.int64),
-            ),
+    @classmethod
+    def joined(cls, indexes: Sequence[Self], firsts: Numbers) -> Self:
+        """Puts indexes end to end, given the row at which each begins."""
+        if len(indexes) == 1:
+            return indexes[0]
+        sizes = (set(found) - {UNKNOWN} for found in zip(*(i.inner for i in indexes), strict=True))
+        return cls(
+            any(index.is_wide for index in indexes),
+            np.array([VARIES if len(s) > 1 else min(s, default=UNKNOWN) for s in sizes], np.int64),
+            np.concatenate([i.nulls + first for i, first in zip(indexes, firsts, strict=True)]),
+            np.concatenate([index.lengths for index in indexes]),
+            np.concatenate([index.offsets for index in indexes]),
         )
-        if held is None:
-            return None
-        if not held.is_filled[blocks].all():
-            absent, counts = np.unique(blocks[~held.is_filled[blocks]], return_counts=True)
-            held.reads[absent] += counts
-            sizes = (self._edges[absent + 1] - self._edges[absent]) * self._frame_bytes
-            is_due = held.reads[absent] * _ROW_COST_BYTES >= sizes
-            is_due |= layout.overflow is layout.cache and not layout.is_loaded  # without a folder
-            self._fill(held, absent[is_due])
-            if not is_due.all():
-                return None
-        frames = held.frames.view()
-        frames.flags.writeable = False
-        if held.is_filled.all():
-            self._all = frames
-        return frames
 
-    def _fill(self, held: _Held, blocks: Numbers) -> None:
-        rooms = {b: held.frames[self._edges[b] : self._edges[b + 1]] for b in blocks.tolist()}
-        if self._layout.is_loaded:  # each group is one block
-            for block, room in rooms.items():
-                for _, array in self._layout.pieces(self._column, block):
-                    rows = np.arange(*self._layout.blocks.edges[block : block + 2])
-                    room.reshape(-1)[:] = self._decode(array, rows)
+
+def index_of(layout: Layout, field: Field) -> Index:
+    """Asks each file's statistics, then the cache, and only then reads the field."""
+    found = [_known(layout, field, part) for part in range(len(layout.parts))]
+    edges, firsts = layout.part_groups.edges.tolist(), layout.blocks.edges
+    unknown = {p: range(edges[p], edges[p + 1]) for p, index in enumerate(found) if index is None}
+    groups = [group for own in unknown.values() for group in own]
+    blocks, by_block = _blocks(layout, field), {}
+
+    def scan(group: int) -> None:
+        for block, rows, array, find in layout.pieces(field, group):
+            values, index = _decode(layout, field, rows, array)
+            by_block[block] = index._replace(offsets=np.array([offset := find(values)]))
+            if offset < 0 and blocks.persists(block):
+                layout.cache.put_aside(blocks.key(block), values.copy())
+            bar.update(len(rows))
+
+    if groups:
+        total = int(layout.group_rows[groups].sum())
+        with Progress(total=total, desc=f"Indexing {field.name!r}") as bar:
+            thread_map(scan, groups, layout.threads)
+    for part in unknown:
+        first, stop = layout.first_blocks[part : part + 2]
+        indexes = [by_block.pop(block) for block in range(first, stop)]
+        found[part] = index = Index.joined(indexes, firsts[first:stop] - firsts[first])
+        if layout.parts[part].file is not None:
+            arrays = {name: np.array(value) for name, value in index._asdict().items()}
+            layout.cache.put_aside(("table index", layout.file_keys[part], field.key), arrays)
+    return Index.joined([index for index in found if index is not None], layout.rows.edges[:-1])
+
+
+def number_column(layout: Layout, field: Field, index: Index) -> PinnedColumn:
+    """Returns the field's rows. Lists that all have one length are rows of a fixed size."""
+    frame, lengths = tuple(max(int(size), 0) for size in index.inner), index.lengths
+    if not field.leaf.depth:
+        column = _stored(layout, field, index, (), None)
+    else:
+        width, has_gaps = int(lengths.max()), lengths.min() < 0
+        varies = width < 0 or lengths.min(where=lengths >= 0, initial=width) < width
+        row_shape = field.leaf.tensor or (width, *frame)
+        if varies or has_gaps:
+            column = _stored(layout, field, index, frame, np.maximum(lengths, 0))
         else:
-            self._blocks.copy(
-                {
-                    b: [(0, room.reshape(-1).view(np.uint8).data)]
-                    for b, room in rooms.items()
-                    if room.size
-                }
-            )
-        held.is_filled[blocks] = True
+            column = _stored(layout, field, index, row_shape, None)
+        if has_gaps and not varies and not (field.filled and field.missing is None):
+            column = _without_gaps(column, row_shape, field.missing or 0)
+    # With no folder to read single rows from, a group moves into memory as soon as it is decoded.
+    patient = layout.is_loaded or layout.cache.has_folder or bool((index.offsets >= 0).all())
+    parts = layout.blocks.counts if patient else layout.group_rows
+    return PinnedColumn(column, layout.cache, parts=parts, block_rows=len(column), patient=patient)
 
-    def _gather(
-        self, rows: Numbers, blocks: Numbers, starts: Numbers, counts: Numbers
-    ) -> tuple[np.ndarray, Numbers]:
-        """Returns the frames of these rows alone, and where each row starts in them."""
-        size, total = self._frame_bytes, int(counts.sum()) + self._spare
-        if not self._layout.is_loaded:
-            offsets = (starts - self._edges[blocks]) * size
-            data = self._blocks.gather(blocks, offsets, counts * size, self._spare * size)
-            return data.view(self._dtype).reshape(total, *self._frame), np.cumsum(counts) - counts
-        frames, starts, at = np.zeros((total, *self._frame), self._dtype), starts.copy(), 0
-        for places, array in self._layout.take(self._column, rows):
-            ends = at + np.cumsum(counts[places])
-            frames[at : ends[-1]].reshape(-1)[:] = self._decode(array, rows[places])
-            starts[places], at = ends - counts[places], ends[-1]
-        return frames, starts
 
-    @property
-    def _spare(self) -> int:
-        """How many frames of zeros follow the last row."""
-        if self.lengths is None:
-            return self._width
-        return 1 if self._frame else _SPARE
+def _stored(
+    layout: Layout, field: Field, index: Index, shape: tuple[int, ...], lengths: Any
+) -> Column:
+    """Returns rows of this shape or, given their `lengths`, lists of items of this shape."""
+    dtype, rows = np.dtype(field.leaf.dtype), layout.rows.total
+    if layout.is_loaded:
+        take = functools.partial(_from_memory, layout, field, shape, lengths)
+        return ComputedColumn((rows, *[None] * (lengths is not None), *shape), dtype, take, lengths)
+    counts = layout.blocks.counts
+    if lengths is not None:
+        counts = np.add.reduceat(lengths, layout.blocks.edges[:-1], dtype=np.int64)
+    values: Column
+    if (index.offsets >= 0).all():
+        files: Any = [part.file for part in layout.parts]
+        values = FileColumn(
+            files, index.offsets, counts, shape, dtype, file_numbers=layout.part_of_block
+        )
+    else:
+        values = BlockColumn((int(counts.sum()), *shape), dtype, counts, _blocks(layout, field))
+    return values if lengths is None else ListColumn(values, lengths)
+
+
+def _from_memory(
+    layout: Layout, field: Field, shape: tuple[int, ...], lengths: Any, rows: Numbers
+) -> Any:
+    counts = np.ones(len(rows), np.int64) if lengths is None else lengths[rows].astype(np.int64)
+    spans, out = Spans.end_to_end(rows, counts), np.empty((counts.sum(), *shape), field.leaf.dtype)
+    for places, array in layout.take(field, rows):
+        values, own = _decode(layout, field, rows[places], array)[0], spans.take(places)
+        scatter(values.reshape(own.counts.sum(), *shape), own, out)
+    return out if lengths is None else Packed.end_to_end(out, counts)
+
+
+def _without_gaps(lists: Column, row_shape: tuple[int, ...], missing: Any) -> Column:
+    """Turns lists of one length into rows of a fixed size, with `missing` for a null list."""
+
+    def take(rows: Numbers) -> np.ndarray:
+        found, out = lists.take(rows), np.full((len(rows), *row_shape), missing, lists.dtype)
+        present = found.lengths > 0
+        out[present] = found.frames().reshape(present.sum(), *row_shape)
+        return out
+
+    column = ComputedColumn((len(lists), *row_shape), lists.dtype, take)
+    column.bottleneck = lists.bottleneck
+    return column
+
+
+def _blocks(layout: Layout, field: Field) -> TableBlocks:
+    def encode(rows: Numbers, array: Any, _: object) -> np.ndarray:
+        return _decode(layout, field, rows, array)[0].copy()
+
+    return TableBlocks(layout, field, "table numbers", encode)
+
+
+def _decode(layout: Layout, field: Field, rows: Numbers, array: Any) -> tuple[np.ndarray, Index]:
+    """Returns the values of these rows end to end, in the field's type, and their index."""
+    dtype = np.dtype(field.leaf.dtype)
+    levels, leaves = unnest(array, field.leaf)
+    given = plain_values(leaves)
+    values, lost = (given.astype(dtype), None) if dtype.kind in "mM" else checked_cast(given, dtype)
+    if lost is not None:
+        place = np.flatnonzero(lost)[:1]
+        raise DataError(
+            f"Column {field.name!r} holds {given[place[0]]} in "
+            f"{layout.row_name(int(rows[rows_of(levels, place)[0]]))}, which does not fit "
+            f"{dtype}. Choose another type with dtypes."
+        )
+    holes, nulls = np.flatnonzero(null_mask(leaves)) if leaves.null_count else _NONE, _NONE
+    if holes.size and field.missing is not None:
+        values = values.copy()
+        values[holes] = field.missing
+    elif holes.size:
+        nulls = np.unique(rows_of(levels, holes))
+    lengths = np.zeros(0, np.int32)
+    if levels:
+        lengths = np.where(levels[0].nulls, -1, levels[0].lengths).astype(np.int32)
+    elif field.leaf.depth:  # a file in which the column has only nulls may not say it has lists
+        values, nulls, lengths = values[:0], _NONE, np.full(len(rows), -1, np.int32)
+    if not field.filled and array.null_count:
+        nulls = np.union1d(nulls, np.flatnonzero(lengths < 0))
+    inner = [_size(level.lengths) for level in levels[1:]]
+    inner += [UNKNOWN] * (field.leaf.depth - 1 - len(inner))
+    is_wide = dtype.kind in "iu" and values.size > 0 and _is_wide(dtype, values.min(), values.max())
+    return values, Index(is_wide, np.array(inner, np.int64), nulls, lengths, _NONE)
+
+
+def _known(layout: Layout, field: Field, number: int) -> Index | None:
+    """Returns a part's index, if its statistics or the cache can tell."""
+    part, own, dtype = layout.parts[number], field.leaves[number], field.leaf.dtype
+    if not field.leaf.depth and own.dtype is not None and dtype is not None:
+        bounds = part.bounds(own) if np.can_cast(own.dtype, dtype) else None
+        if bounds is not None:
+            is_wide = dtype.kind in "iu" and _is_wide(dtype, *bounds)
+            offsets = np.full(layout.first_blocks[number + 1] - layout.first_blocks[number], -1)
+            return Index(is_wide, _NONE, _NONE, np.zeros(0, np.int32), offsets)
+    if part.file is None:
+        return None
+    arrays = layout.cache.peek(("table index", layout.file_keys[number], field.key))
+    return None if arrays is None else Index(**arrays)
+
+
+def _size(lengths: Numbers) -> int:
+    if not lengths.size:
+        return UNKNOWN
+    return int(lengths[0]) if lengths.min() == lengths.max() else VARIES
+
+
+def _is_wide(dtype: np.dtype, low: Any, high: Any) -> bool:
+    narrow = np.iinfo(np.int32 if dtype.kind == "i" else np.uint32)
+    return bool(low < narrow.min or high > narrow.max)

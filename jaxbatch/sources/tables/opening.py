@@ -18,7 +18,7 @@ from jaxbatch.formats.csv_values import are_codes
 from jaxbatch.formats.data_frames import FramePart, is_frame
 from jaxbatch.formats.parquet import ParquetPart
 from jaxbatch.formats.table_parts import Part
-from jaxbatch.sources.tables.columns import is_within
+from jaxbatch.sources.tables.fields import is_within
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.finding import check_not_versioned, find_files
 from jaxbatch.storage.listing import StorageOptions, is_pattern, relative_names

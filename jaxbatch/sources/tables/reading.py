@@ -1,67 +1,104 @@
-"""Reads a table's columns by row number, and refuses nulls."""
+"""Makes a column of each of a table's fields, and refuses the nulls in them."""
 
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int32
 
+from jaxbatch.columns.column import Column, DecodedColumn
+from jaxbatch.columns.pinned import PinnedColumn
 from jaxbatch.errors import DataError
 from jaxbatch.formats.table_parts import Part
+from jaxbatch.offsets import Numbers, part_of
 from jaxbatch.sources.runs import Runs, column_runs
-from jaxbatch.sources.tables.blocks import Layout, Numbers
-from jaxbatch.sources.tables.columns import Column
-from jaxbatch.sources.tables.index import VARIES
-from jaxbatch.sources.tables.numbers import NumberReader
-from jaxbatch.sources.tables.objects import ObjectReader, nulls_in
-from jaxbatch.storage.cache import Cache, CacheDir
+from jaxbatch.sources.tables.fields import Field
+from jaxbatch.sources.tables.layout import Layout
+from jaxbatch.sources.tables.numbers import VARIES, index_of, number_column
+from jaxbatch.sources.tables.objects import ObjectColumn, nulls_in
+from jaxbatch.storage.cache import Cache
 
 _SCAN_ROWS = 2**16
 _MOST_NAMED = 100  # columns in one message
 _MOST_FAULTS = 1000  # of a column. Any others are still found when they are read
 
 
-class Reader:
-    """Knows the columns by name. Making one reads through those that have no index yet."""
+class TableColumn(Column):
+    """A field's rows in the table's order. Making one reads through numbers that have no index.
 
-    def __init__(
-        self,
-        parts: Sequence[Part],
-        columns: Mapping[str, Column],
-        cache: Cache,
-        cache_dir: CacheDir,
-    ) -> None:
-        self.layout, self.columns = Layout(parts, cache, cache_dir), columns
+    Attributes:
+        nulls: The stored rows with a null that nothing fills, or `None` if only a read can tell.
+        is_numeric: Whether it is a field for the device.
+        pinned: What keeps its numbers in memory, if it has numbers.
+    """
+
+    def __init__(self, table: "TableReader", field: Field) -> None:
+        self._table, self.field, leaf = table, field, field.leaf
+        self.nulls: Numbers | None = None
+        self.is_numeric, self.pinned = False, None
+        if leaf.kind == "numbers" or (leaf.kind == "times" and not leaf.depth):
+            index = index_of(table.layout, field)
+            is_wide = bool(index.is_wide) and not field.forced
+            if not leaf.depth or not (is_wide or VARIES in index.inner):
+                self.is_numeric, self.nulls = leaf.kind == "numbers" and not is_wide, index.nulls
+                self.pinned = number_column(table.layout, field, index)
+        stored: Column = ObjectColumn(table.layout, field) if self.pinned is None else self.pinned
+        if self.pinned is not None and leaf.kind == "numbers" and not self.is_numeric:
+            stored = DecodedColumn(stored, lambda values: values.astype(object))
+        super().__init__((table.size, *stored.shape[1:]), stored.dtype)
+        self._stored, order = stored, table.order
+        self.lengths = (
+            stored.lengths if stored.lengths is None or order is None else stored.lengths[order]
+        )
+
+    def take(self, rows: Numbers, out: np.ndarray | None = None) -> Any:
+        stored = rows if self._table.order is None else self._table.order[rows]
+        values = self._stored.take(stored, out)
+        if self.nulls is None and not self.field.filled:
+            is_null = nulls_in(values)
+        elif self.nulls is not None and self.nulls.size:
+            is_null = self.nulls[part_of(self.nulls, stored)] == stored
+        else:
+            return values
+        if is_null.any():
+            raise DataError(self._table.null_message(self.field.name, int(rows[is_null.argmax()])))
+        return values
+
+    def take_unchecked(self, rows: Numbers) -> Any:
+        """Returns these rows, whether or not they have nulls."""
+        return self._stored.take(rows if self._table.order is None else self._table.order[rows])
+
+    def null_rows(self) -> Numbers:
+        """Returns the rows that are known to have a null among their numbers."""
+        nulls, order = self.nulls, self._table.order
+        if nulls is None or not nulls.size:
+            return np.zeros(0, np.int64)
+        return nulls if order is None else np.flatnonzero(np.isin(order, nulls))
+
+
+class TableReader:
+    """The columns of a table's parts.
+
+    Attributes:
+        order: The stored row that each row is, if a data set was shuffled, filtered or selected.
+    """
+
+    def __init__(self, parts: Sequence[Part], fields: Mapping[str, Field], cache: Cache) -> None:
+        self.layout = Layout(parts, cache)
         self.order: Numbers | None = getattr(parts[0], "order", None)
         self.size = self.layout.rows.total if self.order is None else len(self.order)
-        self._readers = {name: self._reader(column) for name, column in columns.items()}
-
-    def is_numeric(self, name: str) -> bool:
-        """Whether a column is a field for the device."""
-        return self._readers[name].is_numeric
+        self.columns = {name: TableColumn(self, field) for name, field in fields.items()}
 
     def fits(self) -> bool:
         """Whether reads will come to be mere copies from memory."""
-        layout = self.layout
-        sizes = [r.nbytes for r in self._readers.values() if isinstance(r, NumberReader)]
-        if layout.is_remote and len(sizes) < len(self._readers):
+        layout, pinned = self.layout, [column.pinned for column in self.columns.values()]
+        numbers: list[PinnedColumn] = [column for column in pinned if column is not None]
+        if layout.is_remote and len(numbers) < len(pinned):
             # The size of text and bytes is not known, so that of the files stands for it.
-            sizes += [part.file.size for part in layout.parts if part.file is not None]
-        return layout.is_loaded or sum(sizes) <= layout.cache.budget
-
-    def lengths(self, name: str) -> Int32[np.ndarray, " rows"] | None:
-        """Returns each row's length, if the column's lists differ in it."""
-        lengths = self._readers[name].lengths
-        return lengths if lengths is None or self.order is None else lengths[self.order]
-
-    def read(self, names: Sequence[str], rows: Numbers) -> dict[str, Any]:
-        """Returns these rows of the columns."""
-        return {name: self._read(name, rows) for name in names}
-
-    def raw(self, name: str, rows: Numbers) -> Any:
-        """Returns these rows of a column, whether or not they have nulls."""
-        return self._readers[name].read(self._stored(rows))
+            files = sum(part.file.size for part in layout.parts if part.file is not None)
+            if files + sum(column.nbytes for column in numbers) > layout.cache.budget.size:
+                return False
+        return layout.is_loaded or all(column.fits for column in numbers)
 
     def runs(self, name: str) -> Runs:
         """Returns every row's value, with a few at a time in memory."""
@@ -69,7 +106,7 @@ class Reader:
         shared: dict[Any, Any] = {}  # so that equal texts are one object
         found = []
         for rows in chunks:
-            values, counts = column_runs(name, self._read(name, rows))
+            values, counts = column_runs(name, self.columns[name].take(rows))
             if values.dtype == object:
                 values = np.fromiter(map(shared.setdefault, values, values), object, len(values))
             found.append((values, counts))
@@ -79,43 +116,15 @@ class Reader:
         """Returns the first rows in which each numeric column has a null, with one reason each."""
         blamed: dict[int, str] = {}
         for name in sorted(names, key=repr):
-            reader = self._readers[name]
-            if isinstance(reader, NumberReader) and reader.is_numeric:
-                rows = reader.index.nulls
-                if self.order is not None:
-                    rows = np.flatnonzero(np.isin(self.order, rows))
-                blamed |= dict.fromkeys(rows[:_MOST_FAULTS].tolist(), name)
-        return {row: self._null_message(blamed[row], row) for row in sorted(blamed)}
+            if (column := self.columns[name]).is_numeric:
+                blamed |= dict.fromkeys(column.null_rows()[:_MOST_FAULTS].tolist(), name)
+        return {row: self.null_message(blamed[row], row) for row in sorted(blamed)}
 
     def row_name(self, row: int) -> str:
         """Names a row for a message."""
-        return (
-            self.layout.row_name(row) if self.order is None else self.layout.parts[0].row_name(row)
-        )
+        return (self.layout if self.order is None else self.layout.parts[0]).row_name(row)
 
-    def _reader(self, column: Column) -> NumberReader | ObjectReader:
-        leaf = column.leaf
-        if leaf.kind == "numbers" or (leaf.kind == "times" and not leaf.depth):
-            reader = NumberReader(self.layout, column)
-            if not leaf.depth or (reader.is_numeric and VARIES not in reader.index.inner):
-                return reader
-        return ObjectReader(self.layout, column)
-
-    def _stored(self, rows: Numbers) -> Numbers:
-        return rows if self.order is None else self.order[rows]
-
-    def _read(self, name: str, rows: Numbers) -> Any:
-        reader, stored = self._readers[name], self._stored(rows)
-        values = reader.read(stored)
-        if isinstance(reader, NumberReader):
-            nulls = reader.nulls(stored)
-        else:
-            nulls = None if self.columns[name].filled else nulls_in(values)
-        if nulls is not None and nulls.any():
-            raise DataError(self._null_message(name, int(rows[nulls.argmax()])))
-        return values
-
-    def _null_message(self, name: str, row: int) -> str:
+    def null_message(self, name: str, row: int) -> str:
         """Names the other columns with nulls too, so that one correction is enough."""
         examples = {name: self._example(name)} | self._fillings
         others = f" There are nulls in {len(examples):,} columns." * (len(examples) > 1)
@@ -129,17 +138,14 @@ class Reader:
     @functools.cached_property
     def _fillings(self) -> dict[str, str]:
         """An item of `missing` for each column that is known to need one."""
+        parts = self.layout.parts
         return {
             name: self._example(name)
-            for name, reader in self._readers.items()
-            if (
-                reader.index.nulls.size
-                if isinstance(reader, NumberReader)
-                else any(self.columns[name].null_counts(self.layout.parts))
-            )
+            for name, column in self.columns.items()
+            if (any(column.field.null_counts(parts)) if column.nulls is None else column.nulls.size)
         }
 
     def _example(self, name: str) -> str:
-        leaf = self.columns[name].leaf
+        leaf = self.columns[name].field.leaf
         value = {"numbers": "0", "times": '"NaT"', "bytes": 'b""'}.get(leaf.kind, '""')
         return f"{name!r}: {'[]' if leaf.depth and leaf.kind != 'numbers' else value}"

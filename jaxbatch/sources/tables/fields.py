@@ -22,7 +22,7 @@ _ROW_NUMBERS = re.compile(r"__index_level_\d+__")  # how pandas stores an index 
 
 
 @dataclasses.dataclass(frozen=True)
-class Column:
+class Field:
     """One field, as all the parts have it.
 
     Attributes:
@@ -59,13 +59,13 @@ def is_within(name: str, chosen: str) -> bool:
     return name == chosen or name.startswith(chosen + "/")
 
 
-def choose_columns(
+def choose_fields(
     parts: Sequence[Part],
     fields: Sequence[str] | None,
     missing: Mapping[str, Any],
     dtypes: Mapping[str, Any],
     label: str | None,
-) -> dict[str, Column]:
+) -> dict[str, Field]:
     """Returns the columns that `fields` names, or all that have values which can be read."""
     found = [_by_name(part, fields) for part in parts]
     every = {name: leaf for leaves in found for name, leaf in leaves.items()}
@@ -90,9 +90,7 @@ def choose_columns(
         leaves = _in_each(name, parts, found)
         leaf = _with_dtype(_unified(parts, leaves), dtypes.get(name), missing.get(name))
         value = _checked_missing(leaf, missing[name]) if name in missing else None
-        columns[name] = Column(
-            leaf, leaves, name in missing or leaf.optional, value, name in dtypes
-        )
+        columns[name] = Field(leaf, leaves, name in missing or leaf.optional, value, name in dtypes)
     if fields is None:
         sizes = [int(part.groups.sum()) for part in parts]
         for name in columns.keys() - {label, *dtypes}:

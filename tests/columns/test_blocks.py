@@ -4,16 +4,16 @@ import time
 
 import pytest
 
-from jaxbatch.formats.turns import Turns
+from jaxbatch.columns.blocks import ReadLock
 
 
 def can_enter_beside(turns):
     def enter():
-        with turns.take(100):
+        with turns.held_for(100):
             pass
 
     other = threading.Thread(target=enter)
-    with turns.take(100):
+    with turns.held_for(100):
         other.start()
         other.join(0.5)
         entered = not other.is_alive()
@@ -24,8 +24,8 @@ def can_enter_beside(turns):
 @pytest.mark.parametrize(("seconds", "together"), [(0.001, False), (1, True)])
 def test_only_quick_reads_take_turns(monkeypatch, seconds, together):
     monkeypatch.setattr(time, "monotonic", itertools.count(0, seconds).__next__)
-    turns = Turns()
+    turns = ReadLock()
     for _ in range(10):
-        with turns.take(100):
+        with turns.held_for(100):
             pass
     assert can_enter_beside(turns) == together

@@ -1,0 +1,87 @@
+"""Copies rows of different lengths into an array of one width."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Shaped
+
+from jaxbatch.columns.ragged import Packed, Ragged, frame_layout, with_time
+from jaxbatch.offsets import Numbers
+from jaxbatch.storage.buffers import aligned_empty
+
+# A gather costs a few ns a frame. It beats copying each row if frames are this large or this few.
+_LARGE_FRAME_BYTES, _FEW_FRAMES = 64, 512
+
+
+class Places(NamedTuple):
+    """For each sequence: `counts` frames from `starts` on go to row `slots`, at `offsets`."""
+
+    slots: Numbers
+    offsets: Numbers | None  # None if each sequence begins its own row
+    starts: Numbers
+    counts: Numbers
+
+
+def pad(
+    ragged: Ragged, places: Places, rows: int, width: int, fill: Shaped[np.ndarray, ""]
+) -> Shaped[np.ndarray, "rows ..."]:
+    """Returns an array of `fill`'s type, which holds it wherever no sequence goes."""
+    out = aligned_empty((rows, *with_time(ragged.row_shape, width)), fill.dtype)
+    one_each = places.offsets is None and len(ragged) == rows
+    if one_each and isinstance(ragged, Packed) and _can_gather(ragged, width, fill):
+        _gather(ragged, places, width, out)
+        return out
+    axis, timed = ragged.axis, out.swapaxes(1, ragged.axis + 1)
+    timed[:, places.counts.min() if one_each else 0 :] = fill
+    offsets = 0 * places.slots if places.offsets is None else places.offsets
+    columns = (column.tolist() for column in (places.slots, offsets, places.starts, places.counts))
+    for array, slot, offset, start, count in zip(ragged.arrays, *columns, strict=True):
+        frames = array.swapaxes(0, axis) if axis else array
+        timed[slot, offset : offset + count] = frames[start : start + count]
+    return out
+
+
+def windows(ragged: Packed, starts: Numbers, width: int) -> Shaped[np.ndarray, "rows width"]:
+    """Copies `width` values from each flat row's start on, which is faster than padding.
+
+    Past a row's end they are the next row's, so the caller or the device must replace them.
+    """
+    if len(ragged.buffers) == 1 and isinstance(ragged.buffers[0].rows, slice):
+        values, firsts, _ = ragged.buffers[0]
+        return _windows(values, firsts + starts, width)
+    out = aligned_empty((len(ragged), width), ragged.dtype)
+    for values, firsts, rows in ragged.buffers:
+        out[rows] = _windows(values, firsts + starts[rows], width)
+    return out
+
+
+def _windows(values: Shaped[np.ndarray, " total"], starts: Numbers, width: int) -> np.ndarray:
+    last = len(values) - width  # the last start with a whole window after it
+    if last < 0:
+        return _windows(np.append(values, np.zeros(width, values.dtype)), starts, width)
+    window = np.dtype((np.void, width * values.itemsize))  # as one item, it is one memcpy
+    every = np.ndarray(last + 1, window, values, 0, values.strides)
+    if starts.max() <= last:
+        return every[starts].view(values.dtype).reshape(-1, width)
+    out, late = _windows(values, np.minimum(starts, last), width), starts > last
+    tail = np.append(values[last:], np.zeros(width, values.dtype))
+    out[late] = _windows(tail, starts[late] - last, width)
+    return out
+
+
+def _can_gather(ragged: Packed, width: int, fill: Shaped[np.ndarray, ""]) -> bool:
+    """Whether the frames lie in one buffer whose last frame holds `fill`, and a gather pays."""
+    blank, lines = ragged.buffers[0].frames[-1:], frame_layout(ragged.row_shape)[0]
+    pays = blank.nbytes >= _LARGE_FRAME_BYTES or lines * width <= _FEW_FRAMES
+    is_blank = blank.dtype == fill.dtype and blank.tobytes() == fill.tobytes() * blank.size
+    return pays and is_blank and len(blank) == 1 and isinstance(ragged.buffers[0].rows, slice)
+
+
+def _gather(ragged: Packed, places: Places, width: int, out: np.ndarray) -> None:
+    """Copies and pads in one call, during which other threads can run."""
+    (frames, starts, _), times = ragged.buffers[0], np.arange(width)
+    lines = ragged.lengths[:, None] * np.arange(frame_layout(ragged.row_shape)[0])
+    firsts = (starts + places.starts)[:, None] + lines
+    steps = np.where(times < places.counts[:, None], times, len(frames))  # clipped to the last
+    chosen = (firsts[:, :, None] + steps[:, None]).reshape(-1)
+    frames.take(chosen, axis=0, out=out.reshape(len(chosen), *frames.shape[1:]), mode="clip")

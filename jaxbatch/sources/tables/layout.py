@@ -1,0 +1,115 @@
+"""Where a table's rows lie: in parts, in their groups, and in the blocks that are cached."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxbatch.columns.blocks import Blocks
+from jaxbatch.formats.table_parts import LoadedPart, Part
+from jaxbatch.limits import usable_cores
+from jaxbatch.offsets import Numbers, Offsets
+from jaxbatch.sources.tables.fields import Field
+from jaxbatch.storage.cache import Cache, Key
+from jaxbatch.threads import MAX_THREADS, check_cancelled
+
+_MOST_DECODERS = 8
+
+# Takes the bytes of each block of a group in turn. Returns where its file has them, or else -1.
+Finder = Callable[[np.ndarray], int]
+
+
+class Layout:
+    """Numbers the rows, groups and blocks of all parts. A block is a piece of a group.
+
+    Attributes:
+        rows, blocks: The rows of each part, and of each block.
+        part_groups, groups: The groups of each part, and the blocks of each group.
+        is_loaded: Whether all parts are in memory, so that any row can be had by itself.
+        threads: How many groups are decoded at once. Arrow releases the GIL while it decodes.
+    """
+
+    def __init__(self, parts: Sequence[Part], cache: Cache) -> None:
+        self.parts, self.cache = parts, cache
+        self.is_loaded = all(isinstance(part, LoadedPart) for part in parts)
+        self.is_remote = any(part.file is not None and part.file.is_remote for part in parts)
+        cores = 1 if self.is_loaded else min(usable_cores(), _MOST_DECODERS)
+        self.threads = MAX_THREADS if self.is_remote else cores
+        self.rows = Offsets([int(part.groups.sum()) for part in parts])
+        self.part_groups = Offsets([len(part.groups) for part in parts])
+        self.group_rows = np.concatenate([part.groups for part in parts])
+        piece_rows = np.repeat([part.piece_rows for part in parts], self.part_groups.counts)
+        self.groups = Offsets(-(-self.group_rows // piece_rows))
+        self.blocks = Offsets(self.group_rows).split(piece_rows)
+        self.group_of_block = np.arange(len(self.group_rows)).repeat(self.groups.counts)
+        self.part_of_block = self.part_groups.locate(self.group_of_block)[0]
+        self.first_blocks = self.groups.edges[self.part_groups.edges].tolist()  # of each part
+        self.file_keys = [part.file.key if part.file else str(at) for at, part in enumerate(parts)]
+
+    def pieces(self, field: Field, group: int) -> Iterator[tuple[int, Numbers, Any, Finder]]:
+        """Yields each block of a group, with its rows and its Arrow array."""
+        number, own = (int(found[0]) for found in self.part_groups.locate(np.array([group])))
+        part, leaf, passed = self.parts[number], field.leaves[number], 0
+
+        def find(values: np.ndarray) -> int:
+            nonlocal passed
+            passed += values.nbytes
+            return part.find(own, leaf, passed - values.nbytes, values)
+
+        arrays = part.pieces(own, leaf) if self.group_rows[group] else ()
+        for block, array in enumerate(arrays, int(self.groups.edges[group])):
+            check_cancelled()
+            yield block, np.arange(*self.blocks.edges[block : block + 2]), array, find
+
+    def take(self, field: Field, rows: Numbers) -> Iterator[tuple[Numbers, Any]]:
+        """Yields the places of the rows that each loaded part holds, and their Arrow array."""
+        for number, places, own in self.rows.group(rows):
+            part = self.parts[number]
+            assert isinstance(part, LoadedPart)
+            with part.reading():
+                yield places, part.take(own, field.leaves[number])
+
+    def row_name(self, row: int) -> str:
+        """Names a row by its file and its number there."""
+        part, own = self.rows.locate(np.array([row]))
+        return self.parts[part[0]].row_name(int(own[0]))
+
+
+class TableBlocks(Blocks):
+    """One field's blocks.
+
+    Args:
+        form: Names the layout of a block.
+        encode: Makes a block from its rows' numbers, their Arrow array and the group's `Finder`.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        field: Field,
+        form: str,
+        encode: Callable[[Numbers, Any, Finder], np.ndarray],
+    ) -> None:
+        super().__init__(layout.cache, (), (form, field.key))
+        self._layout, self._field, self._encode = layout, field, encode
+        self.is_remote, self.threads = layout.is_remote, layout.threads
+        self._keys: dict[int, Key] = {}
+
+    def key(self, block: int) -> Key:
+        """Names a block in a way that does not depend on the other files."""
+        if block not in self._keys:
+            layout = self._layout
+            part = layout.part_of_block[block]
+            place = layout.parts[part].piece_rows, block - layout.first_blocks[part]
+            self._keys[block] = (*self._name, layout.file_keys[part], *place)
+        return self._keys[block]
+
+    def persists(self, block: int) -> bool:
+        return self._layout.parts[self._layout.part_of_block[block]].file is not None
+
+    def group_of(self, block: int) -> int:
+        return int(self._layout.group_of_block[block])
+
+    def load_group(self, group: int) -> Iterator[tuple[int, np.ndarray]]:
+        for block, rows, array, find in self._layout.pieces(self._field, group):
+            yield block, self._encode(rows, array, find)
