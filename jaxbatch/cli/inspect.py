@@ -52,9 +52,9 @@ def run(json: bool, plot: str | None, **options: Any) -> None:
 
     if plot is not None:
         drawing.check_possible(plot)  # before the long read
-    report, found = make_report(**options)
+    report, data = make_report(**options)
     show(wording.as_json(report) if json else wording.as_text(report), sys.stdout)
     if plot is not None and report["rows"]:
-        drawing.draw(plot, report, found)
+        drawing.draw(plot, report, data)
     if count := len(report["faults"]):
         raise DataError(f"{wording.counted(count, 'bad file')} in {options['path']!r}.")

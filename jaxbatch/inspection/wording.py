@@ -4,8 +4,7 @@ import collections
 import json
 from collections.abc import Iterator
 
-from jaxbatch.inspection.found import Report
-from jaxbatch.sources.ragged import format_shape
+from jaxbatch.inspection.dataset import Report
 
 _KINDS = {
     "sequences": "a folder of .npy sequences",
@@ -18,6 +17,7 @@ _KINDS = {
     "flat": "flat token files",
     "tars": "tar shards",
 }
+_ONLY_BYTES = "Every file can be read as bytes. None was decoded, so its content is not checked."
 _MOST_CLASSES, _MOST_CHANNELS = 20, 8
 
 
@@ -34,7 +34,7 @@ def as_text(report: Report) -> Iterator[str]:
         if lines:
             yield from ["", title, *(f"  {line}" for line in lines)]
     if not report["faults"]:
-        yield from ["", "No bad files."]
+        yield from ["", _ONLY_BYTES if report["kind"] == "files" else "No bad files."]
     if report["code"]:
         when = "Once the bad files are fixed, load" if report["faults"] else "Load"
         yield from ["", f"{when} it with:", "", *report["code"]]
@@ -55,11 +55,11 @@ def _sections(report: Report) -> Iterator[tuple[str, list[str]]]:
         for c in report["columns"] or ()
     ]
     yield "Columns", _table(columns, "<<>")
-    fields = (report["fields"] or {}).items()
-    yield (
-        "Fields",
-        _table([[n, f["dtype"], format_shape(tuple(f["shape"]))] for n, f in fields], "<<<"),
-    )
+    fields = [
+        [name, field["dtype"], str(tuple(field["shape"])).replace("None", "T")]
+        for name, field in (report["fields"] or {}).items()
+    ]
+    yield "Fields", _table(fields, "<<<")
     if report["host_fields"]:
         yield "Host fields, which batches leave out", [", ".join(report["host_fields"])]
     measures = (report["measures"] or {}).items()

@@ -211,8 +211,9 @@ def test_a_prepared_folder_is_checked_whole_and_loaded_by_epoch():
 def test_data_that_is_no_source_is_a_fault():
     os.mkdir("empty")
     np.save("wide.npy", np.array([1, 2**40]))
+    Path("a.npy").write_bytes(b"Hello.")
     causes = {"empty": "no files", "wide.npy": "wrap"}
-    for path, cause in (causes | {"corpus/0.jpg": "not an .npy"}).items():
+    for path, cause in (causes | {"corpus/0.jpg": "not a picture", "a.npy": "not an .npy"}).items():
         assert cause in faults_of(path, "--stats")[path]
 
 

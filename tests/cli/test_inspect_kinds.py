@@ -1,5 +1,6 @@
 """`jaxbatch inspect` on pictures, recordings, tables, token files and tar shards."""
 
+import datetime
 import os
 import shutil
 import sys
@@ -17,7 +18,7 @@ import jaxbatch as jb
 from tests import pictures, sounds
 from tests.cli.test_inspect import faults_of, pasted, report_of, run
 from tests.corpora import write_tokenizer
-from tests.helpers import write_files
+from tests.helpers import write_files, write_shard
 
 JPEG = pictures.encoded(pictures.photograph(64, 48), "JPEG")
 PNG = pictures.encoded(pictures.photograph(30, 40))
@@ -138,6 +139,19 @@ def test_nulls_among_numbers_and_every_bad_file_of_a_table_are_listed():
     assert report["stats"]["x"]["mean"] == [4]
 
 
+@pytest.mark.parametrize(
+    "value",
+    [["a"], "a", b"a", 2**40, [2**40], datetime.date(2020, 1, 1), datetime.timedelta(1)],
+    ids=repr,
+)
+def test_nulls_in_a_host_field_are_no_fault(value):
+    write_parquet("a.parquet", host=[value, None] * 2, target=[5, 7, 7, 7])
+    report = report_of("a.parquet")
+    assert (report["faults"], report["rows"], report["columns"][0]["nulls"]) == ([], 4, 2)
+    assert (list(report["fields"]), report["host_fields"]) == (["label"], ["host"])
+    assert valid_rows(pasted("a.parquet")) == 4
+
+
 def test_two_length_axes_and_text_alone_get_lines_that_run():
     write_parquet("pairs.parquet", source=[[1], [2, 3]], target=[[4, 5, 6], [7]])
     assert report_of("pairs.parquet")["lengths"]["total"] == 4
@@ -182,7 +196,13 @@ def test_splits_are_never_taken_for_classes():
     for split in "train", "val":
         write_parquet(f"rows/{split}.parquet", x=[1])
         write_files(Path("flat"), {f"{split}.bin": bytes(8)})
-    for arguments in ["pets"], ["rows"], ["flat", "--dtype=uint16"]:
+        write_shard(f"flat/{split}.h5", [{"token_ids": [5, 6]}])
+    for arguments in (
+        ["pets"],
+        ["rows"],
+        ["flat", "--kind=tokens"],
+        ["flat", "--kind=flat", "--dtype=uint16"],
+    ):
         status, _, err = run(*arguments)
         assert (status, "Name " in err) == (2, True), err
     assert counts(report_of("pets/train")) == {"cat": 2, "dog": 1}
@@ -242,7 +262,8 @@ def test_tar_shards():
     assert (list(faults_of("shards")), report_of("shards")["rows"]) == (["shards/1.tar"], 2)
     os.rename("shards/0.tar", "shards/train.tar")
     os.rename("shards/1.tar", "shards/val.tar")
-    assert "Name the files of one split" in faults_of("shards")["shards"]
+    status, _, err = run("shards")
+    assert (status, "Name the files of one split" in err) == (2, True)
 
 
 def test_pictures_can_be_read_as_bytes_without_their_extra(monkeypatch):

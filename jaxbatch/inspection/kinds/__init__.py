@@ -1,1 +1,0 @@
-"""Opens each kind of data without stopping at a bad file."""

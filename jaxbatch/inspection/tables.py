@@ -1,0 +1,141 @@
+"""Opens sources whose fields are named columns, tables and array files, and finds their labels."""
+
+import collections
+import functools
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxbatch import arguments
+from jaxbatch.errors import DataError
+from jaxbatch.inspection.dataset import Dataset, call_of, given
+from jaxbatch.inspection.internals import TableColumn, arrays_in, table_columns, table_rows_by_file
+from jaxbatch.inspection.media import decode_any_field
+from jaxbatch.inspection.recognition import files_at
+from jaxbatch.sources.arrays import Arrays
+from jaxbatch.sources.table import Table
+
+_LABEL_WORDS = {"y", "label", "labels", "class", "target", "targets"}
+_MOST_GUESSED_CLASSES = 1000
+
+
+def open_table(
+    data: Dataset, path: str, fields: list[str] | None = None, label: str | None = None, **csv: Any
+) -> None:
+    """Opens Parquet, Arrow or CSV files. `label` is `""` for `--no-labels`."""
+    needed = list(dict.fromkeys([*fields, label])) if fields and label else fields
+    columns: dict[str, TableColumn] = {}
+
+    def unlabelled(paths: Any) -> Table:
+        nonlocal columns
+        table = Table(paths, fields=needed, **csv, cache_dir=False)
+        columns = table_columns(table)  # which may find a damaged file
+        return table
+
+    if not data.open(unlabelled, path, files_at(path, "table")):
+        return
+    data.facts["columns"] = [
+        {"name": name, "type": column.type, "nulls": len(column.nulls)}
+        for name, column in columns.items()
+    ]
+    # Nulls in a host field stop no loader, but unless they are filled they would stop the check.
+    missing = {n: _filling(c.type) for n, c in columns.items() if len(c.nulls) and not c.is_numeric}
+    paths = list(data.source.files) if data.faults else path
+    make = functools.partial(Table, paths, fields=fields, missing=missing, **csv, cache_dir=False)
+    if label is None:
+        label = _guess_label(data, columns, make)
+    if missing:
+        data.notes.append(
+            f"To read {arguments.listed(missing)} on the host, fill the nulls with missing=."
+        )
+    if label or missing:
+        missing.pop(label or "", None)  # a row must have a class
+        data.source = make(label=label or None)
+    data.call = call_of(Table, repr(path), **given(fields=fields, label=label or None), **csv)
+    data.label = "label" if label else None
+    data.set_files(data.source.files, table_rows_by_file(data.source))
+    _set_nulls_aside(data, columns)
+    decode_any_field(data)
+
+
+def open_arrays(
+    data: Dataset, path: str, fields: list[str] | None = None, label: str | None = None
+) -> None:
+    """Opens one `.npy`, `.npz` or HDF5 file."""
+    data.file_count, stored = 1, arrays_in(path, fields)
+    if fields is None and (fields := _longest_set(stored)):
+        others = arguments.listed(name for name in stored if name not in fields)
+        data.notes.append(f"These arrays are left out: {others}. To choose, pass --fields.")
+    stored = {name: stored[arguments.choice("field", name, stored)] for name in fields or stored}
+    usable = [n for n, a in stored.items() if a.dtype.kind in "biu" and set(a.shape[1:]) <= {1}]
+    if label is not None and label not in usable:
+        raise ValueError(
+            f"--label must name an array with a whole number for each row, but it is {label!r}. "
+            f"Those are [{arguments.listed(usable)}]."
+        )
+    data.label = label or next(iter(_named_like_labels(usable)), None)
+    # It has a cache, since an archive's checksums are verified only for arrays that are loaded.
+    data.source = Arrays(path, fields=fields)
+    data.call = call_of(Arrays, repr(path), **given(fields=fields))
+    data.set_files([path], [len(data.source)])
+
+
+def _named_like_labels(names: Iterable[str]) -> list[str]:
+    """Returns names such as `y`, `labels` or `train/target`."""
+    return [name for name in names if _LABEL_WORDS.intersection(re.split("[/_]", name.lower()))]
+
+
+def _guess_label(
+    data: Dataset, columns: Mapping[str, TableColumn], make: Callable[..., Table]
+) -> str | None:
+    """Returns the first column that is named like labels and has few words or whole numbers."""
+    # Another column's numbers would take the name `label`, so one of that name is the only choice.
+    for name in ["label"] if "label" in columns else _named_like_labels(columns):
+        if len(columns[name].nulls) or not re.fullmatch(r"text|bool|u?int\d+", columns[name].type):
+            continue
+        values = set(data.source.runs(name)[0].tolist())
+        are_few = len(values) <= min(len(data.source) / 2, _MOST_GUESSED_CLASSES)
+        if "" in values or not (are_few or name == "label"):
+            continue
+        try:
+            make(fields=[name], label=name, missing=None)
+        except DataError:
+            pass  # They are classes, and the fault comes again when the whole table is opened.
+        except ValueError:  # `Table` takes them for amounts
+            continue
+        data.notes.append(f"The classes seem to be in {name!r}. If not, pass --no-labels.")
+        return name
+    data.notes.append("To number a column's values as classes, pass --label.")
+    return None
+
+
+def _filling(column_type: str) -> Any:
+    """Returns a value for `missing` that a column of this type can hold."""
+    fillings = {"lists": [], "text": "", "bytes": b"", "datetime": "NaT", "timedelta": "NaT"}
+    return next((value for start, value in fillings.items() if column_type.startswith(start)), 0)
+
+
+def _set_nulls_aside(data: Dataset, columns: Mapping[str, TableColumn]) -> None:
+    """Marks the rows with a null among their numbers, and blames each file for its first."""
+    data.bad_rows = np.zeros(len(data.source), bool)
+    for column in columns.values():
+        data.bad_rows[column.nulls] |= column.is_numeric
+    for path, rows, _ in data.files:
+        if (bad := data.bad_rows[rows.start : rows.stop]).any():
+            with data.blaming(path):
+                data.source.read([rows.start + bad.argmax()])
+
+
+def _longest_set(stored: Mapping[str, Any]) -> list[str] | None:
+    """Picks the longest arrays of a file that holds more, such as a test set or class names.
+
+    An array of numbers that is alone in its length may have lost rows, so then nothing is picked.
+    """
+    numeric = (array for array in stored.values() if array.dtype.kind not in "OSTU")
+    sets = collections.Counter(array.shape[0] for array in numeric if array.shape)
+    if not sets or (len(sets) > 1 and min(sets.values()) == 1):
+        return None
+    chosen = [name for name, array in stored.items() if array.shape[:1] == (max(sets),)]
+    return chosen if len(chosen) < len(stored) else None
