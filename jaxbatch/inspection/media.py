@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import numpy as np
@@ -69,13 +69,13 @@ def open_blocks(data: Dataset, path: str, label: str | None = None) -> None:
     data.set_files(source.files, data.source.runs("file")[1])
 
 
-def decode_any_field(data: Dataset) -> None:
-    """Wraps the source in `Images` or `Audio`, if a field holds such files."""
+def decode_any_field(data: Dataset, but: Container[str] = ()) -> None:
+    """Wraps the source in `Images` or `Audio`, if a field not in `but` holds such files."""
     try:
         row = first_results(data.source.__getitem__, probe_rows(len(data.source)))[0]
     except DataError:  # which the check will list
         return
-    encoded = {name: value for name, value in row.items() if isinstance(value, bytes)}
+    encoded = {n: value for n, value in row.items() if isinstance(value, bytes) and n not in but}
     for kind, decode in _DECODERS.items():
         if names := [name for name, value in encoded.items() if MEDIA[kind].recognizes(value)]:
             decode(data, names[0] if len(names) > 1 else None, {})

@@ -57,7 +57,7 @@ def open_table(
     data.label = "label" if label else None
     data.set_files(data.source.files, table_rows_by_file(data.source))
     _set_nulls_aside(data, columns)
-    decode_any_field(data)
+    decode_any_field(data, but=missing)
 
 
 def open_arrays(

@@ -141,8 +141,8 @@ def test_nulls_among_numbers_and_every_bad_file_of_a_table_are_listed():
 
 @pytest.mark.parametrize(
     "value",
-    [["a"], "a", b"a", 2**40, [2**40], datetime.date(2020, 1, 1), datetime.timedelta(1)],
-    ids=repr,
+    [["a"], "a", JPEG, 2**40, [2**40], datetime.date(2020, 1, 1), datetime.timedelta(1)],
+    ids=["texts", "text", "picture", "int64", "int64s", "date", "duration"],
 )
 def test_nulls_in_a_host_field_are_no_fault(value):
     write_parquet("a.parquet", host=[value, None] * 2, target=[5, 7, 7, 7])
@@ -249,6 +249,13 @@ def test_flat_token_files():
     tokenizer = write_tokenizer(Path("tokenizer.json"))
     jb.prepare("text.txt", "out", tokenizer=tokenizer, flat=True, eos="[SEP]")
     assert isinstance(pasted("out").source, jb.TokenFile)
+
+
+def test_the_time_axis_fits_the_labels_exactly_if_two_axes_fit_within_the_tolerance():
+    write_files(Path(), {"groundTruth/a.txt": b"1\n" * 22})
+    os.mkdir("features")
+    np.save("features/a.npy", np.ones((25, 22)))
+    assert pasted("features").source.time_axes["features"] == 1
 
 
 def test_tar_shards():
