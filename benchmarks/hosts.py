@@ -12,6 +12,7 @@ import numpy as np
 import jaxbatch as jb
 from benchmarks.peers import cyreal_loader, cyreal_valid
 from benchmarks.timing import Contender, Missing, Result, Settings, Target, race
+from jaxbatch.loader.loader import pipeline_of
 
 BATCH = 128
 
@@ -128,7 +129,8 @@ def _one_host(rows: int, hosts: int, batch_size: int) -> float:
     """Runs the last host's reader for an epoch, with the slots that its devices would hold."""
     loader = jb.Loader(source := _Numbers(rows), batch_size)
     held = {batch_size: np.arange(batch_size).reshape(hosts, -1)[-1]}
-    plans, source.rows_read = loader.pipeline.timeline.plans(0, len(loader), held.get), 0
-    for _ in loader.pipeline.prefetcher.reads(plans):
+    pipeline = pipeline_of(loader)
+    plans, source.rows_read = pipeline.timeline.plans(0, len(loader), held.get), 0
+    for _ in pipeline.prefetcher.reads(plans):
         pass
     return source.rows_read / rows

@@ -2,6 +2,9 @@
 
 A source joins by a function here. It writes any files into `folder`, and returns a function that
 makes the source from cache options, the field to check, and what each row holds there.
+
+Each source goes both ways to the device: with no sharding, which on a single CPU has shortcuts, and
+with one, as to an accelerator.
 """
 
 import io
@@ -20,6 +23,7 @@ import soundfile
 from PIL import Image
 
 import jaxbatch as jb
+from tests.devices import copies_to_devices, sharding_for
 from tests.helpers import plain, rows_of, write_files, write_shard
 
 RNG = np.random.default_rng(0)
@@ -156,39 +160,49 @@ def test_every_source_has_a_case():
     assert names == {name.replace("_", "") for name in CASES} - {"derived"}
 
 
+def types_of(tree):
+    return [(array.shape, array.dtype) for array in jax.tree.leaves(tree)]
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_the_five_guarantees(tmp_path, name):
     make, field, rows = CASES[name](tmp_path)
     on_disk, varies = any(tmp_path.iterdir()), len({len(row) for row in rows}) > 1
     uncached = {"cache_bytes": 0, "cache_dir": False} if on_disk else {}
     options = {"batch_size": 4, "seed": 3} | ({"buckets": 2} if varies else {})
-    loader = jb.Loader(make(), **options)
-    specs, epochs = loader.specs, [list(loader), list(loader)]
-    batches = [*epochs[0], *epochs[1]]
-    values = [plain(batch) for batch in batches]
+    sharded = options | {"sharding": sharding_for(4)}
+    loaders = [loader := jb.Loader(make(), **options), jb.Loader(make(), **sharded)]
+    specs = [own.specs for own in loaders]
+    epochs = [list(own) for own in loaders for _ in range(2)]
+    runs = [*epochs[0], *epochs[1]], [*epochs[2], *epochs[3]]
+    batches, values = [*runs[0], *runs[1]], [plain(batch) for batch in runs[0]]
 
-    # 1. A batch depends on its step alone, and not on workers, caches or where a run resumed.
-    alone = jb.Loader(make(**uncached), prefetch=0, **options)
-    assert [plain(batch) for batch in alone.stream(0, 3)] == values[:3]
-    for workers in {"workers": 3}, {"workers": 1, "processes": True}:
-        with jb.Loader(make(), **options, **workers) as resumed:
+    # 1. A batch depends on its step alone, and not on devices, workers, caches or resuming.
+    assert [plain(batch) for batch in runs[1]] == values
+    alone = jb.Loader(make(**uncached), prefetch=0, **sharded)
+    with copies_to_devices() as copies:
+        first = list(alone.stream(0, 3))
+    assert [plain(batch) for batch in first] == values[:3]
+    for settings in sharded | {"workers": 3}, options | {"workers": 1, "processes": True}:
+        with jb.Loader(make(), **settings) as resumed:
             resumed.load_state_dict(json.loads(json.dumps(alone.state_dict())))
             assert [plain(batch) for batch in resumed.stream(stop=len(values))] == values[3:]
             assert plain(resumed[1]) == values[1]
 
     # 2. Every shape was known before step 0.
-    known = [jax.tree.map(lambda a: (a.shape, a.dtype), dict(spec)) for spec in specs]
-    assert len(known) <= 2
-    assert all(jax.tree.map(lambda a: (a.shape, a.dtype), dict(b)) in known for b in batches)
+    for known, run in zip(specs, runs, strict=True):
+        assert len(known) <= 2
+        assert all(types_of(batch) in map(types_of, known) for batch in run)
 
     # 3. The data is as narrow on the wire as it is stored, and a worker gets no copy of the cache.
-    (host,) = next(loader.pipeline.reads(loader.pipeline.timeline, 0, 1, ahead=False)).batches
-    assert host.fields[field].dtype == batches[0][field].dtype == rows[0].dtype
+    for (_, *sent), batch in zip(copies, first, strict=True):
+        assert types_of(sent) == types_of(batch.fields)
+    assert {batch[field].dtype for batch in batches} == {rows[0].dtype}
     assert len(cloudpickle.dumps(loader.source)) < len(cloudpickle.dumps(make())) + 300
     assert len(pickle.loads(cloudpickle.dumps(loader.source))) == len(rows)
 
     # 4. Every example comes once an epoch, and filler is flagged.
-    assert [sorted(rows_of(epoch)) for epoch in epochs] == [list(range(len(rows)))] * 2
+    assert [sorted(rows_of(epoch)) for epoch in epochs] == [list(range(len(rows)))] * 4
 
     # 5. No value is wrong, and a file that is cut short stops the run.
     for batch in batches:
@@ -197,11 +211,12 @@ def test_the_five_guarantees(tmp_path, name):
             np.testing.assert_array_equal(found[: len(expected)], expected)
             assert not found[len(expected) :].any()
     if on_disk:
-        masking = jb.Loader(make(**uncached), on_error="mask", **options)
+        masking = [jb.Loader(make(**uncached), on_error="mask", **o) for o in (options, sharded)]
         for path in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
             path.write_bytes(path.read_bytes()[:-1])
-        with pytest.raises(jb.DataError, match="was changed"):
-            list(masking)
+        for own in masking:
+            with pytest.raises(jb.DataError, match="was changed"):
+                list(own)
 
 
 @pytest.mark.parametrize("cached", [True, False])
@@ -210,6 +225,8 @@ def test_rows_of_one_size_are_read_into_memory_that_jax_can_share(tmp_path, name
     make, field, _ = CASES[name](tmp_path)
     source = make() if cached else make(cache_bytes=0)
     for whole in source, jb.concat([source, source]):
-        pipeline = jb.Loader(whole, 4, drop_last=True).pipeline
-        reads = list(pipeline.reads(pipeline.timeline, 0, 20, ahead=False))
-        assert {read.batches[0].fields[field].ctypes.data % 64 for read in reads} == {0}
+        loader = jb.Loader(whole, 4, drop_last=True, prefetch=0, sharding=sharding_for(4))
+        with copies_to_devices() as copies:
+            *_, batch = loader.stream(0, 20)
+        at = 1 + sorted(batch.keys()).index(field)  # after the bookkeeping
+        assert [sent[at].ctypes.data % 64 for sent in copies] == [0] * 20

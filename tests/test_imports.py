@@ -40,7 +40,7 @@ ALLOWED = {
     "plan": HOST | {"sources"},
     "read": HOST | before("read") | {"cloudpickle"},
     "ops": DEVICE - BASE | {"arguments", "casting"},
-    "device": DEVICE | before("device") | {"jaxlib"},
+    "device": DEVICE | before("device"),
     "loader": DEVICE | before("loader"),
     "pickles": DEVICE | {"storage", "formats"},
     "statistics": DEVICE | set(WAY),

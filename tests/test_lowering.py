@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
+from jaxbatch.loader.loader import pipeline_of
 from tests.helpers import DATA, numbered
 
 BLOCKS, X = np.zeros((2, 8), np.uint8), np.ones((2, 8), np.float32)
@@ -60,7 +61,7 @@ CASES = {
         LENGTHS,
     ),
     "Batch": lambda: (members, tokens()[0]),
-    "packed delivery": lambda: ((loader := tokens(pack=32)).pipeline.transfer.finish, loader[0]),
+    "packed delivery": lambda: (pipeline_of(loader := tokens(pack=32)).transfer.finish, loader[0]),
     "Resident": lambda: resident(order=jb.Balanced(), buckets=[4], too_long="crop"),
 }
 

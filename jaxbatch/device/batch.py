@@ -8,15 +8,16 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int32, Key, Shaped
+from jaxtyping import Array, Bool, Int32, Key, Shaped, UInt32
 
 from jaxbatch import arguments
-from jaxbatch.device import bookkeeping
 from jaxbatch.ops.padding import length_mask
+from jaxbatch.permutation import MAX_SIZE
+from jaxbatch.read.bookkeeping import KEY, ROWS, STEP, Bookkeeping
 
 
 class Remark(str):
-    """Text that equals any other, so that batches which differ only in it share compiled code."""
+    """Text for an error. All remarks compare equal, so that one never causes a compilation."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Remark)
@@ -61,10 +62,10 @@ class Batch:
     """
 
     fields: dict[str, Any]
-    bookkeeping: Any
+    bookkeeping: Any  # each slot's step, key and rows, as the columns of one `int32` array
     replaced: dict[str, Any] | None = None  # the members, such as `valid`, that `replace` has set
     padding: Padding | None = dataclasses.field(default=None, metadata={"static": True})
-    # Pairs of a field of fixed size whose rows end in zeros, and the field that counts the rest.
+    # Each fixed-size field whose rows may end in padding, with the field of its real lengths.
     counted: tuple[tuple[str, str], ...] = dataclasses.field(default=(), metadata={"static": True})
 
     def __getitem__(self, name: str) -> Shaped[Array, "batch ..."]:
@@ -138,25 +139,25 @@ class Batch:
     def index(self) -> Int32[Array, "batch ..."]:
         """Each row's number in the source, or -1. A packed row has one for each of its segments."""
         if (index := self._replaced("index")) is None:
-            index = bookkeeping.index(self._columns(), bool(self.padding and self.padding.packed))
+            index = _index(self._columns(), bool(self.padding and self.padding.packed))
         return self._where_valid(index, -1)
 
     @property
     def valid(self) -> Bool[Array, " batch"]:
         """False on filler and on rows that could not be read, which hold only padding."""
         valid = self._replaced("valid")
-        return bookkeeping.valid(self._columns()) if valid is None else valid
+        return _valid(self._columns()) if valid is None else valid
 
     @property
     def rngs(self) -> Key[Array, " batch"]:
         """A key for each row, from the seed, the epoch and the example alone."""
         rngs = self._replaced("rngs")
-        return bookkeeping.rngs(self._columns()) if rngs is None else rngs
+        return _rngs(self._columns()) if rngs is None else rngs
 
     @property
     def step(self) -> Int32[Array, ""]:
         """The batch's step, as an array, so that using it compiles nothing. -1 from 2**31 on."""
-        return bookkeeping.step(self._columns())
+        return _step(self._columns())
 
     @property
     def mask(self) -> Bool[Array, "batch time"]:
@@ -229,6 +230,55 @@ class Batch:
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}={_describe(value)}" for name, value in self.items())
         return f"Batch({fields})"
+
+
+def pack_bookkeeping(
+    rows: Int32[Array, " n"], keys: UInt32[Array, "n 2"], step: Array
+) -> Bookkeeping:
+    """Does on the device what `pack` in `read/bookkeeping.py` does, for one step."""
+    steps = jnp.broadcast_to(jnp.where(step <= MAX_SIZE, step, -1).astype(jnp.int32), rows.shape)
+    words = jax.lax.bitcast_convert_type(keys, jnp.int32)
+    return jnp.concatenate([steps[:, None], words, rows[:, None]], axis=1)
+
+
+# These read the bookkeeping. They are jitted so that outside `jit` each is one call to the device.
+@functools.partial(jax.jit, static_argnums=1)
+def _index(columns: Bookkeeping, packed: bool) -> Int32[Array, "..."]:
+    """Returns each slot's row or, if they are `packed`, its rows."""
+    return columns[..., ROWS] if packed else columns[..., ROWS.start]
+
+
+@jax.jit
+def _valid(columns: Bookkeeping) -> Bool[Array, "*batch"]:
+    """Says which slots hold a row."""
+    return (columns[..., ROWS] >= 0).any(axis=-1)
+
+
+@jax.jit
+def _rngs(columns: Bookkeeping) -> Key[Array, "*batch"]:
+    """Returns each slot's key."""
+    words = jax.lax.bitcast_convert_type(columns[..., KEY], jnp.uint32)
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+def _step(columns: Bookkeeping) -> Int32[Array, "..."]:
+    """Returns the step, which every slot holds. One process can ask for it without the others."""
+    if (
+        isinstance(columns, jax.core.Tracer | np.ndarray)
+        or columns.is_fully_addressable
+        or columns.ndim != 2
+    ):
+        return _step_of_slots(columns)
+    own = jax.device_get(columns.addressable_data(0))[0, STEP, ...]
+    everywhere = jax.NamedSharding(columns.sharding.mesh, jax.P())
+    with jax.transfer_guard_host_to_device("allow"):
+        return jax.make_array_from_callback((), everywhere, lambda _: own)
+
+
+@jax.jit
+def _step_of_slots(columns: Bookkeeping) -> Int32[Array, "..."]:
+    steps = columns[..., STEP]
+    return steps.max(axis=-1) if steps.ndim else steps  # under `vmap` there is only one slot
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))

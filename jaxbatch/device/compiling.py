@@ -26,7 +26,7 @@ def cached(build: Build, program: ClosedJaxpr, *settings: Hashable) -> Callable[
     """Returns `build(program, *settings)`, or what that gave for an equal program."""
     try:
         built = _cache_entry(build, _Describer()(program), *settings)
-    except TypeError:
+    except TypeError:  # the program cannot be compared, or must not be kept
         return build(program, *settings)
     if not built:
         with jax.core.eval_context():
@@ -36,6 +36,7 @@ def cached(build: Build, program: ClosedJaxpr, *settings: Hashable) -> Callable[
 
 @functools.lru_cache(_PROGRAMS_KEPT)
 def _cache_entry(*key: Hashable) -> list[Callable[..., Any]]:
+    """Returns the list that holds this key's function, which is empty until that is built."""
     return []
 
 
@@ -133,7 +134,7 @@ def _copy(value: Any) -> Any:
 
 
 def _constant(value: Any) -> Hashable:
-    """Raises `TypeError` for one that is large or could change, such as a `jax.Ref`."""
+    """Returns a constant's digest. Raises `TypeError` if it is large or could change."""
     place = None
     if isinstance(value, jax.Array):
         if isinstance(value, jax.core.Tracer) or not value.is_fully_addressable:

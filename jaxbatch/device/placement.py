@@ -5,30 +5,31 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import find_top_trace
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jaxtyping import Shaped
 
-from jaxbatch.device.sharing import is_tracing, on_one_cpu
 from jaxbatch.plan.budgets import Budget
 from jaxbatch.sources.protocol import Rows
 
+with jax.core.eval_context():
+    _UNTRACED = find_top_trace(())
+
 
 class Placement:
-    """Binds the loader's `sharding`. Without one, `jit` moves a batch to the default device.
+    """Where a loader's batches go: to the devices of its `sharding`, or to the default device.
 
     Attributes:
-        mesh: The devices, if several processes have some.
-        explicit: Whether the mesh has explicit axes.
+        mesh: The sharding's mesh if it spans several processes, and otherwise `None`.
         traced: Whether the loader is made inside `jit` or `grad`, whose tracers it may then use.
         on_one_cpu: Whether JAX's only device is a CPU, and there is no sharding or such trace.
     """
 
     def __init__(self, sharding: Sharding | None, batch_size: int | Budget, mask: bool) -> None:
         self.sharding = None if sharding is None else _of_any_rank(sharding)
-        self.explicit = isinstance(sharding, NamedSharding) and bool(sharding.mesh.explicit_axes)
         self.traced = is_tracing()
-        self.on_one_cpu = sharding is None and not self.traced and on_one_cpu()
-        self._copies = jax.default_backend() != "cpu"
+        platforms = [device.platform for device in jax.devices()]
+        self.on_one_cpu = platforms == ["cpu"] and sharding is None and not self.traced
         self.mesh: Mesh | None = None
         self._slots: dict[int, Rows] = {}
         self._parts, self._mine, self._reconcile = 1, [0], None
@@ -51,7 +52,7 @@ class Placement:
             self._reconcile = _first_copy(self.sharding)
 
     def slots(self, batch_size: int) -> Rows:
-        """Returns the slots of a batch that this process's devices hold, rising."""
+        """Returns the slots of a batch that this process's devices hold, in order."""
         if batch_size not in self._slots:
             _check_divides(self._parts, batch_size)  # a step that is replayed may have another size
             by_part = np.arange(batch_size).reshape(self._parts, -1)
@@ -64,11 +65,10 @@ class Placement:
         return self._reconcile is not None
 
     def put(self, tree: Any, batch_size: int) -> Any:
-        """Begins to copy this process's slots to its devices, unless `jit` reads them in place."""
+        """Begins to copy this process's slots to its devices."""
         if self.mesh is not None:
             return jax.tree.map(lambda local: self._global(local, batch_size), tree)
-        # With explicit axes, the sharding must be in the arguments' types.
-        return jax.device_put(tree, self.sharding) if self._copies or self.explicit else tree
+        return jax.device_put(tree, self.sharding)
 
     def reconcile(self, tree: Any) -> Any:
         """Makes the copies of each row agree. All processes must call this in the same order."""
@@ -96,11 +96,22 @@ class Placement:
         return jax.make_array_from_callback((batch_size, *local.shape[1:]), self.sharding, part)
 
 
+def device_dtype(dtype: np.dtype) -> np.dtype:
+    """Returns the type that JAX will hold this one in, which depends on `jax_enable_x64`."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(dtype.newbyteorder("=")))
+
+
+def is_tracing() -> bool:
+    """Whether this thread is inside `jit`, `grad` or the like."""
+    return find_top_trace(()) is not _UNTRACED
+
+
 def _same(tree: Any) -> Any:
     return tree
 
 
 def _of_any_rank(sharding: Sharding) -> Sharding:
+    """Checks that it splits only the batch axis, and returns one that fits arrays of any rank."""
     if (
         isinstance(sharding, Sharding)
         and not isinstance(sharding, NamedSharding)

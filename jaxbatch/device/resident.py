@@ -12,16 +12,14 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxtyping import Array, ArrayLike, Int32, Integer
 
 from jaxbatch import arguments
-from jaxbatch.device import bookkeeping
-from jaxbatch.device.batch import Batch, Padding
+from jaxbatch.device.batch import Batch, Padding, pack_bookkeeping
 from jaxbatch.device.placement import batch_axes
-from jaxbatch.device.traced_mixture import TracedMixture
-from jaxbatch.device.traced_orders import TracedOrder
+from jaxbatch.device.traced_orders import TracedMixture, TracedOrder
 from jaxbatch.permutation import crop_starts
 
 
 class ResidentSettings(NamedTuple):
-    """What a `Resident` knows while it is traced."""
+    """The static part of a `Resident`, which is known while it is traced."""
 
     batch_size: int
     steps_per_epoch: int
@@ -71,7 +69,7 @@ class Resident:
             return _batch(self, step)
 
     def __iter__(self) -> Any:
-        """Refuses, since indexing has no end."""
+        """Raises, since Python would otherwise loop by indexing, which never ends."""
         raise TypeError("Index a resident loader with steps, as in jnp.arange(len(resident)).")
 
     def __repr__(self) -> str:
@@ -89,7 +87,7 @@ def _batch(resident: Resident, step: Integer[Array, ""]) -> Any:
 
 
 def _sharded(batch: Batch, sharding: NamedSharding) -> Batch:
-    """JAX has one call for explicit axes and another for automatic ones."""
+    """Shards the batch axis. JAX has one call for explicit axes and another for automatic ones."""
     axes, explicit = batch_axes(sharding), sharding.mesh.explicit_axes
     if typed := tuple(axis for axis in axes if axis in explicit):
         return jax.reshard(batch, sharding.update(spec=PartitionSpec(typed)))
@@ -97,6 +95,7 @@ def _sharded(batch: Batch, sharding: NamedSharding) -> Batch:
 
 
 def _gather(resident: Resident, step: Integer[Array, ""]) -> Batch:
+    """Plans a step and takes its rows, as `plan/` and `read/` do on the host."""
     settings, order = resident.settings, resident.order
     wide = step if step.dtype.itemsize >= 4 else step.astype(jnp.int32)
     epoch, place = divmod(jnp.maximum(wide, 0), settings.steps_per_epoch)
@@ -107,7 +106,7 @@ def _gather(resident: Resident, step: Integer[Array, ""]) -> Batch:
     if resident.valid is not None:
         valid &= resident.valid[rows]
     words = jnp.stack([jnp.where(valid, key, 0) for key in keys], axis=-1)
-    columns = bookkeeping.pack(jnp.where(valid, rows, -1), words, wide)
+    columns = pack_bookkeeping(jnp.where(valid, rows, -1), words, wide)
     dense = {name: _take(array, rows, valid, 0) for name, array in resident.dense.items()}
     fields, padding = dict(dense), settings.padding
     for name, width in padding.widths if padding else ():

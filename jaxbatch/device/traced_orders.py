@@ -1,4 +1,8 @@
-"""The orders again, for a traced epoch. They share the host's arithmetic and its tables."""
+"""Finds the row at each position of an epoch inside `jit`, for a `Resident`.
+
+Each class must give exactly what its counterpart in `plan/` gives. They share the host's shuffle,
+and use tables where the host uses 64-bit integers, which a device may lack.
+"""
 
 import dataclasses
 from typing import Any
@@ -8,14 +12,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int32, Integer, UInt32
 
-from jaxbatch.permutation import Key, Use, feistel, fold, grid, salts, seed_key
+from jaxbatch.permutation import MAX_SIZE, Key, Use, feistel, fold, grid, salts, seed_key
+from jaxbatch.plan.block_shuffle import BlockOrder
 from jaxbatch.plan.members import Members
+from jaxbatch.plan.mixture.interleave import Interleave
+from jaxbatch.plan.mixture.queues import round_keys
+from jaxbatch.plan.mixture.stages import InterleavedSchedule
 from jaxbatch.plan.mixture.version_2 import RepeatedMembers
 from jaxbatch.plan.orders import Sequential, Shuffle
 from jaxbatch.plan.sampling import WeightedOrder
 from jaxbatch.plan.schedule import Schedule
+from jaxbatch.plan.timeline import BaseSchedule
 
-UNTRACEABLE = (
+_TURNS_AT_A_TIME = 2**16
+_UNTRACEABLE = (
     "resident() cannot follow a BlockShuffle, which data on the device has no need of, or "
     "per_class. Use another order, or loop over the loader on the host."
 )
@@ -24,7 +34,7 @@ UNTRACEABLE = (
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TracedMembers:
-    """`Members.rows`, from tables, since a device may lack 64-bit integers. The two must agree.
+    """Maps the shuffled numbers to source rows, with drops and repeats, as `Members.rows` does.
 
     Attributes:
         rows_at: Each member's row, but for the extra draws of a mixture of version 2.
@@ -38,7 +48,7 @@ class TracedMembers:
 
     @classmethod
     def of(cls, members: Members) -> "TracedMembers | None":
-        """Makes the tables on the host, unless each member is the row of its own number."""
+        """Makes the tables on the host. Returns `None` if no row is dropped or repeated."""
         if members.is_source:
             return None
         turns, end = [], 0
@@ -64,7 +74,7 @@ class TracedMembers:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TracedOrder:
-    """A pytree with all that an order needs. The seed is data, so all seeds share one program."""
+    """The order of one source. The seed is an array in it, so all seeds share one program."""
 
     keys: UInt32[Any, "uses 2"]
     groups: dict[str, Any] | None  # the tables of a weighted order
@@ -80,7 +90,7 @@ class TracedOrder:
         if isinstance(order, Sequential | Shuffle):
             return cls(keys, None, members, order.size, isinstance(order, Shuffle))
         if not isinstance(order, WeightedOrder):
-            raise ValueError(UNTRACEABLE)
+            raise ValueError(_UNTRACEABLE)
         heights, widths = grid(order.groups.sizes)
         wholes, fractions = np.divmod(order.bounds, 2**32)
         columns = {"wholes": wholes, "fractions": fractions, "firsts": order.groups.firsts}
@@ -96,7 +106,7 @@ class TracedOrder:
             rows = self.members.rows(epoch, rows)
             examples = examples if self.members.repeats else rows
         examples = examples if self.groups is None else positions
-        return rows, fold(traced_key(self._key(Use.ROW_KEYS), epoch), examples)
+        return rows, fold(_epoch_key(self._key(Use.ROW_KEYS), epoch), examples)
 
     def _key(self, use: Use) -> Key:
         """Returns the seed's key for `use`, before any epoch is folded in."""
@@ -106,27 +116,93 @@ class TracedOrder:
         if not self.shuffled:
             return positions.astype(jnp.int32)
         size = np.array([self.size], np.uint32)
-        slots = traced_permute(positions, size, grid(size), traced_key(self._key(Use.ORDER), epoch))
+        slots = _permute(positions, size, grid(size), _epoch_key(self._key(Use.ORDER), epoch))
         if self.groups is None:
             return slots.astype(jnp.int32)
-        table, fraction = self.groups, traced_key(self._key(Use.QUOTAS), epoch)[0]
+        table, fraction = self.groups, _epoch_key(self._key(Use.QUOTAS), epoch)[0]
         # The host compares 64-bit points with bounds. This is each group's first slot by that rule.
         starts = table["wholes"] + (table["fractions"] > fraction)
         group = jnp.searchsorted(starts, slots, side="right") - 1
         sizes, sides = table["sizes"][group], (table["heights"][group], table["widths"][group])
-        keys = fold(traced_key(self._key(Use.MEMBERS), epoch), group)
-        within = traced_permute((slots - starts[group]) % sizes, sizes, sides, keys)
+        keys = fold(_epoch_key(self._key(Use.MEMBERS), epoch), group)
+        within = _permute((slots - starts[group]) % sizes, sizes, sides, keys)
         return table["members"][table["firsts"][group] + within].astype(jnp.int32)
 
 
-def traced_key(key: Key, epoch: Integer[Array, ""]) -> Key:
-    """Finishes what `make_key` does."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TracedMixture:
+    """The order of a mixture with fixed weights, whose turns repeat every `sum(rates)` positions.
+
+    Attributes:
+        turns: For each of those positions, its source and how many of them that has had before.
+        sources: A table with a value for each source in each column.
+        rows: The rows that each source keeps, end to end.
+        size: The positions in an epoch.
+    """
+
+    turns: UInt32[Any, "2 turns"]
+    sources: dict[str, UInt32[Any, " sources"]]
+    rows: Int32[Any, " members"]
+    size: int = dataclasses.field(metadata={"static": True})
+    shuffled: bool = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, schedule: BaseSchedule) -> "TracedMixture":
+        """Makes the tables, on the host."""
+        assert isinstance(schedule, InterleavedSchedule)
+        queues, rates = schedule.queues.values(), [schedule.stage.rates[n] for n in schedule.queues]
+        if any(isinstance(queue.order, BlockOrder) for queue in queues):
+            raise ValueError(_UNTRACEABLE)
+        if (total := sum(rates)) > MAX_SIZE:
+            raise ValueError(
+                f"resident() takes a mixture of at most {MAX_SIZE:,} rows an epoch, and this "
+                f"one has {total:,}. Loop over the loader on the host."
+            )
+        turns, interleave = np.empty((2, total), np.uint32), Interleave(schedule.stage.rates)
+        columns = {number: column for column, number in enumerate(schedule.queues)}
+        for start in range(0, total, _TURNS_AT_A_TIME):
+            offsets = np.arange(min(_TURNS_AT_A_TIME, total - start))
+            for number, places, first, more in interleave.turns(start, offsets):
+                turns[0, start + places], turns[1, start + places] = columns[number], first + more
+        sizes = np.array([queue.size for queue in queues])
+        table: dict[str, Any] = {"rate": rates, "size": sizes, "start": sizes.cumsum() - sizes}
+        table["first"] = [queue.first for queue in queues]
+        table["height"], table["width"] = grid(sizes)
+        for use in Use.ORDER, Use.ROW_KEYS:
+            keys = np.hstack([seed_key(queue.seed, use) for queue in queues])
+            table[f"{use.name} high"], table[f"{use.name} low"] = keys
+        rows: Any = np.concatenate([own.members.rows(0, np.arange(own.size)) for own in queues])
+        table = {name: np.asarray(values, np.uint32) for name, values in table.items()}
+        shuffled = all(isinstance(queue.order, Shuffle) for queue in queues)
+        return cls(turns, table, rows.astype(np.int32), schedule.positions(0), shuffled)
+
+    def draw(self, epoch: Integer[Array, ""], positions: UInt32[Array, " n"]) -> tuple[Array, Key]:
+        """Returns the row at each position, and its key."""
+        total = np.uint32(self.turns.shape[1])
+        periods, places = _divmod(epoch[None], np.uint32(self.size), positions, total)
+        source, before = self.turns[:, places]
+        own = {name: values[source] for name, values in self.sources.items()}
+        rounds, members = _divmod(periods, own["rate"], before, own["size"])
+
+        def key(use: Use) -> Key:
+            return round_keys((own[f"{use.name} high"], own[f"{use.name} low"]), rounds)
+
+        if self.shuffled:
+            sides = own["height"], own["width"]
+            members = _permute(members, own["size"], sides, key(Use.ORDER))
+        rows = self.rows[own["start"] + members]
+        return rows + own["first"].astype(jnp.int32), fold(key(Use.ROW_KEYS), rows)
+
+
+def _epoch_key(key: Key, epoch: Integer[Array, ""]) -> Key:
+    """Folds an epoch into a seed's key, as `make_key` does on the host."""
     high = epoch >> 32 if epoch.dtype.itemsize > 4 else jnp.zeros_like(epoch)
     return fold(fold(key, epoch[None]), high[None])
 
 
-def traced_permute(positions: Array, sizes: Any, sides: Key, key: Key) -> UInt32[Array, " n"]:
-    """Does what `permute` does, given the `grid` of the sizes."""
+def _permute(positions: Array, sizes: Any, sides: Key, key: Key) -> UInt32[Array, " n"]:
+    """Shuffles positions as `permute` does on the host. `sides` is the `grid` of the sizes."""
 
     def walk(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         values, stray = carry
@@ -135,3 +211,21 @@ def traced_permute(positions: Array, sizes: Any, sides: Key, key: Key) -> UInt32
 
     everywhere = jnp.ones_like(positions, bool)
     return jax.lax.while_loop(lambda carry: carry[1].any(), walk, (positions, everywhere))[0]
+
+
+def _divmod(count: Array, times: Any, plus: Array, by: Any) -> tuple[Array, UInt32[Array, " n"]]:
+    """Returns `divmod(count * times + plus, by)` bit by bit. The quotient may wrap around."""
+    bits = 8 * count.dtype.itemsize
+    count = count.astype(f"uint{bits}")
+
+    def carry(quotient: Array, rest: Array) -> tuple[Array, Array]:
+        return quotient + (rest // by).astype(count.dtype), rest % by
+
+    def next_bit(done: Any, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        quotient, rest = carry(2 * sums[0], 2 * sums[1])
+        is_set = (count >> jnp.asarray(bits - 1 - done, count.dtype)) & 1 == 1
+        return carry(quotient, rest + jnp.where(is_set, times, np.uint32(0)))
+
+    zeros = jnp.zeros_like(plus, count.dtype), jnp.zeros_like(plus)
+    quotient, rest = jax.lax.fori_loop(0, bits, next_bit, zeros)
+    return carry(quotient, rest + plus)

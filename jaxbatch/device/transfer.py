@@ -4,22 +4,20 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from jaxbatch.device.batch import Batch, Padding
+from jaxbatch.device.batch import Batch, Padding, Remark
 from jaxbatch.device.compiling import cached
-from jaxbatch.device.cpu_call import CpuCall
-from jaxbatch.device.dtypes import device_dtype
-from jaxbatch.device.expanding import common_padding, expand
-from jaxbatch.device.gathering import Stored, gather
-from jaxbatch.device.placement import Placement
-from jaxbatch.device.sharing import is_tracing
+from jaxbatch.device.placement import Placement, device_dtype, is_tracing
+from jaxbatch.ops.segments import ids_and_positions
 from jaxbatch.plan.shapes import BatchShape, Shapes, Widths
 from jaxbatch.read.collation import Collator
 from jaxbatch.read.reader import HostBatch
@@ -27,10 +25,11 @@ from jaxbatch.read.schema import Schema
 from jaxbatch.sources.description import Description
 
 Transform = Callable[[Batch], Any] | None
-Pending = Callable[[], Any]  # gives what the loader yields
+Pending = Callable[[], Any]  # returns what the loader yields for a batch that has been started
 
-_MAX_RECYCLED_BYTES = 2**29  # for all shapes together
-_BATCHES_AHEAD, _QUICK_STEP_SECONDS = 2, 0.001
+_BATCHES_AHEAD = 2
+_LARGE_BYTES = 2**20
+_MAX_MMAP_THRESHOLD = 2**25 - 2**17  # glibc's limit, less room for a header and a page
 
 # JAX's options that change what a transform traces to, and those with which a user debugs it.
 _SETTINGS = operator.attrgetter(
@@ -40,15 +39,32 @@ _SETTINGS = operator.attrgetter(
 _DEBUGGING = operator.attrgetter("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")
 
 
+class _Context(NamedTuple):
+    """All that a compiled call depends on, besides the loader's arguments."""
+
+    shape: BatchShape
+    bookkeeping_shape: tuple[int, ...]
+    mesh: jax.sharding.AbstractMesh
+    debugging: bool
+    settings: Hashable
+
+
+class _Call(NamedTuple):
+    """A function from a batch's arrays to what the loader yields, and when it should run."""
+
+    run: Callable[..., Any]
+    is_early: bool = False
+
+
 class Transfer:
     """Turns a `HostBatch` into what the loader yields.
 
-    Each shape has one of two kinds of call. A `CpuCall` is dispatched as soon as the batch starts.
-    For a late call only the copy to the device starts early, and the call runs when it is due.
+    `start` begins to copy a batch to the devices, and the jitted call runs when the batch is due.
+    A single CPU device needs no copy, so there `start` dispatches the call itself.
 
     Attributes:
-        counted: As a `Batch` has it.
-        finish: What the call does on the device, once the rows are gathered.
+        counted: The value of `Batch.counted`.
+        finish: The work on the device: it completes a batch's padding and runs the transform.
     """
 
     def __init__(
@@ -58,61 +74,40 @@ class Transfer:
         shapes: Shapes,
         collator: Collator,
         placement: Placement,
-        stored: Stored,
         transform: Transform,
     ) -> None:
-        self._placement, self._stored, self._is_plain = placement, stored, transform is None
+        self._placement, self._is_plain = placement, transform is None
         self._names = sorted({*schema.shapes, *collator.added})
         self._wide = {
             n: d for n, d in schema.dtypes.items() if d.itemsize >= 8 and d != np.complex64
         }
-        self._room, self._latest_is_light = _MAX_RECYCLED_BYTES // len(shapes.shapes), True
-        self._cpu_calls: dict[Hashable, CpuCall] = {}
-        self._late_calls: dict[Hashable, Callable[..., Any]] = {}
+        self._calls: dict[_Context, _Call] = {}
+        self._axes, self._by_field = shapes.axes, shapes.by_field
+        self._padding = Padding(
+            widths=(),
+            axes=tuple((name, schema.time_axes.get(name)) for name in self._names),
+            packed=shapes.packed,
+            left=shapes.options.padding_side == "left",
+            unaligned=Remark(_mismatch(source, schema, shapes)) if shapes.by_field else None,
+            groups=shapes.axes if shapes.by_field and shapes.lengths else (),
+            unzeroed=collator.unzeroed,
+        )
         self.counted = tuple(c for c in source.counted_by.items() if set(c) <= schema.shapes.keys())
-        self._axes, self._padding = shapes.axes, common_padding(source, schema, shapes, collator)
         self.finish = functools.partial(_finish, transform)
-        self._by_field = shapes.by_field
 
-    def padding(self, widths: Widths) -> Padding | None:
-        """Returns the layout of a batch of these widths, if it has any."""
-        by_name = [(n, w) for names, w in zip(self._axes, widths, strict=True) for n in names]
-        return self._padding._replace(widths=tuple(sorted(by_name))) if widths else None
-
-    def resident_finish(self) -> Callable[[Batch], Any]:
-        """Returns `finish` for a new `Resident`, whose compiled code JAX finds by that function.
-
-        It is a new object if an earlier trace could hold what has changed since: the values that
-        a transform reads, or the remark on which fields differ in length.
-        """
-        return expand if self._is_plain and not self._by_field else copy.copy(self.finish)
+    @property
+    def batches_ahead(self) -> int:
+        """The most batches to start before they are due."""
+        # Which reads are ready differs by process. If that changes the order of transfers and
+        # collectives, JAX's CPU backend can hang.
+        return _BATCHES_AHEAD if self._placement.mesh is None else 0
 
     def start(self, host: HostBatch) -> Pending:
-        """Does what can be done before a batch is due. An error waits until then."""
+        """Does what can be done before a batch is due. An error is raised only once it is due."""
         try:
-            return functools.partial(self._as_asked, self._as_asked(self._start, host))
+            return functools.partial(self._eagerly, self._eagerly(self._start, host))
         except Exception as error:
             return functools.partial(_raise, error)
-
-    def batches_ahead(self, step_seconds: float) -> int:
-        """Returns how many batches to start early, in a loop whose latest step took this long."""
-        if self._placement.mesh is not None:
-            # Which reads are ready differs by process. If that changes the order of transfers and
-            # collectives, JAX's CPU backend can hang.
-            return 0
-        if not self._placement.on_one_cpu or self._latest_is_light:
-            return _BATCHES_AHEAD
-        # A quick loop loses less by waiting for a large result than by keeping more in the cache.
-        return int(step_seconds > _QUICK_STEP_SECONDS)
-
-    def check_types(self) -> None:
-        """Raises if JAX would now narrow a field, which it does without checking the values."""
-        for name, dtype in self._wide.items():
-            if device_dtype(dtype) != dtype:
-                raise ValueError(
-                    f"Field {name!r} is {dtype}, but jax_enable_x64 has been turned off since this "
-                    "loader was made. Turn it on, or make the loader again."
-                )
 
     def spec(self, filler: HostBatch) -> Any:
         """Describes the result for a batch of this shape, and leaves the call compiled for it."""
@@ -124,75 +119,80 @@ class Transfer:
 
         return jax.tree.map(describe, self.start(filler)())
 
-    def release(self) -> None:
-        """Frees the buffers that wait for later results."""
-        for call in list(self._cpu_calls.values()):
-            call.release()
+    def padding(self, widths: Widths) -> Padding | None:
+        """Returns the layout of a batch of these widths, or `None` for a fixed-size source."""
+        by_name = [(n, w) for names, w in zip(self._axes, widths, strict=True) for n in names]
+        return self._padding._replace(widths=tuple(sorted(by_name))) if widths else None
+
+    def resident_finish(self) -> Callable[[Batch], Any]:
+        """Returns `finish` for a new `Resident`.
+
+        JAX reuses a trace if it gets the same function object. So this returns a new one whenever
+        an earlier trace could be stale: a transform may read values that have changed since, and
+        the remark on which fields differ in length belongs to one source.
+        """
+        return _expand if self._is_plain and not self._by_field else copy.copy(self.finish)
+
+    def check_types(self) -> None:
+        """Raises if JAX would now narrow a field, which it does without checking the values."""
+        for name, dtype in self._wide.items():
+            if device_dtype(dtype) != dtype:
+                raise ValueError(
+                    f"Field {name!r} is {dtype}, but jax_enable_x64 has been turned off since this "
+                    "loader was made. Turn it on, or make the loader again."
+                )
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_cpu_calls": {}, "_late_calls": {}}
+        return vars(self) | {"_calls": {}}
 
     def _start(self, host: HostBatch) -> Pending:
         mesh, debugging = jax.sharding.get_abstract_mesh(), any(_DEBUGGING(jax.config))
-        key = host.shape, host.bookkeeping.shape, mesh, debugging, _SETTINGS(jax.config)
-        fields = map(host.fields.__getitem__, self._names)
-        arrays = [host.bookkeeping, *fields, *self._stored.arrays]
-        if (call := self._cpu_calls.get(key)) is None and key not in self._late_calls:
-            if debugging:
-                self._late_calls[key] = self._debuggable(host.shape)
-            elif self._placement.on_one_cpu and mesh.empty:
-                call = self._add_cpu_call(key, host.shape, arrays)
-        if call is not None:
-            self._latest_is_light = call.is_light
-            return call.start(arrays)
+        context = _Context(
+            host.shape, host.bookkeeping.shape, mesh, debugging, _SETTINGS(jax.config)
+        )
+        arrays = [host.bookkeeping, *map(host.fields.__getitem__, self._names)]
+        if self._placement.on_one_cpu and (call := self._call_for(context, arrays)).is_early:
+            result = call.run(*arrays)
+            return lambda: result
         self.check_types()
         # Only the copy begins now. An early call would hold up the user's step until that is done.
         arrays = self._placement.put(arrays, host.shape.rows)
-        return functools.partial(self._call_late, key, host.shape, arrays)
+        return functools.partial(self._call_when_due, context, arrays)
 
-    def _add_cpu_call(
-        self, key: Hashable, shape: BatchShape, arrays: Sequence[Any]
-    ) -> CpuCall | None:
-        """Adds a late call instead if the transform prints, say, which must not happen early."""
-        program, structure = self._trace(shape, arrays)
-        if program.effects:  # reading a `jax.Ref` is one too
-            self._late_calls[key] = self._compiled(program, structure)
-            return None
-        self._cpu_calls[key] = CpuCall(program, structure, self._room, bool(self._stored.arrays))
-        return self._cpu_calls[key]
-
-    def _call_late(self, key: Hashable, shape: BatchShape, arrays: Sequence[Any]) -> Any:
+    def _call_when_due(self, context: _Context, arrays: Sequence[Any]) -> Any:
         arrays = self._placement.reconcile(arrays)
-        if key not in self._late_calls:
-            self._late_calls[key] = self._compiled(*self._trace(shape, arrays))
-        result = self._late_calls[key](*arrays)
-        # Or a write to the user's array could change the batch.
-        return jax.block_until_ready(result) if self._stored.arrays else result
+        return self._call_for(context, arrays).run(*arrays)
 
-    def _trace(self, shape: BatchShape, arrays: Sequence[Any]) -> tuple[ClosedJaxpr, Any]:
-        """Returns the program for one shape, and the structure of what the loader yields."""
+    def _call_for(self, context: _Context, arrays: Sequence[Any]) -> _Call:
+        if (call := self._calls.get(context)) is None:
+            call = self._calls[context] = self._compile(context, arrays)
+        return call
+
+    def _compile(self, context: _Context, arrays: Sequence[Any]) -> _Call:
         self.check_types()
-        structures = []
+        sharding = self._placement.sharding
+        structures: list[Any] = []  # that of the result, once it has been traced
 
-        def transform(*arrays: jax.Array) -> Any:
-            result = self._whole(shape, *arrays)
-            structures.append(jax.tree.structure(result))
+        def transform(bookkeeping: jax.Array, *values: jax.Array) -> Any:
+            fields = dict(zip(self._names, values, strict=True))
+            padding = self.padding(context.shape.widths)
+            result = self.finish(Batch(fields, bookkeeping, None, padding, self.counted))
+            structures[:] = [jax.tree.structure(result)]
             return result
 
-        return jax.make_jaxpr(transform)(*arrays), structures[0]
+        if context.debugging:  # JAX then runs the user's own code op by op, to find a NaN say
+            return _Call(_jit(transform, sharding, self._is_plain))
+        program = jax.make_jaxpr(transform)(*arrays)
+        # An effect, such as printing or reading a `jax.Ref`, must wait until its batch is due.
+        is_early = self._placement.on_one_cpu and context.mesh.empty and not program.effects
+        if is_early:
+            call = _cpu_call(program)
+        else:
+            call = cached(_jit_program, program, sharding, self._is_plain)
+        return _Call(lambda *arrays: structures[0].unflatten(call(*arrays)), is_early)
 
-    def _compiled(self, program: ClosedJaxpr, structure: Any) -> Callable[..., Any]:
-        call = cached(_jit_program, program, self._placement.sharding, self._is_plain)
-        return lambda *arrays: structure.unflatten(call(*arrays))
-
-    def _debuggable(self, shape: BatchShape) -> Callable[..., Any]:
-        """Jits the user's own code, which JAX runs op by op on request, or to find a NaN."""
-        sharding = self._placement.sharding
-        call = _jit(functools.partial(self._whole, shape), sharding, self._is_plain)
-        return lambda *arrays: call(*jax.device_put(arrays, sharding))
-
-    def _as_asked(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Calls it outside any trace or transfer guard: to ask for a batch is to ask for values."""
+    def _eagerly(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls it outside any trace or transfer guard, since a batch must have actual values."""
         guard = getattr(jax.config, "jax_transfer_guard_host_to_device", "unknown")
         if guard is None and not is_tracing():
             return function(*arguments)
@@ -200,33 +200,110 @@ class Transfer:
         with jax.transfer_guard_host_to_device("allow"), trace:
             return function(*arguments)
 
-    def _whole(self, shape: BatchShape, bookkeeping: Any, *arrays: Any) -> Any:
-        """Takes the batch's fields in order of name, and then the stores."""
-        fields = dict(zip(self._names, arrays, strict=False))
-        batch = Batch(fields, bookkeeping, None, self.padding(shape.widths), self.counted)
-        stores = zip(self._stored.layouts.items(), arrays[len(fields) :], strict=True)
-        gathered = {name: gather(batch, name, layout, flat) for (name, layout), flat in stores}
-        return self.finish(dataclasses.replace(batch, fields=fields | gathered))
-
 
 def _raise(error: Exception) -> None:
     raise error
 
 
-def _jit_program(program: ClosedJaxpr, sharding: Any, plain: bool) -> Any:
+def _finish(transform: Transform, batch: Batch) -> Any:
+    return _expand(batch) if transform is None else transform(_expand(batch))
+
+
+def _expand(batch: Batch) -> Batch:
+    """Zeroes the padding that the host left, or adds a packed batch's segments and positions."""
+    if (padding := batch.padding) is None:
+        return batch
+    fields = {
+        name: jnp.where(batch.mask_of(name), batch[name], batch[name].dtype.type(0))
+        for name in padding.unzeroed
+    }
+    if padding.packed:
+        ids, positions = ids_and_positions(batch["length"], padding.widths[0][1])
+        fields = {"position_ids": positions, "segment_ids": ids}
+        padding = padding._replace(
+            axes=(*padding.axes, *((name, 0) for name in fields)),
+            widths=(*padding.widths, *((name, ids.shape[1]) for name in fields)),
+        )
+    padding = padding._replace(unzeroed=())
+    return dataclasses.replace(batch, fields=batch.fields | fields, padding=padding)
+
+
+def _jit_program(
+    program: ClosedJaxpr, sharding: Any, is_plain: bool, left_out: tuple[int, ...] = ()
+) -> Any:
+    """Jits a program, without the results at the places `left_out`."""
+
     def transform(*arrays: jax.Array) -> list[jax.Array]:
-        return list(jaxpr_as_fun(program)(*arrays))
+        results = jaxpr_as_fun(program)(*arrays)
+        return [result for at, result in enumerate(results) if at not in left_out]
 
-    return _jit(transform, sharding, plain)
+    return _jit(transform, sharding, is_plain)
 
 
-def _jit(function: Callable[..., Any], sharding: Any, plain: bool) -> Any:
-    """A `plain` batch, which has no transform, also comes out with the loader's sharding."""
+def _jit(function: Callable[..., Any], sharding: Any, is_plain: bool) -> Any:
+    """Jits it for the loader's sharding, which a batch with no transform also comes out with."""
     if sharding is None:
         return jax.jit(function)
-    options: dict[str, Any] = {"out_shardings": sharding} if plain else {}
+    options: dict[str, Any] = {"out_shardings": sharding} if is_plain else {}
     return jax.jit(function, in_shardings=sharding, **options)
 
 
-def _finish(transform: Transform, batch: Batch) -> Any:
-    return expand(batch) if transform is None else transform(expand(batch))
+def _cpu_call(program: ClosedJaxpr) -> Callable[..., list[jax.Array]]:
+    """Jits a program for a single CPU device, where JAX can share a NumPy array's memory.
+
+    A large field that comes out unchanged goes around the call, which would copy it. A small one
+    is quicker to copy, and a batch that is kept then does not keep its whole read alive.
+    """
+    arguments = {id(variable): at for at, variable in enumerate(program.jaxpr.invars)}
+    unchanged: dict[int, int] = {}  # from a result's place to its argument's
+    for at, (result, like) in enumerate(zip(program.jaxpr.outvars, program.out_avals, strict=True)):
+        if math.prod(like.shape) * like.dtype.itemsize < _LARGE_BYTES:
+            continue
+        if id(result) in arguments:
+            unchanged[at] = arguments[id(result)]
+        else:
+            _let_malloc_reuse_large_blocks()
+    jitted = cached(_jit_program, program, None, False, tuple(unchanged))
+
+    def call(*arrays: np.ndarray) -> list[jax.Array]:
+        results = jitted(*arrays)
+        for at, argument in unchanged.items():
+            results.insert(at, jax.device_put(arrays[argument]))
+        return results
+
+    return call
+
+
+def _let_malloc_reuse_large_blocks() -> None:
+    """Allocates and frees one large block, so that later results reuse the memory of earlier ones.
+
+    glibc gives free memory back to the system once it has twice the largest block freed so far
+    (`M_MMAP_THRESHOLD` in mallopt(3)). A loop that frees a few equal results passes that limit
+    again and again, and each new result then faults at every page.
+    """
+    np.empty(_MAX_MMAP_THRESHOLD, np.uint8)
+
+
+def _mismatch(source: Description, schema: Schema, shapes: Shapes) -> str:
+    """Says where the fields first differ in length, and what to do."""
+    remedy = f"Use batch.mask_of({shapes.axes[0][0]!r}) and the like"
+    found = [
+        (int(differs.argmax()), axis)
+        for axis, own in enumerate(shapes.lengths or ())
+        if shapes.lengths and (differs := own != shapes.lengths[0]).any()
+    ]
+    if not found or not shapes.lengths:
+        return f"They were given widths by field. {remedy}."
+    (row, axis), lengths = min(found), shapes.lengths
+    varying = {
+        name: schema.time_axes[name]
+        for names, own in zip(shapes.axes, lengths, strict=True)
+        for name in names
+        if own.min() < own.max()
+    }
+    fixed = varying and len(varying) < len(schema.time_axes)
+    return (
+        f"{source.name_of(row)} has length {lengths[0][row]:,} in {shapes.axes[0][0]!r}, but "
+        f"{lengths[axis][row]:,} in {shapes.axes[axis][0]!r}. {remedy}, or mend the row if they "
+        f"should agree.{f' If only some fields vary, pass axis={varying}.' if fixed else ''}"
+    )

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxbatch.casting import is_numeric
-from jaxbatch.device.dtypes import device_dtype
+from jaxbatch.device.placement import device_dtype
 from jaxbatch.errors import DataError
 from jaxbatch.inspection.dataset import Dataset, FileRows, Report
 from jaxbatch.limits import usable_cores

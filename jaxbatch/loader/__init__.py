@@ -1,1 +1,1 @@
-"""The position, saved state and statistics, in front of `plan`, `read` and `device`."""
+"""The `Loader`, which drives `plan`, `read` and `device`, and its saved state."""

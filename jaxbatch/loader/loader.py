@@ -1,9 +1,10 @@
-"""The loader, which holds the position in front of a pipeline."""
+"""The `Loader`: its arguments, its position in a run, and the loops that advance it."""
 
 import contextlib
 import copy
+import json
 import weakref
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -14,15 +15,13 @@ from jaxbatch import arguments
 from jaxbatch.device.batch import Batch
 from jaxbatch.device.resident import Resident
 from jaxbatch.errors import warn
-from jaxbatch.loader.checkpoints import Checkpointable
-from jaxbatch.loader.delivery import Delivered, deliver
-from jaxbatch.loader.loops import Loop
+from jaxbatch.loader.checkpoints import read_state, write_state
+from jaxbatch.loader.delivery import Delivered, Loop, Stats, deliver
 from jaxbatch.loader.mixture_state import SavedRun
 from jaxbatch.loader.pipeline import Pipeline, ReadOptions
 from jaxbatch.loader.preloading import load_onto_device
 from jaxbatch.loader.resuming import timeline_after
 from jaxbatch.loader.state import make_state, parse_state
-from jaxbatch.loader.stats import Stats
 from jaxbatch.permutation import MAX_SEED, MAX_SIZE
 from jaxbatch.plan.budgets import Budget
 from jaxbatch.plan.mixture.run import Run
@@ -34,7 +33,7 @@ from jaxbatch.sources.coercion import SourceLike
 from jaxbatch.sources.fingerprints import digest
 
 
-class Loader(Checkpointable):
+class Loader:
     """Batches of a few known shapes, each a pure function of the data, the seed and the step.
 
     Args:
@@ -107,8 +106,10 @@ class Loader(Checkpointable):
         )
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be a function of a Batch, but it is {transform!r}.")
-        self.pipeline = Pipeline(source, batch_size, ordering, shapes, reading, transform, sharding)
-        self._timeline, self._step = self.pipeline.timeline, 0
+        self._pipeline = Pipeline(
+            source, batch_size, ordering, shapes, reading, transform, sharding
+        )
+        self._timeline, self._step = self._pipeline.timeline, 0
         self._mid_epoch = False  # whether the next loop goes on from `_step`, wherever that is
         self._jumps = 0  # how often `step` has been set, which running loops follow
         self._stats = Stats()
@@ -154,7 +155,7 @@ class Loader(Checkpointable):
         """
         step = arguments.integer("step", step, 0, MAX_STEP - 1)
         (plan,) = self._timeline_from(step).plans(step, step + 1, np.arange)
-        return plan.slots.rows if self.pipeline.shapes.packed else plan.slots.rows[:, 0]
+        return plan.slots.rows if self._pipeline.shapes.packed else plan.slots.rows[:, 0]
 
     def steps_of(self, row: int, stop: int, *, start: int = 0) -> list[int]:
         """Returns the steps from `start` up to `stop` whose `rows` hold a row.
@@ -162,7 +163,7 @@ class Loader(Checkpointable):
         >>> Loader({"x": [5, 6, 7]}, 2, order="sequential").steps_of(2, 6)
         [1, 3, 5]
         """
-        row = arguments.integer("row", row, 0, self.pipeline.description.size - 1)
+        row = arguments.integer("row", row, 0, self._pipeline.description.size - 1)
         start = arguments.integer("start", start, 0, MAX_STEP)
         stop = arguments.integer("stop", stop, 0, MAX_STEP)
         return self._timeline_from(start).steps_of(row, start, stop)
@@ -173,30 +174,25 @@ class Loader(Checkpointable):
         >>> Loader(jb.mix([{"x": [1, 2]}, {"x": [3]}], [3, 1]), 4).drawn(10**9)
         (3000000000, 1000000000)
         """
-        step, source = arguments.integer("step", step, 0, MAX_STEP - 1), self.pipeline.description
+        step, source = arguments.integer("step", step, 0, MAX_STEP - 1), self._pipeline.description
         if source.shares is None:
             raise TypeError(f"drawn is for a mixture from jb.mix, and this is a {source.kind}.")
         return tuple(self._timeline_from(0).drawn(step, source.shares.firsts))
 
-    def first_epoch(self, timeline: Timeline) -> Loop:
-        """Yields the host's and the device's form of each batch, and leaves the position alone."""
-        stop = timeline.epoch_of(0).stop
-        return self._track(Loop(self._batches(timeline, 0, stop, Stats()), stop))
-
     @property
     def source(self) -> Any:
         """The source, with a dict wrapped in `Arrays`."""
-        return self.pipeline.source.original
+        return self._pipeline.source.original
 
     @property
     def batch_size(self) -> int | Budget:
         """The rows in every batch, or the budget."""
-        return self.pipeline.batch_size
+        return self._pipeline.batch_size
 
     @property
     def workers(self) -> int:
         """How many reads run at once."""
-        return self.pipeline.prefetcher.workers
+        return self._pipeline.prefetcher.workers
 
     @property
     def widths(self) -> tuple[Any, ...]:
@@ -204,7 +200,7 @@ class Loader(Checkpointable):
 
         If the fields differ in length, each is a dict by field.
         """
-        return self.pipeline.shapes.public_widths()
+        return self._pipeline.shapes.public_widths()
 
     @property
     def specs(self) -> tuple[Any, ...]:
@@ -212,7 +208,7 @@ class Loader(Checkpointable):
 
         `step.lower(params, spec).compile()` for each of them leaves nothing to compile later.
         """
-        return self.pipeline.specs(self._timeline)
+        return self._pipeline.specs(self._timeline)
 
     @property
     def step(self) -> int:
@@ -244,7 +240,7 @@ class Loader(Checkpointable):
 
     def state_dict(self) -> dict[str, Any]:
         """Returns `step` and a fingerprint of the data and settings, as a small dict for JSON."""
-        step, timeline, pipeline = self._step, self._timeline, self.pipeline
+        step, timeline, pipeline = self._step, self._timeline, self._pipeline
         run = (
             SavedRun.of(timeline, step, pipeline.identities) if isinstance(timeline, Run) else None
         )
@@ -262,30 +258,35 @@ class Loader(Checkpointable):
             remix: Whether this loader's mixture may have other weights, or more or fewer sources.
                 Each source goes on where it stood, so no row is repeated or skipped.
         """
-        with self.pipeline.on_all_hosts() as facts:
+        with self._pipeline.on_all_hosts() as facts:
             saved = parse_state(state)
-            timeline = timeline_after(saved, self.pipeline, rebatch, remix)
+            timeline = timeline_after(saved, self._pipeline, rebatch, remix)
             facts["step"], facts["origin"] = saved.step, timeline.origin
             if isinstance(timeline, Run):
                 facts["edits"] = digest([timeline.stages, [own.place for own in timeline.sources]])
         self._timeline, self._step, self._mid_epoch = timeline, saved.step, True
 
-    def restore_alone(self, state: Mapping[str, Any]) -> None:
-        """Loads a state with no collective, which could cross those of Orbax."""
-        saved = parse_state(state)
-        self._timeline = timeline_after(saved, self.pipeline, rebatch=False, remix=False)
+    async def save(self, directory: Any) -> Awaitable[None]:
+        """Takes the state at once and writes it in the background. Orbax's v1 API calls this."""
+        return write_state(json.dumps(self.state_dict()), directory)
+
+    async def load(self, directory: Any) -> Awaitable[None]:
+        """Goes on from the state that `save` wrote. Orbax's v1 API calls this."""
+        # The processes don't compare their states here, since a collective could cross Orbax's.
+        saved = parse_state(read_state(directory))
+        self._timeline = timeline_after(saved, self._pipeline, rebatch=False, remix=False)
         self._step, self._mid_epoch = saved.step, True
+        return _nothing_left_to_do()
 
     def resident(self) -> Resident:
         """Reads all the data onto the device, where `resident[step]` is `self[step]`."""
-        return load_onto_device(self.pipeline, self._timeline, self._report)
+        return load_onto_device(self._pipeline, self._timeline, self._report)
 
     def close(self) -> None:
         """Ends the workers and any unfinished loops. A loop that is dropped ends by itself."""
         for loop in list(self._loops):
             loop.close("its loader was closed")
-        self.pipeline.prefetcher.close()
-        self.pipeline.transfer.release()
+        self._pipeline.prefetcher.close()
 
     def __enter__(self) -> Self:
         return self
@@ -294,7 +295,7 @@ class Loader(Checkpointable):
         self.close()
 
     def __repr__(self) -> str:
-        settings = self.pipeline.settings(self._timeline)
+        settings = self._pipeline.settings(self._timeline)
         shown = ", ".join(f"{n}={value!r}" for n, value in settings.items() if n != "lengths")
         return f"Loader({type(self.source).__name__}, {shown})"
 
@@ -303,7 +304,7 @@ class Loader(Checkpointable):
         return loop
 
     def _timeline_from(self, step: int) -> Timeline:
-        """Returns the timeline, if it has the steps from this one on as the run took them."""
+        """Returns the timeline, or raises if the step comes before a change of batch size."""
         if (origin := self._timeline.origin) and step < origin.step:
             raise before_rebatch(origin.step)
         return self._timeline
@@ -318,7 +319,7 @@ class Loader(Checkpointable):
         """Yields batches, and keeps the position and the statistics."""
         (start, stop), timeline = steps(), self._timeline
         stats = self._stats
-        drops = self.pipeline.shapes.options.too_long == "drop"
+        drops = self._pipeline.shapes.options.too_long == "drop"
         while start < stop:
             jumps = self._jumps
             with contextlib.closing(self._batches(timeline, start, stop, stats)) as batches:
@@ -341,7 +342,7 @@ class Loader(Checkpointable):
     def _batches(
         self, timeline: Timeline, start: int, stop: int, stats: Stats, ahead: bool = True
     ) -> Delivered:
-        return deliver(self.pipeline, timeline, range(start, stop), stats, self._report, ahead)
+        return deliver(self._pipeline, timeline, range(start, stop), stats, self._report, ahead)
 
     def _report(self, errors: tuple[RowError, ...]) -> None:
         new = {error.row: error for error in errors if error.row not in self._errors}
@@ -350,3 +351,23 @@ class Loader(Checkpointable):
             row, step, message = next(iter(new.values()))
             others = f" and {len(new) - 1} more" if len(new) > 1 else ""
             warn(f"Masked row {row}{others} at step {step} (see loader.errors). {message}")
+
+
+def pipeline_of(loader: Loader) -> Pipeline:
+    """Returns a loader's stages, for other parts of the package."""
+    return loader._pipeline
+
+
+def first_epoch(loader: Loader, timeline: Timeline | None = None) -> Loop:
+    """Yields the host arrays and the batch of each step in epoch 0, without moving the loader.
+
+    Args:
+        timeline: The run to follow. By default, a new one with the loader's settings.
+    """
+    timeline = timeline or loader._pipeline.timeline
+    stop = timeline.epoch_of(0).stop
+    return loader._track(Loop(loader._batches(timeline, 0, stop, Stats()), stop))
+
+
+async def _nothing_left_to_do() -> None:
+    pass

@@ -23,7 +23,7 @@ class SavedSource(NamedTuple):
     """One of the sources that a run has had.
 
     Attributes:
-        data, sample: Tell which source it is.
+        data, sample: Hashes of its description and of a few rows, which identify it.
         order: A hash of what decides its shuffles, once it has had a weight.
         window, skipped: As a `RunSource` has them.
         place: Its place among the mixture's sources, unless it has been removed.
@@ -38,7 +38,7 @@ class SavedSource(NamedTuple):
 
     @classmethod
     def of(cls, part: Part, shares: Shares) -> "SavedSource":
-        """Samples few rows, which for most sources `mix` has read already.
+        """Fingerprints a source by a few rows, which in most cases `mix` has read already.
 
         A source in an inner mixture is sampled through what wraps that, which may change its rows.
         """
@@ -52,7 +52,7 @@ class SavedSource(NamedTuple):
 
 
 class SavedRun(NamedTuple):
-    """A mixture's run. `cursors` are those at the state's step, if the loader could tell them."""
+    """A mixture's saved run. `cursors` are those at the state's step, or `None` if unknown."""
 
     sources: list[SavedSource]
     stages: list[Stage]
@@ -60,7 +60,7 @@ class SavedRun(NamedTuple):
 
     @classmethod
     def of(cls, run: Run, step: int, identities: Sequence[SavedSource]) -> "SavedRun":
-        """Takes a run, and what `SavedSource.of` gives for each of its mixer's parts."""
+        """Records a run at a step. `identities` has a `SavedSource` for each present source."""
         sources = []
         for number, (place, window, skipped, saved) in enumerate(run.sources):
             source = saved or identities[place or 0]
@@ -80,7 +80,7 @@ class SavedRun(NamedTuple):
 
     @classmethod
     def parse(cls, saved: Any) -> "SavedRun":
-        """Checks what `as_json` returned."""
+        """Reads what `as_json` returned, and raises if it is damaged."""
         try:
             cursors = None if saved["cursors"] is None else tuple(map(_cursor, saved["cursors"]))
             run = cls([*map(_source, saved["sources"])], [*map(_stage, saved["stages"])], cursors)
@@ -97,7 +97,7 @@ class SavedRun(NamedTuple):
 
 
 def data_hash(fingerprint: Any, rows: Any) -> str:
-    """Returns a `SavedSource`'s `data`."""
+    """Returns a short hash of a source's fingerprint and its count of rows."""
     return digest([fingerprint, rows])[:16]
 
 
@@ -124,7 +124,10 @@ def _stage(saved: Mapping[str, Any]) -> Stage:
 
 
 def _cursor_as_json(cursor: Cursor) -> int | list[Any]:
-    """Bit `i` of a hexadecimal number says that the draw `next - 1 - i` is pending."""
+    """Returns `next` alone, or `[next, pending, owed]`.
+
+    `pending` is a hexadecimal number, whose bit `i` says that the draw `next - 1 - i` is pending.
+    """
     behind = np.array([cursor.next - 1 - draw for draw in cursor.pending], np.int64)
     bits = int.from_bytes(np.packbits(np.bincount(behind) > 0, bitorder="little"), "little")
     return [cursor.next, f"{bits:x}", cursor.owed] if bits or cursor.owed else cursor.next

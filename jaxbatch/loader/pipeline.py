@@ -1,20 +1,22 @@
-"""The stages from a step to a batch, bound to one source. It has no position."""
+"""Builds the stages from a step to a batch, and checks that all processes build the same ones."""
 
 import contextlib
 import functools
+import json
 import typing
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Shaped
 
-from jaxbatch.device.dtypes import device_dtype
-from jaxbatch.device.gathering import choose_stored
-from jaxbatch.device.placement import Placement
+from jaxbatch.device.placement import Placement, device_dtype
 from jaxbatch.device.transfer import Transfer, Transform
 from jaxbatch.errors import DataError
-from jaxbatch.loader.agreement import agree
 from jaxbatch.loader.mixture_state import SavedSource
+from jaxbatch.loader.state import differences
 from jaxbatch.plan.block_shuffle import BlockShuffle
 from jaxbatch.plan.budgets import Budget
 from jaxbatch.plan.mixture.mixer import Mixer, has_cursors
@@ -22,11 +24,11 @@ from jaxbatch.plan.mixture.run import Run
 from jaxbatch.plan.sampling import Balanced, Weighted
 from jaxbatch.plan.schedule import Ordering, Schedule
 from jaxbatch.plan.shapes import BatchShape, ShapeOptions, settle_shapes
-from jaxbatch.plan.slots import Slots, Steps
+from jaxbatch.plan.slots import Slots
 from jaxbatch.plan.timeline import MAX_STEP, Timeline
 from jaxbatch.read.collation import Collator
 from jaxbatch.read.prefetch import Prefetcher
-from jaxbatch.read.reader import Read, Reader
+from jaxbatch.read.reader import HostBatch, Read, Reader
 from jaxbatch.read.schema import Schema
 from jaxbatch.sources.coercion import SourceLike, as_source
 from jaxbatch.sources.description import LABELS, Description
@@ -47,7 +49,7 @@ class ReadOptions(NamedTuple):
 
 
 class Pipeline:
-    """Takes the loader's arguments.
+    """All that a loader makes of its arguments. It has no position, which the `Loader` holds.
 
     Attributes:
         timeline: The steps of a run that begins with these settings.
@@ -72,20 +74,17 @@ class Pipeline:
                 _raise_known_faults(description)
             self.schema = schema = Schema(source, device_dtype)
             self.shapes = shapes = settle_shapes(description, batch_size, shape_options)
-            in_place = self.placement.on_one_cpu and not read_options.processes
-            stores = source.stores() if in_place else {}
-            stored = choose_stored(stores, schema, shapes, transform is not None)
-            self.collator = Collator(source, schema, shapes, stored.layouts)
-            self.ordering = self._informed(ordering)
+            self.collator = Collator(source, schema, shapes)
+            self.ordering = self._with_source_facts(ordering)
             self.timeline = self._first_timeline()
-            if shapes.axes:  # or a fault in every row's length could be masked
+            if shapes.axes:  # Fail now if every row has a bad length, rather than mask them all.
                 first_results(self._read_one, probe_rows(len(source)))
         self._reader = Reader(self.collator, mask)
         self.prefetcher = Prefetcher(
             self._reader, description, self._slot_bytes(), *read_options[:3]
         )
         self.transfer = Transfer(
-            description, schema, shapes, self.collator, self.placement, stored, transform
+            description, schema, shapes, self.collator, self.placement, transform
         )
 
     def plain_timeline(self, ordering: Ordering) -> Timeline:
@@ -105,21 +104,15 @@ class Pipeline:
         plans = timeline.plans(start, stop, self.placement.slots)
         return self.prefetcher.reads(plans, ahead=ahead, wait=wait)
 
-    def read_values(self, steps: Steps) -> Read:
-        """Reads one step now, with the values of the fields that the device would gather too."""
-        if self.collator.located:
-            collator = Collator(self.source, self.schema, self.shapes)
-            return Reader(collator, self._reader.mask).read(steps)
-        (read,) = self.prefetcher.reads([steps], ahead=False)
-        return read
-
     def specs(self, timeline: Timeline) -> tuple[Any, ...]:
         """Describes what the loader yields in each shape."""
-        segments, held = timeline.epoch_of(MAX_STEP - 1).schedule.segments, self.placement.slots
-        return tuple(
-            self.transfer.spec(self._reader.filler(own, Slots.empty(len(held(own.rows)), segments)))
-            for own in self.shapes.shapes
-        )
+        segments = timeline.epoch_of(MAX_STEP - 1).schedule.segments
+        return tuple(self.transfer.spec(self.filler(own, segments)) for own in self.shapes.shapes)
+
+    def filler(self, shape: BatchShape, segments: int = 1) -> HostBatch:
+        """Returns this host's share of a batch that holds no row."""
+        slots = Slots.empty(len(self.placement.slots(shape.rows)), segments)
+        return self._reader.filler(shape, slots)
 
     def settings(self, timeline: Timeline) -> dict[str, Any]:
         """Returns all that decides the plans, as a saved state holds it."""
@@ -141,7 +134,7 @@ class Pipeline:
 
     def fingerprint(self, timeline: Timeline) -> dict[str, Any]:
         """Returns the settings and the data that decide the batches."""
-        # That of `labels` is held even if it is 0, since a state without it resumes with any.
+        # The fill of `labels` is saved even if it is 0, since a state without it resumes with any.
         held = self.schema.time_axes.keys() & {LABELS}
         fills = {n: str(fill) for n, fill in self.schema.fills.items() if fill or n in held}
         return self.settings(timeline) | self._data | ({"fill": fills} if fills else {})
@@ -163,14 +156,14 @@ class Pipeline:
                 facts["copies are reconciled"] = self.placement.reconciles
         except Exception as error:
             if mesh is not None:
-                agree(mesh, {"error": f"{type(error).__name__}: {error}"})
+                _agree(mesh, {"error": f"{type(error).__name__}: {error}"})
             raise
         if mesh is not None:
-            agree(mesh, facts)
+            _agree(mesh, facts)
 
     @functools.cached_property
     def identities(self) -> list[SavedSource]:
-        """Tells a mixture's sources apart."""
+        """The fingerprint of each of a mixture's sources, as a saved state holds it."""
         shares = self.description.shares
         return [SavedSource.of(part, shares) for part in shares.parts()] if shares else []
 
@@ -190,7 +183,7 @@ class Pipeline:
             )
         return self.plain_timeline(ordering)
 
-    def _informed(self, ordering: Ordering) -> Ordering:
+    def _with_source_facts(self, ordering: Ordering) -> Ordering:
         """Adds what the order needs to know of the source, since the plan itself reads nothing."""
         if isinstance(order := ordering.order, Balanced):
             if not isinstance(order.key, str):
@@ -211,7 +204,7 @@ class Pipeline:
         spare = [np.maximum(own - width, 0).mean() for own, width in pairs] or 0
         size = self.collator.slot_bytes
         return {
-            shape: size(np.add(shape.widths, spare).tolist(), self.collator.located) + _SLOT_BYTES
+            shape: size(np.add(shape.widths, spare).tolist()) + _SLOT_BYTES
             for shape in self.shapes.shapes
         }
 
@@ -227,3 +220,40 @@ def _raise_known_faults(source: Description) -> None:
         raise DataError(
             f'{faults[min(faults)]} {others}With on_error="mask", bad rows are skipped.'
         )
+
+
+def _agree(mesh: Mesh, facts: Mapping[str, Any]) -> None:
+    """Raises in every process if any has other `facts`, or an `"error"` among them.
+
+    All processes with a device in `mesh` must call this.
+    """
+    mine = np.frombuffer(json.dumps(facts).encode(), np.uint8)
+    size = max(int(size) for size in _exchange(mesh, np.int32(len(mine))).values())
+    texts = _exchange(mesh, np.pad(mine, (0, size - len(mine)), constant_values=ord(" ")))
+    found = {process: json.loads(text.tobytes()) for process, text in texts.items()}
+    if "error" in facts:
+        return  # the caller raises its own
+    for process, theirs in found.items():
+        if "error" in theirs:
+            raise DataError(f"Process {process} could not make its loader. {theirs['error']}")
+    # One whose sample could be read, since an unknown sample agrees with any.
+    first = min(found, key=lambda process: (found[process]["sample"] is None, process))
+    for process, theirs in found.items():
+        wording = f"is {{}} in process {first} and {{}} in process {process}"
+        if unlike := differences(found[first], theirs, wording):
+            raise DataError(
+                f"Processes {first} and {process} have different data or settings: "
+                f"{'; '.join(unlike)}. Give every process the whole data and the same arguments. "
+                "The loader reads only each one's share."
+            )
+
+
+def _exchange(mesh: Mesh, mine: Shaped[Any, "*shape"]) -> dict[int, Shaped[np.ndarray, "*shape"]]:
+    """Sends an array to all processes, and returns theirs by process index."""
+    devices = Mesh(mesh.devices.reshape(-1), "devices")
+    each, everywhere = (NamedSharding(devices, PartitionSpec(axis)) for axis in ("devices", None))
+    spread = jax.make_array_from_callback((mesh.size, *mine.shape), each, lambda _: mine[None])
+    with jax.set_mesh(devices):
+        gathered = np.asarray(jax.jit(lambda x: x, out_shardings=everywhere)(spread))
+    processes = (device.process_index for device in devices.devices)
+    return dict(sorted(zip(processes, gathered, strict=True), key=lambda pair: pair[0]))

@@ -1,27 +1,33 @@
-"""Runs a function over every row of a loader's source."""
+"""Runs a function over every row of a loader's source, and masks the padding in its results."""
 
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
 from jaxtyping import Array, Bool, Int32
 
+from jaxbatch import arguments
 from jaxbatch.device.batch import Batch
-from jaxbatch.loader.loader import Loader
+from jaxbatch.loader.loader import Loader, first_epoch, pipeline_of
 from jaxbatch.loader.pipeline import Pipeline
-from jaxbatch.loader.time_axes import Evidence, TimeAxes, other_widths, stated_time_axes
 from jaxbatch.ops.padding import length_mask
 from jaxbatch.ops.token_fields import is_flat
 from jaxbatch.plan.block_shuffle import BlockShuffle
 from jaxbatch.plan.shapes import BatchShape, Shapes, Widths
-from jaxbatch.plan.slots import Slots
 from jaxbatch.progress import Progress
 from jaxbatch.read.bookkeeping import ROWS
-from jaxbatch.read.collation import Collator
-from jaxbatch.read.reader import HostBatch, Reader
+from jaxbatch.read.reader import HostBatch
+
+TimeAxes = dict[int, int]  # from an axis of a result to the batch's length axis that it follows
+
+_REMEDY = (
+    "Pass per_token=True if the second axis holds the batch's tokens (or a field's name, if the "
+    "fields differ in length), or per_token=False to leave the batch's padding unmasked. For "
+    "several results, pass a pytree of these."
+)
 
 
 class Piece(NamedTuple):
@@ -75,18 +81,19 @@ def predict(fn: Callable[[Any], Any], loader: Loader, *, per_token: Any = None) 
             f"predict takes a function and a jb.Loader, but it got a {type(fn).__name__} and a "
             f"{type(loader).__name__}."
         )
-    pipeline, order = loader.pipeline, loader.pipeline.ordering.order
+    pipeline = pipeline_of(loader)
+    order = pipeline.ordering.order
     if not isinstance(order, BlockShuffle):  # only a shuffle puts rows of one length together
         order = "shuffle" if len(pipeline.shapes.shapes) > 1 else "sequential"
     ordering = pipeline.ordering._replace(order=order, drop_last=False)
     timeline = pipeline.plain_timeline(ordering)
     shapes, gather = pipeline.shapes, pipeline.placement.gather
-    counted, evidence = _counted(pipeline), Evidence()
+    counted, finder = _counted(pipeline), TimeAxisFinder()
     allowed = _length_axes(shapes, counted)
     sizes = {own.name: cast(int, pipeline.schema.shapes[own.name][0]) for own in counted}
     axes: Sequence[TimeAxes] = ()  # for each result, once they are known
     pieces: list[list[Piece]] = []
-    with contextlib.closing(loader.first_epoch(timeline)) as batches:
+    with contextlib.closing(first_epoch(loader, timeline)) as batches:
         for host, batch in Progress(batches, desc="predict"):
             widths = (*host.shape.widths, *(sizes[own.name] - own.less for own in counted))
             layout = _layout(pipeline, host, counted)
@@ -98,13 +105,13 @@ def predict(fn: Callable[[Any], Any], loader: Loader, *, per_token: Any = None) 
             rows = whole.bookkeeping[:, ROWS]
             _check_rows(leaves, len(rows))
             if per_token is not None:
-                axes = stated_time_axes(per_token, result, allowed, widths)
+                axes = _stated_time_axes(per_token, result, allowed, widths)
             if shapes.packed:
                 pairs = itertools.zip_longest(leaves, axes)
                 pieces.append([_unpacked(*pair, rows, whole["length"], *widths) for pair in pairs])
                 continue
             if widths and not axes:
-                evidence.add(widths, leaves)
+                finder.add(widths, leaves)
             real = rows[:, 0] >= 0
             needed = any(size in widths for leaf in leaves for size in leaf.shape[1:])
             kept = (
@@ -114,9 +121,9 @@ def predict(fn: Callable[[Any], Any], loader: Loader, *, per_token: Any = None) 
     if not axes and any(own.any() for step in pieces for p in step[:1] for own in p.padding):
         count, known = len(shapes.axes), (*host.shape.widths, *sizes.values())
         # One token less would leave a slice such as `tokens[:, :length]` as wide as it was.
-        other = other_widths(known, shapes.options.multiple_of * (2 if counted else 1))
+        other = _other_widths(known, shapes.options.multiple_of * (2 if counted else 1))
         resized = dict(zip(sizes, other[count:], strict=True))
-        axes = evidence.time_axes(
+        axes = finder.time_axes(
             (*other[:count], *(resized[own.name] - own.less for own in counted)),
             lambda: fn(_filler(pipeline, host.shape, other[:count], resized)),
         )
@@ -126,7 +133,7 @@ def predict(fn: Callable[[Any], Any], loader: Loader, *, per_token: Any = None) 
 
 
 def _counted(pipeline: Pipeline) -> list[Counted]:
-    """Returns the length axes that come after those of the variable-length fields."""
+    """Returns the length axes of the fixed-size fields, which are numbered after the others."""
     pairs = () if pipeline.shapes.packed else pipeline.transfer.counted
     return [
         Counted(name, counts, less)
@@ -174,10 +181,8 @@ def _filler(pipeline: Pipeline, like: BatchShape, widths: Widths, sizes: dict[st
     Args:
         sizes: The width of each counted field.
     """
-    shapes, transfer = pipeline.shapes, pipeline.transfer
-    slots = Slots.empty(len(pipeline.placement.slots(like.rows)), 1)
-    reader = Reader(Collator(pipeline.source, pipeline.schema, shapes), False)
-    host = reader.filler(BatchShape(like.rows, widths), slots)
+    transfer = pipeline.transfer
+    host = pipeline.filler(BatchShape(like.rows, widths))
     resized = {name: host.fields[name][:, :1].repeat(size, 1) for name, size in sizes.items()}
     batch = Batch(
         host.fields | resized, host.bookkeeping, None, transfer.padding(widths), transfer.counted
@@ -220,6 +225,7 @@ def _unpacked(
 
 
 def _assembled(pieces: tuple[Piece, ...], axes: TimeAxes, size: int, left: bool) -> np.ndarray:
+    """Joins one result's pieces in the source's order, and masks padding and missing rows."""
     shape = np.max([piece.values.shape[1:] for piece in pieces], axis=0).astype(int).tolist()
     result = np.zeros((size, *shape), pieces[0].values.dtype)
     missing = np.ones(result.shape, bool)
@@ -232,3 +238,102 @@ def _assembled(pieces: tuple[Piece, ...], axes: TimeAxes, size: int, left: bool)
         place: Any = rows, *(slice(most - own, None) if left else slice(own) for own, most in sizes)
         result[place], missing[place] = values, absent
     return np.ma.array(result, mask=missing) if missing.any() else result
+
+
+class TimeAxisFinder:
+    """Finds which axes of the results hold tokens, from their shapes at each width of batch.
+
+    An axis holds tokens if its size is always the batch's width, and has changed with it.
+    """
+
+    def __init__(self) -> None:
+        self._seen: dict[tuple[Widths, tuple[tuple[int, ...], ...]], None] = {}
+        # For each result, the axes whose size has always been a width, and which widths.
+        self._matches: list[dict[int, list[int]]] = []
+
+    def add(self, widths: Widths, leaves: Sequence[np.ndarray]) -> None:
+        """Notes one batch's results. Raises if a size changes without following a width."""
+        if (key := (widths, tuple(leaf.shape[1:] for leaf in leaves))) in self._seen:
+            return
+        self._seen[key] = None
+        all_widths = np.array([own for own, _ in self._seen])
+        self._matches = []
+        for shapes in zip(*(shapes for _, shapes in self._seen), strict=True):
+            self._matches.append({})
+            for axis, sizes in enumerate(np.array(shapes).T, 1):
+                if equal := np.flatnonzero((sizes[None] == all_widths.T).all(axis=1)).tolist():
+                    self._matches[-1][axis] = equal
+                elif np.ptp(sizes):
+                    raise ValueError(
+                        f"Axis {axis} of a result had the sizes {sizes.tolist()} in batches of the "
+                        f"widths {all_widths.squeeze().tolist()}, so predict cannot tell which "
+                        "entries are padding. Pad the result to the batch's width, or pass "
+                        "per_token=True if it has that in the loader's own batches, or pass "
+                        "per_token=False and return a mask or lengths beside it."
+                    )
+
+    def time_axes(self, widths: Widths, run: Callable[[], Any]) -> list[TimeAxes]:
+        """Returns each result's time axes. If an equal size could be chance, it calls `run`.
+
+        Args:
+            widths: Those at which `run` gives a result, which differ from the last batch's.
+        """
+        all_widths = np.array([own for own, _ in self._seen])
+        matches = (equal for own in self._matches for equal in own.values())
+        if any(len(equal) > 1 or not np.ptp(all_widths[:, equal]) for equal in matches):
+            known = all_widths[-1]
+            try:
+                leaves = jax.tree.leaves(run())
+            except Exception as error:
+                raise ValueError(
+                    f"A result is as wide as the batch, {known.squeeze()}, which may be chance. To "
+                    f"find out, predict tried a batch of width {np.squeeze(widths)}, but that "
+                    f"raised {type(error).__name__}. {_REMEDY}"
+                ) from error
+            self.add(widths, leaves)
+        return [{axis: equal[0] for axis, equal in own.items()} for own in self._matches]
+
+
+def _other_widths(known: Widths, multiple: int) -> Widths:
+    """Returns widths for a trial batch that differ from the known ones.
+
+    They are narrower, since a model may have a limit, but not near 1, which broadcasts. Each
+    length axis moves by its own step, so that equal widths come apart.
+    """
+    steps = (multiple * number for number in range(1, len(known) + 1))
+    return tuple(w - s if w - s > 2 else w + s for w, s in zip(known, steps, strict=True))
+
+
+def _stated_time_axes(
+    per_token: Any, result: Any, allowed: Mapping[Any, Sequence[int]], widths: Widths
+) -> list[TimeAxes]:
+    """Checks `per_token` against one batch's result, and returns what it says of each leaf.
+
+    Args:
+        allowed: The length axes that each value but `False` may stand for.
+    """
+    try:
+        stated = jax.tree.leaves(jax.tree.broadcast(per_token, result))
+    except ValueError as error:
+        raise ValueError(
+            f"per_token is {per_token!r}, but fn returns {jax.tree.structure(result)}. Give one "
+            "value for all the results, or one for each."
+        ) from error
+    found: list[TimeAxes] = []
+    for own, leaf in zip(stated, jax.tree.leaves(result), strict=True):
+        if own is False:
+            found.append({})
+            continue
+        if not isinstance(own, bool | str) or own not in allowed:
+            raise ValueError(
+                f"per_token holds {own!r}, but this loader takes "
+                f"{arguments.listed([False, *allowed])}."
+            )
+        if not (equal := [axis for axis in allowed[own] if leaf.shape[1:2] == (widths[axis],)]):
+            sizes = " or ".join(f"{widths[axis]:,}" for axis in allowed[own])
+            raise ValueError(
+                f"per_token is {own!r} for a result of shape {leaf.shape}, whose second axis is "
+                f"not the batch's width, {sizes}. Put the tokens there, or pass False for it."
+            )
+        found.append({1: equal[0]})
+    return found

@@ -1,8 +1,6 @@
 """Reads a whole source into the arrays of a `Resident`, if it will fit."""
 
-import contextlib
 import math
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,8 +10,8 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxtyping import Bool, Int64
 
 from jaxbatch.device.resident import Resident, ResidentSettings
-from jaxbatch.device.traced_mixture import TracedMixture
-from jaxbatch.device.traced_orders import TracedOrder
+from jaxbatch.device.traced_orders import TracedMixture, TracedOrder
+from jaxbatch.limits import usable_memory
 from jaxbatch.loader.delivery import Report
 from jaxbatch.loader.pipeline import Pipeline
 from jaxbatch.permutation import MAX_SIZE
@@ -35,7 +33,7 @@ Room = list[Int64[np.ndarray, " rows"]]  # the frames that each row needs, on ea
 
 
 def load_onto_device(pipeline: Pipeline, timeline: Timeline, report: Report) -> Resident:
-    """Reads every row. Those that are masked go to `report`."""
+    """Reads every row into a `Resident`. Those that are masked go to `report`."""
     shapes, schema, transfer = pipeline.shapes, pipeline.schema, pipeline.transfer
     schedule, sharding = timeline.epoch_of(0).schedule, pipeline.placement.sharding
     with pipeline.on_all_hosts() as facts:
@@ -74,7 +72,7 @@ def load_onto_device(pipeline: Pipeline, timeline: Timeline, report: Report) -> 
 
 
 def _room_for_rows(shapes: Shapes, rows: int) -> Room:
-    """Raises if the rows cannot be resident."""
+    """Returns the frames to keep of each row, or raises if a `Resident` cannot hold them."""
     if shapes.packed or len(shapes.shapes) > 1:
         kind = "is packed" if shapes.packed else f"has {len(shapes.shapes)} widths"
         raise ValueError(
@@ -96,7 +94,7 @@ def _room_for_rows(shapes: Shapes, rows: int) -> Room:
 
 
 def _allocate(pipeline: Pipeline, room: Room) -> Fields:
-    """Returns an empty array for each field, with a row's or else a frame's shape."""
+    """Returns an empty array for each field's rows or frames, or raises if they would not fit."""
     rows, schema, axes = pipeline.description.size, pipeline.schema, pipeline.shapes.axes
     frames = {
         n: max(int(own.sum()), 1) for names, own in zip(axes, room, strict=True) for n in names
@@ -108,7 +106,7 @@ def _allocate(pipeline: Pipeline, room: Room) -> Fields:
     for names in pipeline.collator.length_fields:
         kinds |= dict.fromkeys(names, ((rows,), np.dtype(np.int32)))
     size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in kinds.values())
-    if size > (free := _room_on(pipeline.placement.sharding)):
+    if size > (free := _free_bytes(pipeline.placement.sharding)):
         raise ValueError(
             f"The data takes {size:,} bytes, and a device has room for {free:,}. Loop over the "
             "loader on the host, which needs room only for a few batches."
@@ -140,10 +138,12 @@ def _fill(
 
 
 def _chunks(pipeline: Pipeline, room: Room) -> Iterator[tuple[Rows, HostBatch]]:
+    """Yields the source in chunks, and raises if its rows change from epoch to epoch."""
+
     def read(rows: Rows, epoch: int) -> HostBatch:
         shape = BatchShape(len(rows), tuple(max(int(own[rows].max()), 1) for own in room))
         slots = Slots(rows.astype(np.int32)[:, None], Request.of(rows, epoch=epoch).keys[:, None])
-        done = pipeline.read_values(Steps(0, [shape], slots, [0, len(rows)]))
+        (done,) = pipeline.prefetcher.reads([Steps(0, [shape], slots, [0, len(rows)])], ahead=False)
         if done.error is not None:
             raise done.error
         return done.batches[0]
@@ -169,20 +169,17 @@ def _chunks(pipeline: Pipeline, room: Room) -> Iterator[tuple[Rows, HostBatch]]:
             bar.update(len(rows))
 
 
-def _room_on(sharding: Sharding | None) -> int:
-    """Returns the free bytes on each device that would hold the data."""
+def _free_bytes(sharding: Sharding | None) -> int:
+    """Returns the most data that fits on each device, and in the host's memory on its way there."""
     devices = (
         jax.device_put(np.int32(0)).devices() if sharding is None else sharding.addressable_devices
     )
-    rooms = []
-    for device in devices:
-        stats = device.memory_stats() or {}
-        if "bytes_limit" in stats:
-            rooms.append(stats["bytes_limit"] - stats.get("bytes_in_use", 0))
-    with contextlib.suppress(AttributeError, ValueError):  # where the system does not say
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        rooms.append(memory // (1 if rooms else len(devices)))
-    return min(rooms, default=2**63)
+    stats = [device.memory_stats() or {} for device in devices]
+    free = [
+        own["bytes_limit"] - own.get("bytes_in_use", 0) for own in stats if "bytes_limit" in own
+    ]
+    # CPU devices state no limit, and each keeps its copy in the process's own memory.
+    return min(*free, usable_memory()) if free else usable_memory() // len(devices)
 
 
 def _replicate(tree: Any, sharding: Sharding | None) -> Any:

@@ -17,7 +17,7 @@ from jaxbatch.sources.description import LABELS
 
 
 def timeline_after(state: State, pipeline: Pipeline, rebatch: bool, remix: bool) -> Timeline:
-    """Returns the steps of a run that resumes there, unless the data or the settings differ."""
+    """Returns the run that goes on from a state. Raises if the data or the settings differ."""
     timeline = pipeline.timeline
     now = pipeline.fingerprint(timeline)
     fills = state.fingerprint.get("fill", {})
@@ -37,6 +37,7 @@ def timeline_after(state: State, pipeline: Pipeline, rebatch: bool, remix: bool)
 def _mixed(
     state: State, saved: SavedRun, pipeline: Pipeline, mixer: Mixer, rebatch: bool, remix: bool
 ) -> Run:
+    """Resumes a mixture from a mixture's state."""
     then, now = state.fingerprint, pipeline.fingerprint(pipeline.timeline)
     places = remixing.match(saved.sources, pipeline.identities)
     edits = remixing.changes(saved.sources, places, len(mixer.parts))
@@ -61,6 +62,7 @@ def _mixed(
 def _become_mixed(
     state: State, pipeline: Pipeline, mixer: Mixer, rebatch: bool, remix: bool
 ) -> Run:
+    """Resumes a mixture from the state of a loader over one of its sources."""
     then, now = state.fingerprint, pipeline.fingerprint(pipeline.timeline)
     place = remixing.place_of_plain(then, pipeline, mixer)
     in_blocks = str(then.get("order")).startswith("windows") and now["order"].startswith("Block")
@@ -116,6 +118,7 @@ def _before_cursors(state: State, pipeline: Pipeline) -> Timeline:
 def _plain(
     state: State, pipeline: Pipeline, timeline: Timeline, rebatch: bool, remix: bool
 ) -> Timeline:
+    """Resumes a loader that has no cursors."""
     saved, now = state.fingerprint, pipeline.fingerprint(timeline)
     if state.run is not None or (remix and any(saved.get(n) != now[n] for n in ("rows", "data"))):
         raise ValueError(
@@ -141,7 +144,7 @@ def _plain(
 
 
 def _differ_only_in_size(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
-    """A budget's widths follow from its size, so they may differ with it."""
+    """Whether only the batch size differs, along with any widths that follow from a budget."""
     budget = any(isinstance(own.get("batch_size"), str) for own in (saved, now))
     same = {
         name: now.get(name) for name in (["batch_size", "widths"] if budget else ["batch_size"])

@@ -1,17 +1,17 @@
-"""The format of a saved loader state."""
+"""Writes, checks and compares the saved state of a loader."""
 
 import copy
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxbatch import arguments
+from jaxbatch.loader.checkpoints import StateDict, unpacked
 from jaxbatch.loader.mixture_state import SavedRun
-from jaxbatch.loader.state_tree import StateDict, unpacked
 from jaxbatch.plan.schedule import Schedule
 from jaxbatch.plan.timeline import MAX_STEP, Position, Timeline
 from jaxbatch.sources.fingerprints import differing_fields
 
-VERSION, _PLAIN_VERSION = 3, 2  # only a mixture with cursors needs the latest
+VERSION, _PLAIN_VERSION = 3, 2  # only a mixture with cursors is saved in the latest
 
 
 class State(NamedTuple):
@@ -30,7 +30,7 @@ class State(NamedTuple):
     run: SavedRun | None
 
     def position_in(self, schedule: Schedule) -> Position:
-        """Returns `position`, given a plain loader's schedule at any batch size."""
+        """Returns the state's position, which for version 1 is worked out from the schedule."""
         if self.position is not None:
             return self.position
         saved = self.fingerprint
@@ -53,7 +53,7 @@ def make_state(
 
 
 def parse_state(state: Any) -> State:
-    """Checks what `make_state` of this or an earlier release returned."""
+    """Reads a state of this or an earlier release, and raises if it is damaged."""
     state = unpacked(state)
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict from state_dict(), not a {type(state).__name__}.")

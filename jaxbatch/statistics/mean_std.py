@@ -13,7 +13,7 @@ from jaxbatch import arguments
 from jaxbatch.device.batch import Batch
 from jaxbatch.errors import DataError
 from jaxbatch.formats.tensors import from_torch
-from jaxbatch.loader.loader import Loader
+from jaxbatch.loader.loader import Loader, first_epoch
 from jaxbatch.ops.channels import channel_axis_of
 from jaxbatch.progress import Progress
 from jaxbatch.sources.protocol import Source
@@ -61,7 +61,7 @@ def mean_std(
     with contextlib.ExitStack() as stack:
         steps = None
         if isinstance(batches, Loader):
-            epoch = batches.first_epoch(batches.pipeline.timeline)
+            epoch = first_epoch(batches)
             steps = len(stack.enter_context(contextlib.closing(epoch)))
             batches = (batch for _, batch in epoch)
         progress = stack.enter_context(Progress(batches, desc="mean_std", total=steps))

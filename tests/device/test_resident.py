@@ -147,6 +147,13 @@ def test_steps_that_are_no_steps():
         list(resident)
 
 
+def test_data_must_fit_in_the_memory_that_the_process_may_use(monkeypatch):
+    monkeypatch.setattr("jaxbatch.loader.preloading.usable_memory", lambda: 4000)
+    assert len(jb.Loader({"x": np.zeros(1000, np.int32)}, 4).resident()) == 250
+    with pytest.raises(ValueError, match="takes 4,004 bytes, and a device has room for 4,000"):
+        jb.Loader({"x": np.zeros(1001, np.int32)}, 4).resident()
+
+
 class Huge(Counting):
     def read(self, rows):
         return {"x": np.zeros((len(rows), 2**20), np.uint8)}

@@ -1,69 +1,61 @@
 import threading
 
-import jax
 import numpy as np
 import pytest
 
 import jaxbatch as jb
-from jaxbatch.device.transfer import Transfer
-from jaxbatch.loader.delivery import deliver
-from jaxbatch.loader.stats import Stats
+from jaxbatch.loader.loader import pipeline_of
 from jaxbatch.read.reader import Read
+from tests.devices import copies_to_devices, sharding_for
 
-DATA = {"x": np.arange(8)}
 
+def with_reads_ready(monkeypatch, count=8, error=None, **options):
+    """Returns a loader that finds `count` steps read, so that no test depends on timing."""
+    loader = jb.Loader(
+        {"x": np.arange(8)}, 1, order="sequential", sharding=sharding_for(1), **options
+    )
+    pipeline = pipeline_of(loader)
+    hosts = [host for read in pipeline.reads(pipeline.timeline, 0, count) for host in read.batches]
 
-def delivered(loader, reads, monkeypatch):
-    """Delivers reads that are all ready."""
-    pipeline = loader.pipeline
-    hosts = [h for read in pipeline.reads(pipeline.timeline, 0, 8) for h in read.batches]
-    monkeypatch.setattr(pipeline, "reads", lambda *a, **k: (read for read in reads(hosts)))
-    return deliver(pipeline, pipeline.timeline, range(8), Stats(), pytest.fail, ahead=True)
+    def reads(*args, **options):
+        yield Read(hosts, 0)
+        if error:
+            raise error
+
+    monkeypatch.setattr(pipeline, "reads", reads)
+    return loader
 
 
 @pytest.mark.parametrize(("prefetch", "ahead"), [(0, 0), (1, 1), (2, 2), (8, 2)])
 def test_an_accelerator_gets_batches_before_they_are_due(prefetch, ahead, monkeypatch):
-    monkeypatch.setattr("jaxbatch.device.placement.on_one_cpu", lambda: False)
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    loader, put, copies = (
-        jb.Loader(DATA, 1, order="sequential", prefetch=prefetch),
-        jax.device_put,
-        [],
-    )
-    monkeypatch.setattr(jax, "device_put", lambda *args: copies.append(args) or put(*args))
-    batches = delivered(loader, lambda hosts: [Read(hosts, 0)], monkeypatch)
-    seen = [(batch["x"].item(), len(copies)) for _, batch in batches]
+    loader = with_reads_ready(monkeypatch, prefetch=prefetch)
+    with copies_to_devices() as copies:
+        seen = [(batch["x"].item(), len(copies)) for batch in loader]
     assert seen == [(step, min(step + 1 + ahead, 8)) for step in range(8)]
 
 
 def test_several_processes_keep_one_order_of_transfers_and_calls(monkeypatch):
-    loader, events = jb.Loader(DATA, 1, order="sequential"), []
-    monkeypatch.setattr(loader.pipeline.placement, "mesh", "of several processes")
-    monkeypatch.setattr(Transfer, "start", lambda self, host: events.append(host.step) or list)
-    for _ in delivered(loader, lambda hosts: [Read(hosts, 0)], monkeypatch):
+    loader, events = with_reads_ready(monkeypatch), []
+    pipeline = pipeline_of(loader)
+    monkeypatch.setattr(pipeline.placement, "mesh", "of several processes")
+    monkeypatch.setattr(pipeline.transfer, "start", lambda host: events.append(host.step) or list)
+    for _ in loader:
         events.append("due")
     assert events == [event for step in range(8) for event in (step, "due")]
 
 
-def test_an_error_in_an_early_start_waits_for_its_own_step(monkeypatch):
-    start = Transfer._start
-    monkeypatch.setattr(Transfer, "_start", lambda s, h: 1 / 0 if h.step == 5 else start(s, h))
-    loader, seen = jb.Loader(DATA, 1, order="sequential"), []
+def test_an_error_in_an_early_copy_waits_for_its_own_step(monkeypatch):
+    loader, seen = with_reads_ready(monkeypatch), []
+    monkeypatch.setattr("jax.device_put", lambda arrays, _: 1 / 0 if arrays[1] == 5 else arrays)
     with pytest.raises(ZeroDivisionError):
-        seen.extend(
-            b["x"].item() for _, b in delivered(loader, lambda h: [Read(h, 0)], monkeypatch)
-        )
+        seen.extend(batch["x"].item() for batch in loader)
     assert seen == [0, 1, 2, 3, 4]
 
 
 def test_batches_that_were_read_come_before_a_workers_death(monkeypatch):
-    def reads(hosts):
-        yield Read(hosts[:6], 0)
-        raise RuntimeError("A worker died")
-
-    loader, seen = jb.Loader(DATA, 1, order="sequential"), []
+    loader, seen = with_reads_ready(monkeypatch, 6, RuntimeError("A worker died")), []
     with pytest.raises(RuntimeError, match="died"):
-        seen.extend(batch["x"].item() for _, batch in delivered(loader, reads, monkeypatch))
+        seen.extend(batch["x"].item() for batch in loader)
     assert seen == [0, 1, 2, 3, 4, 5]
 
 

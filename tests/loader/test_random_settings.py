@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
+from tests.devices import copies_to_devices, sharding_for
 from tests.helpers import plain, rows_of
 
 
@@ -62,9 +63,14 @@ def test_the_guarantees_hold(seed):
     assert all(jax.tree.map(lambda a: (a.shape, a.dtype), dict(b)) in known for b in batches)
 
     # 3. The data stays narrow, and the host sends no array but the fields and the row numbers.
-    (host,) = next(loader.pipeline.reads(loader.pipeline.timeline, 0, 1, ahead=False)).batches
-    assert host.fields["x"].dtype == batches[0]["x"].dtype == np.uint16
-    assert set(host.fields) <= {"x", "label", "length", "start"}
+    sharded = make(prefetch=0, sharding=sharding_for(options["batch_size"]))
+    with copies_to_devices() as copies:
+        batch = sharded[at]
+    assert plain(batch) == values[at]
+    ((_, *sent),) = copies
+    names = sorted(batch.keys() & {"x", "label", "length", "start"})
+    assert [(a.shape, a.dtype) for a in sent] == [(batch[n].shape, batch[n].dtype) for n in names]
+    assert batch["x"].dtype == np.uint16
 
     # 4. Every example comes once an epoch, unless the options say otherwise.
     kept = len(rows) - options["drop_last"] * (len(rows) % options["batch_size"])

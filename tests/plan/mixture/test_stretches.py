@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
+from jaxbatch.loader.loader import pipeline_of
 from tests.helpers import Counting, Sized
 
 RNG = np.random.default_rng(0)
@@ -32,7 +33,7 @@ def test_the_shares_are_met_though_no_stretch_is_finished(every, size):
 def test_no_draw_waits_for_more_than_three_stretches():
     rarely_long = Sized(np.where(np.arange(30_000) % 3000, 8, 64))
     loader = jb.Loader(jb.mix([rarely_long], changing([1], 30, 200)), 32)
-    cursors = [cursor for stage in loader.pipeline.timeline.stages for cursor in stage.cursors]
+    cursors = [cursor for stage in pipeline_of(loader).timeline.stages for cursor in stage.cursors]
     ages = [cursor.next - cursor.pending[0] for cursor in cursors if cursor.pending]
     assert 4096 < max(ages) < 3 * 4096
 
@@ -43,7 +44,7 @@ def test_every_draw_has_a_step_with_many_sources_and_batches_of_one_row(seed):
     parts = [Sized([1, *rng.choice([2, 33, 64, 64, 64], rng.integers(1, 9))]) for _ in range(13)]
     loader = jb.Loader(jb.mix(parts, rng.random(13) + 0.3), jb.Budget(64, multiple_of=1), buckets=2)
     stop = 20 * len(loader)
-    plans = loader.pipeline.timeline.plans(0, stop, np.arange)
+    plans = pipeline_of(loader).timeline.plans(0, stop, np.arange)
     assert sum((plan.slots.rows >= 0).sum() for plan in plans) == sum(loader.drawn(stop))
 
 

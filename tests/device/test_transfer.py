@@ -1,4 +1,5 @@
 import gc
+import platform
 
 import jax
 import numpy as np
@@ -6,10 +7,15 @@ import pytest
 
 import jaxbatch as jb
 from benchmarks.timing import compilations
-from jaxbatch.storage.buffers import aligned_empty
+from benchmarks.workloads.base import aligned
+from tests.helpers import run_python
 
 ROW = 2**17  # two rows of float32 are large enough to go around the jitted call
 X = np.arange(5, dtype=np.float32)[:, None].repeat(ROW, axis=1) + 1
+
+on_one_cpu = pytest.mark.skipif(
+    [device.platform for device in jax.devices()] != ["cpu"], reason="only one CPU has shortcuts"
+)
 
 
 class Views:
@@ -18,7 +24,7 @@ class Views:
     thread_safe = True
 
     def __init__(self):
-        self.x = aligned_empty((4, ROW), X.dtype)
+        self.x = aligned((4, ROW), X.dtype)
         self.x[:] = X[:4]
 
     def __len__(self):
@@ -28,9 +34,7 @@ class Views:
         return {"x": self.x[rows[0] : rows[-1] + 1]}
 
 
-@pytest.mark.skipif(
-    [device.platform for device in jax.devices()] != ["cpu"], reason="only a CPU shares memory"
-)
+@on_one_cpu
 @pytest.mark.parametrize("transform", [None, lambda batch: {"x": batch["x"], "v": batch.valid}])
 def test_a_large_field_is_not_copied(transform):
     source = Views()
@@ -80,3 +84,50 @@ def test_a_later_loader_of_the_same_shapes_compiles_nothing():
     with compilations() as later:
         jb.Loader({"x": X}, 3, seed=1)[0]
     assert later["count"] == 0
+
+
+@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize("transform", [None, lambda batch: {"x": batch["x"] + 0}])
+def test_a_write_to_the_array_changes_later_batches_only(transform, eager):
+    x = X.copy()
+    loader = jb.Loader({"x": x}, 2, order="sequential", transform=transform)
+    with jax.disable_jit(eager):
+        before = loader[0]["x"]
+        x[:] = 0
+        after = loader[0]["x"]
+    np.testing.assert_array_equal(before, X[:2])
+    assert not after.any()
+
+
+@pytest.mark.parametrize("view", [np.asfortranarray, lambda x: x[::2], lambda x: x[:, ::-1]])
+def test_an_array_in_another_layout_gives_the_same_rows(view):
+    x = view(np.arange(4 * ROW, dtype=np.float32).reshape(4, ROW))
+    batches = jb.Loader({"x": x}, 2, order="sequential")
+    np.testing.assert_array_equal(np.concatenate([batch["x"] for batch in batches]), x)
+
+
+@pytest.mark.parametrize("transform", [lambda batch: batch["x"], lambda batch: batch["x"] + 0])
+def test_a_view_that_is_kept_of_a_batch_never_changes(transform):
+    loader = jb.Loader({"x": X[:4]}, 2, order="sequential", transform=transform)
+    kept = [np.asarray(x)[:, 1:] for step, x in enumerate(loader.stream(0, 24)) if step % 3 == 0]
+    assert [np.unique(x).tolist() for x in kept] == [[1, 2], [3, 4]] * 4
+
+
+@on_one_cpu
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators have other rules")
+def test_large_results_do_not_fault_at_every_page():
+    code = """
+        import resource
+        import jax.numpy as jnp, numpy as np, jaxbatch as jb
+
+        def faults_by(stop):
+            for x in loader.stream(stop=stop):
+                x.block_until_ready()
+            return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+        widen = lambda batch: jnp.broadcast_to(batch["x"], (2**20,))
+        loader = jb.Loader({"x": np.arange(500)}, 1, transform=widen)
+        before = faults_by(100)
+        print((faults_by(500) - before) // 400)
+    """
+    assert int(run_python(code)) < 50  # of the 1,024 pages in a result
