@@ -74,10 +74,10 @@ class Blocks:
             block: [(offset, buffer[place:stop]) for offset, place, stop in own]
             for block, own in spans.by_part(blocks).items()
         }
-        missing = collections.defaultdict(list)
+        missing: dict[int, list[int]] = collections.defaultdict(list)  # by group
 
         def load(group: int) -> None:
-            with holding(cache.lock((id(self), group))):
+            with holding(cache.lock((self._prefix, group))):
                 # Another thread may have loaded it while this one waited.
                 lacking = {
                     b for b in missing[group] if not cache.copy_parts(self.key(b), wanted[b])

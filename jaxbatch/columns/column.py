@@ -61,6 +61,7 @@ class Column:
     @functools.cached_property
     def starts(self) -> Numbers:
         """Where each variable-length row would begin if they lay end to end, and then the total."""
+        assert self.lengths is not None
         starts = np.zeros(len(self) + 1, np.int64)
         starts[1:] = self.lengths  # `cumsum` would make another copy, to widen them
         return np.cumsum(starts, out=starts)
@@ -74,6 +75,10 @@ class Column:
     ) -> Shaped[np.ndarray, "total ..."]:
         """Returns `counts` rows from each of `starts`, end to end."""
         return self.take(expand(starts, counts), out)
+
+    def read_spans(self, spans: Spans, out: np.ndarray) -> None:
+        """Reads each span of rows to its place in `out`."""
+        scatter(self.read(spans.starts, spans.counts), spans, out)
 
     def load(self, out: Shaped[np.ndarray, "rows ..."]) -> None:
         """Reads all rows. A format can often do that faster, and with more checks."""

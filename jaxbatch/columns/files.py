@@ -68,7 +68,6 @@ class FileColumn(Column):
         return out
 
     def read_spans(self, spans: Spans, out: np.ndarray) -> None:
-        """Reads each span of rows to its place in `out`."""
         if not out.size:
             return
         extents, pieces = spans.merged().cut(self.extents.edges)
@@ -102,7 +101,6 @@ class ConcatColumn(Column):
         return out
 
     def read_spans(self, spans: Spans, out: np.ndarray) -> None:
-        """Reads each span of rows to its place in `out`."""
         if self._in_files is not None:
             return self._in_files.read_spans(spans, out)
         numbers, pieces = spans.merged().cut(self.offsets.edges)
@@ -137,7 +135,7 @@ class WindowColumn(Column):
 
     def __init__(
         self,
-        values: FileColumn | ConcatColumn,
+        values: Column,
         sizes: Numbers,
         counts: Numbers,
         width: int,
@@ -180,7 +178,11 @@ def concatenate(parts: Sequence[Column], dtype: np.dtype | None = None) -> Colum
     dtypes = {part.dtype for part in parts}
     if dtype is None:
         dtype = parts[0].dtype if len(dtypes) == 1 else np.result_type(*dtypes)
-    return parts[0] if len(parts) == 1 and dtypes == {dtype} else ConcatColumn(parts, dtype)
+    if len(parts) == 1 and dtypes == {dtype}:
+        return parts[0]
+    are_files = all(isinstance(part, FileColumn) for part in parts)
+    joined = _joined_extents(parts, dtype) if are_files else None
+    return ConcatColumn(parts, dtype) if joined is None else joined
 
 
 def _joined_extents(parts: Sequence[Column], dtype: np.dtype) -> FileColumn | None:

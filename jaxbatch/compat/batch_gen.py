@@ -108,7 +108,7 @@ class BatchGenerator:
         if self._buckets is not None:
             options = ShapeOptions(buckets=self._buckets)
             widths = settle_shapes(as_source(source).description, 1, options).public_widths()
-        return source, {name: row for row, name in enumerate(source.names)}, widths
+        return source, {name: row for row, name in enumerate(source.names or ())}, widths
 
     def _row(self, name: str) -> int:
         stem, rows = portable_name(name).removesuffix(".npy"), self._folder[1]

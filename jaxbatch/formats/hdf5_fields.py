@@ -77,6 +77,9 @@ def _members(
         name = f"{prefix}{key}"
         if name in matlab.PRIVATE_GROUPS:
             continue
+        if isinstance(key, bytes):  # as h5py gives a name that it cannot decode
+            yield name, DataError(f"The name {key!r} in {file.path!r} is not UTF-8. Rename it.")
+            continue
         try:
             item = member_of(file, groups[-1], key)
         except DataError as error:

@@ -45,6 +45,7 @@ class InflatingReader(io.RawIOBase):
 
     def __init__(self, blocks: InflatedBlocks) -> None:
         self._blocks, self._position = blocks, 0
+        self._rest: Iterator[tuple[int, np.ndarray]]
         self._restart()
 
     def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:

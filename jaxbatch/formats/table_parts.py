@@ -60,7 +60,7 @@ class Part(abc.ABC):
         return int(self.groups.sum()) if leaf.kind == "nulls" and not leaf.depth else None
 
     def find(self, group: int, leaf: Leaf, passed: int, values: np.ndarray) -> int:
-        """Returns where the file has these bytes, which follow `passed` others of a group, or -1."""
+        """Returns where the file has these values, after `passed` bytes of their group, or -1."""
         return -1
 
     def pieces(self, group: int, leaf: Leaf) -> Iterator[Any]:

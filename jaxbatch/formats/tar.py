@@ -202,16 +202,15 @@ def _inflated(file: StoredFile, cache: Cache) -> InflatedBlocks:
 
 
 def _inflate(file: StoredFile) -> Iterator[bytes]:
+    buffer_size = _REMOTE_BUFFER_BYTES if file.is_remote else BLOCK_BYTES
     try:
-        with file.open(None, _REMOTE_BUFFER_BYTES if file.is_remote else BLOCK_BYTES) as raw:
-            with gzip.GzipFile(fileobj=raw) as stream:
-                while block := stream.read(BLOCK_BYTES):
-                    if stream.tell() > MOST_INFLATED_BYTES:
-                        raise _NotInflatable(
-                            f"{file.path!r} inflates to more than {MOST_INFLATED_BYTES:,} bytes, "
-                            "which is the limit for a gzipped shard. Unpack it to a .tar file "
-                            "with gunzip."
-                        )
-                    yield block
+        with file.open(None, buffer_size) as raw, gzip.GzipFile(fileobj=raw) as stream:
+            while block := stream.read(BLOCK_BYTES):
+                if stream.tell() > MOST_INFLATED_BYTES:
+                    raise _NotInflatable(
+                        f"{file.path!r} inflates to more than {MOST_INFLATED_BYTES:,} bytes, which "
+                        "is the limit for a gzipped shard. Unpack it to a .tar file with gunzip."
+                    )
+                yield block
     except (OSError, EOFError, zlib.error) as error:
         raise _NotInflatable(f"{file.path!r} cannot be inflated: {error}. Copy it again.") from None

@@ -13,7 +13,7 @@ from jaxbatch.errors import DataError
 from jaxbatch.inspection import recognition
 from jaxbatch.inspection.checking import percentiles
 from jaxbatch.inspection.dataset import Dataset, call_of, given
-from jaxbatch.inspection.internals import MEDIA, picture_header
+from jaxbatch.inspection.recognition import MEDIA
 from jaxbatch.progress import Progress
 from jaxbatch.sources.audio import Audio
 from jaxbatch.sources.file_blocks import FileBlocks
@@ -31,13 +31,13 @@ _GREY_MODES = ("1", "L", "LA", "I", "F")
 def open_media(kind: str, data: Dataset, path: str, label: str | None = None) -> None:
     """Opens a folder of `"images"` or `"audio"`. `label` is `""` for `--no-labels`."""
     files = Files(path, label=label or None, kind=MEDIA[kind])
-    if label is None and (splits := recognition.split_folders(files.names)):
+    if label is None and (splits := recognition.split_folders(files.names or ())):
         example = next((name for name in splits if "train" in name.lower()), splits[0])
         raise ValueError(
             f"{path!r} holds the splits {arguments.listed(splits)}. Name one, such as "
             f"{os.path.join(path, example)!r}."
         )
-    if label is None and recognition.are_class_folders(files.names):
+    if label is None and recognition.are_class_folders(files.names or ()):
         files, label = Files(path, label="folder", kind=MEDIA[kind]), "folder"
         data.notes.append("A file's class seems to be its folder. If not, pass --no-labels.")
     data.source, data.call, data.label = files, repr(path), "label" if label else None
@@ -85,7 +85,7 @@ def decode_any_field(data: Dataset, but: Container[str] = ()) -> None:
 def _decode_pictures(data: Dataset, field: str | None, labelling: dict[str, Any]) -> None:
     """Decodes to the usual side or the median one if that is less, and to grey if all are grey."""
     side, channels = _USUAL_SIDE, None
-    if headers := _headers(Images(data.source, side, field=field), picture_header):
+    if headers := _headers(Images(data.source, side, field=field), Images.header):
         heights, widths = np.array([(header.height, header.width) for header in headers]).T
         side = min(side, percentiles(np.minimum(heights, widths))["median"])
         channels = 1 if all(h.mode.partition(";")[0] in _GREY_MODES for h in headers) else None

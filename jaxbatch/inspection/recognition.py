@@ -8,11 +8,30 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxbatch.errors import DataError
-from jaxbatch.inspection.internals import MEDIA, SHARD_ARRAYS, SUFFIXES, arrays_in
-from jaxbatch.sources.split_folders import split_words, splits_among
+from jaxbatch.formats.array_files import open_arrays
+from jaxbatch.formats.shard_format import MASKED_LM_OFFSETS, SEQUENCE_OFFSETS
+from jaxbatch.sources.arrays import Arrays
+from jaxbatch.sources.audio import Audio
+from jaxbatch.sources.images import Images
+from jaxbatch.sources.npy_folder import NpyFolder
+from jaxbatch.sources.table import Table
+from jaxbatch.sources.tars import Tars
 from jaxbatch.sources.token_file import TokenFile
+from jaxbatch.sources.token_shards import TokenShards
 from jaxbatch.storage.listing import File, list_files
+from jaxbatch.storage.splits import split_words, splits_among
 
+MEDIA = {"images": Images.KIND, "audio": Audio.KIND}
+# By `--kind`. Where two kinds have a suffix, the first has the better claim to it.
+SUFFIXES = {
+    "sequences": NpyFolder.SUFFIXES,
+    "tokens": TokenShards.SUFFIXES,
+    "flat": TokenFile.SUFFIXES,
+    "tars": Tars.SUFFIXES,
+    "table": Table.SUFFIXES,
+    **{name: kind.suffixes for name, kind in MEDIA.items()},
+    "arrays": Arrays.SUFFIXES,
+}
 PREPARE = "To train on the tokens of its text, run: jaxbatch prepare PATH OUT --tokenizer NAME."
 
 # Files that hold many examples each, so that blocks of their bytes are not the data.
@@ -168,8 +187,8 @@ def _by_name(file: File) -> str:
 def _is_shard(file: File) -> bool | None:
     """Whether an array file is a token shard. Returns `None` if it has no arrays to read."""
     with contextlib.suppress(DataError):
-        if arrays := arrays_in(file.path):
-            return any(name in arrays for name in SHARD_ARRAYS)
+        if arrays := open_arrays(file.stored, None):
+            return any(name in arrays for name in (SEQUENCE_OFFSETS, MASKED_LM_OFFSETS))
     return None
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
+from jaxbatch.formats.array_files import open_arrays
 from jaxbatch.inspection.dataset import Dataset, call_of, given
-from jaxbatch.inspection.internals import arrays_in
 from jaxbatch.inspection.recognition import are_class_folders, features_in
 from jaxbatch.sources.npy_folder import NpyFolder
 from jaxbatch.sources.probing import first_results
@@ -90,7 +90,7 @@ def _time_axis(root: str, rank: int, labelling: dict[str, Any]) -> int:
 
 
 def _rank_of(path: str) -> int:
-    return max([1, *(len(array.shape) for array in arrays_in(path).values())])
+    return max([1, *(len(array.shape) for array in open_arrays(path, None).values())])
 
 
 def _by_name(folder: str, extension: str) -> dict[str, str]:

@@ -10,12 +10,12 @@ import numpy as np
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
+from jaxbatch.formats import array_files
 from jaxbatch.inspection.dataset import Dataset, call_of, given
-from jaxbatch.inspection.internals import TableColumn, arrays_in, table_columns, table_rows_by_file
 from jaxbatch.inspection.media import decode_any_field
 from jaxbatch.inspection.recognition import files_at
 from jaxbatch.sources.arrays import Arrays
-from jaxbatch.sources.table import Table
+from jaxbatch.sources.table import ColumnSummary, Table, rows_by_file, summarize_columns
 
 _LABEL_WORDS = {"y", "label", "labels", "class", "target", "targets"}
 _MOST_GUESSED_CLASSES = 1000
@@ -26,12 +26,12 @@ def open_table(
 ) -> None:
     """Opens Parquet, Arrow or CSV files. `label` is `""` for `--no-labels`."""
     needed = list(dict.fromkeys([*fields, label])) if fields and label else fields
-    columns: dict[str, TableColumn] = {}
+    columns: dict[str, ColumnSummary] = {}
 
     def unlabelled(paths: Any) -> Table:
         nonlocal columns
         table = Table(paths, fields=needed, **csv, cache_dir=False)
-        columns = table_columns(table)  # which may find a damaged file
+        columns = summarize_columns(table)  # which may find a damaged file
         return table
 
     if not data.open(unlabelled, path, files_at(path, "table")):
@@ -55,7 +55,7 @@ def open_table(
         data.source = make(label=label or None)
     data.call = call_of(Table, repr(path), **given(fields=fields, label=label or None), **csv)
     data.label = "label" if label else None
-    data.set_files(data.source.files, table_rows_by_file(data.source))
+    data.set_files(data.source.files, rows_by_file(data.source))
     _set_nulls_aside(data, columns)
     decode_any_field(data, but=missing)
 
@@ -64,7 +64,7 @@ def open_arrays(
     data: Dataset, path: str, fields: list[str] | None = None, label: str | None = None
 ) -> None:
     """Opens one `.npy`, `.npz` or HDF5 file."""
-    data.file_count, stored = 1, arrays_in(path, fields)
+    data.file_count, stored = 1, array_files.open_arrays(path, fields)
     if fields is None and (fields := _longest_set(stored)):
         others = arguments.listed(name for name in stored if name not in fields)
         data.notes.append(f"These arrays are left out: {others}. To choose, pass --fields.")
@@ -88,7 +88,7 @@ def _named_like_labels(names: Iterable[str]) -> list[str]:
 
 
 def _guess_label(
-    data: Dataset, columns: Mapping[str, TableColumn], make: Callable[..., Table]
+    data: Dataset, columns: Mapping[str, ColumnSummary], make: Callable[..., Table]
 ) -> str | None:
     """Returns the first column that is named like labels and has few words or whole numbers."""
     # Another column's numbers would take the name `label`, so one of that name is the only choice.
@@ -117,7 +117,7 @@ def _filling(column_type: str) -> Any:
     return next((value for start, value in fillings.items() if column_type.startswith(start)), 0)
 
 
-def _set_nulls_aside(data: Dataset, columns: Mapping[str, TableColumn]) -> None:
+def _set_nulls_aside(data: Dataset, columns: Mapping[str, ColumnSummary]) -> None:
     """Marks the rows with a null among their numbers, and blames each file for its first."""
     data.bad_rows = np.zeros(len(data.source), bool)
     for column in columns.values():

@@ -29,6 +29,7 @@ from jaxbatch.plan.schedule import OrderArgument, Ordering
 from jaxbatch.plan.shapes import ShapeOptions
 from jaxbatch.plan.timeline import MAX_STEP, Timeline, before_rebatch
 from jaxbatch.read.bad_rows import RowError
+from jaxbatch.sources.base import original_of
 from jaxbatch.sources.coercion import SourceLike
 from jaxbatch.sources.fingerprints import digest
 
@@ -182,7 +183,7 @@ class Loader:
     @property
     def source(self) -> Any:
         """The source, with a dict wrapped in `Arrays`."""
-        return self._pipeline.source.original
+        return original_of(self._pipeline.source)
 
     @property
     def batch_size(self) -> int | Budget:

@@ -87,7 +87,7 @@ class Arrays(BaseSource):
         else:
             raise TypeError(f"Arrays takes paths or a dict, but it got a {type(data).__name__}.")
         self._item_dtypes = {
-            name: np.result_type(*(part.item_dtype for part in parts))  # type: ignore[arg-type]
+            name: np.result_type(*(part.item_dtype for part in parts))
             for name, parts in self._parts.items()
             if parts[0].item_dtype is not None
         }
@@ -99,12 +99,11 @@ class Arrays(BaseSource):
         largest = max(batched or self._parts, key=lambda name: _memory(self._parts[name]) or 0)
         units = {name: u for name, parts in self._parts.items() if (u := parts[0].time_units)}
         block_rows = columns[self._group_of[largest]].block_rows
-        super().__init__(columns, block_rows=block_rows, time_units=units)
-        row_count(self)
         for key in sorted(columns, key=self._load_order):
             columns[key] = _loaded(columns[key], self._groups[key], cache)
         waits = slowest([columns[self._group_of[name]].bottleneck for name in batched])
-        self._facts["bottleneck"] = waits
+        super().__init__(columns, block_rows=block_rows, time_units=units, bottleneck=waits)
+        row_count(self)
 
     def describe(self) -> Description:
         """Adds the lengths of variable-length fields, which HDF5 tells only by reading them."""
@@ -143,7 +142,7 @@ class Arrays(BaseSource):
 
     def _take(self, names: Sequence[str], rows: Rows) -> Fields:
         """Reads each column once, however many of the fields it holds."""
-        keys, found = {self._group_of[name] for name in names}, {}
+        keys, found = {self._group_of[name] for name in names}, Fields()
         for key in [key for key in keys if len(self._groups[key]) > 1]:
             column = self._columns[key]
             if isinstance(column, PinnedColumn) and (records := column.in_memory()) is not None:
@@ -255,7 +254,7 @@ def _as_records(dtype: np.dtype, fields: Sequence[StoredArray], stored: np.ndarr
 
 
 def _rows_with_gaps(values: np.ndarray) -> np.ndarray:
-    return np.ma.getmaskarray(values).any(axis=tuple(range(1, values.ndim)))
+    return np.asarray(np.ma.getmaskarray(values).any(axis=tuple(range(1, values.ndim))))
 
 
 def _text_of(value: object) -> str:

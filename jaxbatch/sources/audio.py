@@ -66,7 +66,7 @@ class Audio(DecodedSource):
     ([16000], dtype('float32'))
     """
 
-    SUFFIXES = SUFFIXES
+    KIND = FileKind("a recording", SUFFIXES, is_audio)
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ class Audio(DecodedSource):
         cache = Cache(cache_bytes, False)
         self._inner = source_or_folder(
             source,
-            FileKind("a recording", SUFFIXES, is_audio),
+            self.KIND,
             label=label,
             classes=classes,
             cache_bytes=0,  # the memory is for decoded samples; remote files go to `cache_dir`

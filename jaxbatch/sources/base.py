@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Collection, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,9 @@ class BaseSource:
 
     thread_safe = True
     _dict_values: tuple[Any, ...] = ()  # If it stands for a bare dict, that dict's values.
+
+    _columns: Mapping[str, Column] = MappingProxyType({})
+    _facts: Mapping[str, Any] = MappingProxyType({})
 
     def __init__(self, columns: Mapping[str, Column], **facts: Any) -> None:
         self._columns, self._facts = columns, facts

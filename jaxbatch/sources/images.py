@@ -54,8 +54,7 @@ class Images(DecodedSource):
     ((8, 8, 3), [0, 128, 128])
     """
 
-    SUFFIXES = images.SUFFIXES
-    KIND = FileKind("an image", SUFFIXES, images.is_image)
+    KIND = FileKind("an image", images.SUFFIXES, images.is_image)
 
     def __init__(
         self,
@@ -89,6 +88,13 @@ class Images(DecodedSource):
             storage_options=storage_options,
         )
         self._field = EncodedField(self._inner, field, "image", images.is_image, images.SUFFIXES)
+
+    def header(self, row: int) -> images.ImageHeader:
+        """Returns the `format`, `mode`, `height` and `width` of a row's file, undecoded."""
+        row = arguments.integer("row", row, 0, len(self) - 1)
+        (file,) = self._field.files(Request.of(np.array([row])))
+        with file.open() as stream:
+            return images.read_header(stream, file.name)
 
     def fetch(self, request: Request) -> Fields:
         """Decodes the pictures that are not in the cache, and crops them all."""

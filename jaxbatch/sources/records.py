@@ -74,7 +74,6 @@ class Records(BaseSource):
             self._chosen, self._item_names = {name: name for name in names}, names
         self._axes: dict[str, int] = {}
         self._sizes = lengths, width, fill
-        super().__init__({})
         if (sizes := lengths_or_width(lengths, width)) is None:
             check_no_padding(axis, fill)
         else:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from numbers import Number
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from jaxbatch.extras import extra
 from jaxbatch.sources.base import BaseSource
 from jaxbatch.sources.description import Description
 from jaxbatch.sources.fingerprints import digest
+from jaxbatch.sources.protocol import Rows
 from jaxbatch.sources.runs import Runs, check_plannable, column_runs
 from jaxbatch.storage.cache import Cache, CacheDir
 from jaxbatch.storage.listing import StorageOptions
@@ -206,6 +207,27 @@ class Table(BaseSource):
         from jaxbatch.sources.tables.labels import number_labels
 
         return number_labels(self._reader, str(self._label), self._given_classes)
+
+
+class ColumnSummary(NamedTuple):
+    """A column's stored type in words, whether batches hold it, and the rows where it is null."""
+
+    type: str
+    is_numeric: bool
+    nulls: Rows
+
+
+def summarize_columns(table: Table) -> dict[str, ColumnSummary]:
+    """Describes each column of a table. It reads all text, since no index lists its nulls."""
+    return {
+        name: ColumnSummary(column.field.leaf.contents, column.is_numeric, column.null_rows())
+        for name, column in table._reader.columns.items()
+    }
+
+
+def rows_by_file(table: Table) -> Rows:
+    """Returns the count of rows in each of a table's `files`."""
+    return table._reader.layout.rows.counts
 
 
 def _by_field(argument: str, given: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxbatch import arguments
 from jaxbatch.casting import is_numeric
 from jaxbatch.columns.column import ArrayColumn, BytesColumn, Column, ComputedColumn, DecodedColumn
-from jaxbatch.columns.files import ConcatColumn
+from jaxbatch.columns.files import concatenate
 from jaxbatch.columns.ragged import Ragged, Shape, format_shape, without_time
 from jaxbatch.errors import DataError, warn
 from jaxbatch.formats import tar
@@ -96,7 +96,7 @@ class Tars(BaseSource):
         parts = [tar.bytes_of(*pair, cache, single) for pair in zip(shards, indexes, strict=True)]
         self._faults: dict[int, str] = {}
         self._labels: np.ndarray | None = None
-        columns = self._columns_of(ConcatColumn(parts, np.dtype(np.uint8)), indexes)
+        columns = self._columns_of(parts, indexes)
         blocks: int | Numbers = max(_BLOCK_BYTES // (row_bytes + 1024), 1)
         if any(index.inflated_size is not None for index in indexes):
             blocks = self._offsets.counts[self._offsets.counts > 0]
@@ -137,9 +137,10 @@ class Tars(BaseSource):
         sizes = [places[:, 1] for places in self._places.values()]
         return digest([self._names, self._labels, list(self._places), *sizes])
 
-    def _columns_of(self, data: ConcatColumn, indexes: list[tar.Index]) -> dict[str, Column]:
-        """Makes a column of each extension's members, given the bytes of all shards."""
-        columns, firsts = {}, data.offsets.edges[:-1].repeat(self._offsets.counts)
+    def _columns_of(self, shards: list[Column], indexes: list[tar.Index]) -> dict[str, Column]:
+        """Makes a column of each extension's members, given the bytes of each shard."""
+        data, columns = concatenate(shards), {}
+        firsts = Offsets([*map(len, shards)]).edges[:-1].repeat(self._offsets.counts)
         for extension, places in self._places.items():
             column: Column = BytesColumn(data, firsts + places[:, 0], places[:, 1])
             about = (a for i in indexes for a in i.about.get(extension, [None] * len(i.names)))

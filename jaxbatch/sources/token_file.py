@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxbatch import arguments
-from jaxbatch.columns.files import ConcatColumn, FileColumn, WindowColumn
+from jaxbatch.columns.files import FileColumn, WindowColumn, concatenate
 from jaxbatch.columns.pinned import pinned_if_local
 from jaxbatch.errors import DataError
 from jaxbatch.formats.prepared_folder import check_finished, tokenizers_of
@@ -75,7 +75,7 @@ class TokenFile(BaseSource):
             )
         common = np.result_type(*{part.dtype for part in parts}).newbyteorder("=")
         stored = [FileColumn([p.file], [p.offset], [p.size], (), p.dtype, cache) for p in parts]
-        tokens = ConcatColumn(stored, common if common.kind in "iu" else np.dtype(np.int64))
+        tokens = concatenate(stored, common if common.kind in "iu" else np.dtype(np.int64))
         self._rows = WindowColumn(tokens, self.token_counts, counts, self.length + 1, self.length)
         super().__init__(
             {"tokens": pinned_if_local(self._rows, cache, counts)},

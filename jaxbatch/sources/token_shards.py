@@ -106,10 +106,3 @@ class TokenShards(BaseSource):
         most = MAX_THREADS if any(file.is_remote for file in self._stored) else 1
         with Progress(total=len(self._stored), desc="Opening") as bar:
             return Instances(thread_map(open_shard, self._stored, most))
-
-
-def shard_paths(paths: Paths) -> tuple[str, ...]:
-    """Returns the files that `TokenShards` takes `paths` to mean."""
-    return tuple(
-        f.path for f in find_files(paths, suffixes=TokenShards.SUFFIXES, recursive=False).files
-    )

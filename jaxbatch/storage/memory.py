@@ -48,7 +48,7 @@ class Budget:
         self._lock = threading.Lock()
         self._sizes: collections.OrderedDict[tuple[Owner, Hashable], int]
         self._sizes = collections.OrderedDict()  # of the entries, with the latest last
-        self._pins: collections.Counter[Owner] = collections.Counter()
+        self._pins: dict[Owner, int] = {}
         self._entry_bytes = self._pinned_bytes = 0
         # The garbage collector adds to this at any point, even while the lock is held.
         self._dropped: list[Owner] = []
@@ -56,8 +56,11 @@ class Budget:
 
     def register(self, account: Account) -> "Owner":
         """Returns the reference by which the budget knows an account."""
-        self._has_new_accounts = True
-        return weakref.ref(account, self._dropped.append)
+        owner = weakref.ref(account, self._dropped.append)
+        with self._lock:
+            self._settle()
+            self._pins[owner], self._has_new_accounts = 0, True
+        return owner
 
     @property
     def used(self) -> int:
@@ -118,7 +121,7 @@ class Budget:
         if not self._dropped:
             return
         while self._dropped:
-            self._pinned_bytes -= self._pins.pop(self._dropped.pop(), 0)
+            self._pinned_bytes -= self._pins.pop(self._dropped.pop())
         for entry in [entry for entry in self._sizes if entry[0]() is None]:
             self._entry_bytes -= self._sizes.pop(entry)
 

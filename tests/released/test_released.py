@@ -30,7 +30,10 @@ def _in_folder(folder, monkeypatch):
 
 
 def check(name, source, loaders):
-    assert describe(source) == RELEASED[name]
+    found = describe(source)
+    if name == "Windows source":  # which had no attribute `classes`
+        found["classes"] = "None"
+    assert found == RELEASED[name]
     for kind in loaders:
         released = RELEASED[f"{name}: {kind}"]
         with contextlib.closing(loader_of(source, kind)) as loader:

@@ -83,7 +83,9 @@ def test_a_crop_is_exactly_that_slice_of_the_whole(tmp_path, format, stored):
     for cache_bytes in 0, 150_000, 2**20:
         clips = jb.Audio(tmp_path, 16_000, cache_bytes=cache_bytes).read([0])["audio"]
         for start, count in (79_000, 1000), (32_700, 900), (0, 1), (100, 70_000):
-            np.testing.assert_array_equal(clips.window(0, start, count), whole[start:][:count])
+            np.testing.assert_array_equal(
+                clips.arrays[0][start : start + count], whole[start:][:count]
+            )
 
 
 def test_the_loader_decodes_only_its_crops(tmp_path, decodes):
@@ -213,11 +215,11 @@ def test_a_long_remote_file_is_read_in_parts(web, monkeypatch):
     write_files(web.folder, {"x.wav": (data := encoded(sweep(2_000_000)))})
     clips = jb.Audio(f"{web.url}/x.wav", 16_000, label=None).read([0])["audio"]
     sent = web.sent
-    np.testing.assert_array_equal(clips.window(0, 10**6, 50), decoded(data)[10**6 :][:50])
+    np.testing.assert_array_equal(clips.arrays[0][10**6 : 10**6 + 50], decoded(data)[10**6 :][:50])
     assert web.sent - sent < len(data) / 3
     (web.folder / "x.wav").unlink()
     with pytest.raises(SourceError):
-        clips.window(0, 0, 50)
+        clips.arrays[0][:50]
 
 
 def test_a_folder_may_hold_whatever_libsndfile_reads(tmp_path):

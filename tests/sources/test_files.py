@@ -69,7 +69,7 @@ def test_a_flat_folder_is_told_to_go_without_labels(tmp_path):
 def test_a_file_is_read_only_if_its_data_is_wanted(tmp_path):
     os.utime(write_files(tmp_path, PETS) / "dog/c.jpg", (0, 0))
     source = jb.Files(tmp_path)
-    fields = jb.subset(source, [2]).serve(Request.of(np.array([0]), [STORED_FILE]))
+    fields = jb.subset(source, [2]).fetch(Request.of(np.array([0]), [STORED_FILE]))
     assert fields[STORED_FILE][0].read(1, 3) == b"oo"
     write_files(tmp_path, {"dog/c.jpg": b"bark"})
     assert source.fetch(Request.of(np.array([2]), ["label"]))["label"].tolist() == [1]

@@ -1,3 +1,4 @@
+import dataclasses
 import io
 import os
 import pickle
@@ -79,7 +80,7 @@ def test_cached_rows_give_the_batches_of_the_arrays_themselves(tmp_path, dtype, 
 def test_cached_rows_take_another_fill_and_cannot_be_written_to(tmp_path, data):
     source = folder(tmp_path)
     read_all(source)
-    source.fill = {"features": 7, "labels": -1}
+    source.description = dataclasses.replace(source.description, fill={"features": 7, "labels": -1})
     batch = jb.Loader(source, 7, order="sequential", buckets=[30])[0]
     np.testing.assert_array_equal(batch["features"], slow_pad(data, 30, axis=1, fill=7))
     assert (batch["labels"][:, -1] == -1).all()
@@ -88,11 +89,11 @@ def test_cached_rows_take_another_fill_and_cannot_be_written_to(tmp_path, data):
 
 
 def test_the_cache_stays_within_its_budget(tmp_path, data):
-    source = folder(tmp_path, cache_bytes=2500)
+    source = folder(tmp_path, cache_bytes=4000)
     read_all(source)
     for path in (tmp_path / "features").iterdir():
         path.unlink()
-    source.read(np.arange(4))  # 86 frames of 28 bytes, with the labels
+    source.read(np.arange(4))  # all labels, and 86 frames of 24 bytes with 256 more a row
     with pytest.raises(SourceError, match=r"S4\.npy' was changed"):
         source.read(np.array([4]))
 

@@ -475,7 +475,7 @@ class TestWithTheRest:
         assert batch["ids"][1, :3].tolist() == [*"é".encode(), 0]
 
     def test_a_request_gets_only_its_columns(self, path):
-        assert jb.Table(path).serve(Request.of(np.arange(2), ["x"])).keys() == {"x"}
+        assert jb.Table(path).fetch(Request.of(np.arange(2), ["x"])).keys() == {"x"}
 
     def test_lists_may_differ_from_one_another(self, path):
         rows = records()

@@ -256,7 +256,7 @@ def test_the_index_is_made_once_and_a_read_fetches_only_its_sample(web):
     samples = write_shards(web.folder, size=600_000)
     jb.Tars(f"{web.url}/*.tar")
     for entry in web.folder.parent.glob("cache/*/*"):
-        if not entry.read_bytes().startswith(b'[[["v1.0/'):  # all but the indexes
+        if not entry.read_bytes().startswith(b'[["v1.0/'):  # all but the indexes
             entry.unlink()
     web.sent = 0
     assert jb.Tars(f"{web.url}/*.tar")[8]["jpg"] == samples[8]["jpg"]

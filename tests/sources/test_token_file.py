@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
+from jaxbatch.columns import pinned
 from jaxbatch.errors import SourceError
-from jaxbatch.sources import token_file
 from jaxbatch.sources.token_file import TokenFile
 from tests.corpora import VOCABULARY, write_lines, write_tokenizer
 from tests.servers import WebServer
@@ -72,7 +72,7 @@ FORMATS = [
 @pytest.mark.parametrize("length", [1, 8])
 @pytest.mark.parametrize("cache_bytes", [0, 10**6])
 def test_rows_match_a_loop(tmp_path, monkeypatch, write, dtype, length, cache_bytes):
-    monkeypatch.setattr(token_file, "_FILL_BYTES", 50)
+    monkeypatch.setattr(pinned, "_BLOCK_BYTES", 50)
     files = [ids(count, dtype) for count in (17, 0, 1, 2, 8, 9, 10, 700)]
     for number, tokens in enumerate(files):
         write(tmp_path / f"{number}.bin", tokens)

@@ -11,8 +11,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from jaxbatch.storage import cache as cache_module
-from jaxbatch.storage import cache_folder
+import jaxbatch as jb
+from jaxbatch.columns.blocks import BlockColumn, Blocks
+from jaxbatch.storage import cache_folder, memory
 from jaxbatch.storage.cache import Cache
 from tests.helpers import DATA, python_command
 
@@ -27,9 +28,8 @@ class Loads(list):
 
 
 def take(cache, load, rows):
-    out = np.empty((len(rows), 100), np.int16)
-    cache.take(("blocks",), load, rows // 64, rows % 64, out)
-    np.testing.assert_array_equal(out, BLOCKS.reshape(-1, 100)[rows])
+    column = BlockColumn((1280, 100), np.int16, 64, Blocks(cache, [], ("blocks",), load))
+    np.testing.assert_array_equal(column.take(rows), BLOCKS.reshape(-1, 100)[rows])
 
 
 def epoch(cache, load, rows=None):
@@ -58,7 +58,7 @@ def test_a_key_is_loaded_once_whatever_the_threads(budget):
 
 def test_a_failed_load_is_tried_again():
     cache = Cache(100_000, False)
-    for call in (lambda load: cache.get(("a",), load), lambda load: cache.whole("b", 60_000, load)):
+    for call in (lambda load: cache.get(("a",), load), lambda load: cache.pin("b", 60_000, load)):
         with pytest.raises(ZeroDivisionError):
             call(lambda: 1 / 0)
         assert call(lambda: b"x") == b"x"
@@ -68,7 +68,7 @@ def test_a_full_shuffle_loads_each_block_once_and_a_later_run_none(tmp_path):
     cache, loads = Cache(2 * BLOCK_BYTES, tmp_path), Loads()
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda _: epoch(cache, loads), range(2)))
-    assert BLOCK_BYTES < cache.nbytes <= 2 * BLOCK_BYTES
+    assert BLOCK_BYTES < cache.budget.used <= 2 * BLOCK_BYTES
     assert len(pickle.dumps(cache)) < 300
     epoch(pickle.loads(pickle.dumps(cache)), loads)
     assert sorted(loads) == list(range(20))
@@ -77,7 +77,7 @@ def test_a_full_shuffle_loads_each_block_once_and_a_later_run_none(tmp_path):
 def test_single_rows_hit_as_often_as_they_fit():
     cache, loads, rng = Cache(10 * BLOCK_BYTES, False), Loads(), np.random.default_rng(0)
     for block in np.concatenate([rng.permutation(20) for _ in range(4)]).tolist():
-        cache.get((block,), lambda block=block: loads(block), single=True)
+        cache.get((block,), lambda block=block: loads(block), no_evict=True)
     assert len(loads) == 20 + 3 * 10
 
 
@@ -94,13 +94,13 @@ def test_thrashing_warns_once_and_shuffling_by_blocks_does_not():
 def test_a_whole_array_takes_its_room_for_good(monkeypatch):
     cache = Cache(3 * BLOCK_BYTES, False)
     epoch(cache, Loads(), np.arange(1280))
-    whole = cache.whole("all", 2 * BLOCK_BYTES, list)
+    whole = cache.pin("all", 2 * BLOCK_BYTES, list)
     epoch(cache, Loads(), np.arange(1280))
-    assert cache.whole("all", 2 * BLOCK_BYTES, list) is whole is not None
-    assert (cache.whole("more", 2 * BLOCK_BYTES, list), cache.nbytes) == (None, 3 * BLOCK_BYTES)
-    monkeypatch.setattr(cache_module, "_processes", 1)
-    cache_module.share_between(3)
-    assert pickle.loads(pickle.dumps(cache)).budget == BLOCK_BYTES
+    assert cache.pin("all", 2 * BLOCK_BYTES, list) is whole is not None
+    assert (cache.pin("more", 2 * BLOCK_BYTES, list), cache.budget.used) == (None, 3 * BLOCK_BYTES)
+    monkeypatch.setattr(memory, "_processes", 1)
+    memory.share_between(3)
+    assert pickle.loads(pickle.dumps(cache)).budget.size == BLOCK_BYTES
 
 
 @pytest.mark.parametrize(
@@ -118,8 +118,8 @@ def test_a_whole_array_takes_its_room_for_good(monkeypatch):
     ids=range(8),
 )
 def test_values_come_back_from_the_folder(tmp_path, value):
-    Cache(0, tmp_path).put(("a",), value, costly=True)
-    found = Cache(0, tmp_path).peek(("a",), costly=True)
+    Cache(0, tmp_path).put(("a",), value, persist=True)
+    found = Cache(0, tmp_path).peek(("a",))
     assert type(found) is type(value)
     assert found == value if isinstance(value, bytes) else np.array_equal(found, value)
     assert getattr(found, "dtype", None) == getattr(value, "dtype", None)
@@ -134,15 +134,25 @@ def test_a_part_that_is_too_large_for_one_read_comes_from_the_folder(tmp_path, m
     monkeypatch.setattr(cache_folder, "LARGEST_READ", 10_000)
     monkeypatch.setattr(cache_folder, "read_at", as_on_macos)
     data, out = BLOCKS.tobytes(), bytearray(45_000)
-    Cache(0, tmp_path).put(("a",), data, costly=True)
+    Cache(0, tmp_path).put(("a",), data, persist=True)
     assert Cache(0, tmp_path).copy_parts(("a",), [(7, memoryview(out))])
     assert out == data[7:45_007]
 
 
-def test_an_entry_of_version_1_is_read(tmp_path):
-    Cache(0, tmp_path).put(("sample", 1), b"", costly=True)
-    shutil.copyfile(DATA / "cache_entry_v1", *entries(tmp_path))
-    assert Cache(0, tmp_path).peek(("sample", 1), costly=True).tolist() == list(range(2100))
+def test_an_index_of_version_2_is_read(tmp_path):
+    Cache(0, tmp_path).put(("sample", 2), b"", persist=True)
+    shutil.copyfile(DATA / "cache_entry_v2", *entries(tmp_path))
+    found = Cache(0, tmp_path).peek(("sample", 2))
+    np.testing.assert_equal(found, {"flags": [True, False, True], "offsets": np.arange(600)})
+
+
+def test_entries_of_version_1_give_their_space_back(tmp_path):
+    old, other = tmp_path / f"entries-v1-{os.getuid()}", tmp_path / "mine.txt"
+    old.mkdir()
+    shutil.copy(DATA / "cache_entry_v1", old)
+    other.touch()
+    jb.Arrays({"x": [1]}, cache_dir=tmp_path)
+    assert list(tmp_path.iterdir()) == [other]
 
 
 @pytest.mark.parametrize("damage", ["flip", "cut", "cut a page", "zeros", "swap", "empty"])
@@ -153,7 +163,7 @@ def test_a_damaged_entry_is_loaded_again(tmp_path, damage):
     flipped = data[:5000] + bytes([data[5000] ^ 1]) + data[5001:]
     damaged = {"flip": flipped, "cut": data[:-1], "cut a page": data[:8192], "swap": other}
     entries(tmp_path)[0].write_bytes((damaged | {"zeros": bytes(len(data)), "empty": b""})[damage])
-    assert sum(cache.peek(("blocks", n), costly=True) is None for n in range(2)) == 1
+    assert sum(cache.peek(("blocks", n)) is None for n in range(2)) == 1
     for _ in range(2):
         epoch(cache, loads, np.arange(128))
     assert len(loads) == 3
@@ -181,7 +191,7 @@ def test_the_folder_is_bounded(tmp_path, monkeypatch, limit):
     cache = Cache(0, tmp_path)
     epoch(cache, Loads(), np.arange(1280))
     assert 50_000 < taken() <= 100_000
-    assert cache.peek(("blocks", 19), costly=True) is not None
+    assert cache.peek(("blocks", 19)) is not None
 
 
 QUOTA = 400_000
@@ -204,13 +214,13 @@ def quota(request, tmp_path, monkeypatch):
 
 def put_many(cache, name, single=False):
     for number in range(50):
-        cache.put((name, number), bytes(20_000), costly=True, single=single)
+        cache.put((name, number), bytes(20_000), persist=True, no_evict=single)
 
 
 @pytest.mark.parametrize("single", [False, True])
 def test_a_folder_at_its_quota_gives_space_back_and_says_so_once(tmp_path, quota, single):
     first, peer = Cache(0, tmp_path), Cache(0, tmp_path)
-    peer.put(("early",), b"", costly=True)
+    peer.put(("early",), b"", persist=True)
     with pytest.warns(UserWarning, match="ran out of room.*JAXBATCH_CACHE_DIR_BYTES") as caught:
         put_many(first, "first", single)
     assert (len(caught), quota.refused) == (1, 1)
@@ -223,11 +233,11 @@ def test_a_folder_at_its_quota_gives_space_back_and_says_so_once(tmp_path, quota
 
 def test_workers_that_meet_the_quota_together_warn_once(tmp_path, quota, monkeypatch):
     peers = [Cache(0, tmp_path)]
-    peers[0].put(("early",), b"", costly=True)
+    peers[0].put(("early",), b"", persist=True)
 
     def disk_usage(path, real=shutil.disk_usage):
         if quota.refused and peers:  # while the first is still making room
-            peers.pop().put(("late",), bytes(20_000), costly=True)
+            peers.pop().put(("late",), bytes(20_000), persist=True)
         return real(path)
 
     monkeypatch.setattr(shutil, "disk_usage", disk_usage)
@@ -275,7 +285,7 @@ def test_processes_share_the_folder_and_may_be_killed(tmp_path):
         from jaxbatch.storage.cache import Cache
         cache = Cache(0, {str(tmp_path)!r})
         for turn in itertools.count():
-            cache.put((turn % 4,), np.full(100_000, turn % 4), costly=True)
+            cache.put((turn % 4,), np.full(100_000, turn % 4), persist=True)
             if turn == 3:
                 print(flush=True)
     """
@@ -284,7 +294,7 @@ def test_processes_share_the_folder_and_may_be_killed(tmp_path):
     try:
         assert all(writer.stdout.readline() for writer in writers)
         for turn in range(100):
-            assert (cache.peek((turn % 4,), costly=True) == turn % 4).all()
+            assert (cache.peek((turn % 4,)) == turn % 4).all()
     finally:
         for writer in writers:
             writer.kill()
@@ -292,9 +302,9 @@ def test_processes_share_the_folder_and_may_be_killed(tmp_path):
     left = entries(tmp_path)[0].with_name("abandoned.tmp")
     left.touch()
     os.utime(left, (0, 0))
-    cache.put(("another",), b"", costly=True)
+    cache.put(("another",), b"", persist=True)
     assert not left.exists()
-    assert all((cache.peek((n,), costly=True) == n).all() for n in range(4))
+    assert all((cache.peek((n,)) == n).all() for n in range(4))
 
 
 def test_bad_settings(monkeypatch):

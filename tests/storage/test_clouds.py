@@ -18,8 +18,7 @@ from jaxbatch.storage import hub as hub_module
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.finding import find_files
 from jaxbatch.storage.listing import find_file, subfolders
-from jaxbatch.storage.stored_file import read_whole
-from jaxbatch.threads import MAX_THREADS
+from jaxbatch.threads import MAX_THREADS, thread_map
 from tests.helpers import read_all, write_files
 from tests.servers import Reply, WebServer
 
@@ -77,7 +76,9 @@ def test_many_shards_cost_the_hub_few_calls(web, hub, pattern):
     hub_module._systems.clear()  # as in a new worker process
     pytest.importorskip("huggingface_hub").HfFileSystem.clear_instance_cache()
     web.requests, web.most_at_once = [], 0
-    assert read_whole(pickle.loads(pickle.dumps(files))) == list(SHARDS.values())
+    assert thread_map(lambda file: file.read(), pickle.loads(pickle.dumps(files))) == [
+        *SHARDS.values()
+    ]
     assert api_calls() <= 2
     assert web.most_at_once > 1
 

@@ -12,6 +12,7 @@ from jaxbatch.errors import DataError
 from jaxbatch.formats.table_parts import Part
 from jaxbatch.offsets import Numbers, part_of
 from jaxbatch.sources.runs import Runs, column_runs
+from jaxbatch.sources.scanning import Scan
 from jaxbatch.sources.tables.fields import Field
 from jaxbatch.sources.tables.layout import Layout
 from jaxbatch.sources.tables.numbers import VARIES, index_of, number_column
@@ -69,11 +70,15 @@ class TableColumn(Column):
         return self._stored.take(rows if self._table.order is None else self._table.order[rows])
 
     def null_rows(self) -> Numbers:
-        """Returns the rows that are known to have a null among their numbers."""
-        nulls, order = self.nulls, self._table.order
-        if nulls is None or not nulls.size:
-            return np.zeros(0, np.int64)
-        return nulls if order is None else np.flatnonzero(np.isin(order, nulls))
+        """Returns the rows with a null that nothing fills. Of objects, that takes a full read."""
+        if self.nulls is not None:
+            order = self._table.order if self.nulls.size else None
+            return self.nulls if order is None else np.flatnonzero(np.isin(order, self.nulls))
+        found = [np.zeros(0, np.int64)]
+        for rows in (scan := Scan(range(0 if self.field.filled else len(self)))):
+            scan.note({"": (values := self.take_unchecked(rows))})
+            found.append(rows[nulls_in(values)])
+        return np.concatenate(found)
 
 
 class TableReader:
