@@ -68,11 +68,17 @@ class Offsets:
 
 def grouped(parts: Numbers) -> Iterator[tuple[int, Numbers]]:
     """Yields each of the numbers that `parts` has, rising, with its places there."""
+    order, edges = sorted_by_part(parts)
+    for start, stop in itertools.pairwise(edges):
+        yield int(parts[order[start]]), order[start:stop]
+
+
+def sorted_by_part(parts: Numbers) -> tuple[Numbers, list[int]]:
+    """Returns the order that sorts `parts`, and where each part begins in it and the last ends."""
     narrow = parts.astype(np.min_scalar_type(-2 - int(parts.max())))  # which sorts by radix
-    by_part = np.argsort(narrow, kind="stable")
-    cuts = np.flatnonzero(np.diff(narrow[by_part])) + 1
-    for start, stop in itertools.pairwise([0, *cuts.tolist(), len(parts)]):
-        yield int(parts[by_part[start]]), by_part[start:stop]
+    order = np.argsort(narrow, kind="stable")
+    cuts = np.flatnonzero(np.diff(narrow[order])) + 1
+    return order, [0, *cuts.tolist(), len(parts)]
 
 
 def expand(starts: Numbers, counts: Numbers) -> Numbers:

@@ -72,7 +72,7 @@ class Blocks:
         buffer, cache = bytes_in(out).data, self.cache
         wanted = {
             block: [(offset, buffer[place:stop]) for offset, place, stop in own]
-            for block, own in spans.by_part(blocks).items()
+            for block, own in spans.by_part(blocks)
         }
         missing: dict[int, list[int]] = collections.defaultdict(list)  # by group
 

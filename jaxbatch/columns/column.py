@@ -66,6 +66,11 @@ class Column:
         starts[1:] = self.lengths  # `cumsum` would make another copy, to widen them
         return np.cumsum(starts, out=starts)
 
+    def ranges_of(self, rows: Numbers) -> tuple[Numbers, Numbers]:
+        """Returns the `starts` and the lengths of some variable-length rows."""
+        starts = self.starts[rows]
+        return starts, self.starts[rows + 1] - starts
+
     def take(self, rows: Numbers, out: np.ndarray | None = None) -> Any:
         """Returns these rows: an array, which is `out` if that is given, or else a `Ragged`."""
         return self.read(rows, np.ones(len(rows), np.int64), out)
@@ -142,8 +147,7 @@ class ListColumn(Column):
         self.values, self.lengths, self.bottleneck = values, lengths, values.bottleneck
 
     def take(self, rows: Numbers, out: np.ndarray | None = None) -> Packed:
-        starts = self.starts[rows]
-        lengths = self.starts[rows + 1] - starts
+        starts, lengths = self.ranges_of(rows)
         return Packed.end_to_end(self.values.read(starts, lengths), lengths)
 
 

@@ -74,7 +74,7 @@ class FileColumn(Column):
         pieces = pieces.times(self.row_bytes)
         pieces = pieces._replace(starts=pieces.starts + self.offsets[extents])
         buffer, by_file = bytes_in(out).data, pieces.by_part(self.file_numbers[extents])
-        reads = (Read(self.files[number], buffer, own) for number, own in by_file.items())
+        reads = (Read(self.files[number], buffer, own) for number, own in by_file)
         read_all(reads, self.cache, single=self.single)
 
 
@@ -156,21 +156,31 @@ class WindowColumn(Column):
         return np.minimum(self._ends[parts] - rows * self._stride, self.shape[1])
 
     def take(self, rows: Numbers, out: np.ndarray | None = None) -> np.ndarray:
-        out, (parts, own) = self.empty(len(rows), out), self.windows.locate(rows)
-        width, counts = self.shape[1], self.filled(rows, parts)
-        starts = self._parts.edges[parts] + own * self._stride
-        out[counts < width] = 0
-        runs = Spans.end_to_end(rows + parts, np.ones_like(rows)).merged()  # none spans two parts
-        if self._stride >= width or len(rows) < _RUN_ROWS * len(runs.counts):
-            places = np.arange(0, out.size, width)
-            self._values.read_spans(Spans(starts, places, counts), out.reshape(-1))
-            return out
-        for _, first, stop in runs.tolist():  # or overlapping windows would each take a read
-            values = np.zeros((stop - first - 1) * self._stride + width, self.dtype)
-            size = starts[[stop - 1]] + counts[stop - 1] - starts[first]
-            self._values.read(starts[[first]], size, values[: size[0]])
-            out[first:stop] = sliding_window_view(values, width)[:: self._stride]
+        out, width = self.empty(len(rows), out), self.shape[1]
+        order = rows.argsort()  # in which they are quicker to find
+        rows = rows[order]
+        parts, own = self.windows.locate(rows)
+        starts, counts = self._parts.edges[parts] + own * self._stride, self.filled(rows, parts)
+        if counts.min() < width:
+            out[order[counts < width]] = 0
+        if self._stride < width and len(rows) >= _RUN_ROWS:
+            runs = Spans(rows + parts, order, np.ones_like(rows)).merged()  # none spans two parts
+            if len(rows) >= _RUN_ROWS * len(runs.counts):
+                firsts = runs.counts.cumsum() - runs.counts
+                self._read_runs(
+                    starts[firsts], (starts + counts)[firsts + runs.counts - 1], runs, out
+                )
+                return out
+        self._values.read_spans(Spans(starts, order * width, counts), out.reshape(-1))
         return out
+
+    def _read_runs(self, starts: Numbers, stops: Numbers, runs: Spans, out: np.ndarray) -> None:
+        """Reads the values of each run of overlapping windows once."""
+        for at, (_, first, stop) in enumerate(runs.tolist()):
+            values = np.zeros((stop - first - 1) * self._stride + self.shape[1], self.dtype)
+            size = stops[[at]] - starts[at]
+            self._values.read(starts[[at]], size, values[: size[0]])
+            out[first:stop] = sliding_window_view(values, self.shape[1])[:: self._stride]
 
 
 def concatenate(parts: Sequence[Column], dtype: np.dtype | None = None) -> Column:

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,7 +92,7 @@ class PinnedColumn(Column):
             return self.column.take(rows, out)
         if self.lengths is None:
             return gather(room.array, rows, out)
-        starts, lengths = self.column.starts[rows], self.lengths[rows].astype(np.int64)
+        starts, lengths = self.column.ranges_of(rows)
         return Packed.within(room.array, starts * self._lines, lengths, self.shape[1:])
 
     def load_now(self) -> None:
@@ -194,16 +194,15 @@ class RowColumn(PinnedColumn):
         self._room()  # A column that is made later gets what is left.
 
     def _load(self, rows: Numbers) -> Ragged:
-        numbers, keeps = rows.tolist(), not self.fits
-        arrays = [*map(self._kept.get, numbers)]
+        numbers, room = rows.tolist(), 0 if self.fits else self._kept.room
+        arrays = [*map(self._kept.arrays.get, numbers)]
         missing = [at for at, array in enumerate(arrays) if array is None]
         loaded = thread_map(lambda at: self._load_row(numbers[at]), missing, self._threads)
         for at, array in zip(missing, loaded, strict=True):
             arrays[at] = array
-            if keeps:
+            if array.nbytes + ENTRY_BYTES <= room:
                 self._kept.put(numbers[at], array)
-        lengths = self.column.starts[rows + 1] - self.column.starts[rows]
-        return Ragged(arrays, lengths, self.shape[1:], self.dtype)
+        return Ragged(arrays, self.column.ranges_of(rows)[1], self.shape[1:], self.dtype)
 
 
 def pinned_if_local(column: Column, cache: Cache, parts: Numbers) -> Column:
@@ -226,9 +225,10 @@ class RowCache:
         """About how many more bytes it would take."""
         return len(self._slabs.free) + self._cache.budget.pinnable
 
-    def get(self, key: Hashable) -> np.ndarray | None:
-        """Returns the array, which cannot be written to, or `None`."""
-        return self._slabs.arrays.get(key)
+    @property
+    def arrays(self) -> Mapping[Hashable, np.ndarray]:
+        """What it holds, none of which can be written to."""
+        return self._slabs.arrays
 
     def put(self, key: Hashable, array: np.ndarray) -> None:
         """Keeps a copy, if there is room."""

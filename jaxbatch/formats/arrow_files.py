@@ -2,7 +2,8 @@
 
 import functools
 import struct
-from collections.abc import Iterator
+from bisect import bisect
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,9 +21,10 @@ from jaxbatch.storage.stored_file import StoredFile
 
 FILE_MAGIC, STREAM_MAGIC = b"ARROW1", b"\xff\xff\xff\xff"
 _STREAM_END = STREAM_MAGIC + bytes(4)
+_READS_A_BATCH = 32
 
 
-def open_arrow(file: StoredFile, cache: Cache) -> Part:
+def open_arrow(file: StoredFile, wanted: Callable[[str], bool], cache: Cache) -> Part:
     """Reads by the record batch. A mapped file would kill the process if it were cut."""
     is_stream = file.read(0, len(FILE_MAGIC), cache) != FILE_MAGIC
     part = (_Stream if is_stream else _Batches)(file, cache)
@@ -31,6 +33,7 @@ def open_arrow(file: StoredFile, cache: Cache) -> Part:
         if is_stream and file.read(-len(_STREAM_END), None, cache) != _STREAM_END:
             raise pa.ArrowInvalid("the mark that ends a stream is missing")
         part.measure()
+    part.wanted = [at for at, name in enumerate(part.schema.names) if wanted(name)]
     part.check_rows()
     return part
 
@@ -41,7 +44,13 @@ class _ValueOffsets(NamedTuple):
 
 
 class _Batches(BinaryPart):
-    """The file format, whose footer says where each record batch is."""
+    """The file format, whose footer says where each record batch is.
+
+    Attributes:
+        wanted: The numbers of the columns that may be read.
+    """
+
+    wanted: list[int]
 
     def measure(self) -> None:
         def count() -> Int64[np.ndarray, " groups"]:
@@ -56,9 +65,27 @@ class _Batches(BinaryPart):
         self.groups = self._cache.get(("arrow batches", self.file.key), count, persist=True)
 
     def arrays(self, group: int, leaf: Leaf) -> Iterator[Any]:
-        batch = self._reader([self.schema.get_field_index(leaf.path[0])]).get_batch(group)
-        batch.validate(full=True)
-        yield batch.column(0)
+        """Each read takes time for every column of the file, so a wide one is read by many."""
+        column = self.schema.get_field_index(leaf.path[0])
+        column_bytes = self.file.size // (len(self.groups) * len(self.schema)) + 1
+        fitting = self._cache.budget.size // (_READS_A_BATCH * column_bytes)
+        count, place = (
+            min(len(self.wanted) // _READS_A_BATCH, fitting),
+            bisect(self.wanted, column) - 1,
+        )
+        if count < 2 or self.wanted[place] != column:
+            array = self._batch(group, [column]).column(0)
+        else:
+            columns = self.wanted[place - place % count :][:count]
+            key = ("arrow columns", self.file.key, group, columns[0], count)
+            array = self._cache.get(key, lambda: self._batch(group, columns)).column(place % count)
+        array.validate(full=True)
+        yield array
+
+    def _batch(self, group: int, columns: list[int]) -> Any:
+        batch = self._reader(columns).get_batch(group)
+        batch.validate()
+        return batch
 
     def find(self, group: int, leaf: Leaf, passed: int, values: np.ndarray) -> int:
         """Looks where the batch's metadata points. Values that took any decoding differ there."""
@@ -100,15 +127,15 @@ class _Stream(_Batches):
         self._batches, self._preludes = found[found[:, 2] >= 0], found[found[:, 2] < 0]
         self.groups, self._batch_starts = self._batches[:, 2], self._batches[:, 0]
 
-    def arrays(self, group: int, leaf: Leaf) -> Iterator[Any]:
+    def _batch(self, group: int, columns: list[int]) -> Any:
         own = self._batches[group]
         wanted = np.vstack([self._preludes[self._preludes[:, 0] < own[0]], own])
         data = self.file.read_ranges(wanted[:, 0], wanted[:, 1], self._cache)
-        column = self.schema.get_field_index(leaf.path[0])
-        options = pa.ipc.IpcReadOptions(included_fields=[column], use_threads=False)
+        options = pa.ipc.IpcReadOptions(included_fields=columns, use_threads=False)
         batch = pa.ipc.open_stream(pa.py_buffer(data), options=options).read_next_batch()
-        batch.validate(full=True)
-        yield batch.column(0)
+        batch.validate()
+        # Otherwise a few columns in the cache would keep the bytes of all.
+        return batch if len(columns) == 1 else batch.copy_to(pa.default_cpu_memory_manager())
 
     def _messages(self) -> Int64[np.ndarray, "messages 3"]:
         """Returns each one's offset, size and rows, or -1 rows for a schema or a dictionary."""

@@ -69,7 +69,7 @@ class ParquetPart(BinaryPart):
     def __init__(self, file: StoredFile, cache: Cache) -> None:
         super().__init__(file, cache)
         with self.reading():
-            footer = self._footer()
+            footer = self._footer().parsed
             self.schema = pq.ParquetFile(ExactReader(file), metadata=footer).schema_arrow
             groups = [footer.row_group(group) for group in range(footer.num_row_groups)]
             _check_values(footer, groups)
@@ -80,25 +80,30 @@ class ParquetPart(BinaryPart):
         self.check_rows()
 
     def arrays(self, group: int, leaf: Leaf) -> Iterator[Any]:
-        # Unlike `ParquetFile`, this takes a column by number and does not list all the others.
-        reader = pq.ParquetReader()
-        reader.open(
-            ExactReader(self.file),
-            metadata=self._footer(),
-            buffer_size=_REMOTE_READ_BYTES if self.file.is_remote else _LOCAL_READ_BYTES,
-            pre_buffer=False,
-            page_checksum_verification=True,
-        )
+        # Opening a reader takes time for every column of the file, so each is used again.
+        footer = self._footer()
+        try:
+            reader = footer.idle_readers.pop()
+        except IndexError:
+            reader = pq.ParquetReader()  # Unlike `ParquetFile`, this takes a column by number.
+            reader.open(
+                ExactReader(self.file),
+                metadata=footer.parsed,
+                buffer_size=_REMOTE_READ_BYTES if self.file.is_remote else _LOCAL_READ_BYTES,
+                pre_buffer=False,
+                page_checksum_verification=True,
+            )
         # Arrow's own threads stay out of it, since they could not be cancelled.
         for batch in reader.iter_batches(
             self.piece_rows, [group], [leaf.number], use_threads=False
         ):
             yield batch.column(0)
+        footer.idle_readers.append(reader)
 
     def bounds(self, leaf: Leaf) -> tuple[Any, Any] | None:
         if leaf.name in self.constants:
             return None
-        footer, values = self._footer(), []
+        footer, values = self._footer().parsed, []
         for group in np.flatnonzero(self.groups).tolist():
             found = footer.row_group(group).column(leaf.number).statistics
             if found is None or not found.has_min_max or found.null_count != 0:
@@ -110,7 +115,7 @@ class ParquetPart(BinaryPart):
     def null_count(self, leaf: Leaf) -> int | None:
         if leaf.name in self.constants or leaf.kind == "nulls" or leaf.depth:
             return super().null_count(leaf)  # Parquet counts an empty list as a null too.
-        footer, count = self._footer(), 0
+        footer, count = self._footer().parsed, 0
         for group in np.flatnonzero(self.groups).tolist():
             found = footer.row_group(group).column(leaf.number).statistics
             if found is None or not found.has_null_count:
@@ -118,12 +123,12 @@ class ParquetPart(BinaryPart):
             count += found.null_count
         return count
 
-    def _footer(self) -> Any:
+    def _footer(self) -> "_Footer":
         def parse() -> _Footer:
             footer = pq.read_metadata(ExactReader(self.file, self._cache))
-            return _Footer(footer, _FOOTER_GROWTH * footer.serialized_size)
+            return _Footer(footer, _FOOTER_GROWTH * footer.serialized_size, [])
 
-        return self._cache.get(("parquet footer", self.file.key), parse).parsed
+        return self._cache.get(("parquet footer", self.file.key), parse)
 
 
 def _check_values(footer: Any, groups: list[Any]) -> None:
@@ -140,6 +145,7 @@ def _check_values(footer: Any, groups: list[Any]) -> None:
 class _Footer(NamedTuple):
     parsed: Any
     nbytes: int
+    idle_readers: list[Any]
 
 
 class ExactReader(io.RawIOBase):

@@ -104,6 +104,7 @@ class Instances:
         if (largest := max(shard.largest_target for shard in shards)) >= 0:
             dtype = "u2" if largest < 2**16 - 1 else "u4"
             self.columns["mlm_targets"] = self._column(dtype, self._read_targets)
+            self.columns["mlm_targets"].starts = self.columns["input_ids"].starts  # to save memory
 
     def locate(self, row: int) -> tuple[str, int]:
         """Returns the path of an instance's shard, and its number there."""

@@ -113,7 +113,7 @@ class Audio(DecodedSource):
         missing = [
             at
             for at, (row, clip) in enumerate(zip(rows, clips, strict=True))
-            if any(self._kept.get((row, number)) is None for number in range(clip.count))
+            if any(self._kept.arrays.get((row, number)) is None for number in range(clip.count))
         ]
         if len(missing) == len(rows):
             found, fields = files_of(self._field, request)
@@ -159,7 +159,7 @@ class Audio(DecodedSource):
         if stop <= start:
             return np.zeros(0, np.float32)
         wanted = range(start // clip.size, (stop - 1) // clip.size + 1)
-        blocks = {n: kept for n in wanted if (kept := self._kept.get((row, n))) is not None}
+        blocks = {n: kept for n in wanted if (kept := self._kept.arrays.get((row, n))) is not None}
         if missing := [number for number in wanted if number not in blocks]:
             assert file is not None
             if not header.seekable and 4 * clip.length <= self._kept.room:

@@ -106,7 +106,7 @@ class Images(DecodedSource):
         out = aligned_empty(shape, np.dtype(np.uint8))
         for at, key in enumerate(keys):
             check_cancelled()
-            if (pixels := self._kept.get(key)) is None:
+            if (pixels := self._kept.arrays.get(key)) is None:
                 self._kept.put(key, pixels := self._decoded(files[at]))
             if crop.kind == "random":
                 height, width, _ = pixels.shape
@@ -135,7 +135,7 @@ class Images(DecodedSource):
         self, request: Request
     ) -> tuple[Sequence[Hashable], dict[int, Encoded], Fields]:
         """Returns the rows' keys in the cache, the files that may be needed, and other fields."""
-        rows, held = request.rows.tolist(), self._kept
+        rows, held = request.rows.tolist(), self._kept.arrays
         # After `map_rows`, a row may hold another file each epoch.
         rows_vary = self._inner.description.random_stages > 0
         missing = [at for at, row in enumerate(rows) if rows_vary or held.get(row) is None]

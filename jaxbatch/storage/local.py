@@ -9,7 +9,7 @@ import io
 import os
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from jaxbatch.errors import DataError, SourceError
 from jaxbatch.storage.spans import Span
@@ -23,7 +23,7 @@ _SAMPLE_BYTES = 2**12
 
 
 def read(
-    path: str, stamp: Stamp, inode: Inode, buffer: memoryview, spans: Sequence[Span], *, wait: bool
+    path: str, stamp: Stamp, inode: Inode, buffer: memoryview, spans: Iterable[Span], *, wait: bool
 ) -> Sequence[Span]:
     """Fills spans of `buffer` from a file, and then checks that it is unchanged.
 
@@ -34,10 +34,10 @@ def read(
         descriptor = os.open(path, READ_FLAGS)
         try:
             if _NO_WAIT and not wait:
-                spans = _read_warm(descriptor, buffer, spans)
-                if spans and _ask_ahead(descriptor, spans):
-                    return spans
-            complete = not spans or fill(descriptor, buffer, spans)
+                spans = cold = _read_warm(descriptor, buffer, iter(spans))
+                if cold and _ask_ahead(descriptor, cold):
+                    return cold
+            complete = fill(descriptor, buffer, spans)
             check_unchanged(path, stamp, inode, descriptor)
         finally:
             os.close(descriptor)
@@ -48,7 +48,7 @@ def read(
     return ()
 
 
-def fill(descriptor: int, buffer: memoryview, spans: Sequence[Span]) -> bool:
+def fill(descriptor: int, buffer: memoryview, spans: Iterable[Span]) -> bool:
     """Fills each span of `buffer` with the open file's bytes. Returns whether it has them all."""
     for offset, place, stop in spans:
         while place < stop:
@@ -110,23 +110,21 @@ def _sample(path: str, size: int, descriptor: int | None) -> int:
     return checksum + 1
 
 
-def _read_warm(descriptor: int, buffer: memoryview, spans: Sequence[Span]) -> Sequence[Span]:
+def _read_warm(descriptor: int, buffer: memoryview, spans: Iterator[Span]) -> Sequence[Span]:
     """Reads until a span would have to wait for the disk, and returns the spans that are left."""
-    done = 0
     try:
         for offset, place, stop in spans:
             count = os.preadv(descriptor, (buffer[place:stop],), offset, _NO_WAIT)
             if count != stop - place:
-                return [(offset + count, place + count, stop), *spans[done + 1 :]]
-            done += 1
-    except BlockingIOError:
-        pass
-    except OSError:  # This file system cannot tell, so the time that one byte takes has to.
-        start = time.perf_counter()
-        os.pread(descriptor, 1, spans[done][0])
-        if time.perf_counter() - start < _SLOW_SECONDS and fill(descriptor, buffer, spans[done:]):
-            return ()
-    return spans[done:]
+                return [(offset + count, place + count, stop), *spans]
+    except OSError as error:
+        left, start = [(offset, place, stop), *spans], time.perf_counter()
+        if isinstance(error, BlockingIOError):
+            return left
+        os.pread(descriptor, 1, offset)  # This file system cannot tell, so the time has to.
+        is_warm = time.perf_counter() - start < _SLOW_SECONDS
+        return () if is_warm and fill(descriptor, buffer, left) else left
+    return ()
 
 
 def _ask_ahead(descriptor: int, spans: Sequence[Span]) -> bool:

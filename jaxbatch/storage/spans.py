@@ -1,11 +1,12 @@
 """Says which stretches of a file or a column go where in a buffer."""
 
-import collections
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from jaxbatch.offsets import Numbers, expand, part_of
+from jaxbatch.offsets import Numbers, expand, part_of, sorted_by_part
 
 Span = tuple[int, int, int]  # an offset in a file, and a start and a stop in a buffer
 
@@ -69,9 +70,18 @@ class Spans(NamedTuple):
         stops = self.places + self.counts
         return list(zip(self.starts.tolist(), self.places.tolist(), stops.tolist(), strict=True))
 
-    def by_part(self, parts: Numbers) -> dict[int, list[Span]]:
-        """Like `tolist`, with a list for each of the parts that the spans lie in."""
-        grouped = collections.defaultdict(list)
-        for part, span in zip(parts.tolist(), self.tolist(), strict=True):
-            grouped[part].append(span)
-        return grouped
+    def by_part(self, parts: Numbers) -> Iterator[tuple[int, Iterator[Span]]]:
+        """Yields each of the parts that the spans lie in, with its own spans.
+
+        They are not listed, since a tuple for each of many rows would be slow to make and collect.
+        """
+        if not len(parts):
+            return
+        spans, edges, firsts = self, [0, len(parts)], [int(parts[0])]
+        if (parts != parts[0]).any():
+            order, edges = sorted_by_part(parts)
+            spans, firsts = self.take(order), parts[order[edges[:-1]]].tolist()
+        starts, places = spans.starts.tolist(), spans.places.tolist()
+        stops = (spans.places + spans.counts).tolist()
+        for part, (a, b) in zip(firsts, itertools.pairwise(edges), strict=True):
+            yield part, zip(starts[a:b], places[a:b], stops[a:b], strict=True)

@@ -118,7 +118,7 @@ def read_all(reads: Iterable[Read], cache: Cache | None = None, *, single: bool 
                 file.store, file.location, file.path, file.stamp, file.key, file.only_whole
             )
             remote.append((source, buffer, list(spans)))
-        elif rest := local.read(file.path, file.stamp, file.inode, buffer, list(spans), wait=False):
+        elif rest := local.read(file.path, file.stamp, file.inode, buffer, spans, wait=False):
             cold.append((file, buffer, rest))
     if remote:
         fetching.read(remote, cache, single)

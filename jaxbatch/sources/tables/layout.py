@@ -25,6 +25,7 @@ class Layout:
     Attributes:
         rows, blocks: The rows of each part, and of each block.
         part_groups, groups: The groups of each part, and the blocks of each group.
+        files: Each part's `file`, or `None`.
         is_loaded: Whether all parts are in memory, so that any row can be had by itself.
         threads: How many groups are decoded at once. Arrow releases the GIL while it decodes.
     """
@@ -44,6 +45,7 @@ class Layout:
         self.group_of_block = np.arange(len(self.group_rows)).repeat(self.groups.counts)
         self.part_of_block = self.part_groups.locate(self.group_of_block)[0]
         self.first_blocks = self.groups.edges[self.part_groups.edges].tolist()  # of each part
+        self.files: list[Any] = [part.file for part in parts]
         self.file_keys = [part.file.key if part.file else str(at) for at, part in enumerate(parts)]
 
     def pieces(self, field: Field, group: int) -> Iterator[tuple[int, Numbers, Any, Finder]]:

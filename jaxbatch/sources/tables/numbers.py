@@ -58,34 +58,39 @@ class Index(NamedTuple):
         )
 
 
-def index_of(layout: Layout, field: Field) -> Index:
-    """Asks each file's statistics, then the cache, and only then reads the field."""
-    found = [_known(layout, field, part) for part in range(len(layout.parts))]
-    edges, firsts = layout.part_groups.edges.tolist(), layout.blocks.edges
-    unknown = {p: range(edges[p], edges[p + 1]) for p, index in enumerate(found) if index is None}
-    groups = [group for own in unknown.values() for group in own]
-    blocks, by_block = _blocks(layout, field), {}
+def indexes_of(layout: Layout, fields: Sequence[Field]) -> list[Index]:
+    """Asks each file's statistics, then the cache, and only then reads the fields."""
+    parts = range(len(layout.parts))
+    known = {(field.name, part): _known(layout, field, part) for field in fields for part in parts}
+    unknown = [[field for field in fields if known[field.name, part] is None] for part in parts]
+    part_of_group = np.arange(len(parts)).repeat(layout.part_groups.counts).tolist()
+    groups = [group for group, part in enumerate(part_of_group) if unknown[part]]
+    by_block: dict[tuple[str, int], Index] = {}
 
     def scan(group: int) -> None:
-        for block, rows, array, find in layout.pieces(field, group):
-            values, index = _decode(layout, field, rows, array)
-            by_block[block] = index._replace(offsets=np.array([offset := find(values)]))
-            if offset < 0 and blocks.persists(block):
-                layout.cache.put_aside(blocks.key(block), values.copy())
-            bar.update(len(rows))
+        for field in unknown[part_of_group[group]]:
+            blocks = _blocks(layout, field)
+            for block, rows, array, find in layout.pieces(field, group):
+                values, index = _decode(layout, field, rows, array)
+                by_block[field.name, block] = index._replace(offsets=np.array([at := find(values)]))
+                if at < 0 and blocks.persists(block):
+                    layout.cache.put_aside(blocks.key(block), values.copy())
+                bar.update(len(rows))
 
-    if groups:
-        total = int(layout.group_rows[groups].sum())
-        with Progress(total=total, desc=f"Indexing {field.name!r}") as bar:
-            thread_map(scan, groups, layout.threads)
-    for part in unknown:
-        first, stop = layout.first_blocks[part : part + 2]
-        indexes = [by_block.pop(block) for block in range(first, stop)]
-        found[part] = index = Index.joined(indexes, firsts[first:stop] - firsts[first])
-        if layout.parts[part].file is not None:
-            arrays = {name: np.array(value) for name, value in index._asdict().items()}
-            layout.cache.put_aside(("table index", layout.file_keys[part], field.key), arrays)
-    return Index.joined([index for index in found if index is not None], layout.rows.edges[:-1])
+    total = sum(len(own) * rows for own, rows in zip(unknown, layout.rows.counts, strict=True))
+    with Progress(total=int(total), desc="Indexing columns") as bar:
+        thread_map(scan, groups, layout.threads)
+    for part, own in enumerate(unknown):
+        blocks = range(*layout.first_blocks[part : part + 2])
+        firsts = layout.blocks.edges[blocks] - layout.rows.edges[part]
+        for field in own:
+            index = Index.joined([by_block.pop((field.name, block)) for block in blocks], firsts)
+            known[field.name, part] = index
+            if layout.files[part] is not None:
+                arrays = {name: np.array(value) for name, value in index._asdict().items()}
+                layout.cache.put_aside(("table index", layout.file_keys[part], field.key), arrays)
+    each: Any = [[known[field.name, part] for part in parts] for field in fields]
+    return [Index.joined(own, layout.rows.edges[:-1]) for own in each]
 
 
 def number_column(layout: Layout, field: Field, index: Index) -> PinnedColumn:
@@ -122,9 +127,8 @@ def _stored(
         counts = np.add.reduceat(lengths, layout.blocks.edges[:-1], dtype=np.int64)
     values: Column
     if (index.offsets >= 0).all():
-        files: Any = [part.file for part in layout.parts]
         values = FileColumn(
-            files, index.offsets, counts, shape, dtype, file_numbers=layout.part_of_block
+            layout.files, index.offsets, counts, shape, dtype, file_numbers=layout.part_of_block
         )
     else:
         values = BlockColumn((int(counts.sum()), *shape), dtype, counts, _blocks(layout, field))

@@ -59,8 +59,7 @@ class ObjectColumn(Column):
         if in_file.any():
             parts, buffer = self._layout.part_of_block[blocks[in_file]], out.data
             by_part = spans._replace(starts=~starts).take(in_file).by_part(parts)
-            files: Any = {part: self._layout.parts[part].file for part in by_part}
-            read_all(Read(files[part], buffer, own) for part, own in by_part.items())
+            read_all(Read(self._layout.files[part], buffer, own) for part, own in by_part)
         return out
 
     def _cached(self, rows: Numbers) -> Shaped[np.ndarray, " n"]:

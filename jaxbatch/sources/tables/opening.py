@@ -134,7 +134,7 @@ def _open(file: StoredFile, wanted: Callable[[str], bool], csv: CsvOptions, cach
         if start.startswith(magic):
             raise DataError(f"{file.path!r} is {what}. Table reads Parquet, Arrow, CSV and TSV.")
     if start.startswith((arrow_files.FILE_MAGIC, arrow_files.STREAM_MAGIC)) or name.endswith(ARROW):
-        return arrow_files.open_arrow(file, cache)
+        return arrow_files.open_arrow(file, wanted, cache)
     if name.endswith(PARQUET) or (start.startswith(b"PAR1") and not name.endswith(TEXT)):
         return ParquetPart(file, cache)
     return CsvPart(file, wanted, csv)

@@ -9,13 +9,14 @@ import numpy as np
 from jaxbatch.columns.column import Column, DecodedColumn
 from jaxbatch.columns.pinned import PinnedColumn
 from jaxbatch.errors import DataError
+from jaxbatch.formats.arrow_columns import Leaf
 from jaxbatch.formats.table_parts import Part
 from jaxbatch.offsets import Numbers, part_of
 from jaxbatch.sources.runs import Runs, column_runs
 from jaxbatch.sources.scanning import Scan
 from jaxbatch.sources.tables.fields import Field
 from jaxbatch.sources.tables.layout import Layout
-from jaxbatch.sources.tables.numbers import VARIES, index_of, number_column
+from jaxbatch.sources.tables.numbers import VARIES, Index, indexes_of, number_column
 from jaxbatch.sources.tables.objects import ObjectColumn, nulls_in
 from jaxbatch.storage.cache import Cache
 
@@ -25,7 +26,7 @@ _MOST_FAULTS = 1000  # of a column. Any others are still found when they are rea
 
 
 class TableColumn(Column):
-    """A field's rows in the table's order. Making one reads through numbers that have no index.
+    """A field's rows in the table's order. It has an `index` if it holds numbers or times.
 
     Attributes:
         nulls: The stored rows with a null that nothing fills, or `None` if only a read can tell.
@@ -33,12 +34,11 @@ class TableColumn(Column):
         pinned: What keeps its numbers in memory, if it has numbers.
     """
 
-    def __init__(self, table: "TableReader", field: Field) -> None:
+    def __init__(self, table: "TableReader", field: Field, index: Index | None) -> None:
         self._table, self.field, leaf = table, field, field.leaf
         self.nulls: Numbers | None = None
         self.is_numeric, self.pinned = False, None
-        if leaf.kind == "numbers" or (leaf.kind == "times" and not leaf.depth):
-            index = index_of(table.layout, field)
+        if index is not None:
             is_wide = bool(index.is_wide) and not field.forced
             if not leaf.depth or not (is_wide or VARIES in index.inner):
                 self.is_numeric, self.nulls = leaf.kind == "numbers" and not is_wide, index.nulls
@@ -82,7 +82,7 @@ class TableColumn(Column):
 
 
 class TableReader:
-    """The columns of a table's parts.
+    """The columns of a table's parts. Making it reads through numbers that have no index yet.
 
     Attributes:
         order: The stored row that each row is, if a data set was shuffled, filtered or selected.
@@ -92,7 +92,9 @@ class TableReader:
         self.layout = Layout(parts, cache)
         self.order: Numbers | None = getattr(parts[0], "order", None)
         self.size = self.layout.rows.total if self.order is None else len(self.order)
-        self.columns = {name: TableColumn(self, field) for name, field in fields.items()}
+        numbers = {name: field for name, field in fields.items() if _has_numbers(field.leaf)}
+        indexes = dict(zip(numbers, indexes_of(self.layout, [*numbers.values()]), strict=True))
+        self.columns = {n: TableColumn(self, field, indexes.get(n)) for n, field in fields.items()}
 
     def fits(self) -> bool:
         """Whether reads will come to be mere copies from memory."""
@@ -154,3 +156,7 @@ class TableReader:
         leaf = self.columns[name].field.leaf
         value = {"numbers": "0", "times": '"NaT"', "bytes": 'b""'}.get(leaf.kind, '""')
         return f"{name!r}: {'[]' if leaf.depth and leaf.kind != 'numbers' else value}"
+
+
+def _has_numbers(leaf: Leaf) -> bool:
+    return leaf.kind == "numbers" or (leaf.kind == "times" and not leaf.depth)
