@@ -6,27 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from jaxbatch import arguments
 from jaxbatch.casting import is_inexact
 from jaxbatch.columns.column import joined_blocks, slowest
-from jaxbatch.columns.ragged import Ragged, interleaved, without_time
-from jaxbatch.errors import DataError, SourceError
+from jaxbatch.columns.ragged import without_time
+from jaxbatch.errors import SourceError
 from jaxbatch.formats.prepared_folder import check_one_tokenizer
 from jaxbatch.formats.time_units import differing_units
-from jaxbatch.offsets import Offsets, grouped
+from jaxbatch.offsets import Offsets
 from jaxbatch.sources.access import row_count
-from jaxbatch.sources.base import BaseSource, DerivedSource, fetch_rows, original_of
+from jaxbatch.sources.base import BaseSource
 from jaxbatch.sources.coercion import SourceLike, as_sources
 from jaxbatch.sources.description import Description, default_fill
 from jaxbatch.sources.fingerprints import digest, fingerprint_of
 from jaxbatch.sources.lengths import as_given, lengths_by_field
 from jaxbatch.sources.probing import Probe, probe
-from jaxbatch.sources.protocol import Fields, Rows
-from jaxbatch.sources.request import Request
+from jaxbatch.sources.protocol import Rows
+from jaxbatch.sources.row_map import RowMap, SharedFields
 from jaxbatch.sources.runs import Runs
 from jaxbatch.sources.scanning import groups_of, runs_of
-from jaxbatch.sources.subsets import Names
-from jaxbatch.storage.buffers import aligned_empty
 
 OWN_GROUPS = "group"  # the key of each source's own groups, whatever it calls them
 _OWN_NUMBERS = ("file", OWN_GROUPS)  # keys that each source counts from 0
@@ -52,7 +49,7 @@ def concat(sources: Iterable[SourceLike]) -> "Concatenation":
     return whole
 
 
-class Concatenation(DerivedSource):
+class Concatenation(RowMap):
     """The rows of one source after another's. `concat` makes these.
 
     Attributes:
@@ -60,7 +57,7 @@ class Concatenation(DerivedSource):
     """
 
     def __init__(self, parts: list[BaseSource]) -> None:
-        self._parts, self._offsets = parts, Offsets([len(part) for part in parts])
+        self._offsets = Offsets([len(part) for part in parts])
         self._tokenizers = {k: v for part in parts for k, v in part.description.tokenizers.items()}
         check_one_tokenizer(self._tokenizers)
         probes = [probe(part) for part in parts]
@@ -74,41 +71,13 @@ class Concatenation(DerivedSource):
         self._dtypes = _shared_types(parts, probes, self._axes)
         self._shapes = [rows.shapes for rows in probes]
         self.fields = [n for n in probes[0].rows[0] if all(n in rows.rows[0] for rows in probes)]
-
-    @property
-    def sources(self) -> tuple[Any, ...]:
-        """The sources."""
-        return tuple(original_of(part) for part in self._parts)
+        super().__init__(parts, SharedFields(self.fields, self._axes, self._dtypes))
 
     def __len__(self) -> int:
         return self._offsets.total
 
-    def locate(self, row: int) -> tuple[int, int]:
-        """Returns the place of a row's source in `sources`, and the row's number there."""
-        row = arguments.integer("row", row, 0, len(self) - 1)
-        part, own = self._offsets.locate(np.array([row]))
-        return int(part[0]), int(own[0])
-
-    def fetch(self, request: Request) -> Fields:
-        """Returns the given rows."""
-        return self.fetch_from(*self._offsets.locate(request.rows), request)
-
-    def fetch_from(self, parts: Rows, rows: Rows, request: Request) -> Fields:
-        """Returns a request's rows, given the source of each and its number there."""
-        names, count = [name for name in self.fields if request.wants(name)], len(request.rows)
-        ragged: dict[str, list[tuple[Ragged, Rows]]] = {n: [] for n in names if n in self._axes}
-        fields: Fields = dict.fromkeys(names)
-        for part, at in grouped(parts):
-            keys = request.keys.take(at, axis=0)
-            read = fetch_rows(self._parts[part], request._replace(rows=rows[at], keys=keys))
-            for name in names:
-                if name in ragged:
-                    ragged[name].append((self._as_ragged(name, read[name], request.rows[at]), at))
-                else:  # placed at once, so that the next read can use its memory
-                    least = self._dtypes.get(name)
-                    fields[name] = _placed(read[name], at, fields[name], count, least)
-            del read
-        return fields | {n: _interleaved(n, own, self._dtypes.get(n)) for n, own in ragged.items()}
+    def _locate(self, rows: Rows) -> tuple[Rows, Rows]:
+        return self._offsets.locate(rows)
 
     def describe_parts(self) -> list[Description]:
         """Describes each source, with the time axes that its fields have in the join."""
@@ -139,7 +108,7 @@ class Concatenation(DerivedSource):
             dtypes=self._dtypes,
             tokenizers=self._tokenizers,
             classes=next((part.classes for part in each if part.classes is not None), None),
-            names=Names(len(self), self._name_of),
+            names=self._names(),
             origin=self,
             faults={
                 first + row: reason
@@ -155,16 +124,6 @@ class Concatenation(DerivedSource):
             exact=all(part.exact for part in each),
             shares=None,
         )
-
-    def _as_ragged(self, name: str, values: Any, rows: Rows) -> Ragged:
-        if isinstance(values, Ragged):
-            return values
-        return Ragged.of(name, [*map(np.asarray, values)], self._axes[name], rows)
-
-    def _name_of(self, row: int) -> str:
-        part, own = self.locate(row)
-        names = self._parts[part].description.names
-        return f"row {own} of source {part}" if names is None else names[own]
 
     def _runs(self, key: str) -> Runs | None:
         if key == self.description.split_by == OWN_GROUPS and key not in self.fields:
@@ -190,30 +149,6 @@ class Concatenation(DerivedSource):
             line = (origins.index(origins[part]) if extents else part) << _EXTENT_BITS
             starts[at], stops[at] = first + line, stop + line
         return starts, stops
-
-
-def _placed(
-    values: np.ndarray, places: Rows, out: np.ndarray | None, count: int, least: np.dtype | None
-) -> np.ndarray:
-    """Puts one source's values among `count` rows, in a type that holds every source's."""
-    earlier = least if out is None else out.dtype
-    dtype = values.dtype if earlier is None else np.result_type(values.dtype, earlier)
-    if len(places) == count:
-        return values.astype(dtype, copy=False)
-    if out is None:
-        out = aligned_empty((count, *values.shape[1:]), dtype)
-    elif out.shape[1:] != values.shape[1:]:
-        raise DataError(f"One row has shape {out.shape[1:]}, and another {values.shape[1:]}.")
-    elif out.dtype != dtype:
-        with np.errstate(all="ignore"):  # some rows are not set yet
-            out = out.astype(dtype)
-    out[places] = values
-    return out
-
-
-def _interleaved(name: str, parts: list[tuple[Ragged, Rows]], least: np.dtype | None) -> Ragged:
-    dtypes = {read.dtype for read, _ in parts} | (set() if least is None else {least})
-    return interleaved(name, parts, np.result_type(*dtypes))
 
 
 def _check_lists_are_typed(probes: list[Probe]) -> None:

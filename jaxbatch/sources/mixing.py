@@ -11,7 +11,7 @@ from jaxbatch import arguments
 from jaxbatch.offsets import Offsets
 from jaxbatch.permutation import MAX_SIZE, Use, make_key, permute
 from jaxbatch.sources.access import row_count
-from jaxbatch.sources.base import BaseSource, DerivedSource
+from jaxbatch.sources.base import BaseSource
 from jaxbatch.sources.coercion import SourceLike, as_sources
 from jaxbatch.sources.concatenation import Concatenation
 from jaxbatch.sources.description import Description
@@ -19,9 +19,9 @@ from jaxbatch.sources.fingerprints import digest, fingerprint_of
 from jaxbatch.sources.lengths import Lengths, aligned_fields, map_lengths
 from jaxbatch.sources.protocol import Fields, Rows
 from jaxbatch.sources.request import Request
+from jaxbatch.sources.row_map import RowMap
 from jaxbatch.sources.runs import Runs
 from jaxbatch.sources.shares import Shares, smallest_epoch
-from jaxbatch.sources.subsets import Names
 from jaxbatch.sources.tiled import Tiled
 
 _UNSPLITTABLE = "mixture"
@@ -55,7 +55,7 @@ def mix(
     return Mixture(parts, _by_step(weights, len(parts)), by_tokens)
 
 
-class Mixture(DerivedSource):
+class Mixture(RowMap):
     """The rows of one source after another's, each repeated to its count. `mix` makes these.
 
     So `subset`, `predict` and a `Balanced` order see the weights, though a loader repeats rows by
@@ -69,7 +69,8 @@ class Mixture(DerivedSource):
     def __init__(
         self, parts: list[BaseSource], weights: Mapping[int, tuple[float, ...]], by_tokens: bool
     ) -> None:
-        self._parts, self._all = parts, Concatenation(parts)
+        self._all = Concatenation(parts)
+        super().__init__(parts, self._all._shared)
         if "source" in self._all.fields:
             raise ValueError("mix adds the field 'source', which these have. Mix all in one call.")
         self._sizes = sizes = tuple(map(len, parts))
@@ -83,33 +84,18 @@ class Mixture(DerivedSource):
         firsts = tuple(self._offsets.edges.tolist())
         self._shares = Shares(tuple(parts), firsts, weights, tokens, counts)
 
-    @property
-    def sources(self) -> tuple[Any, ...]:
-        """The sources."""
-        return self._all.sources
-
     def __len__(self) -> int:
         return self._offsets.total
-
-    def locate(self, row: int) -> tuple[int, int]:
-        """Returns the place of a row's source in `sources`, and the row's number there."""
-        row = arguments.integer("row", row, 0, len(self) - 1)
-        (part,), (own,) = self._locate(np.array([row]))
-        return int(part), int(own)
 
     def fetch(self, request: Request) -> Fields:
         """Returns the given rows."""
         parts, own = self._locate(request.rows)
-        return self._all.fetch_from(parts, own, request) | {"source": parts.astype(np.int32)}
+        return self._fetch_from(parts, own, request) | {"source": parts.astype(np.int32)}
 
     def describe(self) -> Description:
         """Repeats the sources' descriptions as their rows are repeated."""
         once, firsts = self._all.description, self._offsets.edges.tolist()
-        names, edges = once.names, once.block_edges()
-
-        def name_of(row: int) -> str:
-            return "" if names is None else names[self._unrepeated(np.array([row]))[0]]
-
+        edges = once.block_edges()
         return dataclasses.replace(
             once,
             kind="Mixture",
@@ -117,7 +103,7 @@ class Mixture(DerivedSource):
             runs=self._runs,
             fingerprint=self._fingerprint,
             lengths=map_lengths(self._repeated, once.lengths),
-            names=Names(len(self), name_of),
+            names=self._names(),
             faults={
                 first + row: reason
                 for first, count, part in zip(firsts, self.counts, self._parts, strict=False)

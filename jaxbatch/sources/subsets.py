@@ -1,21 +1,20 @@
 """A source of some of another's rows."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, overload
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int64, Integer
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
-from jaxbatch.sources.base import BaseSource, DerivedSource, fetch_rows, original_of, row_numbers
+from jaxbatch.sources.base import BaseSource, original_of, row_numbers
 from jaxbatch.sources.coercion import SourceLike, as_source
 from jaxbatch.sources.description import Description
 from jaxbatch.sources.fingerprints import digest, fingerprint_of
 from jaxbatch.sources.lengths import map_lengths
-from jaxbatch.sources.protocol import Fields, Rows
-from jaxbatch.sources.request import Request
+from jaxbatch.sources.protocol import Rows
+from jaxbatch.sources.row_map import RowMap
 from jaxbatch.sources.runs import Ranges, Runs
 
 
@@ -48,10 +47,11 @@ def subset(source: SourceLike, rows: Any) -> "Subset":
     return Subset(whole, Ranges.of(chosen), whole.description.split_by)
 
 
-class Subset(DerivedSource):
+class Subset(RowMap):
     """Some of a source's rows, numbered from 0. `subset`, `split` and `folds` make these."""
 
     def __init__(self, whole: BaseSource, ranges: Ranges, split_by: str | None) -> None:
+        super().__init__([whole])
         self._whole, self._ranges, self._split_by = whole, ranges, split_by
 
     @property
@@ -74,9 +74,8 @@ class Subset(DerivedSource):
         counts = self._ranges.pieces(whole.offsets.edges[:-1])[1]
         return Ranges(whole.rows(self._ranges.rows(np.cumsum(counts) - counts)), counts)
 
-    def fetch(self, request: Request) -> Fields:
-        """Returns the given rows."""
-        return fetch_rows(self._whole, request._replace(rows=self._ranges.rows(request.rows)))
+    def _locate(self, rows: Rows) -> tuple[Rows, Rows]:
+        return np.zeros(len(rows), np.int64), self._ranges.rows(rows)
 
     def describe(self) -> Description:
         """Cuts the whole source's description down to these rows."""
@@ -98,40 +97,13 @@ class Subset(DerivedSource):
                 [fingerprint_of(whole), ranges.starts, ranges.offsets.edges]
             ),
             lengths=map_lengths(lambda all_: all_[ranges.all_rows()], whole.lengths),
-            names=None
-            if names is None
-            else Names(len(self), lambda row: names[self.source_rows(row).item()]),
+            names=None if names is None else self._names(),
             faults=_faults_in(ranges, whole),
             split_by=self._split_by,
             extents=extents and (lambda rows: extents(ranges.rows(rows))),
             block_rows=None if edges is None else _merged(*ranges.pieces(edges[:-1])),
             shares=None,
         )
-
-
-class Names(Sequence[str]):
-    """Row names that are looked up when they are asked for."""
-
-    def __init__(self, size: int, name_of: Callable[[int], str]) -> None:
-        self._rows, self._name_of = range(size), name_of
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    @overload
-    def __getitem__(self, row: int) -> str: ...
-    @overload
-    def __getitem__(self, row: slice) -> tuple[str, ...]: ...
-    def __getitem__(self, row: int | slice) -> str | tuple[str, ...]:
-        if isinstance(row, slice):
-            return tuple(map(self._name_of, self._rows[row]))
-        return self._name_of(self._rows[row])
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sequence) and tuple(self) == tuple(other)
-
-    def __repr__(self) -> str:
-        return f"({arguments.listed(self)})"
 
 
 def _faults_in(ranges: Ranges, whole: Description) -> dict[int, str]:

@@ -19,9 +19,9 @@ from jaxbatch.sources.description import Description
 from jaxbatch.sources.fingerprints import digest, fingerprint_of
 from jaxbatch.sources.protocol import Fields, Rows
 from jaxbatch.sources.request import Request
+from jaxbatch.sources.row_map import Names
 from jaxbatch.sources.runs import Runs
 from jaxbatch.sources.series import AUTO, arrange
-from jaxbatch.sources.subsets import Names
 from jaxbatch.sources.timelines import Timeline, open_timelines, shared_fields
 from jaxbatch.storage.buffers import aligned_empty
 
