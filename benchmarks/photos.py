@@ -15,8 +15,8 @@ from benchmarks.photo_peers import CORES, PEERS, Crops, Epochs
 from benchmarks.timing import Missing, Race, Result, Settings, Target, Timing, compilations
 from benchmarks.workloads import photos
 from benchmarks.workloads.photos import BATCH, SIZE
-from jaxbatch.sources.crops import AREA, RATIO, Crop
-from jaxbatch.sources.request import Request
+from jaxbatch.formats.images.crops import AREA, RATIO, Crop
+from jaxbatch.sources.core.protocol import Request
 
 FIRST, LATER, UNCACHED = "jaxbatch, first epoch", "jaxbatch, later epochs", "jaxbatch, cache off"
 _MOST_ROUNDS = 2  # a round takes about a quarter of a minute

@@ -18,7 +18,7 @@ from PIL import Image
 
 from benchmarks import table_peers
 from benchmarks.workloads import photos
-from jaxbatch.sources.crops import AREA, RATIO, Crop
+from jaxbatch.formats.images.crops import AREA, RATIO, Crop
 
 _BUFFER_ROWS = {"table": 10_000, "photos": 256}  # how many rows a worker shuffles at a time
 _CROP = Crop.checked("random", photos.SIZE, AREA, RATIO)

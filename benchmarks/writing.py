@@ -20,7 +20,7 @@ from benchmarks.processes import in_new_process, peak_bytes
 from benchmarks.synthetic_corpus import write_corpus, write_tokenizer
 from benchmarks.timing import Missing, Race, Result, Settings, Target, Timing, race
 from jaxbatch.corpus import epoch_file, instances, masked_job, tokenizer
-from jaxbatch.formats.shard_format import DATASETS
+from jaxbatch.formats.tokens.shard_format import DATASETS
 
 Row = tuple[np.ndarray, int, np.ndarray, np.ndarray]
 

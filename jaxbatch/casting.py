@@ -78,3 +78,12 @@ def merged_by_rounding(array: Float64[np.ndarray, "n ..."]) -> tuple[float, floa
         if (merged := merged & (3 * merged.sum(over) > differ.sum(over))).any():
             return float(low[merged][0]), float(high[merged][0])
     return None
+
+
+def from_torch(value: Any) -> Any:
+    """Returns a tensor as a NumPy array, and anything else as it is."""
+    if not (hasattr(value, "detach") and hasattr(value, "numpy")):
+        return value
+    if value.is_floating_point() and value.element_size() < 4:
+        value = value.float()  # PyTorch cannot hand bfloat16 to NumPy
+    return value.numpy(force=True)

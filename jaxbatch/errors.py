@@ -1,8 +1,10 @@
 """jaxbatch's errors and warnings."""
 
+import contextlib
 import os
 import sys
 import warnings
+from collections.abc import Iterator
 
 
 class DataError(ValueError):
@@ -23,3 +25,15 @@ def warn(message: str) -> None:
     while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
+
+
+@contextlib.contextmanager
+def extra(name: str, user: str) -> Iterator[None]:
+    """Wraps the imports of an extra's packages. `user` says what needs them."""
+    try:
+        yield
+    except ImportError as error:
+        raise ImportError(
+            f"{user} needs the extra {name!r} ({error}). Install it with "
+            f'pip install ".[{name}]" in a clone of jaxbatch.'
+        ) from error

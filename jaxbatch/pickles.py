@@ -12,9 +12,15 @@ import numpy as np
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
-from jaxbatch.formats import plain_constructors
-from jaxbatch.formats.plain_constructors import SCALAR_TYPES, array_from_state, expect
-from jaxbatch.formats.plain_pickle import PlainUnpickler, Refused, is_whole_pickle
+from jaxbatch.formats import pickles
+from jaxbatch.formats.pickles import (
+    SCALAR_TYPES,
+    PlainUnpickler,
+    Refused,
+    array_from_state,
+    expect,
+    is_whole_pickle,
+)
 from jaxbatch.storage.atomic import replacing
 from jaxbatch.storage.listing import StrPath
 
@@ -153,9 +159,9 @@ _FUNCTIONS: dict[str, Any] = {
     "jax._src.array._reconstruct_array": _array_from_jax,
 }
 _GLOBALS = {
-    **plain_constructors.GLOBALS,
+    **pickles.GLOBALS,
     **{f"ml_dtypes.{name}": getattr(ml_dtypes, name) for name in _SMALL_TYPES},
     **{f"jax.numpy.{name}": getattr(jnp, name) for name in (*SCALAR_TYPES, *_SMALL_TYPES)},
     **_FUNCTIONS,
 }
-_CALLS = plain_constructors.CALLS | {function: function for function in _FUNCTIONS.values()}
+_CALLS = pickles.CALLS | {function: function for function in _FUNCTIONS.values()}

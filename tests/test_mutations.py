@@ -31,7 +31,8 @@ import pytest
 import jaxbatch as jb
 from jaxbatch.corpus.parsing import parse
 from jaxbatch.corpus.records import Corpus
-from jaxbatch.formats import frame_labels, npy_sequences
+from jaxbatch.formats.sequences import features as npy_sequences
+from jaxbatch.formats.sequences import frame_labels
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.listing import find_file
 from tests import shards

@@ -20,10 +20,10 @@ from jaxbatch import arguments
 from jaxbatch.ops.byte_codes import SCHEMES, as_bytes, decode, encode
 from jaxbatch.permutation import MAX_SEED, Use, fold, make_key
 from jaxbatch.plan.orders import Shuffle
-from jaxbatch.sources.coercion import as_source
+from jaxbatch.sources.core.probing import runs_of
+from jaxbatch.sources.core.protocol import Rows
+from jaxbatch.sources.custom import as_source
 from jaxbatch.sources.file_blocks import FileBlocks
-from jaxbatch.sources.protocol import Rows
-from jaxbatch.sources.scanning import runs_of
 from jaxbatch.storage.listing import StrPath, list_files, portable_name
 
 _READ_ROWS = 256

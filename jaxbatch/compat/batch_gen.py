@@ -15,10 +15,10 @@ from jaxtyping import Array, Float32
 from jaxbatch import arguments
 from jaxbatch.columns.padding import Places, pad
 from jaxbatch.errors import DataError
-from jaxbatch.formats.named_files import NamedFiles
+from jaxbatch.formats.sequences.features import NamedFiles
 from jaxbatch.plan.shapes import ShapeOptions, settle_shapes
 from jaxbatch.read.schema import cast
-from jaxbatch.sources.coercion import as_source
+from jaxbatch.sources.custom import as_source
 from jaxbatch.sources.npy_folder import NpyFolder
 from jaxbatch.storage.listing import StrPath, portable_name
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxbatch import pickles
-from jaxbatch.formats.tensors import from_torch
+from jaxbatch.casting import from_torch
 from jaxbatch.ops import normalization
 from jaxbatch.statistics.mean_std import mean_std
 from jaxbatch.storage.listing import StrPath

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from jaxbatch.formats.shard_writer import ShardWriter
+from jaxbatch.formats.tokens.shard_writer import ShardWriter
 from jaxbatch.storage.atomic import replacing
 
 _SAMPLE_EVERY = 20

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from typing import IO, NamedTuple
 
 from jaxbatch import arguments
-from jaxbatch.errors import DataError, SourceError
-from jaxbatch.extras import extra
+from jaxbatch.errors import DataError, SourceError, extra
 from jaxbatch.storage.stored_file import StoredFile
 
 MAX_CHARACTERS = 4_000_000

@@ -11,8 +11,7 @@ from typing import Any
 
 from jaxbatch import arguments
 from jaxbatch.corpus import special_tokens
-from jaxbatch.errors import DataError
-from jaxbatch.extras import extra
+from jaxbatch.errors import DataError, extra
 from jaxbatch.storage.text import open_text
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.json)(?<!\.txt)")

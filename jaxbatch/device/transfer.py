@@ -22,7 +22,7 @@ from jaxbatch.plan.shapes import BatchShape, Shapes, Widths
 from jaxbatch.read.collation import Collator
 from jaxbatch.read.reader import HostBatch
 from jaxbatch.read.schema import Schema
-from jaxbatch.sources.description import Description
+from jaxbatch.sources.core.description import Description
 
 Transform = Callable[[Batch], Any] | None
 Pending = Callable[[], Any]  # returns what the loader yields for a batch that has been started

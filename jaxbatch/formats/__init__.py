@@ -1,1 +1,1 @@
-"""From bytes to arrays, with a module for each file format."""
+"""From bytes to arrays, with a folder for each family of file formats."""

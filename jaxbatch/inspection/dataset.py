@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxbatch.errors import DataError
 from jaxbatch.inspection.recognition import holds_splits
-from jaxbatch.sources.scanning import Scan
+from jaxbatch.sources.core.probing import Scan
 
 Report = dict[str, Any]  # all or part of what `--json` prints
 

@@ -12,7 +12,7 @@ import numpy as np
 from jaxbatch.inspection.checking import advised, colour_axis
 from jaxbatch.inspection.dataset import Dataset, Report
 from jaxbatch.inspection.wording import class_name
-from jaxbatch.sources.access import spread
+from jaxbatch.sources.core.checks import spread
 from jaxbatch.storage.atomic import replacing
 from jaxbatch.terminal import escaped
 

@@ -16,10 +16,10 @@ from jaxbatch.inspection.dataset import Dataset, call_of, given
 from jaxbatch.inspection.recognition import MEDIA
 from jaxbatch.progress import Progress
 from jaxbatch.sources.audio import Audio
+from jaxbatch.sources.core.probing import first_results, probe_rows
 from jaxbatch.sources.file_blocks import FileBlocks
 from jaxbatch.sources.files import Files
 from jaxbatch.sources.images import Images
-from jaxbatch.sources.probing import first_results, probe_rows
 from jaxbatch.sources.tars import Tars
 from jaxbatch.storage.listing import list_files
 from jaxbatch.voting import vote

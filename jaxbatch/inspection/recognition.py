@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxbatch.errors import DataError
-from jaxbatch.formats.array_files import open_arrays
-from jaxbatch.formats.shard_format import MASKED_LM_OFFSETS, SEQUENCE_OFFSETS
+from jaxbatch.formats.arrays.array_files import open_arrays
+from jaxbatch.formats.tokens.shard_format import MASKED_LM_OFFSETS, SEQUENCE_OFFSETS
 from jaxbatch.sources.arrays import Arrays
 from jaxbatch.sources.audio import Audio
 from jaxbatch.sources.images import Images

@@ -7,11 +7,11 @@ from typing import Any
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
-from jaxbatch.formats.array_files import open_arrays
+from jaxbatch.formats.arrays.array_files import open_arrays
 from jaxbatch.inspection.dataset import Dataset, call_of, given
 from jaxbatch.inspection.recognition import are_class_folders, features_in
+from jaxbatch.sources.core.probing import first_results
 from jaxbatch.sources.npy_folder import NpyFolder
-from jaxbatch.sources.probing import first_results
 from jaxbatch.storage.listing import list_files
 
 

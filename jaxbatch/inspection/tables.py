@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
-from jaxbatch.formats import array_files
+from jaxbatch.formats.arrays import array_files
 from jaxbatch.inspection.dataset import Dataset, call_of, given
 from jaxbatch.inspection.media import decode_any_field
 from jaxbatch.inspection.recognition import files_at

@@ -29,9 +29,9 @@ from jaxbatch.plan.schedule import OrderArgument, Ordering
 from jaxbatch.plan.shapes import ShapeOptions
 from jaxbatch.plan.timeline import MAX_STEP, Timeline, before_rebatch
 from jaxbatch.read.bad_rows import RowError
-from jaxbatch.sources.base import original_of
-from jaxbatch.sources.coercion import SourceLike
-from jaxbatch.sources.fingerprints import digest
+from jaxbatch.sources.core.base import original_of
+from jaxbatch.sources.core.fingerprints import digest
+from jaxbatch.sources.custom import SourceLike
 
 
 class Loader:

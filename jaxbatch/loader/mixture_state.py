@@ -13,10 +13,10 @@ from jaxbatch.plan.mixture.run import Run
 from jaxbatch.plan.mixture.stages import Stage
 from jaxbatch.plan.shapes import BatchShape
 from jaxbatch.plan.timeline import MAX_STEP, Position
-from jaxbatch.sources.access import spread
-from jaxbatch.sources.fingerprints import Sample, digest, fingerprint_of, sample_of
-from jaxbatch.sources.probing import PROBES
-from jaxbatch.sources.shares import Part, Shares
+from jaxbatch.sources.core.checks import spread
+from jaxbatch.sources.core.fingerprints import Sample, digest, fingerprint_of, sample_of
+from jaxbatch.sources.core.probing import PROBES
+from jaxbatch.sources.core.shares import Part, Shares
 
 
 class SavedSource(NamedTuple):

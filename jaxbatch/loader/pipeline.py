@@ -30,11 +30,10 @@ from jaxbatch.read.collation import Collator
 from jaxbatch.read.prefetch import Prefetcher
 from jaxbatch.read.reader import HostBatch, Read, Reader
 from jaxbatch.read.schema import Schema
-from jaxbatch.sources.coercion import SourceLike, as_source
-from jaxbatch.sources.description import LABELS, Description
-from jaxbatch.sources.fingerprints import digest, fingerprint_of, sample_of
-from jaxbatch.sources.probing import first_results, probe_rows
-from jaxbatch.sources.scanning import runs_of
+from jaxbatch.sources.core.description import LABELS, Description
+from jaxbatch.sources.core.fingerprints import digest, fingerprint_of, sample_of
+from jaxbatch.sources.core.probing import first_results, probe_rows, runs_of
+from jaxbatch.sources.custom import SourceLike, as_source
 
 _SLOT_BYTES = 16  # a slot's row number, key and step
 

@@ -21,10 +21,9 @@ from jaxbatch.plan.slots import Slots, Steps
 from jaxbatch.plan.timeline import Timeline
 from jaxbatch.progress import Progress
 from jaxbatch.read.reader import HostBatch
-from jaxbatch.sources.fingerprints import digest
-from jaxbatch.sources.protocol import Fields, Rows
-from jaxbatch.sources.request import Request
-from jaxbatch.sources.scanning import Scan
+from jaxbatch.sources.core.fingerprints import digest
+from jaxbatch.sources.core.probing import Scan
+from jaxbatch.sources.core.protocol import Fields, Request, Rows
 from jaxbatch.storage.buffers import aligned_empty
 
 _ROWS_READ_TWICE = 16

@@ -14,7 +14,7 @@ from jaxbatch.plan.mixture.run import PlainSchedule, Run, RunSource
 from jaxbatch.plan.mixture.stages import Stage
 from jaxbatch.plan.shapes import BatchShape, Shapes
 from jaxbatch.plan.timeline import Position
-from jaxbatch.sources.fingerprints import differing_fields, sample_of
+from jaxbatch.sources.core.fingerprints import differing_fields, sample_of
 
 
 def match(saved: Sequence[SavedSource], now: Sequence[SavedSource]) -> list[int | None]:

@@ -13,7 +13,7 @@ from jaxbatch.plan.mixture.run import Run
 from jaxbatch.plan.sampling import ClassBatchOrder
 from jaxbatch.plan.schedule import Schedule
 from jaxbatch.plan.timeline import Timeline
-from jaxbatch.sources.description import LABELS
+from jaxbatch.sources.core.description import LABELS
 
 
 def timeline_after(state: State, pipeline: Pipeline, rebatch: bool, remix: bool) -> Timeline:

@@ -9,7 +9,7 @@ from jaxbatch.loader.checkpoints import StateDict, unpacked
 from jaxbatch.loader.mixture_state import SavedRun
 from jaxbatch.plan.schedule import Schedule
 from jaxbatch.plan.timeline import MAX_STEP, Position, Timeline
-from jaxbatch.sources.fingerprints import differing_fields
+from jaxbatch.sources.core.fingerprints import differing_fields
 
 VERSION, _PLAIN_VERSION = 3, 2  # only a mixture with cursors is saved in the latest
 

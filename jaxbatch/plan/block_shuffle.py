@@ -9,10 +9,10 @@ from jaxbatch import arguments
 from jaxbatch.offsets import Offsets, part_of
 from jaxbatch.permutation import MAX_SIZE, Use, fold, make_key, permute, unpermute
 from jaxbatch.plan.orders import Order
-from jaxbatch.sources.description import Description
-from jaxbatch.sources.fingerprints import digest
-from jaxbatch.sources.protocol import Rows
-from jaxbatch.sources.runs import Ranges
+from jaxbatch.sources.core.description import Description
+from jaxbatch.sources.core.fingerprints import digest
+from jaxbatch.sources.core.protocol import Rows
+from jaxbatch.sources.core.runs import Ranges
 
 _DEFAULT_BLOCK_ROWS, _MAX_BLOCKS = 256, 2**24
 _WINDOW_BYTES, _MIN_WINDOW = 2**28, 8

@@ -10,7 +10,7 @@ from jaxbatch.offsets import Offsets, part_of
 from jaxbatch.permutation import Shuffles, Use, fold, make_key, permute
 from jaxbatch.plan.grouping import Grouping
 from jaxbatch.plan.orders import Order, Sequential
-from jaxbatch.sources.protocol import Rows
+from jaxbatch.sources.core.protocol import Rows
 
 
 class _Pools(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Int64, UInt8
 
 from jaxbatch.plan.orders import Order
-from jaxbatch.sources.protocol import Rows
+from jaxbatch.sources.core.protocol import Rows
 
 
 class Grouping(abc.ABC):

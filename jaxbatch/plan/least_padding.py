@@ -11,8 +11,8 @@ from jaxtyping import Int64, Integer
 from jaxbatch import arguments
 from jaxbatch.permutation import MAX_SIZE
 from jaxbatch.plan.budgets import Budget
-from jaxbatch.sources.access import spread
-from jaxbatch.sources.tiled import tally
+from jaxbatch.sources.core.checks import spread
+from jaxbatch.sources.core.lengths import tally
 
 MAX_BUCKETS = 256
 

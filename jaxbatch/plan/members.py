@@ -6,9 +6,9 @@ import numpy as np
 from jaxtyping import Bool, Int64
 
 from jaxbatch.errors import DataError
-from jaxbatch.sources.description import Description
-from jaxbatch.sources.lengths import Lengths
-from jaxbatch.sources.protocol import Rows
+from jaxbatch.sources.core.description import Description
+from jaxbatch.sources.core.lengths import Lengths
+from jaxbatch.sources.core.protocol import Rows
 
 ALL_TOO_LONG = 'Every row is too long, so too_long="drop" leaves none. Allow more.'
 

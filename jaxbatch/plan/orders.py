@@ -5,7 +5,7 @@ import abc
 import numpy as np
 
 from jaxbatch.permutation import Use, make_key, permute, unpermute
-from jaxbatch.sources.protocol import Rows
+from jaxbatch.sources.core.protocol import Rows
 
 
 class Order(abc.ABC):

@@ -14,7 +14,7 @@ from jaxbatch.offsets import Offsets
 from jaxbatch.permutation import Key, Use, fold, make_key, permute
 from jaxbatch.plan.grouping import Unbucketed
 from jaxbatch.plan.orders import Order
-from jaxbatch.sources.protocol import Rows
+from jaxbatch.sources.core.protocol import Rows
 
 # Rows that are packed alike: how many there are, and each length in them with its count.
 _Kind = tuple[int, tuple[tuple[int, int], ...]]

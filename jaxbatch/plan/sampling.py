@@ -11,9 +11,9 @@ from jaxbatch import arguments
 from jaxbatch.offsets import part_of
 from jaxbatch.permutation import Use, fold, make_key, permute
 from jaxbatch.plan.orders import Order, Shuffle
-from jaxbatch.sources.fingerprints import digest
-from jaxbatch.sources.protocol import Rows
-from jaxbatch.sources.runs import Ranges, Runs, check_plannable
+from jaxbatch.sources.core.fingerprints import digest
+from jaxbatch.sources.core.protocol import Rows
+from jaxbatch.sources.core.runs import Ranges, Runs, check_plannable
 
 Weights = Float64[np.ndarray, " groups"]
 

@@ -24,8 +24,8 @@ from jaxbatch.plan.sampling import (
 from jaxbatch.plan.shapes import Shapes, differ_in_rows
 from jaxbatch.plan.slots import Slots, Steps
 from jaxbatch.plan.timeline import BaseSchedule, Epoch, Held, held_slots
-from jaxbatch.sources.description import Description
-from jaxbatch.sources.runs import Runs
+from jaxbatch.sources.core.description import Description
+from jaxbatch.sources.core.runs import Runs
 
 OrderArgument = str | Balanced | Weighted | BlockShuffle
 

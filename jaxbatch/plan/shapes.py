@@ -14,9 +14,9 @@ from jaxbatch.errors import DataError
 from jaxbatch.permutation import MAX_SIZE
 from jaxbatch.plan import least_padding
 from jaxbatch.plan.budgets import Budget
-from jaxbatch.sources.description import Description
-from jaxbatch.sources.fingerprints import digest
-from jaxbatch.sources.lengths import Lengths
+from jaxbatch.sources.core.description import Description
+from jaxbatch.sources.core.fingerprints import digest
+from jaxbatch.sources.core.lengths import Lengths
 
 Widths = tuple[int, ...]  # one for each length axis
 Axes = tuple[tuple[str, ...], ...]  # the fields that lie along each length axis

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxbatch.offsets import Offsets, part_of
 from jaxbatch.plan.slots import Steps
-from jaxbatch.sources.protocol import Rows
+from jaxbatch.sources.core.protocol import Rows
 
 MAX_STEP = 2**63 - 1
 

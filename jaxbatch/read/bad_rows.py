@@ -14,7 +14,7 @@ from jaxbatch.errors import SourceError
 from jaxbatch.plan.shapes import Widths
 from jaxbatch.plan.slots import Slots
 from jaxbatch.read.collation import Collated, Collator
-from jaxbatch.sources.protocol import Fields
+from jaxbatch.sources.core.protocol import Fields
 
 Cells = Int64[np.ndarray, "n 2"]  # each is a slot and a segment
 

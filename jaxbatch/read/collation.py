@@ -16,9 +16,8 @@ from jaxbatch.permutation import crop_starts
 from jaxbatch.plan.shapes import Shapes, Widths, too_long_error
 from jaxbatch.plan.slots import Slots
 from jaxbatch.read.schema import Schema, cast
-from jaxbatch.sources.base import BaseSource, fetch_rows
-from jaxbatch.sources.protocol import Fields, Rows
-from jaxbatch.sources.request import Request
+from jaxbatch.sources.core.base import BaseSource, fetch_rows
+from jaxbatch.sources.core.protocol import Fields, Request, Rows
 
 
 class Collated(NamedTuple):

@@ -8,10 +8,10 @@ import numpy as np
 from jaxbatch.casting import LARGE, merged_by_rounding
 from jaxbatch.columns.ragged import Ragged
 from jaxbatch.errors import SourceError
-from jaxbatch.sources.access import spread
-from jaxbatch.sources.base import BaseSource, fetch_rows
-from jaxbatch.sources.probing import Probe
-from jaxbatch.sources.request import Request
+from jaxbatch.sources.core.base import BaseSource, fetch_rows
+from jaxbatch.sources.core.checks import spread
+from jaxbatch.sources.core.probing import Probe
+from jaxbatch.sources.core.protocol import Request
 
 _STRETCHES, _STRETCH_ROWS, _SAMPLE_BYTES = 4, 16, 2**24
 _WHOLE_NUMBERS_END = 2**24  # past this, `float32` lacks some of them

@@ -13,7 +13,7 @@ from jaxbatch.plan.shapes import BatchShape
 from jaxbatch.plan.slots import Steps
 from jaxbatch.read.processes import Processes
 from jaxbatch.read.reader import Read, Reader, SharedStep
-from jaxbatch.sources.description import Description
+from jaxbatch.sources.core.description import Description
 from jaxbatch.threads import Pool, end_idle_threads
 
 MAX_WORKERS = 1024

@@ -27,7 +27,7 @@ import numpy as np
 from jaxbatch.errors import WorkerError
 from jaxbatch.plan.slots import Steps
 from jaxbatch.read.reader import Allocate, Read, Reader
-from jaxbatch.sources import seeding
+from jaxbatch.sources.core import seeding
 from jaxbatch.storage.buffers import aligned_empty
 from jaxbatch.storage.memory import share_between
 from jaxbatch.threads import POLL_SECONDS, check_cancelled

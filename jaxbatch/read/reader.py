@@ -14,7 +14,7 @@ from jaxbatch.plan.slots import Slots, Steps
 from jaxbatch.read.bad_rows import RowError, salvage
 from jaxbatch.read.bookkeeping import ROWS, Bookkeeping, pack
 from jaxbatch.read.collation import Collated, Collator
-from jaxbatch.sources.protocol import Fields
+from jaxbatch.sources.core.protocol import Fields
 from jaxbatch.storage.buffers import aligned_empty
 
 # Takes a field's name, shape and type, and returns the array to write it into.

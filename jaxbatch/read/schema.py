@@ -9,10 +9,10 @@ from jaxbatch.casting import checked_cast, fill_value, is_numeric
 from jaxbatch.columns.ragged import Ragged, format_shape, with_time
 from jaxbatch.errors import DataError
 from jaxbatch.read.precision import check_precision
-from jaxbatch.sources.base import BaseSource
-from jaxbatch.sources.description import default_fill
-from jaxbatch.sources.probing import first_results, probe
-from jaxbatch.sources.protocol import Fields
+from jaxbatch.sources.core.base import BaseSource
+from jaxbatch.sources.core.description import default_fill
+from jaxbatch.sources.core.probing import first_results, probe
+from jaxbatch.sources.core.protocol import Fields
 
 
 class Schema:

@@ -16,17 +16,16 @@ from jaxbatch.columns.files import concatenate
 from jaxbatch.columns.pinned import PinnedColumn
 from jaxbatch.columns.ragged import Ragged
 from jaxbatch.errors import DataError
-from jaxbatch.formats.stored import StoredArray
+from jaxbatch.formats.arrays.stored import StoredArray
 from jaxbatch.offsets import Offsets
-from jaxbatch.sources.access import row_count, spread
 from jaxbatch.sources.array_fields import Parts, chosen_names, dict_fields, file_fields
-from jaxbatch.sources.base import BaseSource
-from jaxbatch.sources.description import Description, with_time_axes
-from jaxbatch.sources.fingerprints import digest
-from jaxbatch.sources.protocol import Fields, Rows
-from jaxbatch.sources.request import Request
-from jaxbatch.sources.runs import Runs, check_key_shape, check_plannable, column_runs
-from jaxbatch.sources.scanning import Scan
+from jaxbatch.sources.core.base import BaseSource
+from jaxbatch.sources.core.checks import row_count, spread
+from jaxbatch.sources.core.description import Description, with_time_axes
+from jaxbatch.sources.core.fingerprints import digest
+from jaxbatch.sources.core.probing import Scan
+from jaxbatch.sources.core.protocol import Fields, Request, Rows
+from jaxbatch.sources.core.runs import Runs, check_key_shape, check_plannable, column_runs
 from jaxbatch.storage.cache import Cache, CacheDir
 from jaxbatch.storage.finding import find_files
 from jaxbatch.storage.listing import Paths, StorageOptions
@@ -142,11 +141,11 @@ class Arrays(BaseSource):
 
     def _take(self, names: Sequence[str], rows: Rows) -> Fields:
         """Reads each column once, however many of the fields it holds."""
-        keys, found = {self._group_of[name] for name in names}, Fields()
+        keys, found = dict.fromkeys(self._group_of[name] for name in names), Fields()
         for key in [key for key in keys if len(self._groups[key]) > 1]:
             column = self._columns[key]
             if isinstance(column, PinnedColumn) and (records := column.in_memory()) is not None:
-                keys.remove(key)
+                del keys[key]
                 found |= {n: gather(records[n], rows) for n in names if n in self._groups[key]}
         taken = self._take_columns(keys, rows)
         for name in (name for name in names if name not in found):

@@ -9,22 +9,30 @@ import numpy as np
 from jaxbatch import arguments
 from jaxbatch.columns.pinned import RowCache
 from jaxbatch.columns.ragged import Ragged
-from jaxbatch.errors import DataError
-from jaxbatch.formats import audio
-from jaxbatch.formats.audio import Samples
-from jaxbatch.formats.audio_containers import is_audio
-from jaxbatch.formats.resampling import Resampler
-from jaxbatch.sources.audio_index import AudioIndex, files_of
-from jaxbatch.sources.coercion import SourceLike
-from jaxbatch.sources.description import Description, with_time_axes
+from jaxbatch.errors import DataError, SourceError
+from jaxbatch.formats.audio import recordings
+from jaxbatch.formats.audio.containers import is_audio
+from jaxbatch.formats.audio.recordings import (
+    MAX_FRAMES,
+    AudioHeader,
+    Resampler,
+    Samples,
+    read_header,
+    resampled_length,
+)
+from jaxbatch.progress import Progress
+from jaxbatch.sources.core.base import BaseSource
+from jaxbatch.sources.core.description import Description, with_time_axes
+from jaxbatch.sources.core.fingerprints import digest, fingerprint_of
+from jaxbatch.sources.core.probing import Scan
+from jaxbatch.sources.core.protocol import Fields, Request, Rows
+from jaxbatch.sources.custom import SourceLike
 from jaxbatch.sources.encoded import DecodedSource, Encoded, EncodedField, source_or_folder
 from jaxbatch.sources.file_labels import Class, FileKind, Label
-from jaxbatch.sources.fingerprints import digest, fingerprint_of
-from jaxbatch.sources.protocol import Fields
-from jaxbatch.sources.request import Request
 from jaxbatch.storage.cache import Cache, CacheDir
 from jaxbatch.storage.listing import Paths, StorageOptions
-from jaxbatch.threads import check_cancelled
+from jaxbatch.storage.stored_file import StoredFile
+from jaxbatch.threads import check_cancelled, thread_map
 
 SUFFIXES = (
     *(".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".aifc", ".sph"),
@@ -33,6 +41,8 @@ SUFFIXES = (
     *(".m4a", ".aac", ".wma", ".amr", ".m4b", ".mka", ".weba", ".mp2", ".ac3", ".ape", ".wv"),
     *(".shn", ".tta"),
 )
+
+_FETCHED_WHOLE = 2**24  # the most bytes of a remote file that are fetched for a part of it
 
 
 class _Clip:
@@ -80,8 +90,10 @@ class Audio(DecodedSource):
         cache_dir: CacheDir = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        self.rate = arguments.integer("rate, in Hz,", rate, audio.MIN_RATE, audio.MAX_RATE)
-        audio.libraries()
+        self.rate = arguments.integer(
+            "rate, in Hz,", rate, recordings.MIN_RATE, recordings.MAX_RATE
+        )
+        recordings.libraries()
         cache = Cache(cache_bytes, False)
         self._inner = source_or_folder(
             source,
@@ -97,7 +109,7 @@ class Audio(DecodedSource):
         self._kept = RowCache(Cache(0, False) if self._inner.description.random_stages else cache)
         self._index = AudioIndex(self._inner, self._field, self.rate)
 
-    def header(self, row: int) -> audio.AudioHeader:
+    def header(self, row: int) -> recordings.AudioHeader:
         """Returns the `rate`, `channels`, `frames` and `seconds` of a row's file."""
         row = arguments.integer("row", row, 0, len(self) - 1)
         if row in self._index.faults:
@@ -165,11 +177,93 @@ class Audio(DecodedSource):
             if not header.seekable and 4 * clip.length <= self._kept.room:
                 missing = list(range(clip.count))  # It is all decoded anyway.
             first, last = clip.frames_for(missing[0], missing[-1])
-            decoded = audio.decode(file.name, file.content, header, first, last)
+            decoded = recordings.decode(file.name, file.content, header, first, last)
             for number in missing:
                 blocks[number] = clip.block(number, decoded, first)
                 self._kept.put((row, number), blocks[number])
         offset = wanted.start * clip.size
-        return audio.as_floats([blocks[number] for number in wanted])[
+        return recordings.as_floats([blocks[number] for number in wanted])[
             start - offset : stop - offset
         ]
+
+
+class AudioIndex:
+    """Each row's header.
+
+    Attributes:
+        lengths: Each row's samples at the wanted rate, or 0 if it is bad.
+        faults: The reason for each bad row.
+    """
+
+    def __init__(self, inner: BaseSource, field: EncodedField, rate: int) -> None:
+        self._headers = np.zeros((len(inner), len(AudioHeader._fields)), np.int32)
+        self.lengths = np.zeros(len(inner), np.int32)
+        self.faults = dict(inner.description.faults)
+        scan = Scan(range(len(inner)))
+        with Progress(total=len(inner), desc="Reading audio headers") as bar:
+            for rows in scan:
+                good = rows[[row not in self.faults for row in rows.tolist()]]
+                files = self._files(field, good) if good.size else {}
+                self._read(files, rate)
+                # Scan counts bytes. A file that is not read yet stands for some, to move the bar.
+                sizes = [_nbytes(file) for file in files.values()]
+                scan.note({"files": np.broadcast_to(np.uint8(0), sum(sizes))})
+                bar.update(len(rows))
+
+    def header(self, row: int) -> AudioHeader:
+        """Returns a good row's header."""
+        rate, channels, frames, seekable = self._headers[row].tolist()
+        return AudioHeader(rate, channels, frames, bool(seekable))
+
+    def _files(self, field: EncodedField, rows: Rows) -> dict[int, Encoded]:
+        """Returns the file of each row that has one, and notes the faults of the others."""
+        try:
+            files, _ = files_of(field, Request.of(rows, ()))
+        except SourceError:
+            raise
+        except DataError as error:
+            if len(rows) == 1:
+                self.faults[int(rows[0])] = str(error)
+                return {}
+            first, second = np.array_split(rows, 2)
+            return self._files(field, first) | self._files(field, second)
+        return dict(zip(rows.tolist(), files, strict=True))
+
+    def _read(self, files: dict[int, Encoded], rate: int) -> None:
+        def read(row: int) -> None:
+            try:
+                header = read_header(files[row].name, files[row].content)
+            except SourceError:
+                raise
+            except DataError as error:
+                self.faults[row] = str(error)
+                return
+            if (length := resampled_length(header, rate)) > MAX_FRAMES:
+                self.faults[row] = (
+                    f"{files[row].name} has {length:,} samples at {rate:,} Hz, and a row may have "
+                    f"{MAX_FRAMES:,}. Cut it into parts."
+                )
+            else:
+                self._headers[row], self.lengths[row] = header, length
+
+        remote = any(map(_is_remote, files.values()))
+        thread_map(read, files) if remote else list(map(read, files))
+
+
+def files_of(field: EncodedField, request: Request) -> tuple[list[Encoded], Fields]:
+    """Returns the rows' files and other fields. Remote files are fetched together, unless long."""
+    files, fields = field.files_and_others(request)
+    short = [at for at, f in enumerate(files) if _is_remote(f, _FETCHED_WHOLE)]
+    fetched = field.files(request.take(np.array(short)), read=True) if short else []
+    for at, file in zip(short, fetched, strict=True):
+        files[at] = file
+    return files, fields
+
+
+def _is_remote(file: Encoded, most_bytes: float = float("inf")) -> bool:
+    content = file.content
+    return isinstance(content, StoredFile) and content.is_remote and content.size <= most_bytes
+
+
+def _nbytes(file: Encoded) -> int:
+    return len(file.content) if isinstance(file.content, bytes) else 2**14

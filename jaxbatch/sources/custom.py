@@ -1,26 +1,28 @@
-"""Reads a user's own source safely: one thread at a time, and with its answer checked."""
+"""Accepts whatever a user may pass as a source, and reads their own safely."""
 
 import contextlib
 import dataclasses
+import os
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxbatch.columns.ragged import Ragged, joined
-from jaxbatch.sources import seeding
-from jaxbatch.sources.access import as_array
-from jaxbatch.sources.base import BaseSource, DerivedSource
-from jaxbatch.sources.description import Description, read_members
-from jaxbatch.sources.protocol import Fields, Rows, Source
-from jaxbatch.sources.request import Request
+from jaxbatch.sources.arrays import Arrays
+from jaxbatch.sources.core import seeding
+from jaxbatch.sources.core.base import BaseSource, DerivedSource
+from jaxbatch.sources.core.checks import as_array, row_count
+from jaxbatch.sources.core.description import Description, read_members
+from jaxbatch.sources.core.protocol import Fields, Request, Rows, Source
 
 # By `id` of what is read, so that all its loaders and parts share a lock. An entry lasts only
 # while a thread holds it or waits for it, and that thread keeps the object alive.
 _locks: weakref.WeakValueDictionary[int, threading.RLock] = weakref.WeakValueDictionary()
 _locks_lock = threading.Lock()
+SourceLike = Source | Mapping[str, Any]
 
 
 def turn_at(shared: object, needed: bool = True) -> contextlib.AbstractContextManager[Any]:
@@ -88,3 +90,43 @@ class CustomSource(DerivedSource):
                 )
             fields[name] = value
         return fields
+
+
+def as_source(source: SourceLike) -> BaseSource:
+    """Wraps a dict of arrays or a user's own source, and refuses anything that is not usable."""
+    if not isinstance(source, Source):
+        if not isinstance(source, Mapping):
+            raise TypeError(f"A {type(source).__name__} is not a source. {_remedy(source)}")
+        # Another kind of mapping, such as an open .npz file, may read a value at each access.
+        values = tuple(source.values()) if isinstance(source, dict) else (source,)
+        source = Arrays(source)
+        source._dict_values = values
+    row_count(source)
+    if isinstance(source, BaseSource) and getattr(source.read, "__func__", None) is BaseSource.read:
+        return source
+    return CustomSource(source)
+
+
+def as_sources(function: str, sources: Iterable[SourceLike]) -> list[BaseSource]:
+    """Does the same for each of a list."""
+    if isinstance(sources, Mapping | Source | set) or not isinstance(sources, Iterable):
+        kind = type(sources).__name__
+        raise TypeError(f"{function} takes a list of sources, but it got a {kind}.")
+    if not (parts := [as_source(source) for source in sources]):
+        raise ValueError(f"{function} needs at least one source.")
+    return parts
+
+
+def _remedy(value: object) -> str:
+    if isinstance(value, str | os.PathLike):
+        return (
+            "Use jb.Arrays(path) for an array file, jb.Table(path) for Parquet or CSV, and "
+            "jb.Images, jb.Audio or jb.FileBlocks for a folder."
+        )
+    if hasattr(value, "columns") or hasattr(value, "column_names"):
+        return "Wrap it in jb.Table(...)."
+    if hasattr(value, "shape") or isinstance(value, tuple):
+        return 'Give each array a name, as in {"x": array}.'
+    if hasattr(value, "__getitem__"):
+        return "Wrap it in jb.Records(...)."
+    return "A source has __len__() and read(rows)."

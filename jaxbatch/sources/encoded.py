@@ -9,13 +9,12 @@ import numpy as np
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
-from jaxbatch.sources.base import BaseSource, DerivedSource, fetch_rows, original_of
-from jaxbatch.sources.coercion import SourceLike, as_source
+from jaxbatch.sources.core.base import BaseSource, DerivedSource, fetch_rows, original_of
+from jaxbatch.sources.core.probing import first_results, probe_rows
+from jaxbatch.sources.core.protocol import Fields, Request
+from jaxbatch.sources.custom import SourceLike, as_source
 from jaxbatch.sources.file_labels import FileKind
 from jaxbatch.sources.files import STORED_FILE, Files
-from jaxbatch.sources.probing import first_results, probe_rows
-from jaxbatch.sources.protocol import Fields
-from jaxbatch.sources.request import Request
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.listing import Paths, find_file
 from jaxbatch.storage.stored_file import StoredFile

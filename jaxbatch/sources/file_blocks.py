@@ -8,13 +8,12 @@ from jaxbatch import arguments
 from jaxbatch.columns.files import FileColumn, WindowColumn
 from jaxbatch.columns.pinned import pinned_if_local
 from jaxbatch.permutation import MAX_SIZE
-from jaxbatch.sources.access import row_count
-from jaxbatch.sources.base import BaseSource
+from jaxbatch.sources.core.base import BaseSource
+from jaxbatch.sources.core.checks import row_count
+from jaxbatch.sources.core.fingerprints import digest
+from jaxbatch.sources.core.protocol import Fields, Request
+from jaxbatch.sources.core.runs import Runs
 from jaxbatch.sources.file_labels import Class, Label, list_labelled
-from jaxbatch.sources.fingerprints import digest
-from jaxbatch.sources.protocol import Fields
-from jaxbatch.sources.request import Request
-from jaxbatch.sources.runs import Runs
 from jaxbatch.storage.cache import Cache, CacheDir
 from jaxbatch.storage.fetching import BLOCK_BYTES
 from jaxbatch.storage.listing import FileTable, Paths, StorageOptions

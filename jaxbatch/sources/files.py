@@ -7,12 +7,11 @@ import numpy as np
 from jaxbatch import arguments
 from jaxbatch.columns.column import ArrayColumn, BytesColumn, Column
 from jaxbatch.columns.files import FileColumn
-from jaxbatch.sources.base import BaseSource
+from jaxbatch.sources.core.base import BaseSource
+from jaxbatch.sources.core.fingerprints import digest
+from jaxbatch.sources.core.protocol import Fields, Request
+from jaxbatch.sources.core.runs import Runs, column_runs
 from jaxbatch.sources.file_labels import Class, FileKind, Label, list_labelled
-from jaxbatch.sources.fingerprints import digest
-from jaxbatch.sources.protocol import Fields
-from jaxbatch.sources.request import Request
-from jaxbatch.sources.runs import Runs, column_runs
 from jaxbatch.storage.cache import Cache, CacheDir
 from jaxbatch.storage.listing import FileTable, Paths, StorageOptions
 

@@ -8,17 +8,16 @@ import numpy as np
 
 from jaxbatch import arguments
 from jaxbatch.columns.pinned import RowCache
-from jaxbatch.formats import images
-from jaxbatch.formats.images import Pixels
-from jaxbatch.formats.resizing import resize_into
-from jaxbatch.sources.coercion import SourceLike
-from jaxbatch.sources.crops import AREA, RATIO, Crop
-from jaxbatch.sources.description import Description
+from jaxbatch.formats.images import pictures
+from jaxbatch.formats.images.crops import AREA, RATIO, Crop
+from jaxbatch.formats.images.pictures import Pixels
+from jaxbatch.formats.images.resizing import resize_into
+from jaxbatch.sources.core.description import Description
+from jaxbatch.sources.core.fingerprints import digest, fingerprint_of
+from jaxbatch.sources.core.protocol import Fields, Request
+from jaxbatch.sources.custom import SourceLike
 from jaxbatch.sources.encoded import DecodedSource, Encoded, EncodedField, source_or_folder
 from jaxbatch.sources.file_labels import Class, FileKind, Label
-from jaxbatch.sources.fingerprints import digest, fingerprint_of
-from jaxbatch.sources.protocol import Fields
-from jaxbatch.sources.request import Request
 from jaxbatch.storage.buffers import aligned_empty
 from jaxbatch.storage.cache import Cache, CacheDir
 from jaxbatch.storage.listing import Paths, StorageOptions
@@ -54,7 +53,7 @@ class Images(DecodedSource):
     ((8, 8, 3), [0, 128, 128])
     """
 
-    KIND = FileKind("an image", images.SUFFIXES, images.is_image)
+    KIND = FileKind("an image", pictures.SUFFIXES, pictures.is_image)
 
     def __init__(
         self,
@@ -76,7 +75,7 @@ class Images(DecodedSource):
         self._channels = arguments.integer("channels", channels, 1)
         if self._channels not in (1, 3):
             raise ValueError(f"channels must be 3 for RGB or 1 for grey, but it is {channels}.")
-        images.check_installed()
+        pictures.check_installed()
         self._kept = RowCache(Cache(cache_bytes, False))
         self._inner = source_or_folder(
             source,
@@ -87,14 +86,16 @@ class Images(DecodedSource):
             cache_dir=cache_dir,
             storage_options=storage_options,
         )
-        self._field = EncodedField(self._inner, field, "image", images.is_image, images.SUFFIXES)
+        self._field = EncodedField(
+            self._inner, field, "image", pictures.is_image, pictures.SUFFIXES
+        )
 
-    def header(self, row: int) -> images.ImageHeader:
+    def header(self, row: int) -> pictures.ImageHeader:
         """Returns the `format`, `mode`, `height` and `width` of a row's file, undecoded."""
         row = arguments.integer("row", row, 0, len(self) - 1)
         (file,) = self._field.files(Request.of(np.array([row])))
         with file.open() as stream:
-            return images.read_header(stream, file.name)
+            return pictures.read_header(stream, file.name)
 
     def fetch(self, request: Request) -> Fields:
         """Decodes the pictures that are not in the cache, and crops them all."""
@@ -150,7 +151,7 @@ class Images(DecodedSource):
     def _decoded(self, file: Encoded) -> Pixels:
         """Does all the work that is the same in every epoch."""
         crop = self._crop
-        pixels, whole = images.decode(file.read(), file.name, self._channels, crop.spare)
+        pixels, whole = pictures.decode(file.read(), file.name, self._channels, crop.spare)
         if crop.kind == "random":
             return pixels
         out = np.empty((crop.height, crop.width, self._channels), np.uint8)

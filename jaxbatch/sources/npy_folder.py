@@ -10,20 +10,20 @@ from jaxbatch.columns.column import ArrayColumn
 from jaxbatch.columns.pinned import RowColumn
 from jaxbatch.columns.ragged import Shape, format_shape, without_time
 from jaxbatch.errors import DataError, SourceError
-from jaxbatch.formats import frame_labels, label_mapping, npy_sequences
-from jaxbatch.formats.named_files import NamedFiles
+from jaxbatch.formats.sequences import features, frame_labels
+from jaxbatch.formats.sequences.features import NamedFiles
 from jaxbatch.progress import Progress
-from jaxbatch.sources.base import BaseSource
+from jaxbatch.sources.core.base import BaseSource
+from jaxbatch.sources.core.fingerprints import digest
+from jaxbatch.sources.core.lengths import as_lengths
+from jaxbatch.sources.core.runs import Runs, column_runs
 from jaxbatch.sources.file_labels import Class, classes_by_folder
-from jaxbatch.sources.fingerprints import digest
-from jaxbatch.sources.lengths import as_lengths
-from jaxbatch.sources.runs import Runs, column_runs
-from jaxbatch.sources.usual_shape import given_shape, usual_shape
 from jaxbatch.storage.cache import Cache, CacheDir
 from jaxbatch.storage.listing import StorageOptions, StrPath
 from jaxbatch.storage.text import checked_encoding
 from jaxbatch.storage.urls import is_url
 from jaxbatch.threads import MAX_THREADS, thread_map
+from jaxbatch.voting import Vote, vote
 
 T = TypeVar("T")
 
@@ -96,9 +96,9 @@ class NpyFolder(BaseSource):
         if mapping is not None and labels is None:
             raise ValueError("mapping has no use without labels=, the folder of label files.")
         self._ids = (
-            None if mapping is None else label_mapping.ids_of(mapping, encoding, storage_options)
+            None if mapping is None else frame_labels.ids_of(mapping, encoding, storage_options)
         )
-        class_names: Any = None if self._ids is None else label_mapping.names_by_id(self._ids)
+        class_names: Any = None if self._ids is None else frame_labels.names_by_id(self._ids)
         self._files = NamedFiles(root, ".npy", storage_options)
         self._label_files = None if labels is None else NamedFiles(labels, ".txt", storage_options)
         self._remote = is_url(str(root)) or is_url(str(labels))
@@ -175,7 +175,7 @@ class NpyFolder(BaseSource):
         """Finds every length and fault that a header or label file shows. Returns uneven files."""
         names, files, axis = self._names, self._files, self._axis
         headers = self._unless_bad(
-            lambda row: npy_sequences.header_of(files.file(names[row])),
+            lambda row: features.header_of(files.file(names[row])),
             range(len(self)),
             "Reading headers",
         )
@@ -198,7 +198,7 @@ class NpyFolder(BaseSource):
         # A bad file keeps the place that it would have had, unless that would widen the batches.
         longest = lengths.max()
         for row in self._faults:
-            claimed = npy_sequences.claimed_shape(files, names[row])
+            claimed = features.claimed_shape(files, names[row])
             if len(claimed) == len(self._shape):
                 length = -(-claimed[axis] // self._stride)
                 lengths[row] = length if 0 <= length <= longest else 0
@@ -248,7 +248,7 @@ class NpyFolder(BaseSource):
 
     def _read_features(self, row: int) -> np.ndarray:
         stop = self._kept_frames(row)
-        whole = npy_sequences.load(self._files.file(self._names[row]), self._cache)
+        whole = features.load(self._files.file(self._names[row]), self._cache)
         kept = (slice(None),) * (self._axis % whole.ndim) + (slice(0, stop, self._stride),)
         return np.ascontiguousarray(whole[kept], self._dtype)
 
@@ -261,3 +261,31 @@ class NpyFolder(BaseSource):
         if row in self._faults:
             raise DataError(self._faults[row])
         return int(self._lengths[row]) * self._stride
+
+
+def usual_shape(shapes: Mapping[str, tuple[int, ...]], axis: int) -> Shape:
+    """Returns the commonest shape but for `axis`, unless that leaves doubt."""
+
+    def votes(axis: int) -> Vote[Shape]:
+        return vote(without_time(shape, axis) for shape in shapes.values())
+
+    usual, count, rival, rival_count, has_majority = votes(axis)
+    others = [] if has_majority else [a for a in range(len(usual)) if votes(a).votes > count]
+    if None in usual and (has_majority or (count > rival_count and not others)):
+        return usual
+    examples = {
+        without_time(shape, axis): f"{p!r} has shape {shape}" for p, shape in shapes.items()
+    }
+    found = " and ".join(examples[shape] for shape in (usual, rival) if shape is not None)
+    remedy = f"axis={others[0]}" if others else "another axis, or the right shape="
+    raise DataError(
+        f"With time on axis {axis}, the files have no usual shape: {found}. Try {remedy}."
+    )
+
+
+def given_shape(shape: Sequence[int | None], axis: int) -> Shape:
+    """Checks a user's `shape`."""
+    sizes = tuple(s if s is None else arguments.integer("A size in shape", s, 0) for s in shape)
+    if sizes.count(None) != 1 or sizes.index(None) not in (axis, axis + len(sizes)):
+        raise ValueError(f"shape must have None at axis {axis} and only there, but it is {sizes}.")
+    return sizes

@@ -10,16 +10,15 @@ import numpy as np
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
 from jaxbatch.permutation import Use, make_key, permute
-from jaxbatch.sources import seeding
-from jaxbatch.sources.access import row_count
-from jaxbatch.sources.base import BaseSource
+from jaxbatch.sources.core import seeding
+from jaxbatch.sources.core.base import BaseSource
+from jaxbatch.sources.core.checks import row_count
+from jaxbatch.sources.core.description import Description, with_time_axes
+from jaxbatch.sources.core.lengths import Axis, check_no_padding, lengths_or_width
+from jaxbatch.sources.core.probing import first_results, probe_rows
+from jaxbatch.sources.core.protocol import Fields, Request
+from jaxbatch.sources.core.stacking import Record, flatten, named_parts, stack, time_axes_of
 from jaxbatch.sources.custom import turn_at
-from jaxbatch.sources.description import Description, with_time_axes
-from jaxbatch.sources.lengths import Axis, check_no_padding, lengths_or_width
-from jaxbatch.sources.probing import first_results, probe_rows
-from jaxbatch.sources.protocol import Fields
-from jaxbatch.sources.request import Request
-from jaxbatch.sources.stacking import Record, flatten, named_parts, stack, time_axes_of
 
 # How many records are searched for a fraction in a field of Python's own numbers.
 _SEARCHED_IN_MEMORY, _SEARCHED_OTHERWISE = 50_000, 16

@@ -10,14 +10,13 @@ from jaxbatch.casting import is_numeric
 from jaxbatch.columns.column import ComputedColumn
 from jaxbatch.columns.ragged import Ragged
 from jaxbatch.errors import DataError
-from jaxbatch.sources.access import as_array, check_numeric, spread
 from jaxbatch.sources.arrays import Arrays
-from jaxbatch.sources.base import BaseSource, fetch_rows
-from jaxbatch.sources.fingerprints import digest
-from jaxbatch.sources.lengths import Axis, choose_axes
-from jaxbatch.sources.protocol import Fields
-from jaxbatch.sources.request import Request
-from jaxbatch.sources.runs import Runs
+from jaxbatch.sources.core.base import BaseSource, fetch_rows
+from jaxbatch.sources.core.checks import as_array, check_numeric, spread
+from jaxbatch.sources.core.fingerprints import digest
+from jaxbatch.sources.core.lengths import Axis, choose_axes
+from jaxbatch.sources.core.protocol import Fields, Request
+from jaxbatch.sources.core.runs import Runs
 
 _FINGERPRINT_ROWS = 256
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from jaxbatch import arguments
 from jaxbatch.columns.column import ArrayColumn, Bottleneck, Column
-from jaxbatch.extras import extra
-from jaxbatch.sources.base import BaseSource
-from jaxbatch.sources.description import Description
-from jaxbatch.sources.fingerprints import digest
-from jaxbatch.sources.protocol import Rows
-from jaxbatch.sources.runs import Runs, check_plannable, column_runs
+from jaxbatch.errors import extra
+from jaxbatch.sources.core.base import BaseSource
+from jaxbatch.sources.core.description import Description
+from jaxbatch.sources.core.fingerprints import digest
+from jaxbatch.sources.core.protocol import Rows
+from jaxbatch.sources.core.runs import Runs, check_plannable, column_runs
 from jaxbatch.storage.cache import Cache, CacheDir
 from jaxbatch.storage.listing import StorageOptions
 
@@ -87,7 +87,7 @@ class Table(BaseSource):
         storage_options: StorageOptions = None,
     ) -> None:
         with extra("tables", "Table"):
-            from jaxbatch.formats.csv_header import CsvOptions
+            from jaxbatch.formats.tables.csv_header import CsvOptions
             from jaxbatch.sources.tables import labels, opening
             from jaxbatch.sources.tables.fields import choose_fields
 

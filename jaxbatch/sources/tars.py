@@ -13,14 +13,13 @@ from jaxbatch.columns.column import ArrayColumn, BytesColumn, Column, ComputedCo
 from jaxbatch.columns.files import concatenate
 from jaxbatch.columns.ragged import Ragged, Shape, format_shape, without_time
 from jaxbatch.errors import DataError, warn
-from jaxbatch.formats import tar
+from jaxbatch.formats.records import tar
 from jaxbatch.offsets import Numbers, Offsets
 from jaxbatch.progress import Progress
-from jaxbatch.sources.base import BaseSource
-from jaxbatch.sources.fingerprints import digest
-from jaxbatch.sources.protocol import Fields, Rows
-from jaxbatch.sources.request import Request
-from jaxbatch.sources.runs import Runs, column_runs
+from jaxbatch.sources.core.base import BaseSource
+from jaxbatch.sources.core.fingerprints import digest
+from jaxbatch.sources.core.protocol import Fields, Request, Rows
+from jaxbatch.sources.core.runs import Runs, column_runs
 from jaxbatch.storage.buffers import aligned_empty
 from jaxbatch.storage.cache import Cache, CacheDir
 from jaxbatch.storage.finding import find_files

@@ -9,12 +9,11 @@ from jaxbatch import arguments
 from jaxbatch.columns.files import FileColumn, WindowColumn, concatenate
 from jaxbatch.columns.pinned import pinned_if_local
 from jaxbatch.errors import DataError
-from jaxbatch.formats.prepared_folder import check_finished, tokenizers_of
-from jaxbatch.formats.token_files import Tokens, find_tokens
-from jaxbatch.sources.base import BaseSource
-from jaxbatch.sources.fingerprints import digest
-from jaxbatch.sources.protocol import Fields
-from jaxbatch.sources.request import Request
+from jaxbatch.formats.tokens.flat_files import Tokens, find_tokens
+from jaxbatch.formats.tokens.prepared_folder import check_finished, tokenizers_of
+from jaxbatch.sources.core.base import BaseSource
+from jaxbatch.sources.core.fingerprints import digest
+from jaxbatch.sources.core.protocol import Fields, Request
 from jaxbatch.storage.cache import Cache, CacheDir
 from jaxbatch.storage.finding import find_files
 from jaxbatch.storage.listing import Paths, StorageOptions, portable_name

@@ -8,12 +8,12 @@ from jaxbatch import arguments
 from jaxbatch.columns.column import ArrayColumn, Column
 from jaxbatch.columns.pinned import PinnedColumn
 from jaxbatch.errors import DataError
-from jaxbatch.formats.prepared_folder import check_finished, tokenizers_of
-from jaxbatch.formats.shard_reader import Instances, Shard
+from jaxbatch.formats.tokens.prepared_folder import check_finished, tokenizers_of
+from jaxbatch.formats.tokens.shard_reader import Instances, Shard
 from jaxbatch.progress import Progress
-from jaxbatch.sources.base import BaseSource
-from jaxbatch.sources.description import Description
-from jaxbatch.sources.fingerprints import digest
+from jaxbatch.sources.core.base import BaseSource
+from jaxbatch.sources.core.description import Description
+from jaxbatch.sources.core.fingerprints import digest
 from jaxbatch.storage.cache import Cache, CacheDir
 from jaxbatch.storage.finding import find_files
 from jaxbatch.storage.listing import Paths, StorageOptions

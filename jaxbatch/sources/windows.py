@@ -12,17 +12,15 @@ from jaxbatch.columns.column import slowest
 from jaxbatch.errors import DataError
 from jaxbatch.offsets import Offsets
 from jaxbatch.permutation import MAX_SIZE, fold
-from jaxbatch.sources.access import row_count, spread
 from jaxbatch.sources.arrays import Arrays
-from jaxbatch.sources.base import BaseSource, fetch_rows
-from jaxbatch.sources.description import Description
-from jaxbatch.sources.fingerprints import digest, fingerprint_of
-from jaxbatch.sources.protocol import Fields, Rows
-from jaxbatch.sources.request import Request
-from jaxbatch.sources.row_map import Names
-from jaxbatch.sources.runs import Runs
-from jaxbatch.sources.series import AUTO, arrange
-from jaxbatch.sources.timelines import Timeline, open_timelines, shared_fields
+from jaxbatch.sources.core.base import BaseSource, fetch_rows
+from jaxbatch.sources.core.checks import row_count, spread
+from jaxbatch.sources.core.description import Description
+from jaxbatch.sources.core.fingerprints import digest, fingerprint_of
+from jaxbatch.sources.core.protocol import Fields, Request, Rows
+from jaxbatch.sources.core.runs import Runs
+from jaxbatch.sources.derived.row_map import Names
+from jaxbatch.sources.series import AUTO, Timeline, arrange, open_timelines, shared_fields
 from jaxbatch.storage.buffers import aligned_empty
 
 _BLOCK_WINDOWS = 256  # for data that has no stored blocks

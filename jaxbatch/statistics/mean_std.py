@@ -10,13 +10,13 @@ import numpy as np
 from jaxtyping import Float64
 
 from jaxbatch import arguments
+from jaxbatch.casting import from_torch
 from jaxbatch.device.batch import Batch
 from jaxbatch.errors import DataError
-from jaxbatch.formats.tensors import from_torch
 from jaxbatch.loader.loader import Loader, first_epoch
 from jaxbatch.ops.channels import channel_axis_of
 from jaxbatch.progress import Progress
-from jaxbatch.sources.protocol import Source
+from jaxbatch.sources.core.protocol import Source
 from jaxbatch.statistics.tallies import Tally, tallies
 
 _ADDED_FIELDS = ("start", "segment_ids", "position_ids")  # by the loader

@@ -113,7 +113,7 @@ def test_the_figures_are_those_of_numpy_and_of_a_loader():
 
 
 def test_stats_leave_out_the_zeros_after_a_file_and_cover_every_read(monkeypatch):
-    monkeypatch.setattr("jaxbatch.sources.scanning._CHUNK_BYTES", 100)
+    monkeypatch.setattr("jaxbatch.sources.core.probing._CHUNK_BYTES", 100)
     files = np.frombuffer(b"".join(path.read_bytes() for path in Path("corpus").iterdir()), "u1")
     tokens = [token for row in instances("tokens.h5") for token in row["token_ids"]]
     for path, values in ("corpus", files), ("tokens.h5", tokens):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from jaxbatch.sources.request import Request
+from jaxbatch.sources.core.protocol import Request
 from tests.array_files import SAVERS, save_hdf5
 from tests.helpers import read_all
 

@@ -6,9 +6,9 @@ import pytest
 
 import jaxbatch as jb
 from jaxbatch.errors import SourceError
+from jaxbatch.sources.core.protocol import Request
 from jaxbatch.sources.file_labels import FileKind
 from jaxbatch.sources.files import STORED_FILE
-from jaxbatch.sources.request import Request
 from tests.helpers import read_all, write_files
 
 PETS = {"cat/b.JPG": b"meow\0", "cat/old/a.png": b"purr", "dog/c.jpg": b"woof", "notes.txt": b"?"}

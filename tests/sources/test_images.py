@@ -8,8 +8,8 @@ import pytest
 from PIL import Image, ImageOps
 
 import jaxbatch as jb
-from jaxbatch.formats import images
-from jaxbatch.sources.request import Request
+from jaxbatch.formats.images import pictures as images
+from jaxbatch.sources.core.protocol import Request
 from tests.helpers import plain, read_all, rows_of, write_files
 from tests.pictures import encoded, errors, opened, photograph
 

@@ -16,7 +16,7 @@ from PIL import Image
 
 import jaxbatch as jb
 from jaxbatch.errors import DataError
-from jaxbatch.sources.request import Request
+from jaxbatch.sources.core.protocol import Request
 from tests.helpers import plain, rows_of, run_python, slow_pad
 
 ROWS = 60

@@ -13,7 +13,7 @@ import pytest
 
 import jaxbatch as jb
 from jaxbatch.errors import DataError, SourceError
-from jaxbatch.formats.parquet import ParquetPart
+from jaxbatch.formats.tables.parquet import ParquetPart
 from jaxbatch.storage import local
 
 ROWS = 20_000

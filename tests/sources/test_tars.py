@@ -11,7 +11,7 @@ import pytest
 
 import jaxbatch as jb
 from jaxbatch.errors import SourceError
-from jaxbatch.formats import tar
+from jaxbatch.formats.records import tar
 from tests.helpers import read_all, write_files
 
 

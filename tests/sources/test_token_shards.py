@@ -9,7 +9,7 @@ import pytest
 
 import jaxbatch as jb
 from jaxbatch.errors import SourceError
-from jaxbatch.sources.request import Request
+from jaxbatch.sources.core.protocol import Request
 from tests.helpers import DATA, plain, random_instances, rows_of, write_shard
 from tests.servers import web  # noqa: F401
 

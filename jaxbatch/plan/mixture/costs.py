@@ -10,7 +10,7 @@ from jaxbatch.offsets import Offsets
 from jaxbatch.plan.mixture.cursors import ROUNDS, Cursor
 from jaxbatch.plan.orders import Order
 from jaxbatch.plan.shapes import BatchShape, differ_in_rows
-from jaxbatch.sources.protocol import Rows
+from jaxbatch.sources.core.protocol import Rows
 
 _LEAST_COST = 1024  # that of the narrowest rows, beside which rounding is small
 _PART_ROWS = 512  # a round's costs are kept as one sum for this many

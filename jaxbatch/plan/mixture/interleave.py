@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxbatch.sources.protocol import Rows
+from jaxbatch.sources.core.protocol import Rows
 
 
 class Interleave:

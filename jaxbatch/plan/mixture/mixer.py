@@ -14,7 +14,7 @@ from jaxbatch.plan.mixture.queues import Queue, seed_of
 from jaxbatch.plan.orders import Order, Sequential, Shuffle
 from jaxbatch.plan.schedule import Ordering, check_budget, no_batch
 from jaxbatch.plan.shapes import Shapes, differ_in_rows
-from jaxbatch.sources.description import Description
+from jaxbatch.sources.core.description import Description
 
 _MOST_POSITIONS = 2**62  # in an epoch
 _PRECISION = 2**36  # the sum of rates that are not whole numbers

@@ -17,8 +17,8 @@ from jaxbatch.plan.packing import Packing
 from jaxbatch.plan.schedule import packed_rows
 from jaxbatch.plan.shapes import BatchShape, Shapes
 from jaxbatch.plan.slots import Slots
-from jaxbatch.sources.fingerprints import digest
-from jaxbatch.sources.protocol import Rows
+from jaxbatch.sources.core.fingerprints import digest
+from jaxbatch.sources.core.protocol import Rows
 
 _SEED_STRIDE = 0x1E3779B97F4A7C15
 _SEARCHED_UNITS = 2**14

@@ -24,7 +24,7 @@ from jaxbatch.plan.timeline import (
     Timeline,
     before_rebatch,
 )
-from jaxbatch.sources.fingerprints import digest
+from jaxbatch.sources.core.fingerprints import digest
 
 
 class RunSource(NamedTuple):

@@ -14,7 +14,7 @@ from jaxbatch.plan.mixture.queues import Draws, Queues
 from jaxbatch.plan.shapes import BatchShape, Shapes
 from jaxbatch.plan.slots import Slots, Steps
 from jaxbatch.plan.timeline import BaseSchedule, Epoch, Held, Position, held_slots, holding
-from jaxbatch.sources.protocol import Rows
+from jaxbatch.sources.core.protocol import Rows
 
 _SEARCH_COST = 2**13  # finding one draw takes about as long as planning this many slots
 _MOST_PLAN_GROWTH = 32

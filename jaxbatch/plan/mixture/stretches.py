@@ -19,7 +19,7 @@ from jaxbatch.plan.mixture.stages import MixedSchedule, Stage, missing_source
 from jaxbatch.plan.shapes import Shapes, differ_in_rows
 from jaxbatch.plan.slots import Slots, Steps
 from jaxbatch.plan.timeline import Epoch, Held, held_slots
-from jaxbatch.sources.protocol import Rows
+from jaxbatch.sources.core.protocol import Rows
 
 # A stretch has at least this many rows, and this many steps for each bucket and for each spare
 # step. With fewer, more rows would move up to a wider bucket, and more would be filler.

@@ -17,9 +17,9 @@ from jaxbatch.plan.members import Members
 from jaxbatch.plan.schedule import Ordering, Schedule
 from jaxbatch.plan.shapes import Shapes
 from jaxbatch.plan.timeline import Timeline
-from jaxbatch.sources.description import Description
-from jaxbatch.sources.lengths import Lengths
-from jaxbatch.sources.protocol import Rows
+from jaxbatch.sources.core.description import Description
+from jaxbatch.sources.core.lengths import Lengths
+from jaxbatch.sources.core.protocol import Rows
 
 
 def timeline(source: Description, shapes: Shapes, ordering: Ordering) -> Timeline:

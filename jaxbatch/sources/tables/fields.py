@@ -14,8 +14,8 @@ import numpy as np
 from jaxbatch import arguments
 from jaxbatch.casting import checked_cast, is_numeric
 from jaxbatch.errors import DataError
-from jaxbatch.formats.arrow_columns import Leaf, leaves_of
-from jaxbatch.formats.table_parts import Part
+from jaxbatch.formats.tables.arrow_columns import Leaf, leaves_of
+from jaxbatch.formats.tables.parts import Part
 from jaxbatch.voting import vote
 
 _ROW_NUMBERS = re.compile(r"__index_level_\d+__")  # how pandas stores an index without a name

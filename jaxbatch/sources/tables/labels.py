@@ -10,8 +10,8 @@ from jaxtyping import Float, Int32
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
-from jaxbatch.formats.csv_header import CsvOptions
-from jaxbatch.formats.table_parts import Part
+from jaxbatch.formats.tables.csv_header import CsvOptions
+from jaxbatch.formats.tables.parts import Part
 from jaxbatch.sources.file_labels import check_same_classes
 from jaxbatch.sources.tables.fields import Field, choose_fields
 from jaxbatch.sources.tables.opening import open_parts

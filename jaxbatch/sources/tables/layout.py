@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxbatch.columns.blocks import Blocks
-from jaxbatch.formats.table_parts import LoadedPart, Part
+from jaxbatch.formats.tables.parts import LoadedPart, Part
 from jaxbatch.limits import usable_cores
 from jaxbatch.offsets import Numbers, Offsets
 from jaxbatch.sources.tables.fields import Field

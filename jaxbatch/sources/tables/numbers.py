@@ -14,7 +14,7 @@ from jaxbatch.columns.files import FileColumn
 from jaxbatch.columns.pinned import PinnedColumn
 from jaxbatch.columns.ragged import Packed
 from jaxbatch.errors import DataError
-from jaxbatch.formats.arrow_columns import null_mask, plain_values, rows_of, unnest
+from jaxbatch.formats.tables.arrow_columns import null_mask, plain_values, rows_of, unnest
 from jaxbatch.offsets import Numbers
 from jaxbatch.progress import Progress
 from jaxbatch.sources.tables.fields import Field

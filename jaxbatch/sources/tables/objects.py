@@ -9,7 +9,7 @@ from jaxtyping import Bool, Shaped, UInt8
 
 from jaxbatch.columns.column import Column, written_to
 from jaxbatch.errors import DataError
-from jaxbatch.formats.arrow_columns import null_mask, python_lists, unnest
+from jaxbatch.formats.tables.arrow_columns import null_mask, python_lists, unnest
 from jaxbatch.offsets import Numbers
 from jaxbatch.sources.tables.fields import Field
 from jaxbatch.sources.tables.layout import Finder, Layout, TableBlocks

@@ -11,13 +11,12 @@ import pyarrow as pa
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
-from jaxbatch.formats import arrow_files
-from jaxbatch.formats.csv_files import CsvPart
-from jaxbatch.formats.csv_header import CsvOptions
-from jaxbatch.formats.csv_values import are_codes
-from jaxbatch.formats.data_frames import FramePart, is_frame
-from jaxbatch.formats.parquet import ParquetPart
-from jaxbatch.formats.table_parts import Part
+from jaxbatch.formats.tables import arrow_files
+from jaxbatch.formats.tables.csv_files import CsvPart
+from jaxbatch.formats.tables.csv_header import CsvOptions
+from jaxbatch.formats.tables.csv_values import are_codes
+from jaxbatch.formats.tables.parquet import ParquetPart
+from jaxbatch.formats.tables.parts import FramePart, Part, is_frame
 from jaxbatch.sources.tables.fields import is_within
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.finding import check_not_versioned, find_files

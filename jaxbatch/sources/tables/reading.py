@@ -9,11 +9,11 @@ import numpy as np
 from jaxbatch.columns.column import Column, DecodedColumn
 from jaxbatch.columns.pinned import PinnedColumn
 from jaxbatch.errors import DataError
-from jaxbatch.formats.arrow_columns import Leaf
-from jaxbatch.formats.table_parts import Part
+from jaxbatch.formats.tables.arrow_columns import Leaf
+from jaxbatch.formats.tables.parts import Part
 from jaxbatch.offsets import Numbers, part_of
-from jaxbatch.sources.runs import Runs, column_runs
-from jaxbatch.sources.scanning import Scan
+from jaxbatch.sources.core.probing import Scan
+from jaxbatch.sources.core.runs import Runs, column_runs
 from jaxbatch.sources.tables.fields import Field
 from jaxbatch.sources.tables.layout import Layout
 from jaxbatch.sources.tables.numbers import VARIES, Index, indexes_of, number_column

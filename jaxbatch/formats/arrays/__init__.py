@@ -1,0 +1,1 @@
+"""NumPy and HDF5 files, with the conventions of netCDF and MATLAB."""

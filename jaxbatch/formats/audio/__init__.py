@@ -1,0 +1,1 @@
+"""Decodes and resamples recordings."""

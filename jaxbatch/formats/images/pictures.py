@@ -1,0 +1,251 @@
+"""Decodes an image file to the 8-bit pixels that a viewer shows.
+
+Pillow reads every header, and the pixels of all formats but JPEG.
+"""
+
+import contextlib
+import importlib
+import io
+import re
+import struct
+from collections.abc import Callable, Iterator
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from jaxtyping import UInt8
+
+from jaxbatch.errors import DataError, extra
+from jaxbatch.formats.images import jpeg
+
+Pixels = UInt8[np.ndarray, "height width channels"]
+
+MAX_PIXELS = 2**27
+# Pillow's extensions for pictures, without those that data files have too, such as .pcd and .pfm.
+# The list is fixed, so that a folder has the same rows whichever decoders a host has.
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".gif", ".bmp", ".dib"),
+    *(".tif", ".tiff", ".webp", ".avif", ".avifs", ".pbm", ".pgm", ".ppm", ".pnm", ".qoi"),
+    *(".jp2", ".j2k", ".j2c", ".jpc", ".jpf", ".jpx", ".tga", ".pcx", ".dcx", ".psd", ".sgi"),
+    *(".ras", ".dds", ".blp", ".pxr", ".xbm", ".xpm", ".ico", ".cur", ".icns"),
+    # Without a plugin these are bad rows, since to skip them would lose photos unnoticed.
+    *(".heic", ".heif", ".jxl", ".pam"),
+)
+# Pillow names these formats, but has no decoder for them or would run another program.
+_NOT_PICTURES = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")
+
+# How files begin, where no other kind of file does. The names are those of Pillow's plugins.
+_SIGNATURE = re.compile(
+    rb"(?P<Jpeg>\xff\xd8\xff)|(?P<Png>\x89PNG\r\n\x1a\n)|(?P<WebP>RIFF....WEBP)|(?P<Gif>GIF8[79]a)"
+    rb"|(?P<Tiff>II[*+]\0|MM\0[*+])|(?P<Bmp>BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0)"
+    rb"|....ftypavi[fs]|\0\0\0\x0cjP  \r\n|\xff\x4f\xff\x51|qoif\0|8BPS\0\x01|\x59\xa6\x6a\x95"
+    rb"|\x01\xda[\0\x01][\x01\x02]\0[\x01-\x03]|P[56]\s(?:#|\d+\s+\d+\s+(?:255|65535)\s)",
+    re.DOTALL,
+)
+_SIGNATURE_BYTES = 18
+_BITS_TAG, _COMPRESSION_TAG, _PHOTOMETRIC_TAG, _ORIENTATION_TAG = 258, 259, 262, 274
+_BANDS_TAG, _SAMPLE_FORMAT_TAG = 277, 339
+# For each EXIF orientation, whether to reverse the stored rows and the stored columns. From 5 on,
+# rows and columns then change places.
+_FLIPS = {2: (0, 1), 3: (1, 1), 4: (1, 0), 5: (0, 0), 6: (1, 0), 7: (1, 1), 8: (0, 1)}
+
+
+class ImageHeader(NamedTuple):
+    """An image's format, Pillow's name for its mode, and its size when upright."""
+
+    format: str
+    mode: str
+    height: int
+    width: int
+
+
+class Picture(NamedTuple):
+    """Upright pixels, which may have been reduced.
+
+    A reduced picture has a last row and column that only partly belong to it, or a first if it was
+    flipped. `box` has its true left, top, right and bottom edges.
+    """
+
+    pixels: Pixels
+    box: tuple[float, float, float, float]
+
+
+def check_installed() -> None:
+    """Raises unless the decoders can be imported."""
+    with extra("images", "Reading images"):
+        for package in ("PIL.Image", "simplejpeg", "cv2"):
+            importlib.import_module(package)
+
+
+def is_image(data: bytes) -> bool:
+    """Tells whether a file begins as an image does, from its first 64 bytes."""
+    return _SIGNATURE.match(data) is not None
+
+
+def read_header(file: IO[bytes], name: str) -> ImageHeader:
+    """Decodes no pixels. `name` stands for the file in errors."""
+    with _opened(file, name) as image:
+        width, height = image.size
+        if _orientation(image) >= 5:
+            width, height = height, width
+        return ImageHeader(image.format, image.mode, height, width)
+
+
+def decode(
+    data: bytes, name: str, channels: int = 3, spare: Callable[[int, int], float] | None = None
+) -> Picture:
+    """Returns a file's first frame, with white behind what is transparent.
+
+    Args:
+        name: Stands for the file in errors.
+        channels: 3 for RGB, or 1 for grey.
+        spare: Given the upright height and width, says by what factor the picture may be reduced.
+    """
+    if data.startswith(b"\x89PNG"):
+        with _opened(io.BytesIO(data), name) as image:
+            image.verify()  # decoding alone ignores the pixels' checksums
+    with _opened(io.BytesIO(data), name) as image:
+        orientation, (width, height) = _orientation(image), image.size
+        upright = (width, height) if orientation >= 5 else (height, width)
+        most = min(spare(*upright), height, width) if spare else 1
+        factor = 2 ** int(np.log2(max(most, 1)))
+        pixels = None
+        if image.format == "JPEG":
+            factor = min(factor, jpeg.MOST_REDUCTION)
+            pixels = jpeg.decode(data, channels, factor)
+        if pixels is None:
+            pixels = np.atleast_3d(np.asarray(_flattened(image, channels).reduce(factor)))
+    return _upright(pixels, height / factor, width / factor, orientation)
+
+
+@contextlib.contextmanager
+def _opened(file: IO[bytes], name: str) -> Iterator[Any]:
+    """Yields a Pillow image, and turns what goes wrong with it into a `DataError`."""
+    head = file.read(_SIGNATURE_BYTES)
+    common = match.lastgroup if (match := _SIGNATURE.match(head)) else None
+    with extra("images", "Reading images"):
+        # Not `Image.open` for the common formats, since its limit on pixels is a global setting.
+        plugin = importlib.import_module(f"PIL.{common}ImagePlugin" if common else "PIL.Image")
+    file.seek(0)
+    try:
+        if common in (None, "Tiff"):
+            image = (_open_tiff if common else _open_other)(file, head, name)
+        else:
+            image = getattr(plugin, f"{common}ImageFile")(file)
+        if image.width * image.height > MAX_PIXELS:
+            raise DataError(
+                f"{name} has {image.width:,} x {image.height:,} pixels, and the limit is "
+                f"{MAX_PIXELS:,} in all. Shrink or remove it."
+            )
+        if image.mode in ("I", "F") and not _is_16_bit_grey(image):
+            raise DataError(
+                f"{name} holds signed, 32-bit or floating-point values, which have no set black "
+                "and white. Save it with 8 or 16 unsigned bits, or decode it with jb.map_rows."
+            )
+        yield image
+    except (DataError, MemoryError, ImportError):
+        raise
+    except Exception as error:  # Pillow's parsers raise many kinds
+        raise DataError(f"{name} is cut off or corrupt ({error}). Fix or remove it.") from error
+
+
+def _open_other(file: IO[bytes], head: bytes, name: str) -> Any:
+    """Opens a picture in any format that Pillow, or a plugin that was added to it, decodes."""
+    from PIL import Image, UnidentifiedImageError
+
+    Image.init()
+    try:
+        return Image.open(file, formats=[one for one in Image.ID if one not in _NOT_PICTURES])
+    except Image.DecompressionBombError as error:
+        raise DataError(f"{name} has too many pixels: {error} Shrink or remove it.") from None
+    except UnidentifiedImageError:
+        found = f"begins with {head!r}" if head else "is empty"
+        raise DataError(
+            f"{name} {found}, and is not a picture that the installed Pillow reads. Convert or "
+            "remove it, or leave it out with jb.Files(..., pattern=...)."
+        ) from None
+
+
+def _open_tiff(file: IO[bytes], head: bytes, name: str) -> Any:
+    """Gives the true cause for a valid TIFF that Pillow would misread, or take for damaged."""
+    from PIL import TiffImagePlugin
+
+    if head.startswith(b"MM\0+"):
+        raise _odd_tiff(name, "BigTIFF's header in big-endian order, which Pillow cannot read")
+    tags = TiffImagePlugin.ImageFileDirectory_v2(head[: 16 if head[2:3] == b"+" else 8])
+    file.seek(tags.next)
+    tags.load(file)
+    bands, bits = tags.get(_BANDS_TAG, 1), max(tags.get(_BITS_TAG, (1,)))
+    if bits > 16 or max(tags.get(_SAMPLE_FORMAT_TAG, (1,))) > 1:
+        found = "signed, 32-bit or floating-point values, which have no set black and white"
+    elif tags.get(_COMPRESSION_TAG, 1) not in TiffImagePlugin.COMPRESSION_INFO:
+        found = f"compression number {tags[_COMPRESSION_TAG]}, which Pillow lacks"
+    else:
+        found = f"{bands:,} bands, which Pillow cannot make into one picture"
+        # Grey has one band and perhaps alpha. Of more, Pillow may read just the first.
+        if bands <= 2 or tags.get(_PHOTOMETRIC_TAG) not in (0, 1):
+            file.seek(0)
+            try:
+                return TiffImagePlugin.TiffImageFile(file)
+            except SyntaxError:
+                if bands <= 4:
+                    raise
+    raise _odd_tiff(name, found)
+
+
+def _odd_tiff(name: str, found: str) -> DataError:
+    return DataError(
+        f"{name} is a TIFF with {found}. Save it as an RGB or grey PNG, or decode it with "
+        "jb.map_rows and a library such as tifffile."
+    )
+
+
+def _is_16_bit_grey(image: Any) -> bool:
+    """Pillow puts the 16 bits of a PGM file into 32."""
+    return image.mode.startswith("I;16") or (image.format, image.mode) == ("PPM", "I")
+
+
+def _orientation(image: Any) -> int:
+    """Returns the EXIF orientation that is still to be applied."""
+    from PIL import Image
+
+    if image.format == "TIFF":  # Pillow turns these itself
+        return 1
+    try:
+        # A PNG's own method would decode all the pixels to look behind them. Browsers do not.
+        orientation = Image.Image.getexif(image).get(_ORIENTATION_TAG)
+    except (SyntaxError, ValueError, struct.error):  # viewers ignore broken metadata
+        return 1
+    return int(orientation) if orientation in _FLIPS else 1
+
+
+def _flattened(image: Any, channels: int) -> Any:
+    from PIL import Image
+
+    if _is_16_bit_grey(image):  # `convert` would clip these at 255
+        tags = getattr(image, "tag_v2", {})
+        values, white = np.asarray(image), 2 ** tags.get(_BITS_TAG, (16,))[0] - 1
+        grey = ((values.astype(np.uint32) * 255 + white // 2) // white).astype(np.uint8)
+        if tags.get(_PHOTOMETRIC_TAG) == 0:  # 0 stands for white
+            grey = 255 - grey
+        if "transparency" in image.info:
+            grey[values == image.info["transparency"]] = 255
+        image = Image.fromarray(grey)
+    elif image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    elif image.mode == "LAB":  # converts to nothing else
+        image = image.convert("RGB")
+    return image.convert("RGB" if channels == 3 else "L")
+
+
+def _upright(pixels: Pixels, height: float, width: float, orientation: int) -> Picture:
+    flip_rows, flip_columns = _FLIPS.get(orientation, (0, 0))
+    top, left = flip_rows * (pixels.shape[0] - height), flip_columns * (pixels.shape[1] - width)
+    if orientation == 1:
+        return Picture(pixels, (left, top, width, height))
+    import cv2  # NumPy takes many times as long, as it moves each channel by itself
+
+    if flip_rows or flip_columns:
+        pixels = cv2.flip(pixels, -1 if flip_rows and flip_columns else flip_columns)
+    if orientation >= 5:
+        pixels, left, top, width, height = cv2.transpose(pixels), top, left, height, width
+    return Picture(np.atleast_3d(pixels), (left, top, left + width, top + height))

@@ -1,0 +1,1 @@
+"""Archives with a record for each row."""

@@ -1,0 +1,1 @@
+"""Folders with a file of features, and one of labels, for each sequence."""

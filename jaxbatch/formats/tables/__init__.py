@@ -1,0 +1,1 @@
+"""Parquet, Arrow and CSV files, and data frames."""

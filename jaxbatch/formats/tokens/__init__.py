@@ -1,0 +1,1 @@
+"""Flat token files and token shards."""

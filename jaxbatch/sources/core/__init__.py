@@ -1,0 +1,1 @@
+"""What all sources share: the base class, the description, and ways to examine rows."""

@@ -1,0 +1,155 @@
+"""All that is known of a source before any row is read, as one value."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int64
+
+from jaxbatch import arguments
+from jaxbatch.columns.column import Bottleneck
+from jaxbatch.permutation import MAX_SIZE
+from jaxbatch.sources.core.lengths import Lengths, lengths_by_field
+from jaxbatch.sources.core.protocol import Rows, Source
+from jaxbatch.sources.core.runs import Runs, checked_runs
+from jaxbatch.sources.core.shares import Shares
+
+Extents = Callable[[Rows], tuple[Int64[np.ndarray, " n"], Int64[np.ndarray, " n"]]]
+
+LABELS, _NO_LABEL = "labels", -100
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Description:
+    """A source that is made of others transforms theirs, with `dataclasses.replace`.
+
+    Attributes:
+        kind: The source's type, for messages.
+        size: Its rows.
+        runs: Gives every row's value of a field or other key, or `None` if only a read can tell.
+        fingerprint: Gives a string that identifies the data, or `None`.
+        time_axes: The axis along which each variable-length field's rows differ.
+        lengths: Each row's length in each of those fields, if that is known. Fields that are
+            aligned share one array. A mixture's may be `Tiled`.
+        width: Failing that, the width to pad to: one for aligned fields, or one for each field.
+        fill: The value that pads a field, where one was given. Otherwise see `default_fill`.
+        uniform_lists: The fields of fixed size whose rows are lists that happen to be equally long,
+            each with the fill that it was given, or `None`. A join with other lengths pads them.
+        counted_by: For a field of fixed size whose rows end in padding, the field that counts
+            the real values.
+        dtypes: Types that fields need, though a few rows might not show it.
+        tokenizers: For ids that `prepare` wrote, the `TokenizerHashes` of each `config.json`.
+        time_units: The `TimeUnits` of each field of numbers that stand for dates.
+        classes: The name of each number in the field `label`.
+        names: A name for each row.
+        faults: The reason for each row that is known to be bad.
+        split_by: The key whose equal values a split keeps together by default.
+        extents: For rows that overlap, as windows do, gives where each begins and ends on one
+            line. Rows of different series never meet on it.
+        origin: The source whose line that is.
+        block_rows: The rows that are stored together: one count for all blocks, or one for each.
+        bottleneck: What a read waits for, which decides the default number of workers.
+        serial: Whether all the work of a read is done under a lock.
+        random_stages: How many stages of a read depend on the rows' keys.
+        exact: False if values come from a decoder whose next release may round differently. A
+            saved state then holds no sample of them.
+        shares: Set for a mixture, and for a source that maps a mixture's rows.
+    """
+
+    kind: str
+    size: int
+    runs: Callable[[str], Runs | None]
+    fingerprint: Callable[[], str | None]
+    time_axes: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    lengths: Mapping[str, Lengths] | None = None
+    width: int | Mapping[str, int] | None = None
+    fill: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    uniform_lists: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    counted_by: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    dtypes: Mapping[str, np.dtype] = dataclasses.field(default_factory=dict)
+    tokenizers: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    time_units: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    classes: Any = None
+    names: Sequence[str] | None = None
+    faults: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    split_by: str | None = None
+    extents: Extents | None = None
+    origin: object = None
+    block_rows: int | Int64[np.ndarray, " blocks"] | None = None
+    bottleneck: Bottleneck = "memory"
+    serial: bool = False
+    random_stages: int = 0
+    exact: bool = True
+    shares: Shares | None = None
+
+    def name_of(self, row: int) -> str:
+        """Names a row for a message."""
+        return f"Row {row}" if self.names is None else f"Row {row} ({self.names[row]!r})"
+
+    def block_edges(self) -> Int64[np.ndarray, " blocks+1"] | None:
+        """Returns the first row of each stored block, and then the size."""
+        if isinstance(self.block_rows, int):
+            return np.append(np.arange(0, self.size, self.block_rows), self.size)
+        return None if self.block_rows is None else np.append(0, np.cumsum(self.block_rows))
+
+
+def default_fill(name: str, dtype: np.dtype) -> int:
+    """Returns what pads a field that has no `fill`. In `labels`, 0 would be a real class."""
+    return _NO_LABEL if name == LABELS and dtype.kind != "b" else 0
+
+
+def read_members(source: Source) -> Description:
+    """Describes a source by the optional members that `Source` lists. Nothing else reads them."""
+    kind, size = type(source).__name__, len(source)
+
+    def member(name: str) -> Any:
+        return getattr(source, name, None)
+
+    runs, fingerprint, names = member("runs"), member("fingerprint"), member("names")
+    description = Description(
+        kind,
+        size,
+        lambda key: checked_runs(kind, size, key, runs(key) if callable(runs) else None),
+        lambda: str(fingerprint()) if callable(fingerprint) else None,
+        counted_by=member("counted_by") or {},
+        classes=member("classes"),
+        names=names if hasattr(names, "__len__") and len(names) == size else None,
+        faults=member("faults") or {},
+        split_by=member("split_by"),
+        origin=source,
+        block_rows=_block_rows(member("block_rows"), size),
+    )
+    if not (axes := member("time_axes")):
+        return description
+    return with_time_axes(description, axes, member("lengths"), member("width"), member("fill"))
+
+
+def with_time_axes(
+    description: Description, axes: Mapping[str, int], lengths: Any, width: Any, fill: Any
+) -> Description:
+    """Checks what a variable-length source says of itself, and adds it to a description."""
+    if not isinstance(fill, Mapping | None):
+        raise TypeError(f'fill must be a dict, such as {{"labels": -100}}, not {fill!r}.')
+    if lengths is not None:
+        lengths, width = lengths_by_field(lengths, axes, description.size), None
+    elif width is None:
+        raise TypeError(
+            f"This {description.kind} has time_axes, so it needs lengths or a width as well."
+        )
+    elif isinstance(width, Mapping):
+        width = {n: arguments.integer(f"width of {n!r}", width.get(n), 1, MAX_SIZE) for n in axes}
+    else:
+        width = arguments.integer("width", width, 1, MAX_SIZE)
+    return dataclasses.replace(
+        description, time_axes=dict(axes), lengths=lengths, width=width, fill=dict(fill or {})
+    )
+
+
+def _block_rows(given: Any, size: int) -> int | Int64[np.ndarray, " blocks"] | None:
+    if given is None or not np.ndim(given):
+        return None if given is None else arguments.integer("block_rows", given, 1)
+    counts = np.asarray(given, np.int64)
+    if counts.sum() != size or counts.min() < 0:
+        raise ValueError(f"block_rows must add up to {size:,} rows, but makes {counts.sum():,}.")
+    return counts[counts > 0]

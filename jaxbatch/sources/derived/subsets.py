@@ -1,0 +1,122 @@
+"""A source of some of another's rows."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int64, Integer
+
+from jaxbatch import arguments
+from jaxbatch.errors import DataError
+from jaxbatch.sources.core.base import BaseSource, original_of, row_numbers
+from jaxbatch.sources.core.description import Description
+from jaxbatch.sources.core.fingerprints import digest, fingerprint_of
+from jaxbatch.sources.core.lengths import map_lengths
+from jaxbatch.sources.core.protocol import Rows
+from jaxbatch.sources.core.runs import Ranges, Runs
+from jaxbatch.sources.custom import SourceLike, as_source
+from jaxbatch.sources.derived.row_map import RowMap
+
+
+def subset(source: SourceLike, rows: Any) -> "Subset":
+    """Returns a source of the given rows, numbered from 0 in the order given.
+
+    Args:
+        source: Any source. Its classes, lengths and groups are kept.
+        rows: Row numbers, or a boolean for each row of the source.
+
+    >>> subset({"x": [5, 6, 7, 8]}, [3, 0]).read([0, 1])["x"].tolist()
+    [8, 5]
+    """
+    whole, chosen = as_source(source), np.asarray(rows)
+    if (shares := whole.description.shares) and not shares.in_rows:
+        raise ValueError(
+            "A mixture whose weights change, or whose epoch has more rows than a source may, has "
+            "no subsets. Mix subsets instead."
+        )
+    if chosen.dtype == bool:
+        if chosen.shape != (len(whole),):
+            raise ValueError(
+                f"A mask needs a boolean for each of the {len(whole):,} rows, but rows has shape "
+                f"{chosen.shape}."
+            )
+        chosen = np.flatnonzero(chosen)
+    chosen = row_numbers(chosen, len(whole))
+    if not chosen.size:
+        raise DataError("rows chooses no row. A source needs at least one.")
+    return Subset(whole, Ranges.of(chosen), whole.description.split_by)
+
+
+class Subset(RowMap):
+    """Some of a source's rows, numbered from 0. `subset`, `split` and `folds` make these."""
+
+    def __init__(self, whole: BaseSource, ranges: Ranges, split_by: str | None) -> None:
+        super().__init__([whole])
+        self._whole, self._ranges, self._split_by = whole, ranges, split_by
+
+    @property
+    def source(self) -> Any:
+        """The whole source."""
+        return original_of(self._whole)
+
+    def __len__(self) -> int:
+        return len(self._ranges)
+
+    def source_rows(self, rows: Integer[Any, "*shape"]) -> Int64[np.ndarray, "*shape"]:
+        """Returns the whole source's numbers for this part's rows. Filler, -1, stays -1."""
+        rows = np.asarray(rows).astype(np.int64, casting="same_kind")
+        for bound in (rows.min(initial=0), rows.max(initial=0)):
+            arguments.integer("row", bound, -1, len(self) - 1)
+        return np.where(rows < 0, -1, self._ranges.rows(np.maximum(rows, 0)))
+
+    def cut(self, whole: Ranges) -> Ranges:
+        """Takes a number for each of the whole source's rows, and returns those of these rows."""
+        counts = self._ranges.pieces(whole.offsets.edges[:-1])[1]
+        return Ranges(whole.rows(self._ranges.rows(np.cumsum(counts) - counts)), counts)
+
+    def _locate(self, rows: Rows) -> tuple[Rows, Rows]:
+        return np.zeros(len(rows), np.int64), self._ranges.rows(rows)
+
+    def describe(self) -> Description:
+        """Cuts the whole source's description down to these rows."""
+        whole, ranges = self._whole.description, self._ranges
+        names, extents, edges = whole.names, whole.extents, whole.block_edges()
+
+        def runs(key: str) -> Runs | None:
+            if (known := whole.runs(key)) is None:
+                return None
+            which, counts = ranges.pieces(known.starts())
+            return Runs(known.values[which], counts)
+
+        return dataclasses.replace(
+            whole,
+            kind="Subset",
+            size=len(self),
+            runs=runs,
+            fingerprint=lambda: digest(
+                [fingerprint_of(whole), ranges.starts, ranges.offsets.edges]
+            ),
+            lengths=map_lengths(lambda all_: all_[ranges.all_rows()], whole.lengths),
+            names=None if names is None else self._names(),
+            faults=_faults_in(ranges, whole),
+            split_by=self._split_by,
+            extents=extents and (lambda rows: extents(ranges.rows(rows))),
+            block_rows=None if edges is None else _merged(*ranges.pieces(edges[:-1])),
+            shares=None,
+        )
+
+
+def _faults_in(ranges: Ranges, whole: Description) -> dict[int, str]:
+    if not whole.faults:
+        return {}
+    # Each bad row becomes a part of its own, at an odd place among the parts.
+    bad = np.array(sorted(whole.faults))
+    parts, counts = ranges.pieces(np.append(0, np.column_stack([bad, bad + 1])))
+    places, is_bad = np.cumsum(counts) - counts, parts % 2 == 1
+    rows = zip(places[is_bad].tolist(), bad[parts[is_bad] // 2].tolist(), strict=True)
+    return {place: whole.faults[row] for place, row in rows}
+
+
+def _merged(blocks: Rows, counts: Rows) -> Rows:
+    """Adds up the counts of neighbouring pieces that lie in one block."""
+    return np.add.reduceat(counts, np.flatnonzero(np.diff(blocks, prepend=-1)))
