@@ -3,10 +3,11 @@ import re
 
 import chex
 import jax
+import numpy as np
 import pytest
 
 import jaxbatch as jb
-from tests.helpers import ROOT, prefetch_threads
+from tests.helpers import ROOT, plain, prefetch_threads
 
 PATHS = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PAGES = {str(path.relative_to(ROOT)): path for path in PATHS}
@@ -40,6 +41,31 @@ def test_getting_started_learns_and_resumes_to_the_same_weights(capsys):
     assert page["accuracy"] == 1
     unbroken = page["train"](4, "elsewhere")
     chex.assert_trees_all_equal(jax.tree.leaves(page["model"]), jax.tree.leaves(unbroken))
+
+
+def test_the_example_of_a_new_source_reads_splits_and_resumes(web):
+    make = run_snippets("docs/architecture.md")["Idx"]
+    images = np.random.default_rng(0).integers(256, size=(50, 5, 4), dtype=np.uint8)
+    arrays = {"image": images, "label": np.arange(50, dtype=np.uint8) % 10}
+    for name, array in arrays.items():
+        sizes = np.array(array.shape, ">u4").tobytes()
+        (web.folder / name).write_bytes(bytes([0, 0, 8, array.ndim]) + sizes + array.tobytes())
+    local, remote = ({name: f"{at}/{name}" for name in arrays} for at in (web.folder, web.url))
+
+    def loader(source, **options):
+        return jb.Loader(jb.split(source, 0.2, stratify="label")[0], 8, **options)
+
+    expected, first = [*map(plain, loader(arrays).stream(0, 9))], loader(make(local))
+    assert [*map(plain, first.stream(0, 3))] == expected[:3]
+    with loader(make(remote, cache_bytes=0), processes=True, workers=1) as resumed:
+        resumed.load_state_dict(first.state_dict())
+        assert [*map(plain, resumed.stream(stop=9))] == expected[3:]
+    source = make(local, cache_bytes=0)
+    (web.folder / "label").write_bytes(bytes([0, 0, 8, 1, 0, 0, 0, 1, 7]))
+    with pytest.raises(jb.DataError, match="label' was changed"):
+        source.read([0])
+    with pytest.raises(jb.DataError, match="same number of rows"):
+        make(local)
 
 
 def test_the_readme_links_to_every_page():

@@ -10,13 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from jaxbatch import arguments
 from jaxbatch.columns.ragged import Ragged, joined
+from jaxbatch.offsets import Numbers
 from jaxbatch.sources.arrays import Arrays
 from jaxbatch.sources.core import seeding
 from jaxbatch.sources.core.base import BaseSource, DerivedSource
 from jaxbatch.sources.core.checks import as_array, row_count
-from jaxbatch.sources.core.description import Description, read_members
+from jaxbatch.sources.core.description import Description, with_time_axes
 from jaxbatch.sources.core.protocol import Fields, Request, Rows, Source
+from jaxbatch.sources.core.runs import checked_runs
 
 # By `id` of what is read, so that all its loaders and parts share a lock. An entry lasts only
 # while a thread holds it or waits for it, and that thread keeps the object alive.
@@ -49,9 +52,7 @@ class CustomSource(DerivedSource):
         if isinstance(source, BaseSource):  # a subclass with a `read` of its own
             return source.description
         bottleneck: Any = "cpu" if self._safe else "memory"
-        return dataclasses.replace(
-            read_members(source), bottleneck=bottleneck, serial=not self._safe
-        )
+        return dataclasses.replace(_described(source), bottleneck=bottleneck, serial=not self._safe)
 
     def fetch(self, request: Request) -> Fields:
         """Returns arrays that the source will not touch again."""
@@ -130,3 +131,38 @@ def _remedy(value: object) -> str:
     if hasattr(value, "__getitem__"):
         return "Wrap it in jb.Records(...)."
     return "A source has __len__() and read(rows)."
+
+
+def _described(source: Source) -> Description:
+    """Describes a source by the optional members that `Source` lists."""
+    kind, size = type(source).__name__, len(source)
+
+    def member(name: str) -> Any:
+        return getattr(source, name, None)
+
+    runs, fingerprint, names = member("runs"), member("fingerprint"), member("names")
+    description = Description(
+        kind,
+        size,
+        lambda key: checked_runs(kind, size, key, runs(key) if callable(runs) else None),
+        lambda: str(fingerprint()) if callable(fingerprint) else None,
+        counted_by=member("counted_by") or {},
+        classes=member("classes"),
+        names=names if hasattr(names, "__len__") and len(names) == size else None,
+        faults=member("faults") or {},
+        split_by=member("split_by"),
+        origin=source,
+        block_rows=_block_rows(member("block_rows"), size),
+    )
+    if not (axes := member("time_axes")):
+        return description
+    return with_time_axes(description, axes, member("lengths"), member("width"), member("fill"))
+
+
+def _block_rows(given: Any, size: int) -> int | Numbers | None:
+    if given is None or not np.ndim(given):
+        return None if given is None else arguments.integer("block_rows", given, 1)
+    counts = np.asarray(given, np.int64)
+    if counts.sum() != size or counts.min() < 0:
+        raise ValueError(f"block_rows must add up to {size:,} rows, but makes {counts.sum():,}.")
+    return counts[counts > 0]

@@ -1,7 +1,8 @@
 """Recognises splits, such as `train/` and `test.csv`, by name. No other file guesses at them.
 
-A word such as `dev` or `test` proves nothing alone, as in `dev-server.parquet`. So files count as
-mixed splits only if one is named for training and another for held-out data.
+A word such as `dev` or `test` proves nothing within a name, as in `dev-server.parquet`. So files
+count as mixed splits only if one is named for training and another for held-out data, or if one
+has such a word as its whole name and another has none, as with `test.csv` beside `data.csv`.
 """
 
 import collections
@@ -22,6 +23,7 @@ _SPLIT = re.compile(
     rf"(?:{_TRAINING}|{_HELD_OUT}|(?:fold|split)_?\d+)(?:_?(?:set|data|images|files))?"
     r"(?P<after>|[^a-z].*)"
 )
+_WHOLE_NAME = re.compile(rf"(?i)(^|/)({_HELD_OUT})([_-]?(set|data))?([-_.\d]|of)*(/|\.[a-z0-9.]+$)")
 _WORD = re.compile(r"[^\W\d_]+")
 
 
@@ -100,7 +102,14 @@ def check_one_split(
         groups[tuple(itertools.takewhile(lambda word: not split_words(word), words))].append(file)
     for group in groups.values():
         folder, names = relative_names(group)
-        if len(group) > 1 and (pair := _training_and_held_out(names)):
+        pair = _training_and_held_out(names) if len(group) > 1 else None
+        if not (pair or is_document) and (pair := _unnamed_and_held_out(names)):
+            raise DataError(
+                f"{folder!r} holds {pair[1]!r} beside {pair[0]!r}, so a model could train on "
+                "held-out data. Name the files of one split. To read them all, pass a list of the "
+                "files."
+            )
+        if pair:
             raise DataError(
                 f"{folder!r} holds both {pair[0]!r} and {pair[1]!r}, so a model would train on its "
                 "held-out data. Name the files of one split, such as "
@@ -131,6 +140,13 @@ def _training_and_held_out(names: Iterable[str]) -> tuple[str, str] | None:
     held_out = [words for words in examples if re.search(rf"\b(?:{_HELD_OUT})", words)]
     pairs = itertools.product(training, held_out)
     return next(((examples[one], examples[other]) for one, other in pairs if one != other), None)
+
+
+def _unnamed_and_held_out(names: Sequence[str]) -> tuple[str, str] | None:
+    """Returns a name with no word for a split, and one with a part such as `test.csv` or `dev/`."""
+    held_out = next(filter(_WHOLE_NAME.search, names), None)
+    others = (name for name in names if not split_words(name)) if held_out else iter(())
+    return (other, held_out) if held_out and (other := next(others, None)) else None
 
 
 def _training_pattern(name: str) -> str:

@@ -7,6 +7,7 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import polars
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -17,6 +18,7 @@ from jaxbatch.formats.tables.parquet import ParquetPart
 from jaxbatch.storage import local
 
 ROWS = 20_000
+ROWS_READ = np.random.default_rng(1).integers(ROWS - 3, size=300)
 
 
 @pytest.fixture(scope="module")
@@ -129,6 +131,62 @@ def test_an_arrow_file_that_is_cut_in_the_middle_of_a_read(table, tmp_path, monk
     with contextlib.suppress(SourceError):  # The read may have had all that it needed.
         check(source, table, [ROWS - 1])
     assert path.stat().st_size == 0
+
+
+def _save_with_polars(table, path):
+    polars.from_arrow(table).write_ipc(path)
+
+
+def _save_with(opener):
+    def save(table, path):
+        with opener(path, table.schema) as writer:
+            writer.write_table(table, max_chunksize=9000)
+
+    return save
+
+
+@pytest.mark.parametrize(
+    "save", [_save_with(pa.ipc.new_file), _save_with(pa.ipc.new_stream), _save_with_polars]
+)
+def test_an_uncompressed_arrow_file_is_read_in_place(table, tmp_path, save):
+    kinds = pa.array(["a", "b"] * (ROWS // 2))
+    whole = pa.table(
+        {
+            "empty": pa.nulls(ROWS),
+            "kind": kinds.dictionary_encode(),
+            "view": kinds.cast(pa.string_view()),
+            "box": pa.StructArray.from_arrays([table["ids"].chunk(0), kinds], ["ids", "kind"]),
+            "page": [f"{row:0400}" for row in range(ROWS)],
+            "ids": table["ids"],
+        }
+    )
+    save(whole.slice(3), path := tmp_path / "a.arrow")
+    fields = ["ids", "box/ids", *["page"] * (save is not _save_with_polars)]
+    for _ in range(2):  # The second finds the index in the folder.
+        source = jb.Table(path, fields=fields, cache_bytes=0, cache_dir=tmp_path / "cache")
+        check(source, whole.slice(3).flatten().rename_columns({"box.ids": "box/ids"}), ROWS_READ)
+    cached = sum(entry.stat().st_size for entry in tmp_path.glob("cache/*/*"))
+    assert cached < 30 * ROWS < whole["ids"].nbytes / 2
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.feather", "a.arrows"])
+def test_a_wide_file_is_not_opened_again_for_each_column(tmp_path, monkeypatch, name):
+    wide = pa.table({f"c{at}": np.arange(20) + at for at in range(640)})
+    if name == "a.parquet":
+        pq.write_table(wide, tmp_path / name, row_group_size=10)
+    else:
+        with (pa.ipc.new_file if name == "a.feather" else pa.ipc.new_stream)(
+            tmp_path / name, wide.schema
+        ) as writer:
+            writer.write_table(wide, max_chunksize=10)
+    opened = []
+    for module, function in (pq, "ParquetReader"), (pa.ipc, "open_file"), (pa.ipc, "open_stream"):
+        real = getattr(module, function)
+        monkeypatch.setattr(
+            module, function, lambda *a, f=real, **k: opened.append(1) or f(*a, **k)
+        )
+    check(jb.Table(tmp_path / name), wide, [19, 0, 10])
+    assert 0 < len(opened) < 100
 
 
 def test_a_damaged_row_group_spoils_only_its_own_rows(table, tmp_path):

@@ -62,6 +62,15 @@ def test_a_word_for_a_split_is_not_enough_to_refuse_a_folder(tmp_path, kind, nam
     assert len(source(tmp_path)) == len(source(tmp_path / "*")) == len(names)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("held_out", ["test", "Val_set", "validation-00000-of-00002"])
+def test_a_file_that_is_named_only_as_held_out_is_refused_beside_others(tmp_path, kind, held_out):
+    source, paths = save_all(kind, tmp_path, ["data", held_out])
+    with pytest.raises(jb.DataError, match=f"holds '{held_out}.*' beside 'data"):
+        source(tmp_path)
+    assert len(source(paths)) == 2
+
+
 def test_npy_files_of_two_splits_are_two_fields(tmp_path):
     save_all("TokenFile", tmp_path, ["x_train", "x_test"])
     assert jb.Arrays(tmp_path)[0].keys() == {"x_train", "x_test"}

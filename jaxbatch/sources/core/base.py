@@ -13,7 +13,7 @@ from jaxbatch import arguments
 from jaxbatch.casting import is_numeric
 from jaxbatch.columns.column import Column, Lengths, slowest
 from jaxbatch.columns.ragged import format_shape
-from jaxbatch.errors import SourceError
+from jaxbatch.errors import DataError, SourceError
 from jaxbatch.sources.core.description import Description, with_time_axes
 from jaxbatch.sources.core.lengths import as_given
 from jaxbatch.sources.core.protocol import Fields, Request, Rows
@@ -43,6 +43,9 @@ class BaseSource:
     _facts: Mapping[str, Any] = MappingProxyType({})
 
     def __init__(self, columns: Mapping[str, Column], **facts: Any) -> None:
+        counts = {name: len(column) for name, column in columns.items()}
+        if len(set(counts.values())) > 1:
+            raise DataError(f"All fields must have the same number of rows, but have {counts}.")
         self._columns, self._facts = columns, facts
 
     def __len__(self) -> int:

@@ -11,8 +11,8 @@ from jaxbatch import arguments
 from jaxbatch.columns.column import Bottleneck
 from jaxbatch.permutation import MAX_SIZE
 from jaxbatch.sources.core.lengths import Lengths, lengths_by_field
-from jaxbatch.sources.core.protocol import Rows, Source
-from jaxbatch.sources.core.runs import Runs, checked_runs
+from jaxbatch.sources.core.protocol import Rows
+from jaxbatch.sources.core.runs import Runs
 from jaxbatch.sources.core.shares import Shares
 
 Extents = Callable[[Rows], tuple[Int64[np.ndarray, " n"], Int64[np.ndarray, " n"]]]
@@ -99,32 +99,6 @@ def default_fill(name: str, dtype: np.dtype) -> int:
     return _NO_LABEL if name == LABELS and dtype.kind != "b" else 0
 
 
-def read_members(source: Source) -> Description:
-    """Describes a source by the optional members that `Source` lists. Nothing else reads them."""
-    kind, size = type(source).__name__, len(source)
-
-    def member(name: str) -> Any:
-        return getattr(source, name, None)
-
-    runs, fingerprint, names = member("runs"), member("fingerprint"), member("names")
-    description = Description(
-        kind,
-        size,
-        lambda key: checked_runs(kind, size, key, runs(key) if callable(runs) else None),
-        lambda: str(fingerprint()) if callable(fingerprint) else None,
-        counted_by=member("counted_by") or {},
-        classes=member("classes"),
-        names=names if hasattr(names, "__len__") and len(names) == size else None,
-        faults=member("faults") or {},
-        split_by=member("split_by"),
-        origin=source,
-        block_rows=_block_rows(member("block_rows"), size),
-    )
-    if not (axes := member("time_axes")):
-        return description
-    return with_time_axes(description, axes, member("lengths"), member("width"), member("fill"))
-
-
 def with_time_axes(
     description: Description, axes: Mapping[str, int], lengths: Any, width: Any, fill: Any
 ) -> Description:
@@ -144,12 +118,3 @@ def with_time_axes(
     return dataclasses.replace(
         description, time_axes=dict(axes), lengths=lengths, width=width, fill=dict(fill or {})
     )
-
-
-def _block_rows(given: Any, size: int) -> int | Int64[np.ndarray, " blocks"] | None:
-    if given is None or not np.ndim(given):
-        return None if given is None else arguments.integer("block_rows", given, 1)
-    counts = np.asarray(given, np.int64)
-    if counts.sum() != size or counts.min() < 0:
-        raise ValueError(f"block_rows must add up to {size:,} rows, but makes {counts.sum():,}.")
-    return counts[counts > 0]
