@@ -49,7 +49,8 @@ class Arrays(BaseSource):
         dates: Whether netCDF's times, such as hours since a date, become dates on the host. They
             always do if the files differ in those units.
         cache_bytes: Arrays in files are loaded, smallest first, while they fit in this many bytes.
-            The rest are read as needed, and what is left of it keeps their latest blocks.
+            The rest are read as needed, and what is left of it keeps their latest blocks. By
+            default, all sources share a quarter of the process's memory.
         cache_dir: The folder that keeps inflated and remote blocks, or `False` for none.
         storage_options: Passed to fsspec for a URL.
 

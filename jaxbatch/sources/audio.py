@@ -67,7 +67,8 @@ class Audio(DecodedSource):
         rate: Samples a second.
         field: The encoded field, if the source has several that could be meant.
         label, classes, cache_dir, storage_options: For a folder, as in `Files`.
-        cache_bytes: How many bytes of decoded samples are kept in memory.
+        cache_bytes: How many bytes of decoded samples are kept in memory. By default, all sources
+            share a quarter of the process's memory.
 
     >>> import soundfile
     >>> soundfile.write("quiet.flac", np.zeros((44_100, 2)), 44_100)

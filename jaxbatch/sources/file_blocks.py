@@ -33,8 +33,9 @@ class FileBlocks(BaseSource):
             leave the file out.
         classes: Fixes the classes and their numbers. By default they are those found, sorted.
         unknown: Whether to `"raise"` on a file whose class is not in `classes`, or `"skip"` it.
-        cache_bytes: If all blocks fit in this many bytes, each is kept once it is read.
-            Of remote files, this many bytes are kept.
+        cache_bytes: If all blocks fit in this many bytes, each is kept once it is read. Of remote
+            files, this many bytes are kept. By default, all sources share a quarter of the
+            process's memory.
         cache_dir: The folder that keeps remote files, `None` for the default, or `False` for none.
         storage_options: What fsspec needs to reach a URL, such as credentials.
 

@@ -36,7 +36,8 @@ class Files(BaseSource):
             value, if all are numbers.
         unknown: Whether to `"raise"` on a file whose class is not in `classes`, or `"skip"` it.
         kind: Keeps only the files that a decoder takes. `Images` and `Audio` set it.
-        cache_bytes: How many bytes of remote files are kept in memory.
+        cache_bytes: How many bytes of remote files are kept in memory. By default, all sources
+            share a quarter of the process's memory.
         cache_dir: The folder that keeps remote files, `None` for the default, or `False` for none.
         storage_options: What fsspec needs to reach a URL, such as credentials.
 

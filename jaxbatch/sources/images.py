@@ -41,7 +41,8 @@ class Images(DecodedSource):
         field: The encoded field, if the source has several that could be meant.
         channels: 3 for RGB, or 1 for grey.
         label, classes, cache_dir, storage_options: For a folder, as in `Files`.
-        cache_bytes: How many bytes of decoded pictures are kept in memory.
+        cache_bytes: How many bytes of decoded pictures are kept in memory. By default, all sources
+            share a quarter of the process's memory.
 
     Attributes:
         KIND: As `Files(root, kind=Images.KIND)`, chooses the files that `Images(root)` would.

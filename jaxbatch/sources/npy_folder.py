@@ -50,7 +50,8 @@ class NpyFolder(BaseSource):
         tolerance: By how many frames labels and features may differ. Both are cut to the shorter.
         skip_lines: The lines above the labels in each file, such as a header.
         encoding: That of the text files without a byte-order mark, by default UTF-8.
-        cache_bytes: Rows are kept from their first read on, until they fill this many bytes.
+        cache_bytes: Rows are kept from their first read on, until they fill this many bytes. By
+            default, all sources share a quarter of the process's memory.
         cache_dir, storage_options: Where remote files are kept, and fsspec's options.
 
     Attributes:

@@ -45,7 +45,8 @@ class Table(BaseSource):
             character between cells, the decimal mark, the count of lines above the header, the
             column names of a file without a header, and the encoding.
         quoted: For CSV, whether quotes enclose cells. If `False`, they are plain text.
-        cache_bytes: The most memory that decoded columns take.
+        cache_bytes: The most memory that decoded columns take. By default, all sources share a
+            quarter of the process's memory.
         cache_dir: The folder that keeps them too, or `False` for none.
         storage_options: Passed to fsspec, for URLs.
 

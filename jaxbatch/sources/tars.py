@@ -43,7 +43,8 @@ class Tars(BaseSource):
     Args:
         paths: A `.tar` or `.tar.gz` file, a folder of them, a pattern such as `"train-*.tar"` or
             `"train-{000..099}.tar"`, or a list of these. Each may be a URL.
-        cache_bytes: How many bytes of remote or gzipped shards are kept in memory.
+        cache_bytes: How many bytes of remote or gzipped shards are kept in memory. By default, all
+            sources share a quarter of the process's memory.
         cache_dir: The folder that keeps those and each shard's index, `None` for the default, or
             `False` for none.
         storage_options: What fsspec needs to reach a URL, such as credentials.

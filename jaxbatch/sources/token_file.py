@@ -36,7 +36,8 @@ class TokenFile(BaseSource):
             `.npy` files: a path, a folder, a pattern or a URL, or a list of these.
         length: The tokens in a model's input.
         dtype: The type in files that have no header.
-        cache_bytes: Local files that fit in this are kept in memory as they are read.
+        cache_bytes: Local files that fit in this are kept in memory as they are read. By default,
+            all sources share a quarter of the process's memory.
         cache_dir, storage_options: Where remote bytes are kept, and fsspec's options.
 
     Attributes:

@@ -32,7 +32,8 @@ class TokenShards(BaseSource):
         paths: A file, a glob pattern, a folder with `.h5` files directly in it, or a list of
             these, local or URLs. The files of a pattern or a folder are taken in order of name.
         cache_bytes: If all tokens fit in this many bytes, they are loaded. Otherwise they are read
-            as needed, and this much is kept of the latest inflated and remote blocks.
+            as needed, and this much is kept of the latest inflated and remote blocks. By default,
+            all sources share a quarter of the process's memory.
         cache_dir: The folder that keeps such blocks, or `False` for none.
         storage_options: Passed to fsspec for a URL.
 
