@@ -5,13 +5,16 @@ import contextlib
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from jaxbatch.columns.column import Column, bytes_in
+from jaxbatch.columns.column import Column
+from jaxbatch.errors import DataError, SourceError
 from jaxbatch.offsets import Numbers, Offsets
+from jaxbatch.storage.buffers import bytes_in
 from jaxbatch.storage.cache import Cache, Key, copy_parts
+from jaxbatch.storage.cache_folder import Destination
 from jaxbatch.storage.spans import Spans
 from jaxbatch.storage.stored_file import StoredFile, unchanged
 from jaxbatch.threads import MAX_THREADS, check_cancelled, holding, thread_map
@@ -76,12 +79,20 @@ class Blocks:
         }
         missing: dict[int, list[int]] = collections.defaultdict(list)  # by group
 
-        def load(group: int) -> None:
-            with holding(cache.lock((self._prefix, group))):
-                # Another thread may have loaded it while this one waited.
-                lacking = {
-                    b for b in missing[group] if not cache.copy_parts(self.key(b), wanted[b])
-                }
+        with unchanged(self.files):
+            with _read_lock.held_for(len(blocks)):
+                for block, parts in wanted.items():
+                    if not cache.copy_parts(self.key(block), parts):
+                        missing[self.group_of(block)].append(block)
+            thread_map(lambda own: self._load(own, wanted), missing.values(), self.threads)
+
+    def _load(self, blocks: list[int], wanted: Mapping[int, Sequence[Destination]]) -> None:
+        """Loads the group that these blocks are in, and copies what is wanted of them."""
+        cache, group = self.cache, self.group_of(blocks[0])
+        with holding(cache.lock((self._prefix, group))):
+            # Another thread may have loaded it while this one waited.
+            lacking = {b for b in blocks if not cache.copy_parts(self.key(b), wanted[b])}
+            try:
                 for block, values in self.load_group(group) if lacking else ():
                     check_cancelled()
                     if block in lacking or not cache.has(self.key(block)):
@@ -89,13 +100,10 @@ class Blocks:
                         cache.put(self.key(block), values, persist=self.persists(block))
                     if block in lacking:
                         copy_parts(values, wanted[block])
-
-        with unchanged(self.files):
-            with _read_lock.held_for(len(blocks)):
-                for block, parts in wanted.items():
-                    if not cache.copy_parts(self.key(block), parts):
-                        missing[self.group_of(block)].append(block)
-            thread_map(load, list(missing), self.threads)
+                        lacking.remove(block)
+            except DataError as error:  # Damage to a later block spoils only that block's rows.
+                if lacking or isinstance(error, SourceError):
+                    raise
 
     @functools.cached_property
     def _prefix(self) -> Key:

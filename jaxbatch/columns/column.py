@@ -18,6 +18,7 @@ Bottleneck = Literal["memory", "cpu", "latency"]  # from the fewest useful worke
 Lengths = Int32[np.ndarray, " rows"]
 Decoder = Callable[[np.ndarray], np.ndarray]  # from rows as stored to what they stand for
 
+_DECODED_BYTES = 2**22  # at a time, when a column is loaded
 _SLICE_ROWS = 32  # a slice costs about as much as indexing this many rows
 
 
@@ -136,7 +137,9 @@ class DecodedColumn(Column):
 
     def load(self, out: np.ndarray) -> None:
         self._stored.load(stored := np.empty(self._stored.shape, self._stored.dtype))
-        out[...] = self._decode(stored)
+        step = _DECODED_BYTES // max(self.row_bytes, 1) + 1
+        for start in range(0, len(self), step):
+            out[start : start + step] = self._decode(stored[start : start + step])
 
 
 class ListColumn(Column):
@@ -196,11 +199,6 @@ def written_to(out: np.ndarray | None, values: Any) -> Any:
         return values
     out[...] = values
     return out
-
-
-def bytes_in(array: np.ndarray) -> np.ndarray:
-    """Returns the bytes of an array in C order, which are a view if it lies in that order."""
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def slowest(bottlenecks: Iterable[Bottleneck]) -> Bottleneck:

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from jaxbatch.columns.column import Column, bytes_in, joined_blocks, scatter, slowest
+from jaxbatch.columns.column import Column, joined_blocks, scatter, slowest
 from jaxbatch.offsets import Numbers, Offsets, grouped, part_of
+from jaxbatch.storage.buffers import bytes_in
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.spans import Spans
-from jaxbatch.storage.stored_file import Read, StoredFile, read_all
+from jaxbatch.storage.stored_file import FileRead, StoredFile, read_all
 from jaxbatch.threads import MAX_THREADS, thread_map
 
 _RUN_ROWS = 32  # reading a run of windows as one stretch costs as much as reading this many
@@ -25,8 +26,8 @@ class FileColumn(Column):
         cache: Keeps what is fetched of remote files.
         file_numbers: Which of `files` each lies in. By default, the first lies in the first, and so
             on.
-        single: Whether a stretch that is read serves only one row of the source. No more than it
-            is then fetched.
+        exact_ranges: Whether to fetch no more of a remote file than is read, since each stretch
+            serves only one row of the source. Otherwise whole blocks are fetched.
 
     >>> from jaxbatch.storage.listing import find_file
     >>> np.arange(9, dtype="<u2").tofile("numbers.bin")
@@ -45,21 +46,21 @@ class FileColumn(Column):
         cache: Cache | None = None,
         *,
         file_numbers: Numbers | None = None,
-        single: bool = False,
+        exact_ranges: bool = False,
     ) -> None:
         self.files, self.offsets, self.extents = files, np.asarray(offsets), Offsets(counts)
         super().__init__((self.extents.total, *row_shape), dtype)
         self.file_numbers = np.arange(len(counts)) if file_numbers is None else file_numbers
-        self.cache, self.single = cache, single
+        self.cache, self.exact_ranges = cache, exact_ranges
         self.bottleneck = "latency" if files[0].is_remote else "memory"
 
     @classmethod
     def of_bytes(
-        cls, files: Sequence[StoredFile], sizes: Any, cache: Cache, *, single: bool = False
+        cls, files: Sequence[StoredFile], sizes: Any, cache: Cache, *, exact_ranges: bool = False
     ) -> "FileColumn":
         """Returns all the bytes of files of these sizes, end to end."""
         starts = np.zeros(len(sizes), np.int64)
-        return cls(files, starts, sizes, (), np.dtype(np.uint8), cache, single=single)
+        return cls(files, starts, sizes, (), np.dtype(np.uint8), cache, exact_ranges=exact_ranges)
 
     def read(self, starts: Numbers, counts: Numbers, out: np.ndarray | None = None) -> np.ndarray:
         """Asks for all stretches before it waits, so that a disk or a store works on many."""
@@ -74,8 +75,8 @@ class FileColumn(Column):
         pieces = pieces.times(self.row_bytes)
         pieces = pieces._replace(starts=pieces.starts + self.offsets[extents])
         buffer, by_file = bytes_in(out).data, pieces.by_part(self.file_numbers[extents])
-        reads = (Read(self.files[number], buffer, own) for number, own in by_file)
-        read_all(reads, self.cache, single=self.single)
+        reads = (FileRead(self.files[number], buffer, own) for number, own in by_file)
+        read_all(reads, self.cache, exact_ranges=self.exact_ranges)
 
 
 class ConcatColumn(Column):
@@ -210,5 +211,5 @@ def _joined_extents(parts: Sequence[Column], dtype: np.dtype) -> FileColumn | No
         dtype,
         plain[0].cache,
         file_numbers=np.concatenate(numbers),
-        single=plain[0].single,
+        exact_ranges=plain[0].exact_ranges,
     )

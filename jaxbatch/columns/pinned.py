@@ -43,9 +43,9 @@ class PinnedColumn(Column):
     Args:
         parts: The rows in each file or other part. No block spans two.
         block_rows: The most rows in a block, by default those of 256 KiB.
-        patient: Whether a block waits until reading its rows singly has cost as much as reading
+        deferred: Whether a block waits until reading its rows singly has cost as much as reading
             all of it would. The first batch after a start or a resume then reads little.
-        at_once: Whether to load the whole column in one step instead.
+        load_whole: Whether to load the whole column in one step instead.
         nbytes: The memory that it takes, if its rows are objects that take more than the array.
     """
 
@@ -56,8 +56,8 @@ class PinnedColumn(Column):
         *,
         parts: Numbers | None = None,
         block_rows: int | None = None,
-        patient: bool = False,
-        at_once: bool = False,
+        deferred: bool = False,
+        load_whole: bool = False,
         nbytes: int | None = None,
     ) -> None:
         super().__init__(column.shape, column.dtype)
@@ -65,7 +65,7 @@ class PinnedColumn(Column):
         self._cache, self._key, self._nbytes = cache, object(), nbytes or column.nbytes
         self._parts = np.array([len(column)]) if parts is None else parts
         self._most_rows = block_rows or max(_BLOCK_BYTES * len(column) // max(self._nbytes, 1), 1)
-        self._patient, self._at_once = patient, at_once
+        self._deferred, self._load_whole = deferred, load_whole
         self._lines, self._frame = frame_layout(column.shape[1:])
 
     @property
@@ -107,8 +107,8 @@ class PinnedColumn(Column):
         # One more frame, of zeros, lets variable-length rows be gathered and padded in one step.
         frames = len(self) if self.lengths is None else self.column.starts[-1] * self._lines + 1
         array, complete = np.zeros((frames, *self._frame), self.dtype), threading.Event()
-        blocks = Offsets([]) if self._at_once else Offsets(self._parts).split(self._most_rows)
-        if self._at_once:
+        blocks = Offsets([]) if self._load_whole else Offsets(self._parts).split(self._most_rows)
+        if self._load_whole:
             self.column.load(array)
             complete.set()
         count = len(blocks.counts)
@@ -122,10 +122,10 @@ class PinnedColumn(Column):
         if not absent.size:
             return True
         due, counts = np.unique(absent, return_counts=True)
-        if self._patient:
+        if self._deferred:
             room.reads[due] += counts
             rows_in = room.blocks.edges[due + 1] - room.blocks.edges[due]
-            needed = np.minimum(self._bytes_in(room, due) // _ROW_COST_BYTES, rows_in)
+            needed = np.minimum(self._block_bytes(room, due) // _ROW_COST_BYTES, rows_in)
             due = due[room.reads[due] >= needed]
         self._fill(room, due)
         return bool((room.states[absent] == _FILLED).all())
@@ -136,7 +136,7 @@ class PinnedColumn(Column):
             mine = blocks[room.states[blocks] == _EMPTY]
             room.states[mine] = _LOADING
         try:
-            rounds = self._bytes_in(room, mine).cumsum() // _ROUND_BYTES
+            rounds = self._block_bytes(room, mine).cumsum() // _ROUND_BYTES
             for some in np.split(mine, np.flatnonzero(np.diff(rounds)) + 1) if mine.size else ():
                 self._load_blocks(room, some)
         finally:
@@ -163,7 +163,7 @@ class PinnedColumn(Column):
         scatter(values, Spans(firsts, firsts, stops - firsts), room.array)
         room.states[blocks] = _FILLED
 
-    def _bytes_in(self, room: _Room, blocks: Numbers) -> Numbers:
+    def _block_bytes(self, room: _Room, blocks: Numbers) -> Numbers:
         firsts, stops = room.blocks.edges[blocks], room.blocks.edges[blocks + 1]
         if self.lengths is not None:
             firsts, stops = self.column.starts[firsts], self.column.starts[stops]
@@ -189,7 +189,7 @@ class RowColumn(PinnedColumn):
         cache: Cache,
         threads: int = 1,
     ) -> None:
-        self._load_row, self._threads, self._kept = load_row, threads, RowCache(cache)
+        self._load_row, self._threads, self._kept = load_row, threads, SlabCache(cache)
         super().__init__(ComputedColumn(shape, dtype, self._load, lengths), cache, block_rows=1)
         self._room()  # A column that is made later gets what is left.
 
@@ -210,7 +210,7 @@ def pinned_if_local(column: Column, cache: Cache, parts: Numbers) -> Column:
     return column if column.bottleneck == "latency" else PinnedColumn(column, cache, parts=parts)
 
 
-class RowCache:
+class SlabCache:
     """Keeps arrays, such as decoded pictures, until the cache is full. It then keeps those it has.
 
     Each is wanted once an epoch, so to replace one by another would gain nothing. Filling memory
@@ -261,7 +261,7 @@ class RowCache:
 
 
 class _Slabs:
-    """What a `RowCache` holds in one process."""
+    """What a `SlabCache` holds in one process."""
 
     def __init__(self) -> None:
         self.arrays: dict[Hashable, np.ndarray] = {}

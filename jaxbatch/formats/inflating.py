@@ -54,7 +54,7 @@ class InflatingReader(io.RawIOBase):
         self._position = offset + (0, self._position, self._start + len(self._data))[whence]
         return self._position
 
-    def read(self, size: int = -1, /) -> bytes:
+    def read(self, size: int, /) -> bytes:  # type: ignore[override]
         if self._position < self._start:
             self._restart()
         data = self._data[self._position - self._start :][:size].tobytes()

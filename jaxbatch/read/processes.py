@@ -28,7 +28,7 @@ from jaxbatch.errors import WorkerError
 from jaxbatch.plan.slots import Steps
 from jaxbatch.read.reader import Allocate, Read, Reader
 from jaxbatch.sources.core import seeding
-from jaxbatch.storage.buffers import aligned_empty
+from jaxbatch.storage.buffers import aligned_empty, bytes_in
 from jaxbatch.storage.memory import share_between
 from jaxbatch.threads import POLL_SECONDS, check_cancelled
 
@@ -228,7 +228,7 @@ def _dumps(read: Read, memory: int) -> bytes:
         nonlocal end
         if array.nbytes < _LARGE_BYTES:
             return array
-        start, data = end, _bytes_of(np.ascontiguousarray(array))
+        start, data = end, bytes_in(array).data
         while data:
             count = os.pwrite(memory, data[:_PIECE_BYTES], end)
             data, end = data[count:], end + count
@@ -266,13 +266,9 @@ def _load(
         return out
     if out is None:
         out = aligned_empty(sent.shape, sent.dtype)
-    room, offset = _bytes_of(out), sent.offset
+    room, offset = bytes_in(out).data, sent.offset
     while room:
         if not (count := os.preadv(memory, [room[:_PIECE_BYTES]], offset)):
             raise EOFError
         room, offset = room[count:], offset + count
     return out
-
-
-def _bytes_of(contiguous: np.ndarray) -> memoryview:
-    return contiguous.reshape(-1).view(np.uint8).data

@@ -226,7 +226,7 @@ def _loaded(column: Column, fields: Parts, cache: Cache) -> Column:
     sizes, raws = [*map(_memory, fields.values())], [p.raw for p in next(iter(fields.values()))]
     # A field of a table is cut out of the whole table, so that must fit too.
     if None not in sizes and max(raw.memory or 0 for raw in raws) <= cache.budget.size:
-        column = PinnedColumn(column, cache, at_once=True, nbytes=sum(filter(None, sizes)))
+        column = PinnedColumn(column, cache, load_whole=True, nbytes=sum(filter(None, sizes)))
     if not (isinstance(column, PinnedColumn) and column.fits):
         for raw in raws:
             raw.prepare()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from jaxbatch import arguments
-from jaxbatch.columns.pinned import RowCache
+from jaxbatch.columns.pinned import SlabCache
 from jaxbatch.columns.ragged import Ragged
 from jaxbatch.errors import DataError, SourceError
 from jaxbatch.formats.audio import recordings
@@ -107,7 +107,7 @@ class Audio(DecodedSource):
         )
         self._field = EncodedField(self._inner, field, "audio", is_audio, SUFFIXES)
         # After `map_rows`, a row may hold another file each epoch.
-        self._kept = RowCache(Cache(0, False) if self._inner.description.random_stages else cache)
+        self._kept = SlabCache(Cache(0, False) if self._inner.description.random_stages else cache)
         self._index = AudioIndex(self._inner, self._field, self.rate)
 
     def header(self, row: int) -> recordings.AudioHeader:

@@ -77,7 +77,7 @@ class Files(BaseSource):
         )
         self._files, self.skipped = FileTable(found.files), found.skipped
         self._labels = None if label is None else np.array(found.labels, np.int32)
-        data = FileColumn.of_bytes(self._files, self._files.sizes, cache, single=True)
+        data = FileColumn.of_bytes(self._files, self._files.sizes, cache, exact_ranges=True)
         columns: dict[str, Column] = {
             "data": BytesColumn(data, data.extents.edges[:-1], self._files.sizes),
             "name": ArrayColumn(np.array(self._files.names, object)),

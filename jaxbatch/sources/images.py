@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from jaxbatch import arguments
-from jaxbatch.columns.pinned import RowCache
+from jaxbatch.columns.pinned import SlabCache
 from jaxbatch.formats.images import pictures
 from jaxbatch.formats.images.crops import AREA, RATIO, Crop
 from jaxbatch.formats.images.pictures import Pixels
@@ -77,7 +77,7 @@ class Images(DecodedSource):
         if self._channels not in (1, 3):
             raise ValueError(f"channels must be 3 for RGB or 1 for grey, but it is {channels}.")
         pictures.check_installed()
-        self._kept = RowCache(Cache(cache_bytes, False))
+        self._kept = SlabCache(Cache(cache_bytes, False))
         self._inner = source_or_folder(
             source,
             self.KIND,

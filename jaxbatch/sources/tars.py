@@ -92,8 +92,11 @@ class Tars(BaseSource):
         }
         row_bytes = sum(int(p[:, 1].sum()) for p in self._places.values()) // len(self._names)
         # A large sample is worth a request. A small one is fetched with its neighbours.
-        single = row_bytes >= _LARGE_BYTES
-        parts = [tar.bytes_of(*pair, cache, single) for pair in zip(shards, indexes, strict=True)]
+        exact_ranges = row_bytes >= _LARGE_BYTES
+        parts = [
+            tar.data_column(*pair, cache, exact_ranges)
+            for pair in zip(shards, indexes, strict=True)
+        ]
         self._faults: dict[int, str] = {}
         self._labels: np.ndarray | None = None
         columns = self._columns_of(parts, indexes)
@@ -137,7 +140,7 @@ class Tars(BaseSource):
         sizes = [places[:, 1] for places in self._places.values()]
         return digest([self._names, self._labels, list(self._places), *sizes])
 
-    def _columns_of(self, shards: list[Column], indexes: list[tar.Index]) -> dict[str, Column]:
+    def _columns_of(self, shards: list[Column], indexes: list[tar.TarIndex]) -> dict[str, Column]:
         """Makes a column of each extension's members, given the bytes of each shard."""
         data, columns = concatenate(shards), {}
         firsts = Offsets([*map(len, shards)]).edges[:-1].repeat(self._offsets.counts)
@@ -229,8 +232,8 @@ class Tars(BaseSource):
         return texts
 
 
-def _indexes_of(shards: list[StoredFile], cache: Cache) -> list[tar.Index]:
-    def index_of(shard: StoredFile) -> tar.Index:
+def _indexes_of(shards: list[StoredFile], cache: Cache) -> list[tar.TarIndex]:
+    def index_of(shard: StoredFile) -> tar.TarIndex:
         index = tar.index_of(shard, cache)
         progress.update()
         return index

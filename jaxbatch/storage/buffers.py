@@ -31,6 +31,11 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
 
 
+def bytes_in(array: np.ndarray) -> np.ndarray:
+    """Returns the bytes of an array in C order, which are a view if it lies in that order."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
 def _block(size: int) -> np.ndarray:
     with contextlib.suppress(IndexError):
         for _ in range(len(_spare)):

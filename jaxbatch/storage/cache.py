@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxbatch import arguments
 from jaxbatch.errors import warn
-from jaxbatch.storage.cache_folder import CacheFolder, Key, Part, bytes_of
+from jaxbatch.storage.cache_folder import CacheFolder, Destination, Key, bytes_of
 from jaxbatch.storage.memory import Account, Budget, default_budget
 from jaxbatch.threads import holding, wait_for
 
@@ -157,7 +157,7 @@ class Cache:
         else:
             self.put(key, value)
 
-    def copy_parts(self, key: Key, parts: Sequence[Part]) -> bool:
+    def copy_parts(self, key: Key, parts: Sequence[Destination]) -> bool:
         """Fills each buffer from its offset in an entry. Returns whether it has the entry."""
         for _, room in parts:
             self._thrashing.used += len(room)
@@ -183,7 +183,7 @@ class Cache:
         return found | loaded
 
 
-def copy_parts(value: bytes | np.ndarray, parts: Iterable[Part]) -> None:
+def copy_parts(value: bytes | np.ndarray, parts: Iterable[Destination]) -> None:
     """Fills each buffer from its offset in the bytes of `value`."""
     data = bytes_of(value)
     for offset, room in parts:

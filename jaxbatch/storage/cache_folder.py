@@ -30,12 +30,13 @@ from typing import Any
 import numpy as np
 
 from jaxbatch.errors import warn
+from jaxbatch.storage.buffers import bytes_in
 from jaxbatch.storage.local import LARGEST_READ, READ_FLAGS, read_at
 from jaxbatch.storage.urls import is_url, shown
 
 Key = tuple[str | int, ...]
 Value = bytes | np.ndarray | dict[str, np.ndarray]  # the last is an index
-Part = tuple[int, memoryview]  # an offset in an entry, and the buffer to fill from there
+Destination = tuple[int, memoryview]  # an offset in an entry, and the buffer to fill from there
 
 DEFAULT_BYTES = 100 * 2**30
 _PAGE, _DATA = 4096, 4092
@@ -83,7 +84,7 @@ class CacheFolder:
         except (OSError, ValueError, TypeError):
             return None
 
-    def read_parts(self, key: Key, parts: Sequence[Part]) -> bool:
+    def read_parts(self, key: Key, parts: Sequence[Destination]) -> bool:
         """Fills each part's buffer. Returns whether the entry is there and sound."""
         if not (self._private or self._is_private()):
             return False
@@ -208,9 +209,7 @@ class CacheFolder:
 
 def bytes_of(value: bytes | np.ndarray) -> memoryview:
     """Returns the bytes of a value, in C order."""
-    if isinstance(value, np.ndarray):
-        return value.ravel().view(np.uint8).data
-    return memoryview(value)
+    return bytes_in(value).data if isinstance(value, np.ndarray) else memoryview(value)
 
 
 def _encoded(value: Value) -> tuple[memoryview, bytes]:

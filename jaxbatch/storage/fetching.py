@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jaxbatch.storage.cache import Cache, Key, copy_parts
-from jaxbatch.storage.cache_folder import Part
+from jaxbatch.storage.cache_folder import Destination
 from jaxbatch.storage.local import past_the_end
 from jaxbatch.storage.remote import Store
 from jaxbatch.storage.spans import Span
@@ -47,17 +47,19 @@ class Range(NamedTuple):
 
 
 def read(
-    reads: Sequence[tuple[Object, memoryview, Sequence[Span]]], cache: Cache | None, single: bool
+    reads: Sequence[tuple[Object, memoryview, Sequence[Span]]],
+    cache: Cache | None,
+    exact_ranges: bool,
 ) -> None:
     """Fills the spans of each buffer.
 
-    With a cache, whole blocks are fetched, since other rows will want the rest. If each span
-    serves a `single` row, or there is no cache, only the spans are.
+    With a cache, whole blocks are fetched, since other rows will want the rest. With
+    `exact_ranges`, or with no cache, only the spans are.
     """
     wanted = _by_block(reads)
     if cache is not None:
         wanted = {at: parts for at, parts in wanted.items() if not cache.copy_parts(at.key, parts)}
-    if cache is None or single:
+    if cache is None or exact_ranges:
         wanted = _exact(wanted, keep_whole=cache is not None)
     by_key = {at.key: at for at in wanted}
     keys = sorted(by_key)
@@ -67,14 +69,16 @@ def read(
 
     for part in _rounds([by_key[key].stop - by_key[key].start for key in keys]):
         some = keys[part]
-        found = cache.get_many(some, load, persist=True, no_evict=single) if cache else load(some)
+        found = (
+            cache.get_many(some, load, persist=True, no_evict=exact_ranges) if cache else load(some)
+        )
         for key, data in zip(some, found, strict=True):
             copy_parts(data, wanted[by_key[key]])
 
 
 def _by_block(
     reads: Sequence[tuple[Object, memoryview, Sequence[Span]]],
-) -> dict[Range, list[Part]]:
+) -> dict[Range, list[Destination]]:
     """Cuts the spans where blocks begin."""
     wanted = collections.defaultdict(list)
     for source, buffer, spans in reads:
@@ -92,7 +96,9 @@ def _by_block(
     return wanted
 
 
-def _exact(blocks: dict[Range, list[Part]], keep_whole: bool) -> dict[Range, list[Part]]:
+def _exact(
+    blocks: dict[Range, list[Destination]], keep_whole: bool
+) -> dict[Range, list[Destination]]:
     """Gives each part a range of its own. What comes only whole may as well be kept whole."""
     wanted = collections.defaultdict(list)
     for block, parts in blocks.items():

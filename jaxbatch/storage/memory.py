@@ -4,6 +4,7 @@ import collections
 import functools
 import gc
 import threading
+import time
 import weakref
 from collections.abc import Hashable
 from typing import Any
@@ -52,7 +53,7 @@ class Budget:
         self._entry_bytes = self._pinned_bytes = 0
         # The garbage collector adds to this at any point, even while the lock is held.
         self._dropped: list[Owner] = []
-        self._has_new_accounts = False
+        self._has_new_accounts, self._next_collection = False, 0.0
 
     def register(self, account: Account) -> "Owner":
         """Returns the reference by which the budget knows an account."""
@@ -78,10 +79,8 @@ class Budget:
 
     def pin(self, account: Account, size: int) -> bool:
         """Sets bytes aside until the account goes, if they fit. A negative size gives them back."""
-        is_crowded_out = self.pinnable < size <= self._most_pinned - self._pins[account.owner]
-        if is_crowded_out and self._has_new_accounts:
-            self._has_new_accounts = False
-            gc.collect()  # A source that was replaced may refer to itself, and so linger.
+        if self.pinnable < size <= self._most_pinned - self._pins[account.owner]:
+            self._collect_garbage()
         with self._lock:
             self._settle()
             if self._pinned_bytes + size > self._most_pinned:
@@ -108,6 +107,15 @@ class Budget:
                 if key in account.entries:  # it may just have been evicted
                     self._sizes.move_to_end((account.owner, key))
         return value
+
+    def _collect_garbage(self) -> None:
+        """Frees the room of sources that were replaced, which refer to themselves and so linger."""
+        start, before = time.monotonic(), self.pinnable
+        if self._has_new_accounts and start >= self._next_collection:
+            self._has_new_accounts = False
+            gc.collect()
+            if self.pinnable <= before:  # so that such vain tries take a hundredth of the time
+                self._next_collection = start + 100 * (time.monotonic() - start)
 
     def _evict(self) -> None:
         while self._sizes and self._entry_bytes + self._pinned_bytes > self.size:

@@ -88,7 +88,7 @@ class StoredFile:
         self, buffer: memoryview, spans: Iterable[Span], cache: Cache | None = None
     ) -> None:
         """Fills each span of `buffer`."""
-        read_all([Read(self, buffer, spans)], cache)
+        read_all([FileRead(self, buffer, spans)], cache)
 
     def open(
         self, cache: Cache | None = None, buffer_size: int = io.DEFAULT_BUFFER_SIZE
@@ -97,7 +97,7 @@ class StoredFile:
         return io.BufferedReader(_Reader(self, cache), buffer_size)
 
 
-class Read(NamedTuple):
+class FileRead(NamedTuple):
     """The spans of a buffer that are to be filled from a file."""
 
     file: StoredFile
@@ -105,10 +105,12 @@ class Read(NamedTuple):
     spans: Iterable[Span]
 
 
-def read_all(reads: Iterable[Read], cache: Cache | None = None, *, single: bool = False) -> None:
+def read_all(
+    reads: Iterable[FileRead], cache: Cache | None = None, *, exact_ranges: bool = False
+) -> None:
     """Does many reads, and waits for a cold disk or a remote store for all of them at once.
 
-    `single` says that each span serves only one row, so that no more than that is fetched.
+    `exact_ranges` says that each span serves only one row, so that no more than that is fetched.
     """
     check_cancelled()
     cold, remote = [], []
@@ -121,7 +123,7 @@ def read_all(reads: Iterable[Read], cache: Cache | None = None, *, single: bool 
         elif rest := local.read(file.path, file.stamp, file.inode, buffer, spans, wait=False):
             cold.append((file, buffer, rest))
     if remote:
-        fetching.read(remote, cache, single)
+        fetching.read(remote, cache, exact_ranges)
     for file, buffer, rest in cold:
         check_cancelled()
         local.read(file.path, file.stamp, file.inode, buffer, rest, wait=True)

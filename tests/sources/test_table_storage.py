@@ -201,6 +201,27 @@ def test_a_damaged_row_group_spoils_only_its_own_rows(table, tmp_path):
         source.read([5000])
 
 
+@pytest.mark.parametrize("options", [{}, {"cache_bytes": 0, "cache_dir": False}])
+def test_damage_late_in_a_row_group_spoils_no_earlier_block(table, tmp_path, options):
+    path, layout = tmp_path / "a.parquet", {"use_dictionary": False, "data_page_size": 1000}
+    pq.write_table(table.select(["text"]), path, write_page_checksum=True, **layout)
+    data = bytearray(path.read_bytes())
+    data[pq.read_metadata(path).row_group(0).column(0).total_compressed_size - 100] ^= 1
+    path.write_bytes(data)
+    source = jb.Table(path, **options)
+    check(source, table, [0])
+    with pytest.raises(DataError, match="cut off or damaged"):
+        source.read([ROWS - 1])
+
+
+def test_a_null_in_an_arrow_file_has_only_its_own_block_cached(tmp_path):
+    whole = pa.table({"x": pa.array(np.arange(200_000), mask=np.arange(200_000) == 5)})
+    _save_with(pa.ipc.new_file)(whole, tmp_path / "a.arrow")
+    source = jb.Table(tmp_path / "a.arrow", missing={"x": -1}, cache_dir=tmp_path / "cache")
+    assert source.read(range(200_000))["x"].tolist() == whole["x"].fill_null(-1).to_pylist()
+    assert sum(entry.stat().st_size for entry in tmp_path.glob("cache/*/*")) < 100_000
+
+
 def test_a_cached_column_depends_on_its_options(tmp_path):
     pq.write_table(pa.table({"v": [[1, None], [2]]}), tmp_path / "a.parquet")
     for value, dtype in (7, "int64"), (8, "int64"), (8, "float32"):

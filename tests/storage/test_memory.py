@@ -1,7 +1,9 @@
 """The one bound on the memory of all sources. What a source has kept outlasts its files."""
 
+import gc
 import io
 import tarfile
+import time
 import tracemalloc
 
 import h5py
@@ -47,6 +49,16 @@ def test_a_source_that_is_gone_gives_its_room_back(tmp_path):
         source = tokens(tmp_path / f"{number}.bin")
         assert source.time_axes == {}  # Its description now refers back to it.
         assert is_kept(source)
+
+
+def test_a_full_budget_does_not_collect_garbage_for_each_source(tmp_path, monkeypatch):
+    collections = []
+    monkeypatch.setattr(gc, "collect", lambda: collections.append(time.sleep(0.2)))
+    sources = [tokens(tmp_path / f"{number}.bin") for number in range(4)]
+    for number in range(10):
+        np.save(path := tmp_path / f"{number}.npy", np.zeros(MIB, np.uint8))
+        sources.append(jb.Arrays(path))
+    assert len(collections) == 1
 
 
 def test_blocks_of_many_sources_stay_within_the_bound(tmp_path):

@@ -88,7 +88,7 @@ def load_filters(path: str, name: str, filters: Collection[int]) -> None:
             )
 
 
-class Part(NamedTuple):
+class LinkedFile(NamedTuple):
     """A file that a dataset draws on, and how the values are stored there."""
 
     file: StoredFile
@@ -96,7 +96,7 @@ class Part(NamedTuple):
     chunks: tuple[int, ...] | None = None
 
 
-def parts_of(file: StoredFile, dataset: h5py.Dataset) -> list[Part]:
+def parts_of(file: StoredFile, dataset: h5py.Dataset) -> list[LinkedFile]:
     """Returns the file that holds a dataset, and then all that it draws on, if those are whole.
 
     `file` is the one that was opened, from which an external link may have led to another.
@@ -105,7 +105,7 @@ def parts_of(file: StoredFile, dataset: h5py.Dataset) -> list[Part]:
         return list(_local_parts(dataset, 0))
     if dataset.is_virtual or dataset.external:
         raise _not_followed(file, dataset.name)
-    return [Part(file, filters_of(dataset), dataset.chunks)]
+    return [LinkedFile(file, filters_of(dataset), dataset.chunks)]
 
 
 def member_of(file: StoredFile, group: h5py.Group, name: str) -> h5py.HLObject | None:
@@ -127,8 +127,8 @@ def _not_followed(file: StoredFile, name: str) -> DataError:
     )
 
 
-def _local_parts(dataset: h5py.Dataset, depth: int) -> Iterator[Part]:
-    yield Part(find_file(dataset.file.filename), filters_of(dataset), dataset.chunks)
+def _local_parts(dataset: h5py.Dataset, depth: int) -> Iterator[LinkedFile]:
+    yield LinkedFile(find_file(dataset.file.filename), filters_of(dataset), dataset.chunks)
     if depth > _MAX_DEPTH:
         raise _broken(dataset, dataset.file.filename, "leads back to it")
     left = dataset.nbytes if dataset.external else 0
@@ -138,13 +138,15 @@ def _local_parts(dataset: h5py.Dataset, depth: int) -> Iterator[Part]:
         if used:
             if not os.path.isfile(path) or os.path.getsize(path) < offset + used:
                 raise _broken(dataset, name, "is missing or cut short")
-            yield Part(find_file(path))
+            yield LinkedFile(find_file(path))
         left -= used
     for source in dataset.virtual_sources() if dataset.is_virtual else ():
         places = _places(dataset, source.file_name)
         if "%b" in source.file_name + source.dset_name:  # it is as long as the parts that exist
             patterns = (glob.escape(place).replace("%b", "[0-9]*") for place in places)
-            yield from (Part(find_file(p)) for pattern in patterns for p in glob.glob(pattern))
+            yield from (
+                LinkedFile(find_file(p)) for pattern in patterns for p in glob.glob(pattern)
+            )
             continue
         found = next(filter(os.path.isfile, places), None)
         if found is None:

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from jaxbatch.columns.blocks import BlockColumn, Blocks
-from jaxbatch.columns.column import Column, bytes_in
+from jaxbatch.columns.column import Column
 from jaxbatch.columns.files import FileColumn
 from jaxbatch.errors import DataError
 from jaxbatch.formats.arrays.stored import (
@@ -28,6 +28,7 @@ from jaxbatch.formats.arrays.stored import (
     with_plain_type,
 )
 from jaxbatch.offsets import Numbers
+from jaxbatch.storage.buffers import bytes_in
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.stored_file import StoredFile
 

@@ -12,11 +12,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from jaxbatch.columns.column import bytes_in
 from jaxbatch.errors import DataError, SourceError
 from jaxbatch.formats.arrays.npy import NpyArray, NpyHeader, intact, read_header
 from jaxbatch.formats.arrays.stored import StoredArray, is_wanted, with_way_out
 from jaxbatch.formats.inflating import BLOCK_BYTES, InflatedBlocks
+from jaxbatch.storage.buffers import bytes_in
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.stored_file import StoredFile
 
@@ -101,9 +101,7 @@ class _Member(NpyArray):
     def prepare(self) -> None:
         """Inflates all into the cache. The last block is not kept until the checksum is right."""
         if (data := self._inflated) is not None:
-            is_warm = data.blocks.cache.has(data.blocks.key((len(data) - 1) // BLOCK_BYTES))
-            for first in () if is_warm else range(0, len(data), BLOCK_BYTES):
-                data.take(np.array([first]))
+            data.take(np.array([len(data) - 1]))
 
 
 @contextlib.contextmanager
@@ -134,6 +132,7 @@ class _Bookmarked(InflatedBlocks):
         self._count = -(-member.file_size // BLOCK_BYTES)
         self._group_size = -(-self._count // _MOST_BOOKMARKS)
         self._bookmarks: dict[int, _Inflater] = {}  # by the block that each gives next
+        self._is_first_pass = True  # which is usually the only one, and so leaves no bookmarks
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_bookmarks": {}}
@@ -143,6 +142,7 @@ class _Bookmarked(InflatedBlocks):
 
     def load_group(self, group: int) -> Iterator[tuple[int, np.ndarray]]:
         (file,), wanted = self.files, group * self._group_size
+        is_first_pass, self._is_first_pass = self._is_first_pass, False
         with intact(file.path):
             first = max((block for block in [*self._bookmarks] if block <= wanted), default=0)
             fresh = _Inflater(file, self._member, self._start, self.cache)
@@ -150,7 +150,7 @@ class _Bookmarked(InflatedBlocks):
             for block in range(first, min(wanted + self._group_size, self._count)):
                 size = min(BLOCK_BYTES, self._member.file_size - block * BLOCK_BYTES)
                 data = _exactly(content.read(size), size)
-                if (block + 1) % self._group_size == 0:
+                if not (is_first_pass or (block + 1) % self._group_size or size < BLOCK_BYTES):
                     self._bookmarks[block + 1] = content.copy()
                 yield block, np.frombuffer(data, np.uint8)
 

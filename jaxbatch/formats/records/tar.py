@@ -48,7 +48,7 @@ class Member(NamedTuple):
 _ABSENT = Member(-1, -1, None)
 
 
-class Index(NamedTuple):
+class TarIndex(NamedTuple):
     """A shard's samples, by column.
 
     Attributes:
@@ -63,7 +63,7 @@ class Index(NamedTuple):
     inflated_size: int | None
 
 
-def index_of(file: StoredFile, cache: Cache) -> Index:
+def index_of(file: StoredFile, cache: Cache) -> TarIndex:
     """Returns a shard's index, which is kept in the cache's folder."""
     key = ("tar index", file.key)
     if (arrays := cache.peek(key)) is None:
@@ -71,13 +71,13 @@ def index_of(file: StoredFile, cache: Cache) -> Index:
         rest = json.dumps([names, about, size]).encode()
         cache.put_aside(key, arrays := {"": np.frombuffer(rest, np.uint8), **places})
     names, about, size = json.loads(arrays[""].tobytes())  # No extension is empty.
-    return Index(names, {name: array for name, array in arrays.items() if name}, about, size)
+    return TarIndex(names, {name: array for name, array in arrays.items() if name}, about, size)
 
 
-def bytes_of(file: StoredFile, index: Index, cache: Cache, single: bool) -> Column:
-    """Returns the bytes that an index points into. `single` is as for `FileColumn`."""
+def data_column(file: StoredFile, index: TarIndex, cache: Cache, exact_ranges: bool) -> Column:
+    """Returns the bytes that an index points into. `exact_ranges` is as for `FileColumn`."""
     if index.inflated_size is None:
-        return FileColumn.of_bytes([file], [file.size], cache, single=single)
+        return FileColumn.of_bytes([file], [file.size], cache, exact_ranges=exact_ranges)
     return _inflated(file, cache).column(index.inflated_size)
 
 
@@ -97,7 +97,7 @@ def kind_of(extension: str) -> str:
     return extension.rpartition(".")[2]
 
 
-def _scan(file: StoredFile, cache: Cache) -> Index:
+def _scan(file: StoredFile, cache: Cache) -> TarIndex:
     gzipped = file.read(0, 2, cache) == b"\x1f\x8b"
     buffer_size = _REMOTE_BUFFER_BYTES if file.is_remote else 2**12
     stream: Any = (
@@ -119,7 +119,7 @@ def _scan(file: StoredFile, cache: Cache) -> Index:
         places[extension] = np.array([member[:2] for member in column], np.int64)
         if extension == "cls" or kind_of(extension) == "npy":
             about[extension] = [member.about for member in column]
-    return Index([name for name, _ in samples], places, about, size)
+    return TarIndex([name for name, _ in samples], places, about, size)
 
 
 def _samples(stream: IO[bytes]) -> list[tuple[str, dict[str, Member]]]:

@@ -2,26 +2,28 @@
 
 import functools
 import struct
+import threading
 from bisect import bisect
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from jaxtyping import Int64
 
-from jaxbatch.columns.column import bytes_in
 from jaxbatch.errors import DataError
 from jaxbatch.formats.tables.arrow_columns import Leaf
 from jaxbatch.formats.tables.arrow_layout import batch_offsets, value_offsets
 from jaxbatch.formats.tables.parquet import BinaryPart, ExactReader
 from jaxbatch.formats.tables.parts import Part
+from jaxbatch.storage.buffers import bytes_in
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.stored_file import StoredFile
 
 FILE_MAGIC, STREAM_MAGIC = b"ARROW1", b"\xff\xff\xff\xff"
 _STREAM_END = STREAM_MAGIC + bytes(4)
 _READS_A_BATCH = 32
+_latest = threading.local()  # the batch whose columns this thread is going through
 
 
 def open_arrow(file: StoredFile, wanted: Callable[[str], bool], cache: Cache) -> Part:
@@ -36,11 +38,6 @@ def open_arrow(file: StoredFile, wanted: Callable[[str], bool], cache: Cache) ->
     part.wanted = [at for at, name in enumerate(part.schema.names) if wanted(name)]
     part.check_rows()
     return part
-
-
-class _ValueOffsets(NamedTuple):
-    by_path: dict[tuple[str, ...], int]
-    nbytes: int
 
 
 class _Batches(BinaryPart):
@@ -91,23 +88,23 @@ class _Batches(BinaryPart):
         """Looks where the batch's metadata points. Values that took any decoding differ there."""
         if self.file.is_remote or leaf.name in self.constants:
             return -1
-        try:
-            offsets = self._cache.get(
-                ("arrow values", self.file.key, group), lambda: self._values(group)
-            )
-        except (struct.error, ValueError, IndexError) as error:
-            if isinstance(error, DataError):
-                raise
-            return -1  # A layout of before Arrow 0.15, which pyarrow still reads.
-        start = offsets.by_path.get(leaf.path, -1 - passed) + passed
+        start = self._value_offsets(group).get(leaf.path, -1 - passed) + passed
         if not 0 <= start <= self.file.size - values.nbytes:
             return -1
         stored = self.file.read_ranges(np.array([start]), np.array([values.nbytes]))
         return start if np.array_equal(stored, bytes_in(values)) else -1
 
-    def _values(self, group: int) -> "_ValueOffsets":
-        by_path = value_offsets(self.file, int(self._batch_starts[group]), self.schema)
-        return _ValueOffsets(by_path, 128 * len(by_path))
+    def _value_offsets(self, group: int) -> dict[tuple[str, ...], int]:
+        key = self.file.key, group
+        if getattr(_latest, "key", None) != key:
+            try:
+                offsets = value_offsets(self.file, int(self._batch_starts[group]), self.schema)
+            except DataError:
+                raise
+            except (struct.error, ValueError, IndexError):
+                offsets = {}  # A layout of before Arrow 0.15, which pyarrow still reads.
+            _latest.key, _latest.offsets = key, offsets
+        return _latest.offsets
 
     @functools.cached_property
     def _batch_starts(self) -> Int64[np.ndarray, " groups"]:

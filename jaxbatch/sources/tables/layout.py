@@ -10,7 +10,10 @@ from jaxbatch.formats.tables.parts import LoadedPart, Part
 from jaxbatch.limits import usable_cores
 from jaxbatch.offsets import Numbers, Offsets
 from jaxbatch.sources.tables.fields import Field
+from jaxbatch.storage.buffers import bytes_in
 from jaxbatch.storage.cache import Cache, Key
+from jaxbatch.storage.spans import Spans
+from jaxbatch.storage.stored_file import FileRead, read_all
 from jaxbatch.threads import MAX_THREADS, check_cancelled
 
 _MOST_DECODERS = 8
@@ -83,6 +86,7 @@ class TableBlocks(Blocks):
     Args:
         form: Names the layout of a block.
         encode: Makes a block from its rows' numbers, their Arrow array and the group's `Finder`.
+        offsets: Where each block lies in its file as it is, or -1 if it has to be decoded.
     """
 
     def __init__(
@@ -91,10 +95,12 @@ class TableBlocks(Blocks):
         field: Field,
         form: str,
         encode: Callable[[Numbers, Any, Finder], np.ndarray],
+        offsets: Numbers | None = None,
     ) -> None:
         super().__init__(layout.cache, (), (form, field.key))
         self._layout, self._field, self._encode = layout, field, encode
         self.is_remote, self.threads = layout.is_remote, layout.threads
+        self._offsets = offsets if offsets is not None and (offsets >= 0).any() else None
         self._keys: dict[int, Key] = {}
 
     def key(self, block: int) -> Key:
@@ -105,6 +111,19 @@ class TableBlocks(Blocks):
             place = layout.parts[part].piece_rows, block - layout.first_blocks[part]
             self._keys[block] = (*self._name, layout.file_keys[part], *place)
         return self._keys[block]
+
+    def copy(self, blocks: Numbers, spans: Spans, out: np.ndarray) -> None:
+        if self._offsets is not None:
+            in_file = (offsets := self._offsets[blocks]) >= 0
+            own = spans._replace(starts=spans.starts + offsets).take(in_file)
+            self.copy_from_files(blocks[in_file], own, out)
+            blocks, spans = blocks[~in_file], spans.take(~in_file)
+        super().copy(blocks, spans, out)
+
+    def copy_from_files(self, blocks: Numbers, spans: Spans, out: np.ndarray) -> None:
+        """Like `copy`, for spans of the files that these blocks come from."""
+        by_part, buffer = spans.by_part(self._layout.part_of_block[blocks]), bytes_in(out).data
+        read_all(FileRead(self._layout.files[part], buffer, own) for part, own in by_part)
 
     def persists(self, block: int) -> bool:
         return self._layout.parts[self._layout.part_of_block[block]].file is not None

@@ -10,7 +10,6 @@ from jaxtyping import Int32
 from jaxbatch.casting import checked_cast
 from jaxbatch.columns.blocks import BlockColumn
 from jaxbatch.columns.column import Column, ComputedColumn, ListColumn, scatter
-from jaxbatch.columns.files import FileColumn
 from jaxbatch.columns.pinned import PinnedColumn
 from jaxbatch.columns.ragged import Packed
 from jaxbatch.errors import DataError
@@ -26,7 +25,7 @@ UNKNOWN, VARIES = -1, -2  # in place of an inner list's size
 _NONE = np.zeros(0, np.int64)
 
 
-class Index(NamedTuple):
+class NumberIndex(NamedTuple):
     """What a read through some rows of a field has found.
 
     Attributes:
@@ -58,14 +57,14 @@ class Index(NamedTuple):
         )
 
 
-def indexes_of(layout: Layout, fields: Sequence[Field]) -> list[Index]:
+def indexes_of(layout: Layout, fields: Sequence[Field]) -> list[NumberIndex]:
     """Asks each file's statistics, then the cache, and only then reads the fields."""
     parts = range(len(layout.parts))
     known = {(field.name, part): _known(layout, field, part) for field in fields for part in parts}
     unknown = [[field for field in fields if known[field.name, part] is None] for part in parts]
     part_of_group = np.arange(len(parts)).repeat(layout.part_groups.counts).tolist()
     groups = [group for group, part in enumerate(part_of_group) if unknown[part]]
-    by_block: dict[tuple[str, int], Index] = {}
+    by_block: dict[tuple[str, int], NumberIndex] = {}
 
     def scan(group: int) -> None:
         for field in unknown[part_of_group[group]]:
@@ -84,16 +83,18 @@ def indexes_of(layout: Layout, fields: Sequence[Field]) -> list[Index]:
         blocks = range(*layout.first_blocks[part : part + 2])
         firsts = layout.blocks.edges[blocks] - layout.rows.edges[part]
         for field in own:
-            index = Index.joined([by_block.pop((field.name, block)) for block in blocks], firsts)
+            index = NumberIndex.joined(
+                [by_block.pop((field.name, block)) for block in blocks], firsts
+            )
             known[field.name, part] = index
             if layout.files[part] is not None:
                 arrays = {name: np.array(value) for name, value in index._asdict().items()}
                 layout.cache.put_aside(("table index", layout.file_keys[part], field.key), arrays)
     each: Any = [[known[field.name, part] for part in parts] for field in fields]
-    return [Index.joined(own, layout.rows.edges[:-1]) for own in each]
+    return [NumberIndex.joined(own, layout.rows.edges[:-1]) for own in each]
 
 
-def number_column(layout: Layout, field: Field, index: Index) -> PinnedColumn:
+def number_column(layout: Layout, field: Field, index: NumberIndex) -> PinnedColumn:
     """Returns the field's rows. Lists that all have one length are rows of a fixed size."""
     frame, lengths = tuple(max(int(size), 0) for size in index.inner), index.lengths
     if not field.leaf.depth:
@@ -109,13 +110,15 @@ def number_column(layout: Layout, field: Field, index: Index) -> PinnedColumn:
         if has_gaps and not varies and not (field.filled and field.missing is None):
             column = _without_gaps(column, row_shape, field.missing or 0)
     # With no folder to read single rows from, a group moves into memory as soon as it is decoded.
-    patient = layout.is_loaded or layout.cache.has_folder or bool((index.offsets >= 0).all())
-    parts = layout.blocks.counts if patient else layout.group_rows
-    return PinnedColumn(column, layout.cache, parts=parts, block_rows=len(column), patient=patient)
+    deferred = layout.is_loaded or layout.cache.has_folder or bool((index.offsets >= 0).all())
+    parts = layout.blocks.counts if deferred else layout.group_rows
+    return PinnedColumn(
+        column, layout.cache, parts=parts, block_rows=len(column), deferred=deferred
+    )
 
 
 def _stored(
-    layout: Layout, field: Field, index: Index, shape: tuple[int, ...], lengths: Any
+    layout: Layout, field: Field, index: NumberIndex, shape: tuple[int, ...], lengths: Any
 ) -> Column:
     """Returns rows of this shape or, given their `lengths`, lists of items of this shape."""
     dtype, rows = np.dtype(field.leaf.dtype), layout.rows.total
@@ -125,13 +128,8 @@ def _stored(
     counts = layout.blocks.counts
     if lengths is not None:
         counts = np.add.reduceat(lengths, layout.blocks.edges[:-1], dtype=np.int64)
-    values: Column
-    if (index.offsets >= 0).all():
-        values = FileColumn(
-            layout.files, index.offsets, counts, shape, dtype, file_numbers=layout.part_of_block
-        )
-    else:
-        values = BlockColumn((int(counts.sum()), *shape), dtype, counts, _blocks(layout, field))
+    blocks = _blocks(layout, field, index.offsets)
+    values = BlockColumn((int(counts.sum()), *shape), dtype, counts, blocks)
     return values if lengths is None else ListColumn(values, lengths)
 
 
@@ -160,14 +158,16 @@ def _without_gaps(lists: Column, row_shape: tuple[int, ...], missing: Any) -> Co
     return column
 
 
-def _blocks(layout: Layout, field: Field) -> TableBlocks:
+def _blocks(layout: Layout, field: Field, offsets: Numbers | None = None) -> TableBlocks:
     def encode(rows: Numbers, array: Any, _: object) -> np.ndarray:
         return _decode(layout, field, rows, array)[0].copy()
 
-    return TableBlocks(layout, field, "table numbers", encode)
+    return TableBlocks(layout, field, "table numbers", encode, offsets)
 
 
-def _decode(layout: Layout, field: Field, rows: Numbers, array: Any) -> tuple[np.ndarray, Index]:
+def _decode(
+    layout: Layout, field: Field, rows: Numbers, array: Any
+) -> tuple[np.ndarray, NumberIndex]:
     """Returns the values of these rows end to end, in the field's type, and their index."""
     dtype = np.dtype(field.leaf.dtype)
     levels, leaves = unnest(array, field.leaf)
@@ -196,10 +196,10 @@ def _decode(layout: Layout, field: Field, rows: Numbers, array: Any) -> tuple[np
     inner = [_size(level.lengths) for level in levels[1:]]
     inner += [UNKNOWN] * (field.leaf.depth - 1 - len(inner))
     is_wide = dtype.kind in "iu" and values.size > 0 and _is_wide(dtype, values.min(), values.max())
-    return values, Index(is_wide, np.array(inner, np.int64), nulls, lengths, _NONE)
+    return values, NumberIndex(is_wide, np.array(inner, np.int64), nulls, lengths, _NONE)
 
 
-def _known(layout: Layout, field: Field, number: int) -> Index | None:
+def _known(layout: Layout, field: Field, number: int) -> NumberIndex | None:
     """Returns a part's index, if its statistics or the cache can tell."""
     part, own, dtype = layout.parts[number], field.leaves[number], field.leaf.dtype
     if not field.leaf.depth and own.dtype is not None and dtype is not None:
@@ -207,11 +207,11 @@ def _known(layout: Layout, field: Field, number: int) -> Index | None:
         if bounds is not None:
             is_wide = dtype.kind in "iu" and _is_wide(dtype, *bounds)
             offsets = np.full(layout.first_blocks[number + 1] - layout.first_blocks[number], -1)
-            return Index(is_wide, _NONE, _NONE, np.zeros(0, np.int32), offsets)
+            return NumberIndex(is_wide, _NONE, _NONE, np.zeros(0, np.int32), offsets)
     if part.file is None:
         return None
     arrays = layout.cache.peek(("table index", layout.file_keys[number], field.key))
-    return None if arrays is None else Index(**arrays)
+    return None if arrays is None else NumberIndex(**arrays)
 
 
 def _size(lengths: Numbers) -> int:

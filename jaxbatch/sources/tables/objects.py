@@ -14,7 +14,6 @@ from jaxbatch.offsets import Numbers
 from jaxbatch.sources.tables.fields import Field
 from jaxbatch.sources.tables.layout import Finder, Layout, TableBlocks
 from jaxbatch.storage.spans import Spans
-from jaxbatch.storage.stored_file import Read, read_all
 
 _HEAD_BYTES, _BLOCK_SPACING = 16, 2**38
 _MARSHAL_VERSION = 4
@@ -56,10 +55,9 @@ class ObjectColumn(Column):
         merged = spans._replace(starts=starts + blocks * _BLOCK_SPACING).take(cached).merged()
         own_blocks, within = np.divmod(merged.starts, _BLOCK_SPACING)
         self._blocks.copy(own_blocks, merged._replace(starts=within), out)
-        if in_file.any():
-            parts, buffer = self._layout.part_of_block[blocks[in_file]], out.data
-            by_part = spans._replace(starts=~starts).take(in_file).by_part(parts)
-            read_all(Read(self._layout.files[part], buffer, own) for part, own in by_part)
+        self._blocks.copy_from_files(
+            blocks[in_file], spans._replace(starts=~starts).take(in_file), out
+        )
         return out
 
     def _cached(self, rows: Numbers) -> Shaped[np.ndarray, " n"]:

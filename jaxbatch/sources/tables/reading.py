@@ -16,7 +16,7 @@ from jaxbatch.sources.core.probing import Scan
 from jaxbatch.sources.core.runs import Runs, column_runs
 from jaxbatch.sources.tables.fields import Field
 from jaxbatch.sources.tables.layout import Layout
-from jaxbatch.sources.tables.numbers import VARIES, Index, indexes_of, number_column
+from jaxbatch.sources.tables.numbers import VARIES, NumberIndex, indexes_of, number_column
 from jaxbatch.sources.tables.objects import ObjectColumn, nulls_in
 from jaxbatch.storage.cache import Cache
 
@@ -34,7 +34,7 @@ class TableColumn(Column):
         pinned: What keeps its numbers in memory, if it has numbers.
     """
 
-    def __init__(self, table: "TableReader", field: Field, index: Index | None) -> None:
+    def __init__(self, table: "TableReader", field: Field, index: NumberIndex | None) -> None:
         self._table, self.field, leaf = table, field, field.leaf
         self.nulls: Numbers | None = None
         self.is_numeric, self.pinned = False, None
