@@ -14,12 +14,12 @@ from .ops.byte_codes import encode as encode
 from .ops.causal_lm import lm_inputs as lm_inputs
 from .ops.masked_lm import mask_tokens as mask_tokens
 from .ops.masked_lm import mlm_inputs as mlm_inputs
-from .ops.masking import masked_mean as masked_mean
 from .ops.moments import Moments as Moments
 from .ops.moments import moments as moments
 from .ops.normalization import normalize as normalize
 from .ops.normalization import unnormalize as unnormalize
 from .ops.padding import length_mask as length_mask
+from .ops.padding import masked_mean as masked_mean
 from .ops.padding import pad_ragged as pad_ragged
 from .ops.segments import attention_mask as attention_mask
 from .ops.segments import segment_mask as segment_mask
@@ -27,9 +27,9 @@ from .ops.spectrograms import log_mel as log_mel
 from .pickles import load_pickle as load_pickle
 from .pickles import save_pickle as save_pickle
 from .plan.block_shuffle import BlockShuffle as BlockShuffle
-from .plan.budgets import Budget as Budget
 from .plan.sampling import Balanced as Balanced
 from .plan.sampling import Weighted as Weighted
+from .plan.shapes import Budget as Budget
 from .sources.arrays import Arrays as Arrays
 from .sources.audio import Audio as Audio
 from .sources.core.protocol import Source as Source

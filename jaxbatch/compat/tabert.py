@@ -10,10 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxbatch import arguments
-from jaxbatch.corpus import contexts
-from jaxbatch.corpus.choices import RandomChoices
-from jaxbatch.corpus.epoch_file import as_json, open_epoch_file
-from jaxbatch.corpus.instances import Builder, Instance, spelled_out
+from jaxbatch.corpus.instances import Builder, Instance, RandomChoices, choose_contexts, spelled_out
+from jaxbatch.corpus.masked_job import as_json, open_epoch_file
 from jaxbatch.corpus.parsing import Table, parse
 from jaxbatch.corpus.recipe import CONTEXTS, Recipe
 from jaxbatch.corpus.records import Corpus
@@ -69,7 +67,7 @@ class ContextSampler:
         most = arguments.integer("max_context_length", max_context_length, 1)
         strategy = arguments.choice("context strategy", context_sample_strategy, CONTEXTS)
         before, after = example.context
-        return iter(contexts.choose(strategy, before, after, most, self.choices, list))
+        return iter(choose_contexts(strategy, before, after, most, self.choices, list))
 
 
 class Example:

@@ -1,29 +1,25 @@
 """Builds masked-LM instances: `[CLS] context [SEP] name | type | value [SEP] ...`, or text."""
 
+import itertools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-from jaxbatch.corpus import contexts
-from jaxbatch.corpus.choices import RandomChoices
 from jaxbatch.corpus.parsing import Column, Table
 from jaxbatch.corpus.recipe import Recipe
 from jaxbatch.corpus.tokenizer import Tokenizer
 
+Item = TypeVar("Item")
 Instance = dict[str, Any]  # the arguments of `ShardWriter.add`
+Sentence = TypeVar("Sentence")
+Token = TypeVar("Token")
 
 
 class _Cell(NamedTuple):
     name: list[int]
     type: list[int]
     value: list[int]
-
-
-def spelled_out(instance: Instance, tokenizer: Tokenizer) -> Instance:
-    """Adds the tokens and labels as text, for a sample file."""
-    tokens = [tokenizer.tokens[number] for number in instance["token_ids"]]
-    labels = [tokenizer.tokens[number] for number in instance["masked_lm_label_ids"]]
-    return {"tokens": tokens, "masked_lm_labels": labels, **instance}
 
 
 class Builder:
@@ -36,19 +32,19 @@ class Builder:
         self._bar, text, real = tokenizer.encode(["|", "text", "real"])
         self._types = {"text": text, "real": real}
 
-    def build(self, item: Table | str, choices: RandomChoices) -> list[Instance]:
+    def build(self, item: Table | str, choices: "RandomChoices") -> list[Instance]:
         recipe, encode = self._recipe, self._tokenizer.encode
         if isinstance(item, str):
-            parts = contexts.pieces(encode([item])[0], recipe.max_length - 2)
+            parts = _pieces(encode([item])[0], recipe.max_length - 2)
             return [self._instance(part, [], choices) for part in parts]
         assert recipe.max_context is not None
-        found = contexts.choose(
+        found = choose_contexts(
             recipe.context, item.before, item.after, recipe.max_context, choices, encode
         )
         return self.with_contexts(item.columns, found, choices)
 
     def with_contexts(
-        self, columns: Sequence[Column], found: Sequence[list[int]], choices: RandomChoices
+        self, columns: Sequence[Column], found: Sequence[list[int]], choices: "RandomChoices"
     ) -> list[Instance]:
         """Makes an instance for each context, each with values of its own."""
         columns = columns[: self._recipe.max_length // 4]  # a cell has 4 tokens or more
@@ -67,7 +63,9 @@ class Builder:
             for context in found
         ]
 
-    def _instance(self, context: list[int], cells: list[_Cell], choices: RandomChoices) -> Instance:
+    def _instance(
+        self, context: list[int], cells: list[_Cell], choices: "RandomChoices"
+    ) -> Instance:
         tokens, bar = [self._cls, *context, self._sep], self._bar
         headings: list[list[int]] = []  # the places of each column's name and type
         for name, kind, value in cells:
@@ -98,7 +96,7 @@ class Builder:
         }
 
     def _targets(
-        self, context_length: int, headings: list[list[int]], choices: RandomChoices
+        self, context_length: int, headings: list[list[int]], choices: "RandomChoices"
     ) -> list[int]:
         """Under the cap, columns come first, but leave the context one token."""
         recipe, cap = self._recipe, self._recipe.max_predictions
@@ -108,3 +106,64 @@ class Builder:
         del places[max(cap - (context_length > 0), 1) :]
         count = min(max(1, round(recipe.mask_rate * context_length)), cap - len(places))
         return sorted(places + choices.some(range(1, context_length + 1), count))
+
+
+def choose_contexts(
+    strategy: str,
+    before: Sequence[Sentence],
+    after: Sequence[Sentence],
+    most: int,
+    choices: "RandomChoices",
+    encode: Callable[[Sequence[Sentence]], Sequence[list[Token]]],
+) -> list[list[Token]]:
+    """Returns one or more contexts of at most `most` tokens. Only the side in use is encoded."""
+    if strategy == "windows":
+        return _windows(encode([*before, *after]), most)
+    join = itertools.chain.from_iterable
+    if before and (not after or choices.random() < 0.5):
+        return [list(join(encode(before)))[-most:]]
+    return [list(join(encode(after)))[:most]]
+
+
+def _pieces(tokens: list[Token], most: int) -> Iterator[list[Token]]:
+    return (tokens[start : start + most] for start in range(0, len(tokens), most))
+
+
+def _windows(sentences: Sequence[list[Token]], most: int) -> list[list[Token]]:
+    """Fills contexts with whole sentences in turn, and cuts only a sentence that fits in none."""
+    found: list[list[Token]] = [[]]
+    for sentence in sentences:
+        for part in _pieces(sentence, most):
+            if len(found[-1]) + len(part) > most:
+                found.append([])
+            found[-1] += part
+    return found
+
+
+class RandomChoices:
+    """Choices that depend only on `key`.
+
+    They are all made from `random()`, whose values Python promises to keep from release to
+    release. It makes no such promise for `choice` or `sample`, nor does NumPy for its generators.
+    """
+
+    def __init__(self, *key: object) -> None:
+        self.random = random.Random("/".join(map(str, key))).random
+
+    def one(self, items: Sequence[Item]) -> Item:
+        return items[int(self.random() * len(items))]
+
+    def some(self, items: Iterable[Item], count: int) -> list[Item]:
+        """Returns `count` different items, or all if there are fewer, in a random order."""
+        pool, draw = list(items), self.random
+        for place in range(min(count, len(pool))):
+            other = place + int(draw() * (len(pool) - place))
+            pool[place], pool[other] = pool[other], pool[place]
+        return pool[:count]
+
+
+def spelled_out(instance: Instance, tokenizer: Tokenizer) -> Instance:
+    """Adds the tokens and labels as text, for a sample file."""
+    tokens = [tokenizer.tokens[number] for number in instance["token_ids"]]
+    labels = [tokenizer.tokens[number] for number in instance["masked_lm_label_ids"]]
+    return {"tokens": tokens, "masked_lm_labels": labels, **instance}

@@ -1,28 +1,29 @@
-"""The job that writes masked-LM shards: a pass over a rank's records for each epoch."""
+"""Writes masked-LM shards, one for each epoch and rank, with a sample for people to read."""
 
 import contextlib
 import dataclasses
 import functools
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import h5py
 
-from jaxbatch.corpus.choices import RandomChoices
-from jaxbatch.corpus.epoch_file import EpochFile, as_json, open_epoch_file
-from jaxbatch.corpus.instances import Builder, Instance, spelled_out
-from jaxbatch.corpus.job import Pass
+from jaxbatch.corpus.instances import Builder, Instance, RandomChoices, spelled_out
+from jaxbatch.corpus.job import Outcome, Pass, Task, naming_a_full_disk
 from jaxbatch.corpus.parsing import parse
 from jaxbatch.corpus.recipe import Recipe
-from jaxbatch.corpus.tasks import Outcome, Task
 from jaxbatch.corpus.tokenizer import Tokenizer, unpack
 from jaxbatch.errors import DataError
+from jaxbatch.formats.tokens.shard_writer import ShardWriter
+from jaxbatch.storage.atomic import replacing
 
 _NAME = re.compile(r"epoch_(\d+)\.shard(\d+)\.h5")
 _NOTE = "prepare"  # the attribute in which a shard says how it was made
 _SAMPLED_INSTANCES = 20_000  # as JSON, a twentieth of all would be as large as the shard
+_SAMPLE_EVERY = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +84,7 @@ class MaskedJob:
 
 
 class _OpenShard:
-    def __init__(self, file: EpochFile, tokenizer: Tokenizer) -> None:
+    def __init__(self, file: "EpochFile", tokenizer: Tokenizer) -> None:
         self._file, self._tokenizer = file, tokenizer
         self.instances = self.tokens = 0
 
@@ -96,3 +97,50 @@ class _OpenShard:
 
     def set_note(self, note: str) -> None:
         self._file.writer.attrs[_NOTE] = note
+
+
+class EpochFile:
+    """An open shard, and how much has gone into it."""
+
+    def __init__(self, writer: ShardWriter, sample: IO[str] | None) -> None:
+        self.writer, self._sample = writer, sample
+        self.instances = 0
+
+    @property
+    def wants_sample(self) -> bool:
+        """Whether the next instance belongs in the sample."""
+        return self._sample is not None and self.instances % _SAMPLE_EVERY == 0
+
+    def add(self, instance: Mapping[str, Any], sample_line: str | None = None) -> None:
+        self.writer.add(
+            instance["token_ids"],
+            segment_a_length=instance["segment_a_length"],
+            masked_lm_positions=instance["masked_lm_positions"],
+            masked_lm_label_ids=instance["masked_lm_label_ids"],
+        )
+        self.instances += 1
+        if self._sample and sample_line:
+            self._sample.write(sample_line + "\n")
+
+
+@contextlib.contextmanager
+def open_epoch_file(path: Path, *, sample: bool) -> Iterator[EpochFile]:
+    """The sample closes before the shard and is renamed after it, so a full disk stops both."""
+    with naming_a_full_disk(path), contextlib.ExitStack() as stack:
+        temporary = sample and stack.enter_context(replacing(path.with_suffix(".sample.json")))
+        writer, file = stack.enter_context(ShardWriter(path)), None
+        if temporary:
+            file = stack.enter_context(
+                open(temporary, "w", encoding="utf-8", errors="backslashreplace")
+            )
+        yield EpochFile(writer, file)
+
+
+def as_json(value: Any) -> str:
+    """Spells out arrays as lists, and whatever else JSON lacks as text."""
+    return json.dumps(
+        value,
+        ensure_ascii=False,
+        skipkeys=True,  # such as tuples, which must not cost the instance its place in the shard
+        default=lambda item: item.tolist() if hasattr(item, "tolist") else str(item),
+    )

@@ -20,9 +20,8 @@ from jaxbatch.corpus.job import Job
 from jaxbatch.corpus.masked_job import MaskedJob
 from jaxbatch.corpus.recipe import DEV_SHARE, MAX_BAD_SHARE, Recipe, share
 from jaxbatch.corpus.records import Corpus
-from jaxbatch.corpus.run import RankRun
 from jaxbatch.corpus.tokenizer import load_tokenizer
-from jaxbatch.corpus.workers import pool
+from jaxbatch.corpus.writing import RankRun, pool
 from jaxbatch.errors import DataError
 from jaxbatch.permutation import MAX_SEED, MAX_SIZE
 from jaxbatch.storage.listing import StrPath

@@ -1,4 +1,8 @@
-"""One face for the `tokenizers` package, whose release 1.0 moved encoding to a compiled object."""
+"""Loads a tokenizer, finds its special tokens, and keeps text from turning into them.
+
+It works with the `tokenizers` package both before and after 1.0, which moved encoding to a compiled
+object.
+"""
 
 import functools
 import json
@@ -6,16 +10,25 @@ import os
 import re
 import unicodedata
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxbatch import arguments
-from jaxbatch.corpus import special_tokens
 from jaxbatch.errors import DataError, extra
 from jaxbatch.storage.text import open_text
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.json)(?<!\.txt)")
 _SURROGATE = re.compile("[\ud800-\udfff]")  # which JSON can spell, but no tokenizer takes
+Spec = dict[str, Any]  # a parsed `tokenizer.json`
+Roles = dict[str, int | None]
+_SPELLINGS = {
+    "pad": ("[PAD]", "<pad>"),
+    "cls": ("[CLS]", "<cls>", "<s>"),
+    "sep": ("[SEP]", "<sep>", "</s>"),
+    "mask": ("[MASK]", "<mask>"),
+    "unk": ("[UNK]", "<unk>"),
+}
+_ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 
 
 class Tokenizer:
@@ -38,8 +51,8 @@ class Tokenizer:
         self.tokens = {number: token for token, number in ids.items()}
         self.vocab_size = max(self.tokens) + 1
         self.leading_ids, self._trailing_ids = self._template()
-        self.special = special_tokens.find_roles(spec, ids, self.leading_ids, self._trailing_ids)
-        self._declared = special_tokens.declared(spec)
+        self.special = _find_roles(spec, ids, self.leading_ids, self._trailing_ids)
+        self._declared = _declared_special(spec)
         special = {ids[token] for token in self._declared}
         special |= {number for number in self.special.values() if number is not None}
         self.ordinary = sorted(self.tokens.keys() - special)
@@ -49,12 +62,12 @@ class Tokenizer:
         probes = [form.format(name) for name in names for form in ("{}", " {}", "a{}a", "0{}0")]
         reachable = any(not self._barred.isdisjoint(self._probe(text)) for text in probes)
         if reachable:
-            self._encode, _ = _build(special_tokens.out_of_reach(spec, names))
-        self.revision = 2 if reachable or self.special != special_tokens.by_spelling(ids) else 1
+            self._encode, _ = _build(_with_tokens_hidden(spec, names))
+        self.revision = 2 if reachable or self.special != _roles_by_spelling(ids) else 1
 
     def required(self, role: str) -> int:
         if (number := self.special[role]) is None:
-            spellings = " or ".join(special_tokens.SPELLINGS[role])
+            spellings = " or ".join(_SPELLINGS[role])
             raise DataError(
                 f"The tokenizer has no {spellings} token. Use one made for masked language "
                 "models, such as google-bert/bert-base-uncased."
@@ -66,7 +79,7 @@ class Tokenizer:
         ids = {token: number for number, token in self.tokens.items()}
         if token is None and len(self._trailing_ids) == 1:
             return self._trailing_ids[0]
-        usual = [name for name in special_tokens.ENDS_OF_TEXT if name in self._declared]
+        usual = [name for name in _ENDS_OF_TEXT if name in self._declared]
         chosen = usual[0] if token is None and usual else token
         if chosen not in ids:
             problem = "has no usual end-of-text token" if token is None else f"lacks {token!r}"
@@ -124,7 +137,7 @@ class Tokenizer:
             return []
 
 
-def _build(spec: special_tokens.Spec) -> tuple[Callable[..., Any], dict[str, int]]:
+def _build(spec: Spec) -> tuple[Callable[..., Any], dict[str, int]]:
     """Returns a function that encodes a list of texts, and each token's id."""
     spec = spec | {"padding": None, "truncation": None}
     if "dropout" in spec["model"]:
@@ -192,3 +205,81 @@ def _package() -> Any:
     with extra("tokenizers", "Preparing a corpus"):
         import tokenizers
     return tokenizers
+
+
+def _roles_by_spelling(ids: Mapping[str, int]) -> Roles:
+    """Gives each role the id of its first usual spelling among `ids`."""
+    return {
+        role: next((ids[token] for token in spellings if token in ids), None)
+        for role, spellings in _SPELLINGS.items()
+    }
+
+
+def _declared_special(spec: Spec) -> list[str]:
+    """Returns the tokens that the tokenizer itself marks as special."""
+    return [token["content"] for token in spec.get("added_tokens", ()) if token["special"]]
+
+
+def _find_roles(
+    spec: Spec, ids: Mapping[str, int], before: Sequence[int], after: Sequence[int]
+) -> Roles:
+    """Goes by what the tokenizer says, and by spelling only where it says nothing.
+
+    A vocabulary may hold both `[CLS]` and `<s>`, and use only one of them.
+
+    Args:
+        before, after: The ids that the tokenizer's template puts around a text.
+    """
+    special = {token: ids[token] for token in _declared_special(spec)}
+    stated: Roles = {}
+    if len(before) == len(after) == 1:
+        stated |= {"cls": before[0], "sep": after[0]}
+    stated["pad"] = special.get((spec.get("padding") or {}).get("pad_token", ""))
+    stated["unk"] = spec["model"].get("unk_id", ids.get(spec["model"].get("unk_token", "")))
+    # Of two spellings that are both marked, or both not, the one in the style of the first token.
+    in_angles = any(ids.get(token) in before for token in ("<s>", "<cls>"))
+    styled = {
+        token: ids[token]
+        for spellings in _SPELLINGS.values()
+        for token in spellings
+        if token in ids and token.startswith("<") == in_angles
+    }
+    roles = _roles_by_spelling(ids)
+    for better in (
+        _roles_by_spelling(styled),
+        _roles_by_spelling(special),
+        _roles_by_spelling({token: styled[token] for token in styled.keys() & special}),
+        stated,
+    ):
+        roles |= {role: number for role, number in better.items() if number is not None}
+    return roles
+
+
+def _with_tokens_hidden(spec: Spec, tokens: Collection[str]) -> Spec:
+    """Returns a tokenizer with the same ids, in which no text spells any of `tokens`.
+
+    Some models, such as XLM-R's, hold `<s>` as an ordinary piece too. The package's own switch
+    for special tokens in text does not reach those.
+    """
+    # U+FFFF is reserved for a program's own use, so it is not found in text.
+    names = {token: f"\uffff{place}\uffff" for place, token in enumerate(sorted(tokens))}
+    model = dict(spec["model"])
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {names.get(token, token): n for token, n in model["vocab"].items()}
+    else:
+        model["vocab"] = [[names.get(token, token), score] for token, score in model["vocab"]]
+    if model.get("unk_token") in names:
+        model["unk_token"] = names[model["unk_token"]]
+    if "merges" in model:
+        prefix = model.get("continuing_subword_prefix") or ""
+        pairs = (pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"])
+        model["merges"] = [
+            [left, right]
+            for left, right in pairs
+            if names.keys().isdisjoint([left, right, left + right.removeprefix(prefix)])
+        ]
+    added = [
+        token | {"content": names.get(token["content"], token["content"])}
+        for token in spec.get("added_tokens", ())
+    ]
+    return spec | {"model": model, "added_tokens": added, "post_processor": None}

@@ -9,7 +9,7 @@ from jax.extend.core import find_top_trace
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jaxtyping import Shaped
 
-from jaxbatch.plan.budgets import Budget
+from jaxbatch.plan.shapes import Budget
 from jaxbatch.sources.core.protocol import Rows
 
 with jax.core.eval_context():

@@ -14,12 +14,10 @@ from jaxtyping import Array, Int32, Integer, UInt32
 
 from jaxbatch.permutation import MAX_SIZE, Key, Use, feistel, fold, grid, salts, seed_key
 from jaxbatch.plan.block_shuffle import BlockOrder
-from jaxbatch.plan.members import Members
-from jaxbatch.plan.mixture.interleave import Interleave
 from jaxbatch.plan.mixture.queues import round_keys
-from jaxbatch.plan.mixture.stages import InterleavedSchedule
+from jaxbatch.plan.mixture.stages import Interleave, InterleavedSchedule
 from jaxbatch.plan.mixture.version_2 import RepeatedMembers
-from jaxbatch.plan.orders import Sequential, Shuffle
+from jaxbatch.plan.orders import Members, Sequential, Shuffle
 from jaxbatch.plan.sampling import WeightedOrder
 from jaxbatch.plan.schedule import Schedule
 from jaxbatch.plan.timeline import BaseSchedule

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, UInt32
 
-from jaxbatch.graph.node import Node, run_order
-from jaxbatch.graph.sizes import Size, size_steps
+from jaxbatch.graph.node import Node, Size, run_order, size_steps
 from jaxbatch.graph.table import FAULTS, OPS, OVERWRITES, UPDATES
 
 

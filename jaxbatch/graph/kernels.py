@@ -9,6 +9,8 @@ from jaxtyping import Array, Bool, Float, Integer, Key, Shaped
 
 from jaxbatch.graph.node import Shape, compatible
 
+Pair = tuple[int, int]
+
 
 def require_shape(x: Array, shape: Shape) -> Array:
     """Returns `x` if it has this shape, for ops that must not broadcast."""
@@ -151,3 +153,49 @@ def mean_squared_error(
     weights = jnp.broadcast_to(weights, errors.shape)
     count = jnp.maximum(jnp.count_nonzero(weights), 1)
     return jnp.sum(errors * weights) / count.astype(errors.dtype)
+
+
+def conv2d(
+    x: Float[Array, "batch height width channels"],
+    kernel: Float[Array, "rows columns channels filters"],
+    strides: Pair,
+    padding: str,
+) -> Float[Array, "batch new_height new_width filters"]:
+    if kernel.ndim != 4 or kernel.shape[2:3] != x.shape[3:]:
+        raise ValueError(
+            "It needs images [batch, height, width, channels] and a filter "
+            "[height, width, channels, filters] with the same number of channels"
+        )
+    _check_window(x, kernel.shape[:2], padding)
+    layout = "NHWC", "HWIO", "NHWC"
+    return jax.lax.conv_general_dilated(x, kernel, strides, padding, dimension_numbers=layout)
+
+
+def max_pool(
+    x: Float[Array, "batch height width channels"], window: Pair, strides: Pair, padding: str
+) -> Float[Array, "batch new_height new_width channels"]:
+    _check_window(x, window, padding)
+    return jax.lax.reduce_window(
+        x, -jnp.inf, jax.lax.max, (1, *window, 1), (1, *strides, 1), padding
+    )
+
+
+def avg_pool(
+    x: Float[Array, "batch height width channels"], window: Pair, strides: Pair, padding: str
+) -> Float[Array, "batch new_height new_width channels"]:
+    """The mean of the pixels in each window. Padding does not count."""
+    _check_window(x, window, padding)
+
+    def sums(x: Array) -> Array:
+        return jax.lax.reduce_window(
+            x, 0.0, jax.lax.add, (1, *window, 1), (1, *strides, 1), padding
+        )
+
+    return sums(x) / sums(jnp.ones((1, *x.shape[1:3], 1), x.dtype))
+
+
+def _check_window(x: Array, window: tuple[int, ...], padding: str) -> None:
+    if x.ndim != 4 or not jnp.issubdtype(x.dtype, jnp.floating):
+        raise ValueError("The images must be floats of shape [batch, height, width, channels]")
+    if padding == "VALID" and (x.shape[1] < window[0] or x.shape[2] < window[1]):
+        raise ValueError("The window is larger than the image. Use a smaller one, or SAME padding")

@@ -5,6 +5,8 @@ import operator
 from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
+import jax
+
 # `None` stands for a size, or a whole shape, that only a run will tell.
 Shape = tuple[int | None, ...] | None
 
@@ -61,3 +63,27 @@ def compatible(a: Shape, b: Shape) -> bool:
     if a is None or b is None:
         return True
     return len(a) == len(b) and all(None in (m, n) or m == n for m, n in zip(a, b, strict=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class Size:
+    """Stands among an op's parameters for element `place` of `node`, or with `None` for all."""
+
+    node: Node
+    place: int | None
+
+
+def size_nodes(params: Mapping[str, Any]) -> list[Node]:
+    """Returns the nodes that an op's parameters take sizes from."""
+    return [leaf.node for leaf in jax.tree.leaves(params) if isinstance(leaf, Size)]
+
+
+def size_steps(node: Node) -> list[Node]:
+    """Returns the nodes that work out `node` from shapes and constants, each after its inputs."""
+    found, stack = set(), [node]
+    while stack:
+        node = stack.pop()
+        if node not in found:
+            found.add(node)
+            stack += () if node.kind == "shape" else node.inputs
+    return sorted(found, key=by_serial)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxbatch.graph import kernels, windows
+from jaxbatch.graph import kernels
 
 
 def _lifted(*args: Array, function: Callable[..., Array], x64: bool) -> Array:
@@ -134,9 +134,9 @@ OPS: dict[str, Callable[..., Any]] = {
     "softmax": jax.nn.softmax,
     "log_softmax": jax.nn.log_softmax,
     "bias_add": lambda x, bias: x + kernels.require_shape(bias, (x.shape[-1],)),
-    "conv2d": windows.conv2d,
-    "max_pool": windows.max_pool,
-    "avg_pool": windows.avg_pool,
+    "conv2d": kernels.conv2d,
+    "max_pool": kernels.max_pool,
+    "avg_pool": kernels.avg_pool,
     "softmax_cross_entropy": kernels.softmax_cross_entropy,
     "sparse_cross_entropy": kernels.sparse_cross_entropy,
     "sigmoid_cross_entropy": kernels.sigmoid_cross_entropy,

@@ -23,10 +23,9 @@ from jaxbatch.loader.preloading import load_onto_device
 from jaxbatch.loader.resuming import timeline_after
 from jaxbatch.loader.state import make_state, parse_state
 from jaxbatch.permutation import MAX_SEED, MAX_SIZE
-from jaxbatch.plan.budgets import Budget
 from jaxbatch.plan.mixture.run import Run
 from jaxbatch.plan.schedule import OrderArgument, Ordering
-from jaxbatch.plan.shapes import ShapeOptions
+from jaxbatch.plan.shapes import Budget, ShapeOptions
 from jaxbatch.plan.timeline import MAX_STEP, Timeline, before_rebatch
 from jaxbatch.read.bad_rows import RowError
 from jaxbatch.sources.core.base import original_of

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxbatch import arguments
 from jaxbatch.permutation import MAX_SIZE
-from jaxbatch.plan.mixture.cursors import Cursor
+from jaxbatch.plan.mixture.queues import Cursor
 from jaxbatch.plan.mixture.run import Run
 from jaxbatch.plan.mixture.stages import Stage
 from jaxbatch.plan.shapes import BatchShape

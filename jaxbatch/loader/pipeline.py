@@ -18,12 +18,11 @@ from jaxbatch.errors import DataError
 from jaxbatch.loader.mixture_state import SavedSource
 from jaxbatch.loader.state import differences
 from jaxbatch.plan.block_shuffle import BlockShuffle
-from jaxbatch.plan.budgets import Budget
 from jaxbatch.plan.mixture.mixer import Mixer, has_cursors
 from jaxbatch.plan.mixture.run import Run
 from jaxbatch.plan.sampling import Balanced, Weighted
 from jaxbatch.plan.schedule import Ordering, Schedule
-from jaxbatch.plan.shapes import BatchShape, ShapeOptions, settle_shapes
+from jaxbatch.plan.shapes import BatchShape, Budget, ShapeOptions, settle_shapes
 from jaxbatch.plan.slots import Slots
 from jaxbatch.plan.timeline import MAX_STEP, Timeline
 from jaxbatch.read.collation import Collator

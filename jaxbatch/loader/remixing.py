@@ -8,8 +8,8 @@ from jaxbatch import arguments
 from jaxbatch.loader.mixture_state import SavedRun, SavedSource, data_hash
 from jaxbatch.loader.pipeline import Pipeline
 from jaxbatch.loader.state import State
-from jaxbatch.plan.mixture.cursors import Cursor
 from jaxbatch.plan.mixture.mixer import Mixer
+from jaxbatch.plan.mixture.queues import Cursor
 from jaxbatch.plan.mixture.run import PlainSchedule, Run, RunSource
 from jaxbatch.plan.mixture.stages import Stage
 from jaxbatch.plan.shapes import BatchShape, Shapes

@@ -24,10 +24,6 @@ from jaxbatch.mini_tf.functions import lift, to_function
 from jaxbatch.mini_tf.graphs import (
     Graph, get_default_graph, get_default_session, reset_default_graph,
 )
-from jaxbatch.mini_tf.initial_values import (
-    constant_initializer, glorot_uniform_initializer, ones_initializer, random_normal_initializer,
-    random_uniform_initializer, truncated_normal_initializer, zeros_initializer,
-)
 from jaxbatch.mini_tf.randomness import (
     random_normal, random_uniform, set_random_seed, truncated_normal,
 )
@@ -37,9 +33,10 @@ from jaxbatch.mini_tf.scopes import (
 from jaxbatch.mini_tf.session import InteractiveSession, Session
 from jaxbatch.mini_tf.tensors import Operation, Tensor, convert_to_tensor
 from jaxbatch.mini_tf.variables import (
-    Variable, assign, assign_add, assign_sub, get_variable, global_variables,
-    global_variables_initializer, initialize_all_variables, trainable_variables,
-    variables_initializer,
+    Variable, assign, assign_add, assign_sub, constant_initializer, get_variable, global_variables,
+    global_variables_initializer, glorot_uniform_initializer, initialize_all_variables,
+    ones_initializer, random_normal_initializer, random_uniform_initializer, trainable_variables,
+    truncated_normal_initializer, variables_initializer, zeros_initializer,
 )
 from jaxbatch.mini_tf.unsupported import refuse_names
 

@@ -11,12 +11,14 @@ from jaxbatch.mini_tf.conversion import (
     as_array,
     as_dtype,
     as_shape,
+    as_size,
+    as_sizes,
     known_shape,
     static_integer,
     static_integers,
+    static_shape,
 )
 from jaxbatch.mini_tf.graphs import get_default_graph
-from jaxbatch.mini_tf.sizes import as_size, as_sizes, static_shape
 from jaxbatch.mini_tf.tensors import (
     Tensor,
     Text,

@@ -2,8 +2,8 @@
 
 import types
 
-from jaxbatch.mini_tf.initial_values import glorot_uniform_initializer
 from jaxbatch.mini_tf.unsupported import refuse_names
+from jaxbatch.mini_tf.variables import glorot_uniform_initializer
 
 __getattr__ = refuse_names("tf.contrib")
 

@@ -11,8 +11,8 @@ from typing import Any
 from jaxbatch.graph.backprop import backprop
 from jaxbatch.mini_tf.arithmetic import negative
 from jaxbatch.mini_tf.arrays import cast, concat, ones_like, reshape, shape, where
+from jaxbatch.mini_tf.conversion import as_sizes
 from jaxbatch.mini_tf.scopes import name_scope
-from jaxbatch.mini_tf.sizes import as_sizes
 from jaxbatch.mini_tf.tensors import (
     Tensor,
     apply,

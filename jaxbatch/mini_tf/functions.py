@@ -16,8 +16,7 @@ from jaxbatch.graph.node import Node
 from jaxbatch.graph.table import MAY_OVERFLOW
 from jaxbatch.mini_tf.conversion import as_feed, check_feed, is_float
 from jaxbatch.mini_tf.graphs import Graph, get_default_session
-from jaxbatch.mini_tf.nesting import leaves, map_leaves
-from jaxbatch.mini_tf.session import Session
+from jaxbatch.mini_tf.session import Session, leaves, map_leaves
 from jaxbatch.mini_tf.tensors import Text, apply, graph_of, to_tensors
 
 

@@ -7,11 +7,10 @@ from jaxbatch.mini_tf import nn
 from jaxbatch.mini_tf.arithmetic import matmul
 from jaxbatch.mini_tf.arrays import cast
 from jaxbatch.mini_tf.conversion import as_padding, as_pair, is_float, static_integer
-from jaxbatch.mini_tf.initial_values import zeros_initializer
 from jaxbatch.mini_tf.scopes import name_scope, variable_scope
 from jaxbatch.mini_tf.tensors import Tensor, apply, convert_to_tensor
 from jaxbatch.mini_tf.unsupported import refuse_names
-from jaxbatch.mini_tf.variables import Variable, get_variable
+from jaxbatch.mini_tf.variables import Variable, get_variable, zeros_initializer
 
 __all__ = ["Dense", "conv2d", "dense", "dropout", "flatten", "max_pooling2d"]
 __getattr__ = refuse_names("tf.layers")

@@ -11,8 +11,8 @@ from jaxbatch.mini_tf.arithmetic import sqrt, square
 from jaxbatch.mini_tf.arrays import cast, fill, zeros_like
 from jaxbatch.mini_tf.derivatives import gradients, in_rows_of
 from jaxbatch.mini_tf.graphs import get_default_graph
-from jaxbatch.mini_tf.nesting import leaves
 from jaxbatch.mini_tf.scopes import group
+from jaxbatch.mini_tf.session import leaves
 from jaxbatch.mini_tf.tensors import Operation, Tensor, convert_to_tensor, graph_of
 from jaxbatch.mini_tf.variables import Variable, require_variable
 

@@ -9,9 +9,8 @@ import numpy as np
 
 from jaxbatch import arguments
 from jaxbatch.graph.node import Node
-from jaxbatch.mini_tf.conversion import as_dtype, is_float, is_number
+from jaxbatch.mini_tf.conversion import as_dtype, as_sizes, is_float, is_number, static_shape
 from jaxbatch.mini_tf.graphs import Graph, get_default_graph
-from jaxbatch.mini_tf.sizes import as_sizes, static_shape
 from jaxbatch.mini_tf.tensors import Tensor, apply, apply_sized, graph_of, to_common_dtype
 
 

@@ -5,7 +5,7 @@ import functools
 import operator
 import reprlib
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import jax
@@ -16,7 +16,6 @@ from jaxbatch.graph.node import Node, by_serial
 from jaxbatch.graph.table import FAULTS
 from jaxbatch.mini_tf.conversion import as_feed, check_feed
 from jaxbatch.mini_tf.graphs import Graph, defaults, get_default_graph, pushed
-from jaxbatch.mini_tf.nesting import leaves, map_leaves
 from jaxbatch.mini_tf.randomness import first_counter
 from jaxbatch.mini_tf.unsupported import SEE_TABLE
 
@@ -171,3 +170,20 @@ def _fetched(node: Node, value: jax.Array | None) -> Any:
         return node.params.get("text")
     array = np.array(value)
     return array if array.ndim else array[()]
+
+
+def leaves(nest: Any) -> list[Any]:
+    """Lists what lies inside lists, tuples and dicts."""
+    found: list[Any] = []
+    map_leaves(found.append, nest)
+    return found
+
+
+def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
+    """Returns the same nesting, with `function` applied to each leaf."""
+    if isinstance(nest, list | tuple):
+        items = [map_leaves(function, item) for item in nest]
+        return getattr(nest, "_make", type(nest))(items)
+    if isinstance(nest, Mapping):
+        return {key: map_leaves(function, item) for key, item in nest.items()}
+    return function(nest)

@@ -6,13 +6,11 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from jaxbatch.graph.node import Node, Shape
+from jaxbatch.graph.node import Node, Shape, Size, size_nodes
 from jaxbatch.graph.shapes import infer
-from jaxbatch.graph.sizes import Size, size_nodes
 from jaxbatch.graph.table import SUMS
-from jaxbatch.mini_tf.conversion import TensorShape, as_array, as_dtype, is_float
+from jaxbatch.mini_tf.conversion import TensorShape, as_array, as_dtype, as_size, is_float
 from jaxbatch.mini_tf.graphs import Graph, get_default_graph, get_default_session
-from jaxbatch.mini_tf.sizes import as_size
 
 Spec = tuple[Shape, Any]
 

@@ -1,10 +1,11 @@
-"""Brings the arguments of device functions onto the device."""
+"""Checks the arguments of device functions, and puts them on the device."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, Shaped
 
+from jaxbatch import arguments
 from jaxbatch.casting import LARGE, checked_cast, merged_by_rounding
 
 INT32_RANGE = (-(2**31), 2**31 - 1)
@@ -55,6 +56,31 @@ def as_integers(name: str, x: Shaped[ArrayLike, "*shape"]) -> Int[Array, "*shape
         _check_range(name, array, np.dtype(np.int32))
     wide = isinstance(array, jax.Array) and array.dtype.itemsize == 8
     return jnp.asarray(array.astype(np.int64 if wide else np.int32))
+
+
+def as_mask(mask: Shaped[ArrayLike, "..."], shape: tuple[int, ...]) -> Shaped[Array, "..."]:
+    """Returns `mask` on the device, if it fits the leading axes of an `x` of this shape."""
+    mask = as_rounded(mask)
+    sizes = zip(mask.shape, shape, strict=False)
+    if mask.ndim > len(shape) or any(size not in (1, full) for size, full in sizes):
+        raise ValueError(
+            f"mask has shape {mask.shape}, but its axes must be the leading axes of x, which has "
+            f"shape {shape}, each of the same size or of size 1."
+        )
+    return mask
+
+
+def channel_axis_of(shape: tuple[int, ...], channel_axis: int | None) -> int | None:
+    """Returns `channel_axis` counted from the front, and `None` for data without channels."""
+    if channel_axis is None:
+        return None
+    axis = arguments.integer("channel_axis", channel_axis, -64)
+    if not -len(shape) <= axis < len(shape):
+        raise ValueError(
+            f"channel_axis is {axis}, but the data has shape {shape}. Name one of its axes, or "
+            "pass channel_axis=None if it has no channels."
+        )
+    return axis % len(shape)
 
 
 def _check_rounding(name: str, x: np.ndarray) -> None:

@@ -12,9 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Shaped
 
 from jaxbatch import arguments
-from jaxbatch.ops.channels import channel_axis_of
-from jaxbatch.ops.inputs import as_numbers, as_rounded, is_narrowed
-from jaxbatch.ops.masking import as_mask
+from jaxbatch.ops.inputs import as_mask, as_numbers, as_rounded, channel_axis_of, is_narrowed
 
 _MAX_VALUES = 2**31 - 1  # of a channel in one call, which counts them in int32
 

@@ -1,15 +1,17 @@
-"""Masks and padding for rows of different lengths."""
+"""Pads rows of different lengths, masks the padding, and averages without it."""
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Integer, Shaped
+from jaxtyping import Array, ArrayLike, Bool, Inexact, Integer, Shaped
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from jaxbatch import arguments
 from jaxbatch.casting import fill_value
-from jaxbatch.ops.inputs import as_exact, as_integers
+from jaxbatch.ops.inputs import as_exact, as_integers, as_mask, as_rounded
 
 
 def length_mask(lengths: Integer[ArrayLike, "*batch"], width: int) -> Bool[Array, "*batch width"]:
@@ -50,6 +52,31 @@ def pad_ragged(
     return _pad_ragged(array, counts, fill_value("fill", fill, array.dtype), width)
 
 
+def masked_mean(
+    x: Shaped[ArrayLike, "..."],
+    mask: Shaped[ArrayLike, "..."],
+    *,
+    axis: int | Sequence[int] | None = None,
+) -> Inexact[Array, "..."]:
+    """Averages the entries of `x` that `mask` marks, and gives 0 where it marks none.
+
+    A NaN under a false mask reaches neither the result nor the gradient with respect to `x`.
+
+    Args:
+        x: The values. Floats keep their type, but are summed in at least `float32`. Integers
+            and booleans give `float32`.
+        mask: True, or not zero, where `x` counts. Its axes are the leading axes of `x`, each of
+            the same size or of size 1.
+        axis: The axes of `x` to average over, by default all.
+
+    >>> float(masked_mean(jnp.array([1.0, 3.0, jnp.nan]), jnp.array([True, True, False])))
+    2.0
+    """
+    x = as_rounded(x)
+    axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim, "axis")
+    return _masked_mean(x, as_mask(mask, x.shape), axes)
+
+
 @functools.partial(jax.jit, static_argnums=1)
 def _length_mask(lengths: Array, width: int) -> Array:
     positions = jnp.arange(width, dtype=jnp.int32).reshape((1,) * lengths.ndim + (width,))
@@ -70,3 +97,14 @@ def _pad_ragged(values: Array, lengths: Array, fill: Array, width: int) -> Array
     rows = jnp.take(values, at, axis=0, mode="clip") if len(values) else fill
     padded = jnp.where(used.reshape(used.shape + (1,) * len(frame)), rows, fill)
     return jnp.broadcast_to(padded, used.shape + frame).reshape(*lengths.shape, width, *frame)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _masked_mean(x: Array, mask: Array, axes: tuple[int, ...]) -> Array:
+    dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else np.dtype(np.float32)
+    wide = dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
+    mask = mask.astype(bool).reshape(mask.shape + (1,) * (x.ndim - mask.ndim))
+    total = jnp.where(mask, x.astype(wide), 0).sum(axes)
+    repeats = float(np.prod([x.shape[a] for a in axes if mask.shape[a] == 1]))
+    count = mask.sum(axes).astype(jnp.finfo(wide).dtype) * repeats
+    return (total / jnp.maximum(count, 1)).astype(dtype)

@@ -3,21 +3,21 @@
 Saved states depend on the choice, ties included, so it may never change.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from jaxtyping import Int64, Integer
 
 from jaxbatch import arguments
+from jaxbatch.offsets import Numbers
 from jaxbatch.permutation import MAX_SIZE
-from jaxbatch.plan.budgets import Budget
 from jaxbatch.sources.core.checks import spread
 from jaxbatch.sources.core.lengths import tally
 
 MAX_BUCKETS = 256
 
-Column = Int64[np.ndarray, " distinct"]
 Widths = tuple[int, ...]  # one for each length axis
+CostOf = Callable[[Numbers], Numbers]  # gives the cost of a row at each width, as `Budget.costs`
 
 _SAMPLE_ROWS = 2**16  # with several axes, the rows that the choice goes by
 _WEIGHTS = (0, 4, 8, 12, 14, 18, 22, 32, 64)  # tried for each axis, where 16 is neutral
@@ -37,23 +37,23 @@ def best_widths(
     buckets: int,
     multiple: int,
     limits: Widths,
-    budget: Budget | None = None,
+    cost_of: CostOf | None = None,
 ) -> list[Widths]:
     """Returns at most `buckets` shapes for rows with these lengths on each axis.
 
-    On one axis they are exactly those that take the fewest cells, or the fewest steps of a budget.
+    On one axis they are exactly those of the least total cost. By default a row costs its width.
     """
     count = arguments.integer("buckets", buckets, 1, MAX_BUCKETS)
 
-    def rounded(values: np.ndarray, limit: int) -> Column:
+    def rounded(values: np.ndarray, limit: int) -> Numbers:
         return np.clip(-(-values.astype(np.int64) // multiple) * multiple, multiple, limit)
 
     if len(lengths) == 1:
         values, counts = tally(lengths[0])
-        return _best_chain(rounded(values, limits[0])[None], np.cumsum(counts), count, budget)[1]
+        return _best_chain(rounded(values, limits[0])[None], np.cumsum(counts), count, cost_of)[1]
     rows = np.append(spread(len(lengths[0]), _SAMPLE_ROWS), [own.argmax() for own in lengths])
     sample = np.stack([rounded(own[rows], most) for own, most in zip(lengths, limits, strict=True)])
-    return _best_on_several_axes(sample, count, budget)
+    return _best_on_several_axes(sample, count, cost_of)
 
 
 def checked_widths(given: Sequence[Widths], multiple: int, limits: Widths) -> list[Widths]:
@@ -74,7 +74,7 @@ def checked_widths(given: Sequence[Widths], multiple: int, limits: Widths) -> li
 
 
 def _best_on_several_axes(
-    lengths: Int64[np.ndarray, "axes rows"], count: int, budget: Budget | None
+    lengths: Int64[np.ndarray, "axes rows"], count: int, cost_of: CostOf | None
 ) -> list[Widths]:
     """Ranks the rows by their longest axis, relative to its mean, and cuts that order best.
 
@@ -85,7 +85,7 @@ def _best_on_several_axes(
     def attempt(weights: list[int]) -> tuple[int, list[Widths], list[int]]:
         order = np.argsort((relative * np.array(weights)[:, None]).max(axis=0), kind="stable")
         widths = np.maximum.accumulate(lengths[:, order], axis=1)
-        return *_best_chain(widths, np.arange(1, len(order) + 1), count, budget), weights
+        return *_best_chain(widths, np.arange(1, len(order) + 1), count, cost_of), weights
 
     best = attempt([16] * len(lengths))
     for axis in range(len(lengths)):
@@ -95,10 +95,13 @@ def _best_on_several_axes(
 
 
 def _best_chain(
-    widths: Int64[np.ndarray, "axes shapes"], rows_up_to: Column, count: int, budget: Budget | None
+    widths: Int64[np.ndarray, "axes shapes"],
+    rows_up_to: Numbers,
+    count: int,
+    cost_of: CostOf | None,
 ) -> tuple[int, list[Widths]]:
     """Picks `count` of some shapes that never narrow. Returns the rows' cost, and those shapes."""
-    costs = widths.sum(axis=0) if budget is None else budget.costs(widths.sum(axis=0))
+    costs = widths.sum(axis=0) if cost_of is None else cost_of(widths.sum(axis=0))
     last = np.diff(costs, append=-1) != 0  # of the shapes that cost the same, it holds the most
     widths, costs, rows_up_to = widths[:, last], costs[last], rows_up_to[last]
     chosen = _best(costs, rows_up_to, count)
@@ -106,7 +109,7 @@ def _best_chain(
     return total, [tuple(shape) for shape in widths[:, chosen].T.tolist()]
 
 
-def _best(values: Column, rows_up_to: Column, count: int) -> list[int]:
+def _best(values: Numbers, rows_up_to: Numbers, count: int) -> list[int]:
     """Returns the places of `count` of the rising `values`, so that rows take the fewest cells."""
     if count >= len(values):
         return list(range(len(values)))
@@ -121,7 +124,7 @@ def _best(values: Column, rows_up_to: Column, count: int) -> list[int]:
     return sorted(set(chosen))
 
 
-def _add_width(cells: Column, values: Column, rows_up_to: Column) -> tuple[Column, Column]:
+def _add_width(cells: Numbers, values: Numbers, rows_up_to: Numbers) -> tuple[Numbers, Numbers]:
     """Returns the cells with one more width, and for each widest width the best one below it.
 
     The best one below never falls as the widest rises. So each pass solves the points midway

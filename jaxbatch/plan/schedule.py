@@ -10,8 +10,7 @@ from jaxbatch.permutation import Use, fold, make_key
 from jaxbatch.plan.block_shuffle import BlockOrder, BlockShuffle
 from jaxbatch.plan.buckets import Bucketed, Queued
 from jaxbatch.plan.grouping import Grouping, InOrderOnBudget, Unbucketed
-from jaxbatch.plan.members import Members
-from jaxbatch.plan.orders import Order, Sequential, Shuffle
+from jaxbatch.plan.orders import Members, Order, Sequential, Shuffle
 from jaxbatch.plan.packing import Packed, Packing
 from jaxbatch.plan.sampling import (
     Balanced,

@@ -1,4 +1,4 @@
-"""Settles the shapes of a loader's batches, from its options and the source's lengths."""
+"""Chooses the shapes of a loader's batches, from its options and the source's lengths."""
 
 import dataclasses
 import functools
@@ -7,19 +7,74 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, UInt8
+from jaxtyping import Bool, Int64, Integer, UInt8
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
 from jaxbatch.permutation import MAX_SIZE
 from jaxbatch.plan import least_padding
-from jaxbatch.plan.budgets import Budget
+from jaxbatch.plan.least_padding import Widths
 from jaxbatch.sources.core.description import Description
 from jaxbatch.sources.core.fingerprints import digest
 from jaxbatch.sources.core.lengths import Lengths
 
-Widths = tuple[int, ...]  # one for each length axis
+_COST_SCALE = 16  # costs are whole numbers, so that every machine chooses the same shapes
 Axes = tuple[tuple[str, ...], ...]  # the fields that lie along each length axis
+
+
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    """As `batch_size`, gives each shape as many rows as fit in `cells` padded tokens or frames.
+
+    Args:
+        cells: The most that a batch holds, padding included, summed over its length axes.
+        multiple_of: What the rows of every shape are a multiple of, so that devices can share them.
+
+    >>> source = jb.Sequences([[1] * 4] * 32 + [[2] * 16] * 8)
+    >>> [spec["features"].shape for spec in jb.Loader(source, Budget(128)).specs]
+    [(32, 4), (8, 16)]
+    """
+
+    cells: int
+    _: dataclasses.KW_ONLY
+    multiple_of: int = 8
+
+    def __post_init__(self) -> None:
+        multiple = arguments.integer("A Budget's multiple_of", self.multiple_of, 1, MAX_SIZE)
+        cells = arguments.integer("A Budget's cells", self.cells, multiple, MAX_SIZE)
+        vars(self).update(cells=cells, multiple_of=multiple)
+
+    def __repr__(self) -> str:
+        return f"Budget({self.cells}, multiple_of={self.multiple_of})"
+
+    def rows(self, width: int) -> int:
+        """Returns the rows of a batch in which each takes `width` cells."""
+        if width * self.multiple_of > self.cells:
+            raise ValueError(
+                f"{self.multiple_of} rows of width {width:,} exceed {self!r}. Raise the budget, "
+                "or lower its multiple_of or the width."
+            )
+        return self.cells // width // self.multiple_of * self.multiple_of
+
+    def costs(self, widths: Int64[np.ndarray, " n"]) -> Int64[np.ndarray, " n"]:
+        """Returns a measure of how much of the budget a row takes, in batches of each width."""
+        rows = self.cells // widths // self.multiple_of * self.multiple_of
+        return self.cells * _COST_SCALE // np.maximum(rows, 1)
+
+    def limits(
+        self,
+        lengths: Sequence[Integer[np.ndarray, " rows"]],
+        limits: tuple[int, ...],
+        multiple: int,
+    ) -> tuple[int, ...]:
+        """Lowers the limit on each axis, the longest first, until the fewest rows fit."""
+        needs = [max(-(-int(own.max()) // multiple), 1) * multiple for own in lengths]
+        widths, room = list(map(min, needs, limits)), self.cells // self.multiple_of
+        for done, axis in enumerate(sorted(range(len(widths)), key=widths.__getitem__)):
+            share = room // (len(widths) - done) // multiple * multiple
+            widths[axis] = max(min(widths[axis], share), multiple)
+            room -= widths[axis]
+        return tuple(widths)
 
 
 class BatchShape(NamedTuple):
@@ -160,7 +215,8 @@ def settle_shapes(source: Description, batch_size: int | Budget, options: ShapeO
     else:
         limits = limits if budget is None else budget.limits(usable, limits, multiple)
         usable = _deciding_rows(source, usable, limits, options) if lengths else usable
-        widths = least_padding.best_widths(usable, buckets, multiple, limits, budget)
+        cost_of = None if budget is None else budget.costs
+        widths = least_padding.best_widths(usable, buckets, multiple, limits, cost_of)
     if not lengths and (options.pack is not None or len(widths) > 1):
         raise ValueError(
             f"Packing and buckets need every row's length, and this {source.kind} has only a "

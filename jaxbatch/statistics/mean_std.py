@@ -14,10 +14,10 @@ from jaxbatch.casting import from_torch
 from jaxbatch.device.batch import Batch
 from jaxbatch.errors import DataError
 from jaxbatch.loader.loader import Loader, first_epoch
-from jaxbatch.ops.channels import channel_axis_of
+from jaxbatch.ops.inputs import channel_axis_of
 from jaxbatch.progress import Progress
 from jaxbatch.sources.core.protocol import Source
-from jaxbatch.statistics.tallies import Tally, tallies
+from jaxbatch.statistics.host_moments import Tally, tallies
 
 _ADDED_FIELDS = ("start", "segment_ids", "position_ids")  # by the loader
 

@@ -11,7 +11,7 @@ import tokenizers
 
 import jaxbatch as jb
 from jaxbatch.cli.main import main
-from jaxbatch.corpus import dev_split, records, tasks, text_formats
+from jaxbatch.corpus import dev_split, job, records, text_formats
 from tests.corpora import VOCABULARY, WORDS, contents, goes_to_dev, write_lines, write_tokenizer
 from tests.helpers import DATA
 
@@ -32,7 +32,7 @@ def flat(tmp_path, tokenizer):
 def corpus(tmp_path, monkeypatch):
     """The documents as JSON lines, which make five parts."""
     monkeypatch.setattr(records, "_PART_CHARACTERS", 350)
-    monkeypatch.setattr(tasks, "_TASK_RECORDS", 5)
+    monkeypatch.setattr(job, "_TASK_RECORDS", 5)
     return write_lines(tmp_path / "a.jsonl", [{"text": text} for text in DOCUMENTS])
 
 

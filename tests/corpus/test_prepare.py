@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import jaxbatch as jb
-from jaxbatch.corpus import tasks, workers
-from jaxbatch.corpus.workers import in_order
+from jaxbatch.corpus import job, writing
+from jaxbatch.corpus.writing import in_order
 from jaxbatch.storage.atomic import replacing
 from tests.corpora import (
     VOCABULARY,
@@ -29,7 +29,7 @@ from tests.shards import instances
 @pytest.fixture
 def prepare(tmp_path, tokenizer, monkeypatch):
     """Prepares 100 tables, in tasks of 7."""
-    monkeypatch.setattr(tasks, "_TASK_RECORDS", 7)
+    monkeypatch.setattr(job, "_TASK_RECORDS", 7)
     corpus = write_lines(tmp_path / "tables.jsonl", random_tables(100))
     return lambda out="out", **more: jb.prepare(corpus, tmp_path / out, tokenizer=tokenizer, **more)
 
@@ -132,9 +132,9 @@ def test_a_rank_leaves_the_temporary_files_of_the_others(tmp_path, prepare):
 
 
 def test_windows_gets_no_more_processes_than_it_can_wait_for(monkeypatch):
-    monkeypatch.setattr(workers, "sys", types.SimpleNamespace(platform="win32"))
-    monkeypatch.setattr(workers, "ProcessPoolExecutor", lambda n, *_: contextlib.nullcontext(n))
-    with workers.pool(None, 128) as count:
+    monkeypatch.setattr(writing, "sys", types.SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(writing, "ProcessPoolExecutor", lambda n, *_: contextlib.nullcontext(n))
+    with writing.pool(None, 128) as count:
         assert count == 61
 
 

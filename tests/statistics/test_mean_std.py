@@ -8,8 +8,8 @@ import pytest
 
 import jaxbatch as jb
 from jaxbatch.progress import Progress
+from jaxbatch.statistics import host_moments
 from jaxbatch.statistics import mean_std as statistics
-from jaxbatch.statistics import tallies
 from tests.helpers import prefetch_threads, run_python
 
 IMAGES = np.random.default_rng(0).integers(100, 256, size=(50, 4, 5, 3), dtype=np.uint8)
@@ -19,7 +19,7 @@ IMAGES = np.random.default_rng(0).integers(100, 256, size=(50, 4, 5, 3), dtype=n
 def either_path(request, monkeypatch):
     """Also sends CPU arrays the way that an accelerator's go."""
     if request.param == "device":
-        monkeypatch.setattr(tallies, "_in_host_memory", lambda x: False)
+        monkeypatch.setattr(host_moments, "_in_host_memory", lambda x: False)
 
 
 def assert_exact(found, x, axis=-1, ddof=0):
@@ -55,8 +55,8 @@ def test_a_loaders_filler_is_left_out(batch_size, order):
 def test_a_mask_may_have_axes_of_size_1(axis):
     x, lengths = IMAGES[:3].astype(np.float32), np.array([5, 0, 2])
     mask = (np.arange(5) < lengths[:, None])[:, None, :, None]
-    parts = tallies.tallies(jnp.where(mask, x, np.nan), jnp.asarray(mask), axis)
-    size, mean, squares = functools.reduce(tallies.Tally.merge, parts)
+    parts = host_moments.tallies(jnp.where(mask, x, np.nan), jnp.asarray(mask), axis)
+    size, mean, squares = functools.reduce(host_moments.Tally.merge, parts)
     real = np.concatenate([x[0], x[2, :, :2]], axis=1)
     real = real.reshape(1, -1) if axis is None else real
     assert_exact((mean, np.sqrt(squares / size)), real, 0)

@@ -9,9 +9,8 @@ import numpy as np
 
 from jaxbatch.errors import DataError
 from jaxbatch.plan.block_shuffle import BlockOrder, BlockShuffle
-from jaxbatch.plan.members import ALL_TOO_LONG, Members
 from jaxbatch.plan.mixture.queues import Queue, seed_of
-from jaxbatch.plan.orders import Order, Sequential, Shuffle
+from jaxbatch.plan.orders import ALL_TOO_LONG, Members, Order, Sequential, Shuffle
 from jaxbatch.plan.schedule import Ordering, check_budget, no_batch
 from jaxbatch.plan.shapes import Shapes, differ_in_rows
 from jaxbatch.sources.core.description import Description

@@ -1,27 +1,65 @@
-"""Turns a source's draws into its rows and their keys."""
+"""Gives each source of a mixture an endless queue of rows, and a cursor in that queue.
+
+A queue is a series of rounds. A round is one shuffle of all of the source's units, and a unit is a
+row or, with `pack`, a packed row. A draw takes the next unit. Draws are numbered through all the
+rounds, and turns are the same draws numbered from the start of a stage.
+"""
 
 import functools
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Integer
+from jaxtyping import Integer, UInt8
 
 from jaxbatch.offsets import Offsets, part_of
 from jaxbatch.permutation import MAX_SEED, Key, Use, fold, permute, seed_key
-from jaxbatch.plan.members import Members
-from jaxbatch.plan.mixture.costs import CostIndex, costs_of
-from jaxbatch.plan.mixture.cursors import ROUNDS
-from jaxbatch.plan.orders import Order, Sequential, Shuffle
+from jaxbatch.plan.orders import Members, Order, Sequential, Shuffle
 from jaxbatch.plan.packing import Packing
 from jaxbatch.plan.schedule import packed_rows
-from jaxbatch.plan.shapes import BatchShape, Shapes
+from jaxbatch.plan.shapes import BatchShape, Shapes, differ_in_rows
 from jaxbatch.plan.slots import Slots
 from jaxbatch.sources.core.fingerprints import digest
 from jaxbatch.sources.core.protocol import Rows
 
+ROUNDS = 2**32  # after which the shuffles repeat, so that a device can follow them
 _SEED_STRIDE = 0x1E3779B97F4A7C15
 _SEARCHED_UNITS = 2**14
+_LEAST_COST = 1024  # that of the narrowest rows, beside which rounding is small
+_PART_ROWS = 512  # a round's costs are kept as one sum for this many
+
+
+class Cursor(NamedTuple):
+    """Where a source stands.
+
+    Attributes:
+        next: The first draw that no step has planned.
+        pending: Earlier draws that still waited for a batch of their width. They come first.
+        owed: How far it is behind its share, where a stretch was cut short, in 2**-20 batches.
+    """
+
+    next: int = 0
+    pending: tuple[int, ...] = ()
+    owed: int = 0
+
+    def draw(self, turn: int) -> int:
+        """Returns the draw that a turn takes."""
+        return (
+            self.pending[turn] if turn < len(self.pending) else self.next + turn - len(self.pending)
+        )
+
+    def draws(self, first: int, more: Rows) -> tuple[int, Rows]:
+        """Returns the draws of the turns `first + more`, as a large number and offsets from it."""
+        if first >= (count := len(self.pending)):
+            return self.draw(first), more
+        turns, behind = first + more, np.array([draw - self.next for draw in self.pending])
+        return self.next, np.where(turns < count, behind.take(turns, mode="clip"), turns - count)
+
+    def after(self, turns: int, waiting: Iterable[int] = ()) -> "Cursor":
+        """Returns the cursor after some turns, of which those `waiting` are in no batch yet."""
+        pending = (*map(self.draw, waiting), *self.pending[turns:])
+        return Cursor(self.next + max(turns - len(self.pending), 0), pending)
 
 
 def seed_of(seed: int, number: int) -> int:
@@ -59,7 +97,7 @@ class Queue:
         """A hash of all that decides the rounds, besides the loader's own arguments."""
         return digest([self._name, *(self.members.lengths() if self._has_lengths else ())])[:8]
 
-    def cost_index(self, shapes: Shapes) -> CostIndex:
+    def cost_index(self, shapes: Shapes) -> "CostIndex":
         """Returns what its draws take of batches that differ in their rows."""
         if shapes.shapes not in self._cost_indexes:
             buckets, costs = shapes.bucket_of(self.members.lengths()), costs_of(shapes.shapes)[0]
@@ -181,3 +219,71 @@ class Queues(dict[int, Queue]):
 def round_keys(key: Key, rounds: Integer[Any, " n"]) -> Key:
     """Returns each round's key, as `make_key` gives it for that epoch."""
     return fold(fold(key, rounds), np.zeros(1, np.uint32))
+
+
+def costs_of(shapes: Sequence[BatchShape]) -> tuple[list[int], int]:
+    """Returns the positions that a row takes in each shape, and those that a batch has room for.
+
+    >>> costs_of([BatchShape(4), BatchShape(4)]), costs_of([BatchShape(4), BatchShape(1)])
+    (([1, 1], 4), ([1024, 4096], 4096))
+    """
+    room = shapes[0].rows * (_LEAST_COST if differ_in_rows(shapes) else 1)
+    return [-(-room // shape.rows) for shape in shapes], room
+
+
+class CostIndex:
+    """Finds a source's draws by the positions that they take.
+
+    Args:
+        buckets: The narrowest shape that each member fits in.
+
+    Attributes:
+        total: The positions that a round takes.
+    """
+
+    def __init__(self, order: Order, buckets: UInt8[np.ndarray, " n"], costs: list[int]) -> None:
+        self._order, self._buckets, self._costs = order, buckets, np.array(costs)
+        counts = np.bincount(buckets, minlength=len(costs)).tolist()
+        self.total = sum(count * cost for count, cost in zip(counts, costs, strict=True))
+        self._sums: dict[int, Rows] = {}  # for the latest rounds
+        self._latest: tuple[Cursor, Offsets, int] | None = None
+
+    def turns(self, cursor: Cursor, positions: int) -> int:
+        """Returns how many turns from a cursor on begin within the first positions."""
+        pending, start = self._measured(cursor)
+        if positions <= pending.total:
+            return int(pending.edges.searchsorted(positions))
+        round_, rest = divmod(start + positions - pending.total, self.total)
+        draw = round_ * self._order.size
+        if rest:
+            part = int(self._part_starts(round_).searchsorted(rest)) - 1
+            draw += part * _PART_ROWS + int(self._starts(round_, part).searchsorted(rest))
+        return len(cursor.pending) + draw - cursor.next
+
+    def _measured(self, cursor: Cursor) -> tuple[Offsets, int]:
+        """Returns the costs of a cursor's pending draws, and the positions before its next."""
+        latest, size = self._latest, self._order.size  # another thread may replace it
+        if latest is None or latest[0] is not cursor:
+            pending = [np.zeros(0, np.int64)]
+            for round_, draws in itertools.groupby(cursor.pending, lambda draw: draw // size):
+                pending.append(self._costs_at(round_, np.array([draw % size for draw in draws])))
+            round_, place = divmod(cursor.next, size)
+            part, within = divmod(place, _PART_ROWS)
+            start = round_ * self.total + (int(self._starts(round_, part)[within]) if place else 0)
+            self._latest = latest = cursor, Offsets(np.concatenate(pending)), start
+        return latest[1:]
+
+    def _costs_at(self, round_: int, places: Rows) -> Rows:
+        return self._costs[self._buckets[self._order.rows(round_ % ROUNDS, places)]]
+
+    def _starts(self, round_: int, part: int) -> Rows:
+        """Returns the position in a round at which each draw of one part of it begins."""
+        places = np.arange(part * _PART_ROWS, min((part + 1) * _PART_ROWS, self._order.size))
+        return self._part_starts(round_)[part] + Offsets(self._costs_at(round_, places)).edges
+
+    def _part_starts(self, round_: int) -> Rows:
+        if (sums := self._sums.get(round_)) is None:
+            costs = self._costs[self._order.all_rows(round_ % ROUNDS, self._buckets)]
+            sums = Offsets(np.add.reduceat(costs, np.arange(0, len(costs), _PART_ROWS))).edges
+            self._sums = dict([*self._sums.items(), (round_, sums)][-2:])
+        return sums

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from jaxbatch.plan.block_shuffle import BlockShuffle
-from jaxbatch.plan.mixture.cursors import Cursor
 from jaxbatch.plan.mixture.mixer import Mixer
-from jaxbatch.plan.mixture.queues import Queue, Queues
+from jaxbatch.plan.mixture.queues import Cursor, Queue, Queues
 from jaxbatch.plan.mixture.stages import InterleavedSchedule, MixedSchedule, Stage, missing_source
 from jaxbatch.plan.mixture.stretches import BucketedSchedule
 from jaxbatch.plan.schedule import Schedule

@@ -11,11 +11,8 @@ import numpy as np
 
 from jaxbatch.offsets import Offsets
 from jaxbatch.permutation import Use, fold, make_key
-from jaxbatch.plan.mixture.costs import costs_of
-from jaxbatch.plan.mixture.cursors import Cursor
-from jaxbatch.plan.mixture.interleave import Interleave
-from jaxbatch.plan.mixture.queues import Draws, Queues
-from jaxbatch.plan.mixture.stages import MixedSchedule, Stage, missing_source
+from jaxbatch.plan.mixture.queues import Cursor, Draws, Queues, costs_of
+from jaxbatch.plan.mixture.stages import Interleave, MixedSchedule, Stage, missing_source
 from jaxbatch.plan.shapes import Shapes, differ_in_rows
 from jaxbatch.plan.slots import Slots, Steps
 from jaxbatch.plan.timeline import Epoch, Held, held_slots

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Bool, Int64
 
 from jaxbatch.offsets import Offsets, part_of
-from jaxbatch.plan.members import Members
+from jaxbatch.plan.orders import Members
 from jaxbatch.plan.schedule import Ordering, Schedule
 from jaxbatch.plan.shapes import Shapes
 from jaxbatch.plan.timeline import Timeline

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from jaxbatch.plan.mixture.interleave import Interleave
+from jaxbatch.plan.mixture.stages import Interleave
 
 RATES = [[1], [3, 1], [0, 5, 0, 2], [100, *[1] * 100], [2**70, 2**68 + 1, 7]]
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from jaxbatch.plan.mixture import costs, stages, stretches
+from jaxbatch.plan.mixture import queues, stages, stretches
 from jaxbatch.plan.mixture.queues import seed_of
 
 LAYOUTS = {
@@ -30,7 +30,7 @@ def _short_stretches(monkeypatch):
     monkeypatch.setattr(stretches, "_LEAST_ROWS", 1)
     monkeypatch.setattr(stretches, "_STEPS_A_BUCKET", 2)
     monkeypatch.setattr(stretches, "_STEPS_A_SPARE_ONE", 2)
-    monkeypatch.setattr(costs, "_PART_ROWS", 7)
+    monkeypatch.setattr(queues, "_PART_ROWS", 7)
     monkeypatch.setattr(stages, "_SEARCH_COST", 0)
     monkeypatch.setattr("jaxbatch.plan.timeline._FIRST_PLAN_SLOTS", 24)
 
