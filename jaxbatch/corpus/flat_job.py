@@ -69,7 +69,14 @@ class FlatJob:
         return open_flat_file(path, self._dtype, leading, self.eos_id)
 
     def read_note(self, path: Path) -> str:
-        return read_note(path)
+        """Returns the note of a file that has as many tokens as the note says."""
+        note = path.with_suffix(".json").read_text(encoding="utf-8")
+        with open(path, "rb") as file:
+            npy_format.read_magic(file)
+            _, _, dtype = npy_format.read_array_header_1_0(file)
+            if path.stat().st_size != file.tell() + json.loads(note)["tokens"] * dtype.itemsize:
+                raise ValueError(f"{str(path)!r} is not whole.")
+        return note
 
     @property
     def _dtype(self) -> np.dtype:
@@ -155,14 +162,3 @@ def open_flat_file(
             path.with_suffix(".json").unlink(missing_ok=True)
         with replacing(path.with_suffix(".json")) as temporary:
             Path(temporary).write_text(file.note + "\n", encoding="utf-8")
-
-
-def read_note(path: Path) -> str:
-    """Returns the note of a file that has as many tokens as the note says."""
-    note = path.with_suffix(".json").read_text(encoding="utf-8")
-    with open(path, "rb") as file:
-        npy_format.read_magic(file)
-        _, _, dtype = npy_format.read_array_header_1_0(file)
-        if path.stat().st_size != file.tell() + json.loads(note)["tokens"] * dtype.itemsize:
-            raise ValueError(f"{str(path)!r} is not whole.")
-    return note

@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -44,14 +44,7 @@ class Node:
 
 def run_order(outputs: Iterable[Node], given: Container[Node] = ()) -> list[Node]:
     """Returns the nodes that `outputs` need besides those `given`, each after its inputs."""
-    found: set[Node] = set()
-    stack = list(outputs)
-    while stack:
-        node = stack.pop()
-        if node not in found and node not in given:
-            found.add(node)
-            stack += node.inputs + node.after
-    return sorted(found, key=by_serial)
+    return _reachable(outputs, lambda node: node.inputs + node.after, given)
 
 
 def compatible(a: Shape, b: Shape) -> bool:
@@ -80,10 +73,18 @@ def size_nodes(params: Mapping[str, Any]) -> list[Node]:
 
 def size_steps(node: Node) -> list[Node]:
     """Returns the nodes that work out `node` from shapes and constants, each after its inputs."""
-    found, stack = set(), [node]
+    return _reachable([node], lambda step: () if step.kind == "shape" else step.inputs, ())
+
+
+def _reachable(
+    starts: Iterable[Node], needs: Callable[[Node], tuple[Node, ...]], given: Container[Node]
+) -> list[Node]:
+    """Follows `needs` from `starts` up to the `given` nodes, and returns the oldest node first."""
+    found: set[Node] = set()
+    stack = list(starts)
     while stack:
         node = stack.pop()
-        if node not in found:
+        if node not in found and node not in given:
             found.add(node)
-            stack += () if node.kind == "shape" else node.inputs
+            stack += needs(node)
     return sorted(found, key=by_serial)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int32, Key, Shaped
 
 from jaxbatch import arguments
-from jaxbatch.ops.inputs import as_exact
+from jaxbatch.ops.inputs import as_exact, as_keys, inexact_type
 
 _OWN_STREAM = 0x6D6978  # any number that users are unlikely to fold in
 
@@ -65,10 +65,8 @@ def cutmix(
     >>> bool(jnp.allclose(images.mean((1, 2, 3)), labels[:, 1]))
     True
     """
-    images, axis = (
-        as_exact("images", images),
-        arguments.integer("channel_axis", channel_axis, -3, 3),
-    )
+    images = as_exact("images", images)
+    axis = arguments.integer("channel_axis", channel_axis, -3, 3)
     if images.ndim != 4 or not axis:
         raise ValueError(
             f"images must have a batch, a height, a width and channels, but its shape is "
@@ -107,9 +105,7 @@ def _draw(
     key: Array, valid: Array, alpha: float
 ) -> tuple[Int32[Array, " batch"], Float[Array, " batch"], Float[Array, "batch 2"]]:
     """Returns each row's partner, the partner's share, and a point in the unit square."""
-    count = len(valid)
-    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-        key = jax.random.wrap_key_data(key)
+    key, count = as_keys(key), len(valid)
     if key.shape not in ((), (count,)):
         raise ValueError(f"key must be one key or {count}, but it has shape {key.shape}.")
 
@@ -137,7 +133,7 @@ def _symmetric_beta(u: Array, v: Array, alpha: float) -> Array:
 
 
 def _blend(x: Array, partners: Array, shares: Array) -> Array:
-    dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else np.dtype(np.float32)
+    dtype = inexact_type(x)
     shares = shares.reshape(-1, *[1] * (x.ndim - 1))
     return jnp.where(shares == 0, x, (1 - shares) * x + shares * x[partners]).astype(dtype)
 

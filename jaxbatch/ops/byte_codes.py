@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Inexact, Int8, Integer, Real, Shaped, UInt8
 
 from jaxbatch import arguments
-from jaxbatch.ops.inputs import as_rounded
+from jaxbatch.ops.inputs import as_rounded, inexact_type
 
 _ONE_HOT = np.eye(256, dtype=np.int8)
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).astype(np.int8)
@@ -106,7 +106,7 @@ def _encode(blocks: Array, scheme: str, dtype: np.dtype) -> Array:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _embed(blocks: Array, scheme: str, kernel: Array) -> Array:
-    dtype = kernel.dtype if jnp.issubdtype(kernel.dtype, jnp.inexact) else np.dtype(np.float32)
+    dtype = inexact_type(kernel)
     # The gradient adds up one term a byte, and a 16-bit sum would stall after a few hundred.
     table = kernel.astype(dtype if dtype.itemsize >= 4 else jnp.float32)
     if scheme != "one_hot":

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Int, Shaped
+from jaxtyping import Array, ArrayLike, Int, Key, Shaped
 
 from jaxbatch import arguments
 from jaxbatch.casting import LARGE, checked_cast, merged_by_rounding
@@ -81,6 +81,26 @@ def channel_axis_of(shape: tuple[int, ...], channel_axis: int | None) -> int | N
             "pass channel_axis=None if it has no channels."
         )
     return axis % len(shape)
+
+
+def as_keys(key: Array) -> Key[Array, "..."]:
+    """Returns typed random keys, given those or raw `uint32` key data."""
+    if jnp.issubdtype(getattr(key, "dtype", np.int32), jax.dtypes.prng_key):
+        return key
+    if getattr(key, "dtype", None) != np.uint32:
+        raise TypeError(f"key must come from jax.random.key or batch.rngs, not {key!r:.80}.")
+    return jax.random.wrap_key_data(key)
+
+
+def check_real(x: Array | np.ndarray) -> None:
+    """Raises if `x` holds complex numbers."""
+    if jnp.iscomplexobj(x):
+        raise TypeError(f"x is {x.dtype}, but it must be real. Make its two parts two channels.")
+
+
+def inexact_type(x: Array) -> np.dtype:
+    """Returns the type of an average of `x`: its own, or `float32` for integers and booleans."""
+    return x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else np.dtype(np.float32)
 
 
 def _check_rounding(name: str, x: np.ndarray) -> None:

@@ -5,11 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, ArrayLike, Int, Integer, Shaped
 
 from jaxbatch import arguments
-from jaxbatch.ops.inputs import INT32_RANGE, as_integers, as_rounded
+from jaxbatch.ops.inputs import INT32_RANGE, as_integers, as_keys, as_rounded
 from jaxbatch.ops.segments import per_position
 from jaxbatch.ops.token_fields import columns, ids_field, real_tokens, token_field
 
@@ -64,10 +63,7 @@ def mask_tokens(
             f"ids and maskable must have one shape, with time last, but they have {ids.shape} and "
             f"{maskable.shape}."
         )
-    if not jnp.issubdtype(getattr(key, "dtype", np.int32), jax.dtypes.prng_key):
-        if getattr(key, "dtype", None) != np.uint32:
-            raise TypeError(f"key must come from jax.random.key or batch.rngs, not {key!r:.80}.")
-        key = jax.random.wrap_key_data(key)
+    key = as_keys(key)
     if key.shape not in ((), ids.shape[:-1]):
         raise ValueError(
             f"key has shape {key.shape}, but ids has {ids.shape}. Give one key, or one a row."

@@ -12,7 +12,14 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Shaped
 
 from jaxbatch import arguments
-from jaxbatch.ops.inputs import as_mask, as_numbers, as_rounded, channel_axis_of, is_narrowed
+from jaxbatch.ops.inputs import (
+    as_mask,
+    as_numbers,
+    as_rounded,
+    channel_axis_of,
+    check_real,
+    is_narrowed,
+)
 
 _MAX_VALUES = 2**31 - 1  # of a channel in one call, which counts them in int32
 
@@ -92,8 +99,7 @@ def moments(
     """
     on_host = is_narrowed(x) and not isinstance(mask, jax.core.Tracer)
     x = np.asarray(x, np.float64) if on_host else as_numbers(x)
-    if jnp.iscomplexobj(x):
-        raise TypeError(f"x is {x.dtype}, but it must be real. Make its two parts two channels.")
+    check_real(x)
     axis = channel_axis_of(x.shape, channel_axis)
     axes = tuple(other for other in range(x.ndim) if other != axis)
     if math.prod(x.shape[other] for other in axes) > _MAX_VALUES:

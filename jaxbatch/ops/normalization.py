@@ -11,7 +11,14 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Shaped
 
 from jaxbatch.casting import LARGE
-from jaxbatch.ops.inputs import as_mask, as_numbers, as_rounded, channel_axis_of, is_narrowed
+from jaxbatch.ops.inputs import (
+    as_mask,
+    as_numbers,
+    as_rounded,
+    channel_axis_of,
+    check_real,
+    is_narrowed,
+)
 
 PerChannel = ArrayLike | Sequence[ArrayLike]
 
@@ -208,8 +215,7 @@ def _aligned(mask: Array, shape: tuple[int, ...], channels: tuple[int, ...]) -> 
 
 
 def _result_type(x: Array | np.ndarray, dtype: DTypeLike | None, *kinds: type) -> np.dtype:
-    if jnp.iscomplexobj(x):
-        raise TypeError(f"x is {x.dtype}, but it must be real. Make its two parts two channels.")
+    check_real(x)
     if dtype is None:
         dtype = x.dtype.type if jnp.issubdtype(x.dtype, jnp.floating) else np.float32
     if not any(jnp.issubdtype(dtype, kind) for kind in kinds):

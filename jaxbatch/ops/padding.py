@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from jaxbatch import arguments
 from jaxbatch.casting import fill_value
-from jaxbatch.ops.inputs import as_exact, as_integers, as_mask, as_rounded
+from jaxbatch.ops.inputs import as_exact, as_integers, as_mask, as_rounded, inexact_type
 
 
 def length_mask(lengths: Integer[ArrayLike, "*batch"], width: int) -> Bool[Array, "*batch width"]:
@@ -101,7 +101,7 @@ def _pad_ragged(values: Array, lengths: Array, fill: Array, width: int) -> Array
 
 @functools.partial(jax.jit, static_argnums=2)
 def _masked_mean(x: Array, mask: Array, axes: tuple[int, ...]) -> Array:
-    dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else np.dtype(np.float32)
+    dtype = inexact_type(x)
     wide = dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
     mask = mask.astype(bool).reshape(mask.shape + (1,) * (x.ndim - mask.ndim))
     total = jnp.where(mask, x.astype(wide), 0).sum(axes)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Int64, Integer
 
 from jaxbatch import arguments
-from jaxbatch.offsets import Numbers
+from jaxbatch.offsets import Numbers, expand
 from jaxbatch.permutation import MAX_SIZE
 from jaxbatch.sources.core.checks import spread
 from jaxbatch.sources.core.lengths import tally
@@ -139,7 +139,7 @@ def _add_width(cells: Numbers, values: Numbers, rows_up_to: Numbers) -> tuple[Nu
         lows = below[points - stride]
         spans = np.minimum(below[np.minimum(points + stride, size)], points - 1) - lows + 1
         starts = np.cumsum(spans) - spans
-        tried = np.arange(spans.sum()) + np.repeat(lows - starts, spans)
+        tried = expand(lows, spans)
         costs = cells[tried] - np.repeat(values[points], spans) * rows_up_to[tried]
         least = np.minimum.reduceat(costs, starts)
         ties = np.flatnonzero(costs == np.repeat(least, spans))

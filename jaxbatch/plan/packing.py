@@ -50,7 +50,7 @@ class Packing:
                 first + np.argsort(lengths[first:stop], kind="stable").astype(np.int32)
             )
             values, counts = np.unique(lengths[first:stop], return_counts=True)
-            firsts = first + np.cumsum(counts) - counts
+            firsts = first + Offsets(counts).edges[:-1]
             free = dict(zip(values.tolist(), firsts.tolist(), strict=True))
             kinds = _best_fit(
                 dict(zip(free, counts.tolist(), strict=True)), width, segments or width

@@ -21,8 +21,8 @@ from jaxbatch.plan.sampling import (
     class_weights,
 )
 from jaxbatch.plan.shapes import Shapes, differ_in_rows
-from jaxbatch.plan.slots import Slots, Steps
-from jaxbatch.plan.timeline import BaseSchedule, Epoch, Held, held_slots
+from jaxbatch.plan.slots import Held, Slots, Steps, held_slots
+from jaxbatch.plan.timeline import BaseSchedule, Epoch
 from jaxbatch.sources.core.description import Description
 from jaxbatch.sources.core.runs import Runs
 

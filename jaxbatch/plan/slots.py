@@ -1,12 +1,17 @@
 """What a plan is made of."""
 
 import itertools
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Bool, Int32, UInt32
 
+from jaxbatch.offsets import Offsets, part_of
 from jaxbatch.plan.shapes import BatchShape
+from jaxbatch.sources.core.protocol import Rows
+
+Held = Callable[[int], Rows]  # takes the rows of a batch, and gives the slots that this host holds
 
 
 class Slots(NamedTuple):
@@ -62,6 +67,11 @@ class Steps(NamedTuple):
             self.first + start, self.shapes[start:stop], slots, [e - edges[0] for e in edges]
         )
 
+    def with_row(self, row: int) -> list[int]:
+        """Returns the numbers of the steps that hold a source row."""
+        slots = np.flatnonzero((self.slots.rows == row).any(axis=1))
+        return [self.first + at for at in part_of(np.array(self.edges), slots).tolist()]
+
     def shared_out(self, count: int) -> list["Steps"]:
         """Cuts the slots of a single step into `count` tasks."""
         cuts = [self.edges[-1] * at // count for at in range(count + 1)]
@@ -69,3 +79,10 @@ class Steps(NamedTuple):
             self._replace(slots=self.slots.take(slice(start, stop)), edges=[0, stop - start])
             for start, stop in itertools.pairwise(cuts)
         ]
+
+
+def held_slots(rows: Iterable[int], held: Held) -> tuple[Rows, Rows, list[int]]:
+    """Takes each step's rows. Returns each held slot's step and place, and the steps' edges."""
+    own = [held(count) for count in rows]
+    counts = [len(slots) for slots in own]
+    return np.arange(len(own)).repeat(counts), np.concatenate(own), Offsets(counts).edges.tolist()

@@ -2,21 +2,18 @@
 
 import abc
 import bisect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxbatch.offsets import Offsets, part_of
-from jaxbatch.plan.slots import Steps
-from jaxbatch.sources.core.protocol import Rows
+from jaxbatch.offsets import part_of
+from jaxbatch.plan.slots import Held, Steps
 
 MAX_STEP = 2**63 - 1
 
 # Planning has a fixed cost, which many steps share. The first plan is small, to start soon.
 _FIRST_PLAN_SLOTS, _MAX_PLAN_SLOTS = 2**11, 2**15
-
-Held = Callable[[int], Rows]  # takes the rows of a batch, and gives the slots that this host holds
 
 
 class Position(NamedTuple):
@@ -68,7 +65,7 @@ class BaseSchedule(abc.ABC):
 
     def steps_with(self, epoch: Epoch, steps: range, row: int) -> list[int]:
         """Returns those of these steps that hold a row."""
-        return holding(self.plan(epoch, steps, np.arange), row)
+        return self.plan(epoch, steps, np.arange).with_row(row)
 
     def chunks(self, steps: range, slots: int) -> Iterator[range]:
         """Cuts steps that have this many slots each into as many as are planned at a time."""
@@ -169,16 +166,3 @@ def before_rebatch(step: int) -> ValueError:
         f"This run changed its batch size at step {step:,}, and its state does not hold the steps "
         f"before that. For those, ask a loader with the earlier size. steps_of takes start={step}."
     )
-
-
-def holding(plan: Steps, row: int) -> list[int]:
-    """Returns the planned steps that hold a row."""
-    slots = np.flatnonzero((plan.slots.rows == row).any(axis=1))
-    return [plan.first + at for at in part_of(np.array(plan.edges), slots).tolist()]
-
-
-def held_slots(rows: Iterable[int], held: Held) -> tuple[Rows, Rows, list[int]]:
-    """Takes each step's rows. Returns each held slot's step and place, and the steps' edges."""
-    own = [held(count) for count in rows]
-    counts = [len(slots) for slots in own]
-    return np.arange(len(own)).repeat(counts), np.concatenate(own), Offsets(counts).edges.tolist()

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Integer, UInt8
 
-from jaxbatch.offsets import Offsets, part_of
+from jaxbatch.offsets import Offsets, grouped, part_of
 from jaxbatch.permutation import MAX_SEED, Key, Use, fold, permute, seed_key
 from jaxbatch.plan.orders import Members, Order, Sequential, Shuffle
 from jaxbatch.plan.packing import Packing
@@ -113,9 +113,11 @@ class Queue:
 
     def ordered(self, rounds: Rows, positions: Rows) -> Rows:
         """Returns the unit at each position, one round at a time."""
-        units = positions.copy()
-        for number in np.unique(rounds).tolist() if self._shuffled else ():
-            units[rounds == number] = self.order.rows(number, positions[rounds == number])
+        if not self._shuffled:
+            return positions
+        units = np.empty_like(positions)
+        for number, places in grouped(rounds):
+            units[places] = self.order.rows(number, positions[places])
         return units
 
     def rows(self, rounds: Rows, units: Rows) -> tuple[Rows | slice, Rows | int, Rows]:

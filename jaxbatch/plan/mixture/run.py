@@ -13,12 +13,11 @@ from jaxbatch.plan.mixture.stages import InterleavedSchedule, MixedSchedule, Sta
 from jaxbatch.plan.mixture.stretches import BucketedSchedule
 from jaxbatch.plan.schedule import Schedule
 from jaxbatch.plan.shapes import differ_in_rows
-from jaxbatch.plan.slots import Steps
+from jaxbatch.plan.slots import Held, Steps
 from jaxbatch.plan.timeline import (
     MAX_STEP,
     BaseSchedule,
     Epoch,
-    Held,
     Position,
     Timeline,
     before_rebatch,

@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxbatch.plan.mixture.queues import Cursor, Draws, Queues
 from jaxbatch.plan.shapes import BatchShape, Shapes
-from jaxbatch.plan.slots import Slots, Steps
-from jaxbatch.plan.timeline import BaseSchedule, Epoch, Held, Position, held_slots, holding
+from jaxbatch.plan.slots import Held, Slots, Steps, held_slots
+from jaxbatch.plan.timeline import BaseSchedule, Epoch, Position
 from jaxbatch.sources.core.protocol import Rows
 
 _SEARCH_COST = 2**13  # finding one draw takes about as long as planning this many slots
@@ -143,7 +143,7 @@ class InterleavedSchedule(MixedSchedule):
         return self._plan(epoch, steps, held)
 
     def steps_with(self, epoch: Epoch, steps: range, row: int) -> list[int]:
-        return holding(self._plan(epoch, steps, np.arange), row)
+        return self._plan(epoch, steps, np.arange).with_row(row)
 
     def cursors_at(self, epoch: Epoch, step: int) -> tuple[Cursor, ...]:
         turns = self._positions_before(epoch, self._stretch(epoch, step)[1].start)

@@ -14,8 +14,8 @@ from jaxbatch.permutation import Use, fold, make_key
 from jaxbatch.plan.mixture.queues import Cursor, Draws, Queues, costs_of
 from jaxbatch.plan.mixture.stages import Interleave, MixedSchedule, Stage, missing_source
 from jaxbatch.plan.shapes import Shapes, differ_in_rows
-from jaxbatch.plan.slots import Slots, Steps
-from jaxbatch.plan.timeline import Epoch, Held, held_slots
+from jaxbatch.plan.slots import Held, Slots, Steps, held_slots
+from jaxbatch.plan.timeline import Epoch
 from jaxbatch.sources.core.protocol import Rows
 
 # A stretch has at least this many rows, and this many steps for each bucket and for each spare
