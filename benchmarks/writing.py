@@ -28,7 +28,7 @@ Row = tuple[np.ndarray, int, np.ndarray, np.ndarray]
 PARTS = {
     "tokenizer": (tokenizer.Tokenizer, "encode_unchecked"),
     "parsing": (masked_job, "parse"),
-    "building and masking": (instances.Builder, "build"),
+    "building and masking": (instances.InstanceBuilder, "build"),
     "writing": (masked_job.EpochFile, "add"),
 }
 

@@ -10,7 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from jaxbatch import arguments
-from jaxbatch.corpus.instances import Builder, Instance, RandomChoices, choose_contexts, spelled_out
+from jaxbatch.corpus.instances import (
+    Instance,
+    InstanceBuilder,
+    RandomChoices,
+    choose_contexts,
+    with_token_text,
+)
 from jaxbatch.corpus.masked_job import as_json, open_epoch_file
 from jaxbatch.corpus.parsing import Table, parse
 from jaxbatch.corpus.recipe import CONTEXTS, Recipe
@@ -117,7 +123,7 @@ class InputFormatter:
 
     def __init__(self, tokenizer: Any, **recipe: Any) -> None:
         self._tokenizer, self._recipe = load_tokenizer(tokenizer), Recipe(**recipe)
-        self._builder = Builder(self._tokenizer, self._recipe)
+        self._builder = InstanceBuilder(self._tokenizer, self._recipe)
 
     def get_pretraining_instances_from_example(
         self, example: Example, context_sampler: ContextSampler
@@ -125,7 +131,7 @@ class InputFormatter:
         assert self._recipe.max_context is not None
         found = list(context_sampler(example, self._recipe.max_context, self._recipe.context))
         instances = self._builder.with_contexts(example.columns, found, context_sampler.choices)
-        return [spelled_out(instance, self._tokenizer) for instance in instances]
+        return [with_token_text(instance, self._tokenizer) for instance in instances]
 
     def remove_unecessary_instance_entries(self, instance: Instance) -> None:
         """Drops the spelled-out tokens, which only the sample file needs."""

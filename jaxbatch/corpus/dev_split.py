@@ -9,12 +9,12 @@ import numpy as np
 from jaxbatch.permutation import Use, make_key, permute
 
 _BLOCK = 2**14
-_MOST_SHUFFLED = 100_000
+_MAX_SHUFFLED = 100_000
 _WHOLE_CHARACTERS = 100_000  # a longer text may be all of a corpus, which needs both sides
 
 
 class HashSplit:
-    """Dev is the records whose hash falls within `share`, so no record moves another across."""
+    """Sends a record to dev if its hash falls within `share`, whatever the other records are."""
 
     def __init__(self, seed: int, share: float) -> None:
         self._seeded, self._limit = hashlib.sha256(b"%d\n" % seed), int(share * 2**64)
@@ -29,10 +29,10 @@ class HashSplit:
         if (is_long := self._size > _WHOLE_CHARACTERS) or ends:
             whole = "".join(self._pieces)
             for piece in self._pieces:
-                self._deal(piece if is_long else whole)
+                self._assign(piece if is_long else whole)
             self._pieces, self._size = [], 0 if ends else self._size
 
-    def _deal(self, content: str) -> None:
+    def _assign(self, content: str) -> None:
         hasher = self._seeded.copy()
         hasher.update(content.strip().encode(errors="surrogatepass"))
         held = int.from_bytes(hasher.digest()[:8], "big") < self._limit
@@ -48,7 +48,7 @@ class HashSplit:
 
 @dataclasses.dataclass(frozen=True)
 class ShuffleSplit:
-    """Dev is the records that a shuffle of all puts first, as in folders of versions 1 and 2."""
+    """Sends to dev the records that a shuffle puts first, as in folders of versions 1 and 2."""
 
     seed: int
     share: float
@@ -57,7 +57,7 @@ class ShuffleSplit:
     @property
     def dev_records(self) -> int:
         """How many records go to dev."""
-        return min(int(round(self.records * self.share, 6)), _MOST_SHUFFLED)
+        return min(int(round(self.records * self.share, 6)), _MAX_SHUFFLED)
 
     def of(self, numbers: range) -> Iterator[str]:
         """Yields the split of each record."""

@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.lib import format as npy_format
 
-from jaxbatch.corpus.job import Outcome, Pass, Task, naming_a_full_disk
+from jaxbatch.corpus.job import Outcome, Pass, Task, add_path_to_disk_errors
 from jaxbatch.corpus.parsing import parse_text
 from jaxbatch.corpus.tokenizer import unpack
 from jaxbatch.errors import DataError
@@ -24,7 +24,7 @@ _NAME = re.compile(r"part_\d+\.shard(\d+)\.npy")
 
 @dataclasses.dataclass(frozen=True)
 class FlatJob:
-    """A `Job` in which each rank takes one stretch of the records, so the text stays in order."""
+    """A `Job` in which each rank takes consecutive records, so that the text stays in order."""
 
     tokenizer: bytes
     column: str
@@ -134,7 +134,7 @@ class FlatFile:
         self.note = note
 
     def write_header(self) -> None:
-        """NumPy leaves room in a header for the count to grow, so a second one fits the first."""
+        """Writes the header, or rewrites it in place: NumPy leaves room for the count to grow."""
         self._file.seek(0)
         header = {"descr": self._dtype.str, "fortran_order": False, "shape": (self.tokens,)}
         npy_format.write_array_header_1_0(self._file, header)
@@ -151,8 +151,11 @@ class FlatFile:
 def open_flat_file(
     path: Path, dtype: np.dtype, leading: Sequence[int], eos: int
 ) -> Iterator[FlatFile]:
-    """The old note goes before the file is replaced, so that no note describes another file."""
-    with naming_a_full_disk(path):
+    """Opens a new token file, and writes its note once the file is in place.
+
+    The old note is removed before the file is replaced, so that no note describes another file.
+    """
+    with add_path_to_disk_errors(path):
         with replacing(path) as temporary:
             with open(temporary, "wb") as stream:
                 file = FlatFile(stream, dtype, leading, eos)

@@ -26,10 +26,10 @@ class ShardSummary(NamedTuple):
 
 
 class OutputFolder:
-    """The place of one run's files.
+    """The folder that `prepare` writes to, for one set of settings.
 
     Args:
-        version: That of its `config.json`.
+        version: The `format_version` of its `config.json`.
         settings: All that decides the shards' contents. A shard made with the same is finished.
     """
 
@@ -44,7 +44,7 @@ class OutputFolder:
         return [path for path in paths if path.match("*.h5") or path.match("part_*.npy")]
 
     def claim(self) -> None:
-        """Makes the folders, unless files there would be lost or be mixed up with the new ones."""
+        """Makes the folders, and raises if files there would be lost or mixed with the new ones."""
         read_config(self.root)
         stale = [
             str(path)
@@ -70,11 +70,12 @@ class OutputFolder:
                 path.unlink(missing_ok=True)
 
     def note(self, shard: ShardSummary) -> str:
-        """The text from which `finished` knows the shard again."""
+        """Returns the text to store with a shard, by which `finished` recognises it."""
         counts = {name: getattr(shard, name) for name in ("instances", "tokens", "bad_records")}
         return json.dumps({"fingerprint": self._fingerprint, **counts})
 
     def finished(self, path: Path) -> ShardSummary | None:
+        """Returns a file's summary if it is complete and was made with these settings."""
         try:
             note = json.loads(self._job.read_note(path))
             if note.pop("fingerprint") == self._fingerprint:
@@ -84,13 +85,14 @@ class OutputFolder:
         return None
 
     def write_config(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Writes `config.json` with the version and fingerprint added, and returns its contents."""
         config = {"format_version": self._version, "fingerprint": self._fingerprint, **config}
         with replacing(self._config) as temporary:
             Path(temporary).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
         return config
 
     def drop_old_config(self) -> None:
-        """A folder that holds shards of two runs must not pass for a finished one."""
+        """Removes another run's `config.json`, so that a mixed folder does not look finished."""
         if read_config(self.root).get("fingerprint") != self._fingerprint:
             self._config.unlink(missing_ok=True)
 

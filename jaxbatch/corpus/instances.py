@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from jaxbatch.corpus.parsing import Column, Table
+from jaxbatch.corpus.parsing import Table, TableColumn
 from jaxbatch.corpus.recipe import Recipe
 from jaxbatch.corpus.tokenizer import Tokenizer
 
@@ -22,7 +22,7 @@ class _Cell(NamedTuple):
     value: list[int]
 
 
-class Builder:
+class InstanceBuilder:
     """Makes the instances of one record at a time."""
 
     def __init__(self, tokenizer: Tokenizer, recipe: Recipe) -> None:
@@ -33,6 +33,7 @@ class Builder:
         self._types = {"text": text, "real": real}
 
     def build(self, item: Table | str, choices: "RandomChoices") -> list[Instance]:
+        """Returns an instance for each context of a table, or for each piece of a text."""
         recipe, encode = self._recipe, self._tokenizer.encode
         if isinstance(item, str):
             parts = _pieces(encode([item])[0], recipe.max_length - 2)
@@ -44,7 +45,7 @@ class Builder:
         return self.with_contexts(item.columns, found, choices)
 
     def with_contexts(
-        self, columns: Sequence[Column], found: Sequence[list[int]], choices: "RandomChoices"
+        self, columns: Sequence[TableColumn], found: Sequence[list[int]], choices: "RandomChoices"
     ) -> list[Instance]:
         """Makes an instance for each context, each with values of its own."""
         columns = columns[: self._recipe.max_length // 4]  # a cell has 4 tokens or more
@@ -98,7 +99,7 @@ class Builder:
     def _targets(
         self, context_length: int, headings: list[list[int]], choices: "RandomChoices"
     ) -> list[int]:
-        """Under the cap, columns come first, but leave the context one token."""
+        """Chooses the positions to mask. Columns come first, but leave the context one target."""
         recipe, cap = self._recipe, self._recipe.max_predictions
         # Rounded first, or 0.2 x 15 would be a little over 3.
         count = max(1, math.ceil(round(recipe.column_mask_rate * len(headings), 9)))
@@ -141,7 +142,7 @@ def _windows(sentences: Sequence[list[Token]], most: int) -> list[list[Token]]:
 
 
 class RandomChoices:
-    """Choices that depend only on `key`.
+    """Random choices that depend only on `key`, so that no worker or rank can change them.
 
     They are all made from `random()`, whose values Python promises to keep from release to
     release. It makes no such promise for `choice` or `sample`, nor does NumPy for its generators.
@@ -151,6 +152,7 @@ class RandomChoices:
         self.random = random.Random("/".join(map(str, key))).random
 
     def one(self, items: Sequence[Item]) -> Item:
+        """Returns one of the items."""
         return items[int(self.random() * len(items))]
 
     def some(self, items: Iterable[Item], count: int) -> list[Item]:
@@ -162,8 +164,8 @@ class RandomChoices:
         return pool[:count]
 
 
-def spelled_out(instance: Instance, tokenizer: Tokenizer) -> Instance:
-    """Adds the tokens and labels as text, for a sample file."""
+def with_token_text(instance: Instance, tokenizer: Tokenizer) -> Instance:
+    """Returns an instance with its tokens and labels also as text, for a sample file."""
     tokens = [tokenizer.tokens[number] for number in instance["token_ids"]]
     labels = [tokenizer.tokens[number] for number in instance["masked_lm_label_ids"]]
     return {"tokens": tokens, "masked_lm_labels": labels, **instance}

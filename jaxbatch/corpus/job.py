@@ -19,7 +19,7 @@ Task = list[tuple[int, str, Record]]  # each record's number in the corpus, and 
 
 
 class Outcome(NamedTuple):
-    """What became of one record."""
+    """The instances made from one record, or else its problem."""
 
     split: str
     instances: list[Any]  # for the split's open file to add
@@ -45,7 +45,7 @@ def make_tasks(
 
 
 class Pass(NamedTuple):
-    """Records that are written in one go, to a file for each split. A rerun keeps whole files."""
+    """A range of records, written to one file for each split. A rerun keeps finished files."""
 
     title: str
     numbers: range
@@ -59,38 +59,40 @@ class OpenFile(Protocol):
     instances: int
     tokens: int
 
-    def add(self, instance: Any) -> None: ...
+    def add(self, instance: Any) -> None:
+        """Appends one of an `Outcome`'s instances."""
 
     def set_note(self, note: str) -> None:
-        """Keeps a text with the file, for `Job.read_note`."""
+        """Stores a text with the file, which `Job.read_note` returns."""
 
 
 class Job(Protocol):
-    """One kind of output."""
+    """One kind of output: `FlatJob` or `MaskedJob`."""
 
     @property
     def shuffled_version(self) -> int:
-        """That of its `config.json` in a folder whose dev records were chosen by a shuffle."""
+        """The `format_version` of a folder whose dev records were chosen by a shuffle."""
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Its own share of what decides the files' contents."""
+        """The job's own settings that decide the files' contents."""
 
-    def passes(self, rank: int) -> list[Pass]: ...
+    def passes(self, rank: int) -> list[Pass]:
+        """Returns a rank's passes, in order."""
 
     def expects(self, split: str, name: str) -> bool:
         """Whether one of the ranks writes this file."""
 
     def open(self, path: Path, rank: int) -> contextlib.AbstractContextManager[OpenFile]:
-        """The file replaces `path` when the block ends well."""
+        """Opens a new file, which replaces `path` if the `with` block ends without an error."""
 
     def read_note(self, path: Path) -> str:
-        """Raises unless the file is whole, and has a note."""
+        """Returns a file's note, and raises if it has none or is incomplete."""
 
 
 @contextlib.contextmanager
-def naming_a_full_disk(path: Path) -> Iterator[None]:
-    """Adds `path` to the error of a write, which names no file."""
+def add_path_to_disk_errors(path: Path) -> Iterator[None]:
+    """Adds `path` to a full disk's error, since a failed write names no file."""
     try:
         yield
     except OSError as error:

@@ -11,8 +11,8 @@ from typing import IO, Any
 
 import h5py
 
-from jaxbatch.corpus.instances import Builder, Instance, RandomChoices, spelled_out
-from jaxbatch.corpus.job import Outcome, Pass, Task, naming_a_full_disk
+from jaxbatch.corpus.instances import Instance, InstanceBuilder, RandomChoices, with_token_text
+from jaxbatch.corpus.job import Outcome, Pass, Task, add_path_to_disk_errors
 from jaxbatch.corpus.parsing import parse
 from jaxbatch.corpus.recipe import Recipe
 from jaxbatch.corpus.tokenizer import Tokenizer, unpack
@@ -60,7 +60,7 @@ class MaskedJob:
         return match is not None and int(match[1]) < epochs and int(match[2]) < self.world_size
 
     def build(self, epoch: int, task: Task) -> list[Outcome]:
-        builder, outcomes = Builder(unpack(self.tokenizer), self.recipe), []
+        builder, outcomes = InstanceBuilder(unpack(self.tokenizer), self.recipe), []
         for number, split, record in task:
             choices = RandomChoices(self.seed, epoch, number)
             try:
@@ -84,6 +84,8 @@ class MaskedJob:
 
 
 class _OpenShard:
+    """An `EpochFile` as an `OpenFile`, which counts tokens and writes the sample's lines."""
+
     def __init__(self, file: "EpochFile", tokenizer: Tokenizer) -> None:
         self._file, self._tokenizer = file, tokenizer
         self.instances = self.tokens = 0
@@ -91,7 +93,7 @@ class _OpenShard:
     def add(self, instance: Instance) -> None:
         file, line = self._file, None
         if file.wants_sample and file.instances < _SAMPLED_INSTANCES:
-            line = as_json(spelled_out(instance, self._tokenizer))
+            line = as_json(with_token_text(instance, self._tokenizer))
         file.add(instance, line)
         self.instances, self.tokens = file.instances, self.tokens + len(instance["token_ids"])
 
@@ -125,8 +127,11 @@ class EpochFile:
 
 @contextlib.contextmanager
 def open_epoch_file(path: Path, *, sample: bool) -> Iterator[EpochFile]:
-    """The sample closes before the shard and is renamed after it, so a full disk stops both."""
-    with naming_a_full_disk(path), contextlib.ExitStack() as stack:
+    """Opens a new shard and, with `sample`, a `.sample.json` file beside it.
+
+    The sample closes before the shard and is renamed after it, so a full disk stops both.
+    """
+    with add_path_to_disk_errors(path), contextlib.ExitStack() as stack:
         temporary = sample and stack.enter_context(replacing(path.with_suffix(".sample.json")))
         writer, file = stack.enter_context(ShardWriter(path)), None
         if temporary:
@@ -137,7 +142,7 @@ def open_epoch_file(path: Path, *, sample: bool) -> Iterator[EpochFile]:
 
 
 def as_json(value: Any) -> str:
-    """Spells out arrays as lists, and whatever else JSON lacks as text."""
+    """Returns JSON, with arrays as lists and any other unsupported value as text."""
     return json.dumps(
         value,
         ensure_ascii=False,

@@ -16,8 +16,8 @@ _DECODER = json.JSONDecoder(
 )
 
 
-class Column(NamedTuple):
-    """A column, less its empty cells."""
+class TableColumn(NamedTuple):
+    """A column of a table, without its empty cells."""
 
     name: str
     type: str
@@ -28,13 +28,16 @@ class Table(NamedTuple):
     """A table, and the sentences on either side of it."""
 
     uuid: str
-    columns: list[Column]
+    columns: list[TableColumn]
     before: list[str]
     after: list[str]
 
 
 def parse(record: Record, column: str = "text") -> Table | str:
-    """Raises a `DataError` with the cause alone, for the caller to add the file and the line."""
+    """Returns a record's table or text.
+
+    A `DataError` gives only the cause, and the caller adds the file and the line.
+    """
     if not record.is_json:
         return _checked(record)
     entry = _decoded(_checked(record))
@@ -64,7 +67,7 @@ def parse_text(record: Record, column: str) -> str:
 
 
 def content_of(record: Record, column: str) -> str:
-    """Returns a record's text, however it was saved, or else its line."""
+    """Returns what the dev split hashes: a record's text in any format, or else its line."""
     with contextlib.suppress(DataError):
         entry = _decoded(record.text) if record.is_json and record.text else None
         if isinstance(entry, dict) and isinstance(entry.get(column), str) and not _is_table(entry):
@@ -73,7 +76,7 @@ def content_of(record: Record, column: str) -> str:
 
 
 def _is_table(entry: dict[str, Any]) -> bool:
-    """Beside a text, "header" may be a title, and "table" where it came from."""
+    """Whether an entry with a text is a table: its "header" or "table" may be only a name."""
     return isinstance(entry.get("table"), dict) or isinstance(entry.get("header"), list)
 
 
@@ -114,7 +117,7 @@ def _table(entry: dict[str, Any]) -> Table:
     ]
     if body is entry and rows and ("wiki" in uuid or rows[0] == [name for name, _, _ in header]):
         del rows[0]  # the Wikipedia form repeats its header
-    columns = [Column(name, kind, []) for name, kind, _ in header]
+    columns = [TableColumn(name, kind, []) for name, kind, _ in header]
     for row in rows:
         if any(row[len(header) :]):
             raise DataError(f"a row has {len(row):,} cells, but the header has {len(header):,}.")

@@ -15,13 +15,13 @@ from jaxbatch import arguments
 from jaxbatch.corpus.dev_split import DevSplit, HashSplit, ShuffleSplit
 from jaxbatch.corpus.flat_job import FlatJob
 from jaxbatch.corpus.folder import VERSION, OutputFolder, ShardSummary, read_config
-from jaxbatch.corpus.instances import Builder
+from jaxbatch.corpus.instances import InstanceBuilder
 from jaxbatch.corpus.job import Job
 from jaxbatch.corpus.masked_job import MaskedJob
 from jaxbatch.corpus.recipe import DEV_SHARE, MAX_BAD_SHARE, Recipe, share
 from jaxbatch.corpus.records import Corpus
 from jaxbatch.corpus.tokenizer import load_tokenizer
-from jaxbatch.corpus.writing import RankRun, pool
+from jaxbatch.corpus.writing import RankWriter, pool
 from jaxbatch.errors import DataError
 from jaxbatch.permutation import MAX_SEED, MAX_SIZE
 from jaxbatch.storage.listing import StrPath
@@ -92,9 +92,9 @@ def prepare(
     known = [field.name for field in dataclasses.fields(Recipe)]
     for name in recipe.keys() - set(known):
         raise TypeError(f"Unknown option {name!r}. Instances take {arguments.listed(known)}.")
-    how = Recipe(**recipe)
+    instance_recipe = Recipe(**recipe)
     epochs = arguments.integer("epochs", epochs, 1, 10_000)
-    _check_kind(flat, eos, how, epochs)
+    _check_kind(flat, eos, instance_recipe, epochs)
     seed = arguments.integer("seed", seed, 0, MAX_SEED)
     dev_share, max_bad_share = share("dev_share", dev_share), share("max_bad_share", max_bad_share)
     world_size = arguments.integer("world_size", world_size, 1, 100_000)
@@ -117,7 +117,8 @@ def prepare(
         eos_id = encoder.end_of_text(eos or getattr(tokenizer, "eos_token", None))
         separator = encoder.tokens[eos_id]
     else:
-        Builder(encoder, how)  # refuses an unsuitable tokenizer before the corpus is read
+        # This refuses an unsuitable tokenizer before the corpus is read.
+        InstanceBuilder(encoder, instance_recipe)
         separator = None
     corpus = Corpus(inputs, format, encoding, column=column, separator=separator, earlier=earlier)
     if corpus.passed_over:
@@ -135,7 +136,7 @@ def prepare(
     if flat:
         job = FlatJob(encoder.packed, column, eos_id, records, part_starts, world_size)
     else:
-        job = MaskedJob(encoder.packed, how, column, seed, epochs, records, world_size)
+        job = MaskedJob(encoder.packed, instance_recipe, column, seed, epochs, records, world_size)
     settings = {
         **job.settings,
         "seed": seed,
@@ -166,9 +167,9 @@ def prepare(
     folder.claim()
     folder.remove_leftovers(rank, world_size)
 
-    run = RankRun(corpus, job, dev, folder, rank, max_bad_share, progress)
+    writer = RankWriter(corpus, job, dev, folder, rank, max_bad_share, progress)
     with pool(executor, workers) as running:
-        shards = run.write(running, workers)
+        shards = writer.write(running, workers)
     config = {
         "tokenizer": os.fspath(tokenizer) if isinstance(tokenizer, str | os.PathLike) else None,
         "vocab_size": encoder.vocab_size,
@@ -178,13 +179,13 @@ def prepare(
         **({"column": column} if flat else {"epochs": epochs}),
         **settings,
     }
-    return Summary(run.records, run.bad_records, shards, folder.write_config(config))
+    return Summary(writer.records, writer.bad_records, shards, folder.write_config(config))
 
 
 def _was_shuffled(
     folder: OutputFolder, config: dict[str, Any], corpus_hash: str, dev_share: float
 ) -> bool:
-    """Whether a shuffle chose the folder's dev records, as it then must again to keep them."""
+    """Whether a shuffle chose the folder's dev records, so that a rerun must use one too."""
     if not config:
         return any(map(folder.finished, folder.shards()))
     if config.get("format_version") not in (1, 2):
@@ -199,17 +200,19 @@ def _was_shuffled(
     return True
 
 
-def _check_kind(flat: bool, eos: str | None, how: Recipe, epochs: int) -> None:
+def _check_kind(flat: bool, eos: str | None, recipe: Recipe, epochs: int) -> None:
+    """Raises if an option belongs to the other kind of output."""
     if not isinstance(flat, bool):
         raise TypeError(f"flat must be True or False, but it is {flat!r}.")
     if not flat and eos is not None:
         raise ValueError("eos has no use without flat, which writes flat token files.")
-    given, usual = vars(how) | {"epochs": epochs}, vars(Recipe()) | {"epochs": 1}
+    given, usual = vars(recipe) | {"epochs": epochs}, vars(Recipe()) | {"epochs": 1}
     if flat and (name := next((n for n in given if given[n] != usual[n]), None)):
         raise ValueError(f"{name} is for masked-LM shards, and has no use with flat. Leave it out.")
 
 
 def _check_apart(inputs: list[StrPath], out: Path) -> None:
+    """Raises if the output folder is a file, or lies inside an input."""
     if out.exists() and not out.is_dir():
         raise ValueError(f"The output must be a folder, but {str(out)!r} is a file.")
     for path in inputs:

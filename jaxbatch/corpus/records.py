@@ -33,7 +33,7 @@ _JSON_START = re.compile(r'\{\s*"')
 
 
 class Survey(NamedTuple):
-    """What one pass over a corpus finds. How the files were named or saved plays no part."""
+    """The count and hash of a corpus's records, which do not depend on its files' names."""
 
     records: int
     sha256: str
@@ -110,11 +110,12 @@ class Corpus:
         return Survey(count, digest.hexdigest(), part_starts)
 
     def check_unchanged(self) -> None:
+        """Raises if a file has changed since it was listed."""
         for file in self._files:
             file.check()
 
     def _checked_records(self, file: StoredFile) -> Iterator[Record]:
-        """Raises at the end if all were bad, since the file would then be lost whole."""
+        """Yields a file's records, and then raises if all were bad, so that no file is lost."""
         problem, usable = None, False
         for record in self._records(file, self._format_of(file)):
             try:

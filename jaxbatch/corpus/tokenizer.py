@@ -58,14 +58,15 @@ class Tokenizer:
         self.ordinary = sorted(self.tokens.keys() - special)
         # A single character, such as the "!" that some models pad with, has no other spelling.
         names = [self.tokens[number] for number in special if len(self.tokens[number]) > 1]
-        self._barred = {ids[name] for name in names} - {self.special["unk"]}
+        self._forbidden = {ids[name] for name in names} - {self.special["unk"]}
         probes = [form.format(name) for name in names for form in ("{}", " {}", "a{}a", "0{}0")]
-        reachable = any(not self._barred.isdisjoint(self._probe(text)) for text in probes)
+        reachable = any(not self._forbidden.isdisjoint(self._probe(text)) for text in probes)
         if reachable:
             self._encode, _ = _build(_with_tokens_hidden(spec, names))
         self.revision = 2 if reachable or self.special != _roles_by_spelling(ids) else 1
 
     def required(self, role: str) -> int:
+        """Returns the id of a special token such as `"cls"`, and raises if there is none."""
         if (number := self.special[role]) is None:
             spellings = " or ".join(_SPELLINGS[role])
             raise DataError(
@@ -103,21 +104,22 @@ class Tokenizer:
         return rows
 
     def encode(self, texts: Iterable[str]) -> list[list[int]]:
+        """Encodes texts that will be joined into an instance, in Unicode's NFC form."""
         # The texts are joined after encoding, so each needs the space that byte-level
         # vocabularies fold into a word's first token.
-        return self.encode_exactly([" " + (t if t.isascii() else _tidy(t)) for t in texts])
+        return self.encode_exactly([" " + (t if t.isascii() else _normalized(t)) for t in texts])
 
     def encode_exactly(self, texts: list[str]) -> list[list[int]]:
         """Encodes texts with nothing added or tidied."""
         rows = self.encode_unchecked(texts)
         for row in rows:
-            if not self._barred.isdisjoint(row):
-                token = self.tokens[min(self._barred.intersection(row))]
+            if not self._forbidden.isdisjoint(row):
+                token = self.tokens[min(self._forbidden.intersection(row))]
                 raise DataError(f"the tokenizer turns its text into the special token {token!r}.")
         return rows
 
     def encode_unchecked(self, texts: list[str]) -> list[list[int]]:
-        """All the time that is spent inside the package."""
+        """Calls the `tokenizers` package, without the check for special tokens."""
         try:
             return [encoding.ids for encoding in self._encode(texts, add_special_tokens=False)]
         except Exception as error:  # the package raises plain ones
@@ -157,7 +159,7 @@ def unpack(packed: bytes) -> Tokenizer:
 
 
 def load_tokenizer(source: Any) -> Tokenizer:
-    """Takes a `tokenizer.json` or its folder, a name on the Hub or a `tokenizers.Tokenizer`."""
+    """Loads a `tokenizer.json` or its folder, a name on the Hub or a `tokenizers.Tokenizer`."""
     _package()
     source = getattr(source, "backend_tokenizer", source)  # where transformers keeps it
     if hasattr(source, "to_str"):
@@ -176,7 +178,7 @@ def load_tokenizer(source: Any) -> Tokenizer:
 
 
 def use_one_thread() -> None:
-    """For a worker process, whose siblings use the other cores."""
+    """Limits `tokenizers` to one thread, since other workers use the other cores."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     if hasattr(_package(), "set_max_threads"):
         _package().set_max_threads(1)
@@ -197,7 +199,7 @@ def _read(source: str | os.PathLike[str]) -> str:
         return file.read()
 
 
-def _tidy(text: str) -> str:
+def _normalized(text: str) -> str:
     return unicodedata.normalize("NFC", _SURROGATE.sub("\ufffd", text))
 
 
@@ -223,7 +225,7 @@ def _declared_special(spec: Spec) -> list[str]:
 def _find_roles(
     spec: Spec, ids: Mapping[str, int], before: Sequence[int], after: Sequence[int]
 ) -> Roles:
-    """Goes by what the tokenizer says, and by spelling only where it says nothing.
+    """Finds each special token's id from what the tokenizer states, or else by its spelling.
 
     A vocabulary may hold both `[CLS]` and `<s>`, and use only one of them.
 

@@ -24,11 +24,11 @@ from jaxbatch.terminal import escaped
 from jaxbatch.threads import result_of
 
 Result = TypeVar("Result")
-_MOST_ON_WINDOWS = 61  # a process there can wait for no more
+_MAX_WORKERS_ON_WINDOWS = 61  # a process there can wait for no more
 
 
-class RankRun:
-    """One rank's work.
+class RankWriter:
+    """Writes the files of one rank.
 
     Attributes:
         records: How many of the corpus's records are this rank's.
@@ -56,7 +56,7 @@ class RankRun:
 
     @property
     def bad_records(self) -> int:
-        """How many of them were found to be bad."""
+        """The number of bad records found so far."""
         return sum(self._bad.values())
 
     def write(self, executor: Executor | None, workers: int) -> list[ShardSummary]:
@@ -76,7 +76,7 @@ class RankRun:
                 if split not in shards
             }
             if files:
-                self._fill(one, files, executor, workers)
+                self._run_tasks(one, files, executor, workers)
             for split, file in files.items():
                 bad = self._bad[one.numbers, split]
                 shards[split] = ShardSummary(paths[split], file.instances, file.tokens, bad, False)
@@ -89,7 +89,7 @@ class RankRun:
             yield file
         self._folder.drop_old_config()
 
-    def _fill(
+    def _run_tasks(
         self, one: Pass, files: dict[str, OpenFile], executor: Executor | None, workers: int
     ) -> None:
         if one.numbers.start < self._next_number:
@@ -99,7 +99,7 @@ class RankRun:
         total = sum(split in files for split in self._dev.of(one.numbers))
         hidden = None if self._progress else True
         with (
-            contextlib.closing(in_order(one.work, tasks, executor, 2 * workers)) as results,
+            contextlib.closing(ordered_map(one.work, tasks, executor, 2 * workers)) as results,
             Progress(desc=one.title, total=total, unit=" records", disable=hidden) as bar,
         ):
             for outcomes in results:
@@ -131,16 +131,20 @@ def pool(executor: Executor | None, workers: int) -> Iterator[Executor | None]:
         yield executor
         return
     if sys.platform == "win32":
-        workers = min(workers, _MOST_ON_WINDOWS)
+        workers = min(workers, _MAX_WORKERS_ON_WINDOWS)
     # Spawned, since a fork would copy the threads' locks of JAX or the tokenizer.
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start) as processes:
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(workers, context, _init_worker) as processes:
         yield processes
 
 
-def in_order(
+def ordered_map(
     function: Callable[[Any], Result], tasks: Iterable[Any], executor: Executor | None, ahead: int
 ) -> Generator[Result, None, None]:
-    """Unlike `Executor.map`, which takes all the tasks at once, this holds `ahead` at most."""
+    """Yields `function(task)` in order, with at most `ahead` tasks submitted at a time.
+
+    `Executor.map` would take all the tasks at once, and so hold the whole corpus in memory.
+    """
     if executor is None:
         yield from map(function, tasks)
         return
@@ -157,14 +161,14 @@ def in_order(
             future.cancel()
 
 
-def _start() -> None:
+def _init_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to answer
     threading.Thread(target=_end_with_parent, daemon=True).start()
     use_one_thread()
 
 
 def _end_with_parent() -> None:
-    """Without this, the workers of a killed parent would wait for tasks for ever."""
+    """Exits when the parent does, since a killed parent's workers would wait for ever."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()

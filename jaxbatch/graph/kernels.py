@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Integer, Key, Shaped
 
 from jaxbatch.graph.node import Shape, compatible
 
-Pair = tuple[int, int]
+HeightWidth = tuple[int, int]
 
 
 def require_shape(x: Array, shape: Shape) -> Array:
@@ -31,7 +31,7 @@ def out_of_range(indices: Integer[Array, "*shape"], size: int) -> Bool[Array, "*
 
 
 def checked_copy(new: Array, shape: Shape) -> Array:
-    """A copy, because on a CPU a feed may share its memory with the caller's NumPy array."""
+    """Checks a shape and copies, since on a CPU a feed may share the caller's NumPy memory."""
     return jnp.array(require_shape(new, shape), new.dtype, copy=True)
 
 
@@ -41,12 +41,12 @@ def divide(x: Array, y: Array) -> Array:
 
 
 def floordiv(x: Array, y: Array) -> Array:
-    """Floats are divided and then rounded, so `1.0 // 0.1` is 10, where NumPy gives 9."""
+    """Divides floats and then rounds down, so `1.0 // 0.1` is 10, where NumPy gives 9."""
     return jnp.floor_divide(x, y) if is_integer(x) else jnp.floor(x / y)
 
 
 def power(x: Array, y: Array) -> Array:
-    """The gradient for `y` is 0 where `x` has no logarithm, rather than NaN."""
+    """Returns `x ** y`, whose gradient for `y` is 0 rather than NaN where `x` has no logarithm."""
     return jnp.power(x, jnp.where(x > 0, y, jax.lax.stop_gradient(y)))
 
 
@@ -57,7 +57,7 @@ def matmul(a: Array, b: Array, transpose_a: bool = False, transpose_b: bool = Fa
 
 
 def mean(x: Array, **axes: Any) -> Array:
-    """The mean of integers is an integer, rounded towards zero."""
+    """Averages. The mean of integers is an integer, rounded towards zero."""
     if not is_integer(x):
         return jnp.mean(x, **axes)
     total = jnp.sum(x, **axes)
@@ -66,7 +66,7 @@ def mean(x: Array, **axes: Any) -> Array:
 
 
 def where(condition: Bool[Array, "..."], x: Array, y: Array) -> Array:
-    """A vector of conditions picks whole rows, where NumPy's would pick columns."""
+    """Selects from `x` or `y`. A vector of conditions picks rows, where NumPy's picks columns."""
     if condition.ndim == 1 and x.ndim > 1:
         condition = jnp.expand_dims(require_shape(condition, x.shape[:1]), range(1, x.ndim))
     elif condition.ndim:
@@ -75,7 +75,7 @@ def where(condition: Bool[Array, "..."], x: Array, y: Array) -> Array:
 
 
 def sliced(x: Array, index: tuple[Any, ...]) -> Array:
-    """`index` holds each slice as a tuple, since Python 3.11 cannot hash a slice."""
+    """Returns `x[index]`. Each slice comes as a tuple, since Python 3.11 cannot hash a slice."""
     index = tuple(slice(*part) if isinstance(part, tuple) else part for part in index)
     np.broadcast_to(False, x.shape)[index]  # raises past the end, where JAX would clamp
     return x[index]
@@ -120,7 +120,7 @@ def dropout(key: Key[Array, ""], x: Float[Array, "*shape"], rate: Array) -> Floa
 def softmax_cross_entropy(
     labels: Float[Array, "..."], logits: Float[Array, "..."], axis: int
 ) -> Float[Array, "..."]:
-    """As in TensorFlow, the gradient is `softmax - labels` even if the labels do not sum to 1."""
+    """Returns the loss, with TensorFlow's gradient `softmax - labels` whatever the labels' sum."""
     labels, logits = jnp.broadcast_arrays(labels, logits)
     scale = jax.nn.logsumexp(logits, axis)
     zero = (1 - labels.sum(axis)) * (scale - jax.lax.stop_gradient(scale))
@@ -158,7 +158,7 @@ def mean_squared_error(
 def conv2d(
     x: Float[Array, "batch height width channels"],
     kernel: Float[Array, "rows columns channels filters"],
-    strides: Pair,
+    strides: HeightWidth,
     padding: str,
 ) -> Float[Array, "batch new_height new_width filters"]:
     if kernel.ndim != 4 or kernel.shape[2:3] != x.shape[3:]:
@@ -172,7 +172,10 @@ def conv2d(
 
 
 def max_pool(
-    x: Float[Array, "batch height width channels"], window: Pair, strides: Pair, padding: str
+    x: Float[Array, "batch height width channels"],
+    window: HeightWidth,
+    strides: HeightWidth,
+    padding: str,
 ) -> Float[Array, "batch new_height new_width channels"]:
     _check_window(x, window, padding)
     return jax.lax.reduce_window(
@@ -181,7 +184,10 @@ def max_pool(
 
 
 def avg_pool(
-    x: Float[Array, "batch height width channels"], window: Pair, strides: Pair, padding: str
+    x: Float[Array, "batch height width channels"],
+    window: HeightWidth,
+    strides: HeightWidth,
+    padding: str,
 ) -> Float[Array, "batch new_height new_width channels"]:
     """The mean of the pixels in each window. Padding does not count."""
     _check_window(x, window, padding)

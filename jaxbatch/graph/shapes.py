@@ -20,9 +20,9 @@ from jaxbatch.graph.node import Node, Shape
 Shapes = tuple[tuple[int | None, ...], ...]
 Sizes = tuple[int, ...]
 
-_MOST_TRIALS = 500
-_MOST_TRIALS_A_RANK = 30
-_MOST_RANK = 5
+_MAX_TRIALS = 500
+_MAX_TRIALS_PER_RANK = 30
+_MAX_RANK = 5
 _MANY_DIVISORS = 420
 
 
@@ -39,7 +39,7 @@ def infer(op: str, inputs: Sequence[Node], params: Mapping[str, Any]) -> tuple[S
 def _infer(op: str, shapes: tuple[Shape, ...], dtypes: Any, params: Any) -> tuple[Shape, Any]:
     trials = _Trials(op, dtypes, dict(params))
     for ranked in _with_ranks(shapes):
-        trials.search(ranked, _MOST_TRIALS_A_RANK if None in shapes else _MOST_TRIALS)
+        trials.search(ranked, _MAX_TRIALS_PER_RANK if None in shapes else _MAX_TRIALS)
         if len({result.ndim for result in trials.results}) > 1:
             return None, trials.results[0].dtype
     if not trials.results:
@@ -52,7 +52,7 @@ def _infer(op: str, shapes: tuple[Shape, ...], dtypes: Any, params: Any) -> tupl
 def _with_ranks(shapes: tuple[Shape, ...]) -> Iterator[Shapes]:
     """Gives the inputs of unknown rank each likely rank: the same for all, then mixed."""
     count = shapes.count(None)
-    ranks = range(max([_MOST_RANK, *(len(shape) + 1 for shape in shapes if shape)]) + 1)
+    ranks = range(max([_MAX_RANK, *(len(shape) + 1 for shape in shapes if shape)]) + 1)
     mixed = itertools.islice(itertools.product(ranks, repeat=count), len(ranks) ** 2)
     for choice in map(iter, dict.fromkeys([*((rank,) * count for rank in ranks), *mixed])):
         yield tuple((None,) * next(choice) if shape is None else shape for shape in shapes)

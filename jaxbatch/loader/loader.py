@@ -26,7 +26,7 @@ from jaxbatch.permutation import MAX_SEED, MAX_SIZE
 from jaxbatch.plan.mixture.run import Run
 from jaxbatch.plan.schedule import OrderArgument, Ordering
 from jaxbatch.plan.shapes import Budget, ShapeOptions
-from jaxbatch.plan.timeline import MAX_STEP, Timeline, before_rebatch
+from jaxbatch.plan.timeline import MAX_STEP, Timeline, before_rebatch_error
 from jaxbatch.read.bad_rows import RowError
 from jaxbatch.sources.core.base import original_of
 from jaxbatch.sources.core.fingerprints import digest
@@ -306,7 +306,7 @@ class Loader:
     def _timeline_from(self, step: int) -> Timeline:
         """Returns the timeline, or raises if the step comes before a change of batch size."""
         if (origin := self._timeline.origin) and step < origin.step:
-            raise before_rebatch(origin.step)
+            raise before_rebatch_error(origin.step)
         return self._timeline
 
     def _next_epoch(self) -> tuple[int, int]:

@@ -20,7 +20,7 @@ Pairs = Sequence[tuple[Tensor, Variable]]
 
 
 class _Optimizer:
-    """Each setting of an optimizer may be a number or a tensor, such as a placeholder."""
+    """The optimizers' base. Each setting may be a number or a tensor, such as a placeholder."""
 
     def __init__(self, name: str, **settings: Any) -> None:
         self._name, self._settings = name, settings

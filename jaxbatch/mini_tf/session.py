@@ -151,7 +151,7 @@ class InteractiveSession(Session):
 def _compile(
     outputs: tuple[Node, ...], inputs: tuple[Node, ...], *shapes: tuple[int, ...]
 ) -> tuple[Program, Any]:
-    """Each set of shapes gets a jitted function of its own, so that the cache can drop it."""
+    """Jits a program for one set of shapes, so that the cache can drop each set alone."""
     for shape, node in zip(shapes, inputs, strict=True):
         check_feed(shape, node)
     program = Program(outputs, inputs)
@@ -173,7 +173,10 @@ def _fetched(node: Node, value: jax.Array | None) -> Any:
 
 
 def leaves(nest: Any) -> list[Any]:
-    """Lists what lies inside lists, tuples and dicts."""
+    """Lists what lies inside lists, tuples and dicts.
+
+    Unlike a pytree's, a dict's keys keep their order and need not sort.
+    """
     found: list[Any] = []
     map_leaves(found.append, nest)
     return found

@@ -248,7 +248,7 @@ def _first_node(values: Iterable[Any]) -> Any:
 
 
 def _summands(tensor: Tensor, other: Any) -> list[Tensor]:
-    """`+` alone adds integers to floats, as the legacy interface did and TensorFlow does not."""
+    """Converts the operands of `+`, which unlike TensorFlow's adds integers to floats."""
     if isinstance(other, Tensor):
         pair = [tensor, other]
     elif is_float(tensor.dtype) or _first_node([other]) is not None or not _holds_floats(other):

@@ -166,7 +166,7 @@ initialize_all_variables = global_variables_initializer  # its older name
 
 @dataclasses.dataclass(frozen=True)
 class _Initializer:
-    """As in TensorFlow, a variable's dtype overrides this one."""
+    """Makes a variable's initial value from its shape and its dtype, which overrides `dtype`."""
 
     dtype: Any = dataclasses.field(default="float32", kw_only=True)
 

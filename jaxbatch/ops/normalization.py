@@ -68,7 +68,7 @@ def normalize(
         values, centre = as_rounded(values - centre), np.zeros_like(centre)
     elif narrowed:
         values = as_numbers(values)
-    elif _outruns_float32(values.dtype):
+    elif _is_wide_integer(values.dtype):
         whole, centre = _whole_and_rest(centre, values.dtype)
         values = _difference(values, whole, wide)
 
@@ -112,7 +112,7 @@ def unnormalize(
             "if they are in the result's own units."
         )
     centre, spread = _in_raw_units(centre, spread, scale, result)
-    if _outruns_float32(result):
+    if _is_wide_integer(result):
         whole, rest = _whole_and_rest(centre, result)
         return _unnormalize_exactly(x, whole, rest.astype(wide), spread.astype(wide))
     if not traced and wide == np.float32 and np.asarray(mean).dtype.itemsize == 8:
@@ -126,7 +126,7 @@ def _normalize(x: Array, mean: Array, std: Array, dtype: np.dtype) -> Array:
 
 
 def _has_few_last_channels(x: Array, mean: Any, std: Any) -> bool:
-    """XLA's CPU code vectorises only the last axis, and three channels do not fill a vector."""
+    """Whether the last axis is a few channels, too short for XLA's CPU code to vectorise."""
     few = x.ndim > 2 and 1 < max(mean.shape[-1], std.shape[-1]) < 16
     fixed = all(isinstance(size, int) and size for size in x.shape[-2:])  # unlike in `jax.export`
     return few and fixed and not any(jax.typeof(x).sharding.spec)
@@ -166,7 +166,7 @@ def _unnormalize_exactly(x: Array, whole: Array, rest: Array, std: Array) -> Arr
     return jnp.where(near & (jnp.abs(offset.astype(rest.dtype)) < 2**24), exact, rounded)
 
 
-def _outruns_float32(dtype: np.dtype) -> bool:
+def _is_wide_integer(dtype: np.dtype) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize >= 4)
 
 
@@ -185,6 +185,7 @@ def _difference(a: Array, b: Array, dtype: DTypeLike) -> Array:
 
 
 def _check_digits(mean: np.ndarray, std: np.ndarray) -> None:
+    """Raises if `float32` is too coarse near `mean` to resolve `std`."""
     mean, std = np.broadcast_arrays(mean, std)
     steps = np.spacing(np.abs(mean).astype(np.float32))
     if (coarse := (np.abs(mean) >= LARGE) & (steps > std / 10)).any():
@@ -227,7 +228,10 @@ def _result_type(x: Array | np.ndarray, dtype: DTypeLike | None, *kinds: type) -
 def _checked_statistics(
     mean: Any, std: Any, shape: tuple[int, ...], channel_axis: int | None, dtype: type
 ) -> tuple[Any, Any]:
-    """Returns both with the rank of the data. Each is NumPy's `float64`, or traced as `dtype`."""
+    """Checks `mean` and `std`, and returns both with the data's rank.
+
+    Each is NumPy's `float64` or, if it is traced, `dtype`.
+    """
     mean = _per_channel("mean", mean, shape, channel_axis, dtype)
     std = _per_channel("std", std, shape, channel_axis, dtype)
     if isinstance(std, np.ndarray) and (bad := std < np.finfo(dtype).tiny).any():
@@ -252,7 +256,7 @@ def _in_raw_units(mean: Any, std: Any, scale: Any, raw: np.dtype) -> tuple[Any, 
     if not jnp.issubdtype(raw, jnp.integer) or scale == 1:
         return mean, std
     if scale is None:
-        wrong = _quoted_for_fractions(mean, std, raw)
+        wrong = _look_like_fractions(mean, std, raw)
         problem = (
             f"mean and std all lie from 0 to 1, but the data is {raw}. If they are quoted for "
             "pixels from 0 to 1, pass the value of white, such as scale=255."
@@ -267,7 +271,8 @@ def _in_raw_units(mean: Any, std: Any, scale: Any, raw: np.dtype) -> tuple[Any, 
     return mean, std
 
 
-def _quoted_for_fractions(mean: Any, std: Any, raw: np.dtype) -> Any:
+def _look_like_fractions(mean: Any, std: Any, raw: np.dtype) -> Any:
+    """Whether statistics for integer data seem to be quoted for values from 0 to 1."""
     within = ((mean >= 0) & (mean <= 1) & (std <= 1)).all()
     if raw == np.uint8:
         return within & ((mean % 1 != 0) | (std != 1)).any()  # 0 and 1 only convert the type
@@ -279,7 +284,7 @@ def _quoted_for_fractions(mean: Any, std: Any, raw: np.dtype) -> Any:
 def _per_channel(
     name: str, value: Any, shape: tuple[int, ...], channel_axis: int | None, dtype: type
 ) -> Any:
-    """Returns a NumPy array unless `value` is traced, so that it can be checked under `jit` too."""
+    """Shapes a statistic for broadcasting. Unless traced, it stays in NumPy to be checked."""
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
         array: Any = jnp.asarray(value, dtype)
     elif not (np.abs(array := np.asarray(value, np.float64)) <= np.finfo(dtype).max).all():

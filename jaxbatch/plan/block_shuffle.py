@@ -41,7 +41,7 @@ class BlockShuffle:
     window: int | None = None
 
     def edges(self, source: Description) -> Edges:
-        """Returns the blocks of a source."""
+        """Returns the first row of each of a source's blocks, and then its size."""
         block: int | Rows | None = source.block_rows if self.block is None else self.block
         if not isinstance(block, np.ndarray):
             block = arguments.integer("block", _DEFAULT_BLOCK_ROWS if block is None else block, 1)
@@ -55,7 +55,7 @@ class BlockShuffle:
         return edges
 
     def window_for(self, edges: Edges, row_bytes: float) -> int:
-        """Returns the blocks in a window."""
+        """Returns the number of blocks in a window."""
         if self.window is not None:
             return arguments.integer("window", self.window, 1, MAX_SIZE)
         block_bytes = max(row_bytes * int(edges[-1]) / (len(edges) - 1), 1)
@@ -63,7 +63,7 @@ class BlockShuffle:
 
 
 class BlockOrder(Order):
-    """`BlockShuffle`, bound to some blocks. It holds a table with an entry for each block."""
+    """The `Order` of a `BlockShuffle`. Its memory grows with the blocks, not with the rows."""
 
     def __init__(self, edges: Edges, window: int, seed: int) -> None:
         self.edges, self.window, self.size, self._seed = edges, window, int(edges[-1]), seed
@@ -87,6 +87,7 @@ class BlockOrder(Order):
         return start + unpermute(within, stop - start, key)
 
     def _layout(self, epoch: int) -> tuple[Ranges, Offsets]:
+        """Returns an epoch's shuffled blocks, and the rows in each of its windows."""
         latest = self._latest  # read once, since another thread may replace it
         if latest is None or latest[0] != epoch:
             count = len(self.edges) - 1

@@ -14,7 +14,7 @@ from jaxbatch.sources.core.protocol import Rows
 
 
 class _Pools(NamedTuple):
-    """An epoch's draws in order of bucket. A pool is a bucket with the leftovers from below.
+    """An epoch's draws, sorted by bucket. A pool is a bucket plus the narrower ones' leftovers.
 
     Pool `k` has the places from `starts[k]` up to `bounds[k + 1]`. Its whole batches end at
     `starts[k + 1]`, and its places past that belong to the next pool too.
@@ -30,7 +30,9 @@ class _Pools(NamedTuple):
 
 
 class Bucketed(Grouping):
-    """Shuffles each bucket, cuts it into batches and shuffles those, one position at a time.
+    """Shuffles each bucket, cuts it into batches, and shuffles the batches.
+
+    The shuffles are computed for each position alone, so any step can be planned directly.
 
     Args:
         order: Gives each draw's member.
@@ -49,7 +51,7 @@ class Bucketed(Grouping):
     ) -> None:
         self._order, self._bucket_of, self._batch_sizes = order, bucket_of, np.array(batch_sizes)
         self.size, self._seed = size, seed
-        self._sorted = _sort(bucket_of) if isinstance(order, Sequential) else None
+        self._sorted = _sort_by_bucket(bucket_of) if isinstance(order, Sequential) else None
         self._latest: _Pools | None = None
         # The count of batches is the same for any draws, unless the shapes differ in their rows,
         # and then every epoch has the same draws.
@@ -74,6 +76,7 @@ class Bucketed(Grouping):
         return draws
 
     def _shuffled(self, pools: _Pools, places: Rows, pool: Rows) -> Rows:
+        """Shuffles places in their pools. A leftover is shuffled again in its earlier pool."""
         pending, sizes = np.arange(len(places)), pools.bounds[1:] - pools.starts
         keys = fold(make_key(self._seed, Use.POOLS, pools.epoch), np.arange(len(sizes)))
         shuffles = Shuffles(sizes, keys)
@@ -85,7 +88,7 @@ class Bucketed(Grouping):
         return places
 
     def batches_at(self, epoch: int, steps: Rows) -> Rows:
-        """Shuffles the whole batches. One with filler stays last."""
+        """Shuffles the full batches. The batch with filler, if there is one, stays last."""
         batches, whole = steps.copy(), steps < self._whole
         key = make_key(self._seed, Use.STEPS, epoch)
         batches[whole] = permute(steps[whole], max(self._whole, 1), key)
@@ -98,7 +101,9 @@ class Bucketed(Grouping):
         return latest
 
     def _make_pools(self, epoch: int) -> _Pools:
-        draws, bounds = self._sorted or _sort(self._order.all_rows(epoch, self._bucket_of))
+        draws, bounds = self._sorted or _sort_by_bucket(
+            self._order.all_rows(epoch, self._bucket_of)
+        )
         count, key = len(draws) - self.size, make_key(self._seed, Use.DROP, epoch)
         dropped = np.sort(permute(np.arange(count), len(draws), key))
         kept_bounds = bounds - np.searchsorted(dropped, bounds)
@@ -116,8 +121,8 @@ class Bucketed(Grouping):
         return np.array(starts), Offsets(counts)
 
 
-class Queued(Bucketed):
-    """Keeps each bucket in the order drawn, and gives a batch out when its rows have come.
+class BucketedInOrder(Bucketed):
+    """Buckets draws without shuffling them, and orders the batches by their middle draw.
 
     A batch's rows thus lie close together in that order, as `BlockShuffle` needs.
     """
@@ -140,7 +145,7 @@ class Queued(Bucketed):
         return pools._replace(queue=np.append(queue, self._whole))
 
 
-def _sort(
+def _sort_by_bucket(
     buckets: UInt8[np.ndarray, " draws"],
 ) -> tuple[Int32[np.ndarray, " draws"], Int64[np.ndarray, " buckets+1"]]:
     """Returns the draws in order of bucket, and where each bucket up to the last in use begins."""

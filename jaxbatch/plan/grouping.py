@@ -1,4 +1,4 @@
-"""Cuts an epoch's draws into batches. Buckets and packing are other ways to do so."""
+"""Groups an epoch's draws into batches. `buckets.py` and `packing.py` have other groupings."""
 
 import abc
 from collections.abc import Sequence
@@ -11,12 +11,12 @@ from jaxbatch.sources.core.protocol import Rows
 
 
 class Grouping(abc.ABC):
-    """Says what shape each step has, and which draws its slots hold. A draw is a place in an order.
+    """Gives each batch a shape, and each slot its draws. A draw is a position in an `Order`.
 
     Attributes:
         size: The slots that an epoch can fill.
         segments: The most draws in one slot.
-        batch_size: Set if the batches are consecutive stretches of an order that does not depend on
+        batch_size: Set if the batches are consecutive parts of an order that does not depend on
             their size. An epoch can then `skip` any number of slots at its start.
     """
 
@@ -26,7 +26,7 @@ class Grouping(abc.ABC):
 
     @abc.abstractmethod
     def steps(self, skip: int) -> int:
-        """Returns the steps in an epoch."""
+        """Returns the number of steps in an epoch whose first `skip` slots are left out."""
 
     def batches_at(self, epoch: int, steps: Rows) -> Rows:
         """Returns which of the epoch's batches comes at each step."""
@@ -34,7 +34,7 @@ class Grouping(abc.ABC):
 
     @abc.abstractmethod
     def shapes_of(self, epoch: int, batches: Rows, skip: int) -> Rows:
-        """Returns the place of each batch's shape among the loader's."""
+        """Returns the index of each batch's shape among the loader's shapes."""
 
     @abc.abstractmethod
     def draws_in(
@@ -80,7 +80,7 @@ class Unbucketed(Grouping):
 
 
 class InOrderOnBudget(Grouping):
-    """Keeps the source's order. Each batch takes the shape with the most rows that they fit in."""
+    """Batches rows in the source's order, each time in the largest batch that they fit in."""
 
     def __init__(
         self, bucket_of: UInt8[np.ndarray, " members"], batch_sizes: Sequence[int]

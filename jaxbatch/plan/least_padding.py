@@ -57,7 +57,7 @@ def best_widths(
 
 
 def checked_widths(given: Sequence[Widths], multiple: int, limits: Widths) -> list[Widths]:
-    """Returns the shapes that a user listed, from the narrowest up."""
+    """Checks the widths that a user listed in `buckets`, and sorts them from the narrowest up."""
     shapes = sorted(set(given))
     if not 0 < len(shapes) <= MAX_BUCKETS:
         raise ValueError(f"buckets must have 1 to {MAX_BUCKETS} widths, but has {len(shapes):,}.")
@@ -76,7 +76,7 @@ def checked_widths(given: Sequence[Widths], multiple: int, limits: Widths) -> li
 def _best_on_several_axes(
     lengths: Int64[np.ndarray, "axes rows"], count: int, cost_of: CostOf | None
 ) -> list[Widths]:
-    """Ranks the rows by their longest axis, relative to its mean, and cuts that order best.
+    """Sorts the rows by their longest axis, relative to its mean, and picks the cheapest cuts.
 
     It tries several weights for each axis in turn, since one may matter far more than another.
     """
@@ -100,17 +100,17 @@ def _best_chain(
     count: int,
     cost_of: CostOf | None,
 ) -> tuple[int, list[Widths]]:
-    """Picks `count` of some shapes that never narrow. Returns the rows' cost, and those shapes."""
+    """Picks the cheapest `count` of these ever wider shapes. Returns the cost and the shapes."""
     costs = widths.sum(axis=0) if cost_of is None else cost_of(widths.sum(axis=0))
     last = np.diff(costs, append=-1) != 0  # of the shapes that cost the same, it holds the most
     widths, costs, rows_up_to = widths[:, last], costs[last], rows_up_to[last]
-    chosen = _best(costs, rows_up_to, count)
+    chosen = _cheapest_widths(costs, rows_up_to, count)
     total = int(costs[chosen] @ np.diff(rows_up_to[chosen], prepend=0))
     return total, [tuple(shape) for shape in widths[:, chosen].T.tolist()]
 
 
-def _best(values: Numbers, rows_up_to: Numbers, count: int) -> list[int]:
-    """Returns the places of `count` of the rising `values`, so that rows take the fewest cells."""
+def _cheapest_widths(values: Numbers, rows_up_to: Numbers, count: int) -> list[int]:
+    """Picks `count` of the rising `values` by dynamic programming, and returns their indices."""
     if count >= len(values):
         return list(range(len(values)))
     # cells[j] is the least that the rows up to values[j] take, with that as their widest width.

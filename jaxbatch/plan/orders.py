@@ -20,11 +20,11 @@ ALL_TOO_LONG = 'Every row is too long, so too_long="drop" leaves none. Allow mor
 
 
 class Order(abc.ABC):
-    """An order, bound to a source and a seed.
+    """Gives each position in an epoch a member, for one source and one seed.
 
     Attributes:
-        name: As a saved state holds it.
-        size: The positions in an epoch.
+        name: Identifies the order in a saved state.
+        size: The number of positions in an epoch.
         repeats: Whether a member can come twice in an epoch.
     """
 
@@ -37,17 +37,17 @@ class Order(abc.ABC):
         """Returns the member at each position."""
 
     def position_of(self, epoch: int, member: int) -> int:
-        """Undoes `rows`, for an order without repeats."""
+        """Returns a member's position. Only an order without repeats has this."""
         raise NotImplementedError
 
     def all_rows(self, epoch: int, table: np.ndarray) -> np.ndarray:
-        """Returns `table`'s entry for each position of an epoch, working in pieces."""
+        """Returns `table[member]` for every position of an epoch, computed in small pieces."""
         pieces = np.array_split(np.arange(self.size), self.size // 2**15 + 1)
         return np.concatenate([table[self.rows(epoch, piece)] for piece in pieces])
 
 
 class Sequential(Order):
-    """The source's own order."""
+    """Keeps the source's own order."""
 
     name = "sequential"
 
@@ -62,7 +62,7 @@ class Sequential(Order):
 
 
 class Shuffle(Order):
-    """Another permutation each epoch."""
+    """Shuffles all members, with another permutation each epoch."""
 
     name = "shuffle"
 
@@ -77,9 +77,9 @@ class Shuffle(Order):
 
 
 class Members:
-    """The rows of an epoch, numbered from 0. An order arranges these numbers.
+    """Numbers the rows that an epoch keeps from 0, and maps those numbers back to source rows.
 
-    They are the source's own, unless rows that are too long are left out.
+    The two numbers are equal, unless rows that are too long are dropped.
 
     Args:
         dropped: The rows to leave out, if any.
@@ -87,7 +87,7 @@ class Members:
         edges: The first row of each stored block and then the size, if the order goes by blocks.
 
     Attributes:
-        span: The source's rows.
+        span: The number of rows in the source.
         kept: Each member's row, if some are left out.
         is_source: Whether each member is the row of its own number.
         repeats: Whether a row number can come twice in an epoch.
@@ -113,7 +113,7 @@ class Members:
         return members if self.kept is None else self.kept[members]
 
     def lengths(self) -> Sequence[Lengths]:
-        """Returns the room that each member needs on each axis, in any epoch."""
+        """Returns each member's length on each axis: the most that it has in any epoch."""
         assert self._lengths is not None
         return self._lengths if self.kept is None else [own[self.kept] for own in self._lengths]
 

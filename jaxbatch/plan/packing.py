@@ -17,21 +17,21 @@ from jaxbatch.plan.orders import Order
 from jaxbatch.sources.core.protocol import Rows
 
 # Rows that are packed alike: how many there are, and each length in them with its count.
-_Kind = tuple[int, tuple[tuple[int, int], ...]]
+_Pattern = tuple[int, tuple[tuple[int, int], ...]]
 
 
 class Packing:
-    """Says which lengths share a row, and leaves open which sequences have them.
+    """Decides which lengths share a packed row. `sequences` picks the sequences of those lengths.
 
     Args:
         segments: The most sequences that a row may hold.
-        edges: Where each stretch of sequences that is packed by itself begins, and then their
+        edges: Where each block of sequences that is packed by itself begins, and then their
             count. By default all are packed together.
 
     Attributes:
-        size: The packed rows.
-        segments: The most sequences in one of them.
-        stretches: How many packed rows each stretch makes.
+        size: The number of packed rows.
+        segments: The most sequences in any packed row.
+        blocks: How many packed rows each block makes.
     """
 
     def __init__(
@@ -42,7 +42,7 @@ class Packing:
         edges: Rows | None = None,
     ) -> None:
         lengths = np.clip(lengths, 1, width).astype(np.min_scalar_type(width))  # sorts faster
-        by_length, alike, places, sizes, made = [], [], [], [], []
+        by_length, length_counts, places, sizes, block_rows = [], [], [], [], []
         for first, stop in itertools.pairwise(
             [0, len(lengths)] if edges is None else edges.tolist()
         ):
@@ -52,10 +52,10 @@ class Packing:
             values, counts = np.unique(lengths[first:stop], return_counts=True)
             firsts = first + Offsets(counts).edges[:-1]
             free = dict(zip(values.tolist(), firsts.tolist(), strict=True))
-            kinds = _best_fit(
+            patterns = _best_fit(
                 dict(zip(free, counts.tolist(), strict=True)), width, segments or width
             )
-            for rows, items in kinds:
+            for rows, items in patterns:
                 columns = []
                 for length, count in items:
                     taken = np.arange(free[length], free[length] + rows * count, dtype=np.int32)
@@ -63,12 +63,13 @@ class Packing:
                     free[length] += rows * count
                 places.append(np.concatenate(columns, axis=1).reshape(-1))
                 sizes.append(np.full(rows, len(places[-1]) // rows, np.int32))
-            alike.append(counts)
-            made.append(sum(rows for rows, _ in kinds))
-        self._by_length, self._alike = np.concatenate(by_length), Offsets(np.concatenate(alike))
+            length_counts.append(counts)
+            block_rows.append(sum(rows for rows, _ in patterns))
+        self._by_length = np.concatenate(by_length)
+        self._length_groups = Offsets(np.concatenate(length_counts))
         self._places = np.concatenate(places)  # of each row's sequences, in `_by_length`
         self._offsets = np.concatenate([[0], *sizes]).cumsum(dtype=np.int32)
-        self.size, self.stretches = len(self._offsets) - 1, Offsets(made)
+        self.size, self.blocks = len(self._offsets) - 1, Offsets(block_rows)
         self.segments = segments or max(int(size[0]) for size in sizes)
 
     def counts(self) -> Int32[np.ndarray, " packed"]:
@@ -76,7 +77,7 @@ class Packing:
         return np.diff(self._offsets)
 
     def sequences(self, rows: Rows, key: Key | None) -> Int64[np.ndarray, "n segments"]:
-        """Returns each packed row's sequences, then -1s.
+        """Returns the sequences in each of these packed rows, padded with -1.
 
         Args:
             key: Shuffles the sequences of one length. There is one, or one for each row.
@@ -85,9 +86,9 @@ class Packing:
         used = at < self._offsets[rows + 1, None]
         places = self._places[at[used]].astype(np.int64)
         if key is not None:
-            whose = np.nonzero(used)[0] if len(key[0]) > 1 else slice(None)
-            group, within = self._alike.locate(places)
-            keys, edges = fold((key[0][whose], key[1][whose]), group), self._alike.edges
+            owners = np.nonzero(used)[0] if len(key[0]) > 1 else slice(None)
+            group, within = self._length_groups.locate(places)
+            keys, edges = fold((key[0][owners], key[1][owners]), group), self._length_groups.edges
             places = edges[group] + permute(within, edges[group + 1] - edges[group], keys)
         found = np.full(at.shape, -1)
         found[used] = self._by_length[places]
@@ -95,7 +96,7 @@ class Packing:
 
 
 class Packed(Unbucketed):
-    """Batches packed rows in the given `order` of them. Its draws are the members themselves."""
+    """Batches packed rows in `order`. Each slot's draws are the members packed into it."""
 
     def __init__(
         self, packing: Packing, order: Order, seed: int | None, batch_size: int, drop_last: bool
@@ -112,31 +113,31 @@ class Packed(Unbucketed):
         return draws
 
 
-def _best_fit(counts: dict[int, int], width: int, most: int) -> list[_Kind]:
-    """Puts each sequence, longest first, in the fullest row that has room.
+def _best_fit(counts: dict[int, int], width: int, max_segments: int) -> list[_Pattern]:
+    """Packs by best fit decreasing: each sequence, longest first, joins the fullest row with room.
 
-    It moves all rows of one kind at once, so its time goes by the lengths and not by the rows.
+    It fills all rows of one pattern at once, so its time grows only with the distinct lengths.
     """
-    kinds: dict[int, list[_Kind]] = collections.defaultdict(list)  # by the room that they have left
-    rooms: list[int] = []  # the keys of `kinds`, rising
+    patterns: dict[int, list[_Pattern]] = collections.defaultdict(list)  # by the room left
+    rooms: list[int] = []  # the keys of `patterns`, rising
 
-    def put(room: int, kind: _Kind) -> None:
-        if room not in kinds:
+    def put(room: int, pattern: _Pattern) -> None:
+        if room not in patterns:
             bisect.insort(rooms, room)
-        kinds[room].append(kind)
+        patterns[room].append(pattern)
 
     for length, left in sorted(counts.items(), reverse=True):
         while left:
             at = bisect.bisect_left(rooms, length)
             room = rooms[at] if at < len(rooms) else width
-            rows, items = kinds[room].pop() if at < len(rooms) else (left, ())
-            places = most - sum(count for _, count in items)
+            rows, items = patterns[room].pop() if at < len(rooms) else (left, ())
+            places = max_segments - sum(count for _, count in items)
             each = min(room // length, left, places)
             filled = min(rows, left // each)
             left -= filled * each
             if items and filled < rows:
-                kinds[room].append((rows - filled, items))
-            elif items and not kinds[room]:
-                del kinds[room], rooms[at]
+                patterns[room].append((rows - filled, items))
+            elif items and not patterns[room]:
+                del patterns[room], rooms[at]
             put(0 if each == places else room - each * length, (filled, (*items, (length, each))))
-    return [kind for room in rooms for kind in kinds[room]]
+    return [pattern for room in rooms for pattern in patterns[room]]

@@ -56,7 +56,7 @@ class Weighted:
     weights: Any
 
     def of_rows(self, size: int) -> Weights:
-        """Returns the weights, once they are known to suit a source of this size."""
+        """Returns the weights as an array, and raises unless there are `size` of them."""
         weights = np.asarray(self.weights, np.float64)
         if weights.shape != (size,):
             raise ValueError(
@@ -68,7 +68,7 @@ class Weighted:
 
 
 class Groups:
-    """The rows that have each value, in order of value.
+    """Groups rows by their value of a key, such as their class.
 
     Attributes:
         values: The distinct values.
@@ -88,7 +88,7 @@ class Groups:
         self._table = self.members.all_rows() if 8 * len(by_value) > len(self.members) else None
 
     def draw(self, groups: Rows, turns: Rows, seed: int, epoch: int) -> Rows:
-        """Returns the row that each group gives on that turn. It goes round them in one order."""
+        """Returns each group's row for that turn. A group cycles through one shuffle an epoch."""
         sizes, keys = self.sizes[groups], fold(make_key(seed, Use.MEMBERS, epoch), groups)
         places = self.firsts[groups] + permute(turns % sizes, sizes, keys)
         if self._table is None:
@@ -97,7 +97,7 @@ class Groups:
 
 
 class WeightedOrder(Order):
-    """Shares an epoch's shuffled positions out to the groups, and a group's out to its rows.
+    """Gives each group a share of the shuffled positions by weight, spread evenly over its rows.
 
     Attributes:
         bounds: Where each group's positions begin, with 32 bits after the point.
@@ -108,7 +108,7 @@ class WeightedOrder(Order):
     def __init__(self, name: str, groups: Groups, weights: Weights, seed: int) -> None:
         self.groups, self.size, self._seed = groups, len(groups.members), seed
         if not (np.isfinite(weights).all() and (weights >= 0).all() and weights.any()):
-            raise _unusable(weights)
+            raise _bad_weights_error(weights)
         totals = np.cumsum(weights / weights.max())
         shares = np.concatenate([[0], totals[:-1] / totals[-1]])
         self.bounds = (shares * float(self.size << 32)).astype(np.int64)
@@ -167,7 +167,7 @@ def class_weights(order: Balanced, values: np.ndarray, classes: Sequence[Any]) -
         given = given.to_dict()
     numbers = np.array(list(given.values()) if isinstance(given, Mapping) else given, np.float64)
     if not (np.isfinite(numbers).all() and (numbers >= 0).all()):
-        raise _unusable(numbers)
+        raise _bad_weights_error(numbers)
     if isinstance(given, Mapping):
         known = {name: number for number, name in enumerate(classes)}
         if all(isinstance(name, str) for name in classes):  # else a number could mean either
@@ -192,7 +192,7 @@ def class_weights(order: Balanced, values: np.ndarray, classes: Sequence[Any]) -
     return numbers[values]
 
 
-def _unusable(weights: Weights) -> ValueError:
+def _bad_weights_error(weights: Weights) -> ValueError:
     return ValueError(
         "weights must be finite, not negative, and above 0 for a value that has rows, but they "
         f"are [{arguments.listed(weights.ravel().tolist())}]."

@@ -1,4 +1,4 @@
-"""Says which rows make up each step of an epoch."""
+"""Chooses the source rows in each batch of an epoch."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxbatch.permutation import Use, fold, make_key
 from jaxbatch.plan.block_shuffle import BlockOrder, BlockShuffle
-from jaxbatch.plan.buckets import Bucketed, Queued
+from jaxbatch.plan.buckets import Bucketed, BucketedInOrder
 from jaxbatch.plan.grouping import Grouping, InOrderOnBudget, Unbucketed
 from jaxbatch.plan.orders import Members, Order, Sequential, Shuffle
 from jaxbatch.plan.packing import Packed, Packing
@@ -47,13 +47,17 @@ class Ordering(NamedTuple):
 
 
 class Schedule(BaseSchedule):
-    """Maps each slot of a batch to a row: to a draw, by the order to a member, and so to its row.
+    """Maps each position in a batch to a source row: shuffle first, then apply drops and repeats.
+
+    There are three stages. The `Grouping` gives each slot a draw, which is a position in the
+    epoch's order. The `Order` gives that draw a member, which is one of the rows that the epoch
+    keeps. `Members` gives that member its row in the source.
 
     Args:
         members: Makes the epoch's `Members`.
 
     Attributes:
-        name: The order's, as a saved state holds it.
+        name: The order's name, as a saved state holds it.
     """
 
     def __init__(
@@ -67,12 +71,12 @@ class Schedule(BaseSchedule):
         self.dropped = 0 if dropped is None else int(dropped.sum())
         edges = ordering.order.edges(source) if isinstance(ordering.order, BlockShuffle) else None
         self.members = members(source, dropped, shapes.lengths, edges)
-        order = _bind(ordering, source, shapes, self.members)
+        order = _make_order(ordering, source, shapes, self.members)
         self.name, self.most_rows = order.name, shapes.shapes[0].rows
-        self.order, self.grouping = _compose(order, self.members, shapes, ordering)
+        self.order, self.grouping = _make_grouping(order, self.members, shapes, ordering)
         self.segments, self.batch_size = self.grouping.segments, self.grouping.batch_size
         if not self.steps(0):
-            raise no_batch(self.most_rows, self.grouping.size or order.size, shapes)
+            raise no_batch_error(self.most_rows, self.grouping.size or order.size, shapes)
 
     def steps(self, skip: int) -> int:
         return self.grouping.steps(skip)
@@ -106,8 +110,8 @@ class Schedule(BaseSchedule):
         return Steps(steps.start, shapes, slots, edges)
 
 
-def no_batch(batch_size: int, rows: int, shapes: Shapes) -> ValueError:
-    """Says that an epoch has too few rows for `drop_last`."""
+def no_batch_error(batch_size: int, rows: int, shapes: Shapes) -> ValueError:
+    """Returns the error for an epoch in which `drop_last` leaves no batch."""
     return ValueError(
         f"drop_last=True leaves no batch of {batch_size:,}, since the source has only {rows:,} "
         f"rows{' when packed' * shapes.packed}. Lower batch_size, or keep the last batch."
@@ -115,7 +119,7 @@ def no_batch(batch_size: int, rows: int, shapes: Shapes) -> ValueError:
 
 
 def check_budget(shapes: Shapes, ordering: Ordering) -> None:
-    """Refuses `drop_last` for batches that differ in their rows."""
+    """Raises if `drop_last` is used with batches that differ in their number of rows."""
     if ordering.drop_last and differ_in_rows(shapes.shapes):
         raise ValueError(
             "With a Budget, the last batch holds the longest rows, so drop_last would bias the "
@@ -123,8 +127,8 @@ def check_budget(shapes: Shapes, ordering: Ordering) -> None:
         )
 
 
-def _bind(ordering: Ordering, source: Description, shapes: Shapes, members: Members) -> Order:
-    """Binds the loader's `order` argument to an epoch's members."""
+def _make_order(ordering: Ordering, source: Description, shapes: Shapes, members: Members) -> Order:
+    """Returns the `Order` over an epoch's members that the loader's `order` argument asks for."""
     order, seed = ordering.order, ordering.seed
     if isinstance(order, BlockShuffle):
         edges = members.block_edges()
@@ -153,16 +157,16 @@ def _bind(ordering: Ordering, source: Description, shapes: Shapes, members: Memb
     return WeightedOrder(f"balanced by {order.key}", groups, weights[kept], seed)
 
 
-def _compose(
+def _make_grouping(
     order: Order, members: Members, shapes: Shapes, ordering: Ordering
 ) -> tuple[Order, Grouping]:
     """Returns the order that turns draws into members, and how the draws form batches."""
     sizes, (_, seed, drop_last, *_) = [shape.rows for shape in shapes.shapes], ordering
-    as_they_are = Sequential(members.size)  # for a grouping that does the shuffling itself
+    unshuffled = Sequential(members.size)  # for a grouping that does the shuffling itself
     if shapes.packed:
         packing, rows = packed_rows(order, members, shapes, seed)
         shuffle = None if isinstance(order, Sequential) else seed
-        return as_they_are, Packed(packing, rows, shuffle, sizes[0], drop_last)
+        return unshuffled, Packed(packing, rows, shuffle, sizes[0], drop_last)
     if len(sizes) == 1:
         return order, Unbucketed(order, None, sizes[0], drop_last)
     bucket_of, on_budget = shapes.bucket_of(members.lengths()), differ_in_rows(shapes.shapes)
@@ -179,16 +183,16 @@ def _compose(
         case Sequential() | ClassBatchOrder():
             return order, Unbucketed(order, bucket_of, sizes[0], drop_last)
         case Shuffle():
-            return as_they_are, Bucketed(as_they_are, bucket_of, sizes, size, seed)
+            return unshuffled, Bucketed(unshuffled, bucket_of, sizes, size, seed)
         case WeightedOrder():
             return order, Bucketed(order, bucket_of, sizes, size, seed)
         case BlockOrder():
-            return order, Queued(order, bucket_of, sizes, size, seed)
+            return order, BucketedInOrder(order, bucket_of, sizes, size, seed)
     raise ValueError(f"The order {order.name!r} cannot be bucketed. Use buckets=1.")
 
 
 def packed_rows(order: Order, members: Members, shapes: Shapes, seed: int) -> tuple[Packing, Order]:
-    """Packs the members. Returns that, and an order of the packed rows that is like `order`."""
+    """Packs the members, and returns the packing with an order like `order` for its rows."""
     (width,) = shapes.shapes[0].widths
     pack = functools.partial(Packing, members.lengths()[0], width, shapes.options.max_segments)
     rows: Order
@@ -201,7 +205,7 @@ def packed_rows(order: Order, members: Members, shapes: Shapes, seed: int) -> tu
             joined = -(-_MIN_PACKED_TOGETHER * (len(order.edges) - 1) // order.size)
             joined = max(min(joined, order.window // 4), 1)
             packing = pack(np.append(order.edges[:-1:joined], order.size))
-            rows = BlockOrder(packing.stretches.edges, order.window // joined, seed)
+            rows = BlockOrder(packing.blocks.edges, order.window // joined, seed)
         case _:
             raise ValueError(
                 "pack plans for every row once an epoch, so it cannot take a Balanced or Weighted "

@@ -13,12 +13,12 @@ from jaxbatch import arguments
 from jaxbatch.errors import DataError
 from jaxbatch.permutation import MAX_SIZE
 from jaxbatch.plan import least_padding
-from jaxbatch.plan.least_padding import Widths
 from jaxbatch.sources.core.description import Description
 from jaxbatch.sources.core.fingerprints import digest
 from jaxbatch.sources.core.lengths import Lengths
 
 _COST_SCALE = 16  # costs are whole numbers, so that every machine chooses the same shapes
+Widths = least_padding.Widths
 Axes = tuple[tuple[str, ...], ...]  # the fields that lie along each length axis
 
 
@@ -57,7 +57,7 @@ class Budget:
         return self.cells // width // self.multiple_of * self.multiple_of
 
     def costs(self, widths: Int64[np.ndarray, " n"]) -> Int64[np.ndarray, " n"]:
-        """Returns a measure of how much of the budget a row takes, in batches of each width."""
+        """Returns the relative cost of one row at each width: the fewer rows fit, the higher."""
         rows = self.cells // widths // self.multiple_of * self.multiple_of
         return self.cells * _COST_SCALE // np.maximum(rows, 1)
 
@@ -67,7 +67,7 @@ class Budget:
         limits: tuple[int, ...],
         multiple: int,
     ) -> tuple[int, ...]:
-        """Lowers the limit on each axis, the longest first, until the fewest rows fit."""
+        """Lowers each axis's limit on width until a batch of `multiple_of` rows fits the budget."""
         needs = [max(-(-int(own.max()) // multiple), 1) * multiple for own in lengths]
         widths, room = list(map(min, needs, limits)), self.cells // self.multiple_of
         for done, axis in enumerate(sorted(range(len(widths)), key=widths.__getitem__)):
@@ -102,14 +102,14 @@ class ShapeOptions:
     padding_side: str = "right"
 
     def given(self) -> list[str]:
-        """Returns the names of those that are not at their defaults."""
+        """Returns the names of the options that are not at their defaults."""
         defaults = vars(ShapeOptions())
         return [name for name, own in vars(self).items() if not np.array_equal(own, defaults[name])]
 
 
 @dataclasses.dataclass(frozen=True)
 class Shapes:
-    """How rows of any length come to fit a batch.
+    """The shapes of a loader's batches, with the options and row lengths that chose them.
 
     Attributes:
         shapes: Each is at least as wide as the one before, on every axis.
@@ -147,7 +147,7 @@ class Shapes:
         )
 
     def bucket_of(self, lengths: Sequence[Lengths]) -> UInt8[np.ndarray, " rows"]:
-        """Returns the place of the narrowest shape that each row fits in, or else of the widest."""
+        """Returns the index of the narrowest shape that each row fits in, or else of the widest."""
         widths = np.array([shape.widths for shape in self.shapes[:-1]], np.int32).T
         each = (
             np.searchsorted(*pair).astype(np.uint8) for pair in zip(widths, lengths, strict=True)
@@ -155,10 +155,10 @@ class Shapes:
         return np.maximum.reduce(list(each))
 
     def dropped(self) -> Bool[np.ndarray, " rows"] | None:
-        """Says which rows are left out for exceeding the widest shape, if any are known to be."""
+        """Marks the rows that `too_long="drop"` leaves out, or returns `None` if none is known."""
         if not self.lengths or self.options.too_long != "drop":
             return None
-        too_long = _exceeding(self.lengths, self.shapes[-1].widths)
+        too_long = _is_too_long(self.lengths, self.shapes[-1].widths)
         return too_long if too_long.any() else None
 
     def lengths_digest(self) -> str:
@@ -214,7 +214,7 @@ def settle_shapes(source: Description, batch_size: int | Budget, options: ShapeO
         widths = least_padding.checked_widths(given, multiple, limits)
     else:
         limits = limits if budget is None else budget.limits(usable, limits, multiple)
-        usable = _deciding_rows(source, usable, limits, options) if lengths else usable
+        usable = _usable_lengths(source, usable, limits, options) if lengths else usable
         cost_of = None if budget is None else budget.costs
         widths = least_padding.best_widths(usable, buckets, multiple, limits, cost_of)
     if not lengths and (options.pack is not None or len(widths) > 1):
@@ -235,7 +235,7 @@ def settle_shapes(source: Description, batch_size: int | Budget, options: ShapeO
 def too_long_error(
     source: Description, row: int, length: int, width: int, others: int = 0, budget: Any = None
 ) -> DataError:
-    """Says that a row does not fit the widest batch."""
+    """Returns the error for a row that does not fit the widest batch."""
     more = f", and so do {others:,} other rows" if others else ""
     room = f" (a batch of {budget!r} has at least {budget.multiple_of} rows)" if budget else ""
     return DataError(
@@ -282,16 +282,16 @@ def _axes(source: Description, widths: list[Mapping[str, Any]]) -> Axes:
     return tuple(groups.values())
 
 
-def _deciding_rows(
+def _usable_lengths(
     source: Description, lengths: Sequence[Lengths], limits: Widths, options: ShapeOptions
 ) -> Sequence[Lengths]:
     """Leaves out the rows that will be dropped, and the bad ones whose length is not known."""
     ignored = lengths[0] < 0
     ignored[[row for row in source.faults if not any(own[row] for own in lengths)]] = True
     if options.too_long == "drop":
-        ignored = ignored | _exceeding(lengths, limits)
+        ignored = ignored | _is_too_long(lengths, limits)
     return [own[~ignored] for own in lengths] if ignored.any() and not ignored.all() else lengths
 
 
-def _exceeding(lengths: Sequence[Lengths], widths: Widths) -> Bool[np.ndarray, " rows"]:
+def _is_too_long(lengths: Sequence[Lengths], widths: Widths) -> Bool[np.ndarray, " rows"]:
     return functools.reduce(operator.or_, map(operator.gt, lengths, widths))

@@ -1,4 +1,4 @@
-"""What a plan is made of."""
+"""The result of planning: the source rows and random keys of some steps' batches."""
 
 import itertools
 from collections.abc import Callable, Iterable
@@ -15,11 +15,11 @@ Held = Callable[[int], Rows]  # takes the rows of a batch, and gives the slots t
 
 
 class Slots(NamedTuple):
-    """Places in batches. Each holds one of the source's rows, or several if it is packed.
+    """Rows of batches, called slots. Each holds one source row, or several if it is packed.
 
     Attributes:
         rows: The source's rows, with -1 for none.
-        keys: Each one's random bits. The first in a slot are also the slot's.
+        keys: Each source row's random key. A slot's own key is that of its first row.
     """
 
     rows: Int32[np.ndarray, "slots segments"]
@@ -27,7 +27,7 @@ class Slots(NamedTuple):
 
     @classmethod
     def empty(cls, count: int, segments: int) -> Self:
-        """Returns filler."""
+        """Returns `count` slots of filler."""
         return cls(
             np.full((count, segments), -1, np.int32), np.zeros((count, segments, 2), np.uint32)
         )
@@ -45,12 +45,12 @@ class Slots(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """Consecutive steps, or some slots of one. This is the task that a worker is given.
+    """The plan of consecutive steps, or of part of one. A worker takes it as one task.
 
     Attributes:
         first: The number of the first step.
         shapes: Each step's shape.
-        slots: The slots of one step after another's. They are only those that this host holds.
+        slots: The slots that this host holds, step after step.
         edges: Where each step's slots begin, and then their count.
     """
 
@@ -60,7 +60,7 @@ class Steps(NamedTuple):
     edges: list[int]
 
     def part(self, start: int, stop: int) -> "Steps":
-        """Returns the steps from place `start` up to `stop`."""
+        """Returns the steps from `start` up to `stop`, counted from this plan's first."""
         edges = self.edges[start : stop + 1]
         slots = self.slots.take(slice(edges[0], edges[-1]))
         return Steps(
@@ -82,7 +82,11 @@ class Steps(NamedTuple):
 
 
 def held_slots(rows: Iterable[int], held: Held) -> tuple[Rows, Rows, list[int]]:
-    """Takes each step's rows. Returns each held slot's step and place, and the steps' edges."""
+    """Lists the slots that this host holds of batches with these numbers of `rows`.
+
+    Returns:
+        Each slot's batch, its place in that batch, and where each batch's slots begin.
+    """
     own = [held(count) for count in rows]
     counts = [len(slots) for slots in own]
     return np.arange(len(own)).repeat(counts), np.concatenate(own), Offsets(counts).edges.tolist()

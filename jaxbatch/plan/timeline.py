@@ -1,4 +1,4 @@
-"""Says which epoch a step lies in, and where in it."""
+"""Finds the epoch that a step lies in, and plans the step with that epoch's schedule."""
 
 import abc
 import bisect
@@ -35,7 +35,7 @@ class Epoch(NamedTuple):
 
 
 class BaseSchedule(abc.ABC):
-    """Says which rows make up each step of an epoch.
+    """Chooses the source rows in each batch of an epoch.
 
     Attributes:
         most_rows: The rows of the largest batch.
@@ -53,14 +53,14 @@ class BaseSchedule(abc.ABC):
 
     @abc.abstractmethod
     def steps(self, skip: int) -> int:
-        """Returns the steps in an epoch."""
+        """Returns the number of steps in an epoch whose first `skip` slots are left out."""
 
     @abc.abstractmethod
     def plan(self, epoch: Epoch, steps: range, held: Held) -> Steps:
         """Plans some steps of an epoch."""
 
     def candidates(self, epoch: Epoch, steps: range, row: int) -> Iterable[range] | None:
-        """Returns ranges outside which these steps cannot hold a row, if that is quick to tell."""
+        """Narrows `steps` to the ranges that may hold a row, or gives `None` to search all."""
         return None
 
     def steps_with(self, epoch: Epoch, steps: range, row: int) -> list[int]:
@@ -68,7 +68,7 @@ class BaseSchedule(abc.ABC):
         return self.plan(epoch, steps, np.arange).with_row(row)
 
     def chunks(self, steps: range, slots: int) -> Iterator[range]:
-        """Cuts steps that have this many slots each into as many as are planned at a time."""
+        """Cuts steps of `slots` slots each into the ranges that are planned together."""
         start, most = steps.start, _FIRST_PLAN_SLOTS
         while start < steps.stop:
             stop = min(start + max(most // slots // self.segments, 1), steps.stop)
@@ -77,7 +77,7 @@ class BaseSchedule(abc.ABC):
 
 
 class Timeline:
-    """Epochs follow one another from step 0, until a mixture's weights or the batch size change.
+    """Lays epochs end to end from step 0, with a new schedule where weights or batch size change.
 
     Args:
         schedules: The schedule from each step on. Each begins a new epoch.
@@ -116,11 +116,11 @@ class Timeline:
         return Epoch(number, start, min(start + steps, end), skip, schedule)
 
     def next_epoch(self, step: int) -> Position:
-        """Returns where a step stands if a new epoch begins with it."""
+        """Returns a step's position, supposing that a new epoch begins with it."""
         return Position(step, step and self.epoch_of(step - 1).number + 1, 0)
 
     def position(self, step: int) -> Position:
-        """Returns where a step stands. With buckets, `slots` only tells an epoch's start by 0."""
+        """Returns a step's position. With buckets, `slots` only shows an epoch's start, as 0."""
         epoch = self.epoch_of(step)
         done = (step - epoch.start) * (epoch.schedule.batch_size or 1)
         return Position(step, epoch.number, epoch.skip + done)
@@ -154,14 +154,15 @@ class Timeline:
         return counts.tolist()
 
     def _epochs(self, start: int, stop: int) -> Iterator[tuple[Epoch, range]]:
+        """Yields each epoch from `start` up to `stop`, with its steps in that range."""
         while start < stop:
             epoch = self.epoch_of(start)
             yield epoch, range(start, min(epoch.stop, stop))
             start = epoch.stop
 
 
-def before_rebatch(step: int) -> ValueError:
-    """Says that a plain loader's steps at an earlier batch size are not known."""
+def before_rebatch_error(step: int) -> ValueError:
+    """Returns the error for a step from before a plain loader changed its batch size."""
     return ValueError(
         f"This run changed its batch size at step {step:,}, and its state does not hold the steps "
         f"before that. For those, ask a loader with the earlier size. steps_of takes start={step}."

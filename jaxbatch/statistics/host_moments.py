@@ -1,4 +1,4 @@
-"""Reduces one batch to `float64` figures on the host, wherever the batch lies."""
+"""Reduces a batch to `float64` moments on the host, from wherever the batch lies."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -13,22 +13,23 @@ from jaxbatch.ops.moments import Moments, moments
 _PIECE = 2**19  # values at a time, which bounds the copies that a huge batch needs
 
 
-class Tally(NamedTuple):
+class HostMoments(NamedTuple):
     """Each channel's number of values, mean, and sum of squared differences from the mean."""
 
     size: int
     mean: Float64[np.ndarray, " channels"]
     squares: Float64[np.ndarray, " channels"]
 
-    def merge(self, other: "Tally") -> "Tally":
-        """`Moments.merge` in `float64`, which a device may not have."""
+    def merge(self, other: "HostMoments") -> "HostMoments":
+        """Returns the moments of both, as `Moments.merge` does, but in `float64`."""
         size, gap = self.size + other.size, other.mean - self.mean
         move = gap * (other.size / size)
-        return Tally(size, self.mean + move, self.squares + other.squares + move * gap * self.size)
+        squares = self.squares + other.squares + move * gap * self.size
+        return HostMoments(size, self.mean + move, squares)
 
 
-def tallies(x: Any, mask: Any, axis: int | None) -> Iterator[Tally]:
-    """Yields tallies, none empty, that hold each value that the mask marks once between them.
+def partial_moments(x: Any, mask: Any, axis: int | None) -> Iterator[HostMoments]:
+    """Yields the moments of non-empty parts of `x`, which together cover what the mask marks.
 
     The mask is `None`, or has the rank of `x` and is the same for all channels.
     """
@@ -51,19 +52,19 @@ def _in_host_memory(x: jax.Array) -> bool:
     return x.is_fully_addressable and [device.platform for device in devices] == ["cpu"]
 
 
-def _on_device(x: jax.Array, mask: Any, axis: int | None) -> Iterator[Tally]:
+def _on_device(x: jax.Array, mask: Any, axis: int | None) -> Iterator[HostMoments]:
     found = _replicated_moments(getattr(x.sharding, "mesh", None))(x, mask, axis)
     count, mean, squares = (
         pair.astype(np.float64).reshape(-1, 2).sum(axis=1)
         for pair in jax.device_get((found._count, found._mean, found._squares))
     )
     if count.any():
-        yield Tally(int(count[0]), mean, squares)
+        yield HostMoments(int(count[0]), mean, squares)
 
 
 @functools.lru_cache(maxsize=8)
 def _replicated_moments(mesh: jax.sharding.Mesh | None) -> Callable[..., Moments]:
-    """Gives every process the whole result, even if the channels are sharded."""
+    """Returns a jitted `moments` that gives every process the whole result, even if sharded."""
     return jax.jit(
         lambda x, mask, axis: moments(x, channel_axis=axis, mask=mask),
         static_argnums=2,
@@ -80,17 +81,17 @@ def _pieces(x: np.ndarray, axis: int) -> Iterator[np.ndarray]:
         yield x
 
 
-def _of_numbers(x: np.ndarray, axis: int) -> Tally:
+def _of_numbers(x: np.ndarray, axis: int) -> HostMoments:
     values = x.swapaxes(0, axis).astype(np.float64, order="C").reshape(x.shape[axis], -1)
     first = values[:, 0].copy()
     values -= first[:, None]  # so that a constant channel gets a deviation of exactly 0
     offset = values.mean(axis=1)
     values -= offset[:, None]
-    return Tally(values.shape[1], first + offset, np.einsum("ij,ij->i", values, values))
+    return HostMoments(values.shape[1], first + offset, np.einsum("ij,ij->i", values, values))
 
 
-def _of_bytes(x: UInt8[np.ndarray, "rows ..."], axis: int) -> Tally:
-    """Exact integer sums. Adding up whole rows, in the narrowest types, is what makes it fast."""
+def _of_bytes(x: UInt8[np.ndarray, "rows ..."], axis: int) -> HostMoments:
+    """Sums bytes exactly, as integers. Adding whole rows in the narrowest type makes it fast."""
 
     def total(values: np.ndarray, most: int) -> np.ndarray:
         row = values.sum(axis=0, dtype=np.min_scalar_type(most * len(x)))
@@ -100,4 +101,4 @@ def _of_bytes(x: UInt8[np.ndarray, "rows ..."], axis: int) -> Tally:
     size, values = x.size // x.shape[axis], x.astype(np.uint16)
     sums = total(values, 255)
     sums_of_squares = total(np.square(values, out=values), 255**2)
-    return Tally(size, sums / size, (size * sums_of_squares - sums**2) / size)
+    return HostMoments(size, sums / size, (size * sums_of_squares - sums**2) / size)

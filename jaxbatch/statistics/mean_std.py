@@ -17,7 +17,7 @@ from jaxbatch.loader.loader import Loader, first_epoch
 from jaxbatch.ops.inputs import channel_axis_of
 from jaxbatch.progress import Progress
 from jaxbatch.sources.core.protocol import Source
-from jaxbatch.statistics.host_moments import Tally, tallies
+from jaxbatch.statistics.host_moments import HostMoments, partial_moments
 
 _ADDED_FIELDS = ("start", "segment_ids", "position_ids")  # by the loader
 
@@ -71,7 +71,7 @@ def mean_std(
                     f"The loader's transform returns a {type(batch).__name__}, in which filler "
                     "cannot be told from data. Have it return batch.replace(...), or leave it out."
                 )
-            total = _include(total, number, *_read(batch, field, channel_axis))
+            total = _add_batch(total, number, *_read(batch, field, channel_axis))
 
     if total is None:
         raise ValueError(
@@ -84,7 +84,10 @@ def mean_std(
     return total.mean.reshape(shape), np.sqrt(total.squares / (total.size - ddof)).reshape(shape)
 
 
-def _include(total: Tally | None, number: int, x: Any, mask: Any, axis: int | None) -> Tally | None:
+def _add_batch(
+    total: HostMoments | None, number: int, x: Any, mask: Any, axis: int | None
+) -> HostMoments | None:
+    """Returns `total` merged with the moments of batch `number`, and raises on bad values."""
     if total is not None and axis is not None and x.shape[axis] != len(total.mean):
         raise ValueError(
             f"Batch {number} has shape {x.shape}, with {x.shape[axis]} channels on axis {axis}, "
@@ -92,8 +95,8 @@ def _include(total: Tally | None, number: int, x: Any, mask: Any, axis: int | No
             "data has no channels."
         )
     with np.errstate(all="ignore"):
-        for tally in tallies(x, mask, axis):
-            total = tally if total is None else total.merge(tally)
+        for part in partial_moments(x, mask, axis):
+            total = part if total is None else total.merge(part)
     if total is not None and not (finite := np.isfinite(total.squares)).all():
         raise DataError(
             f"Batch {number} (counted from 0) holds NaN, an infinity or a value too large to "
@@ -136,6 +139,7 @@ def _name(names: list[Any], field: Any) -> Any:
 
 
 def _part(batch: Any, field: Any) -> Any:
+    """Returns the array that `field` selects from a batch."""
     if isinstance(batch, Batch | Mapping):
         return batch[field]
     if isinstance(field, str) and hasattr(batch, "_fields"):

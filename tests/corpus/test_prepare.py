@@ -10,7 +10,7 @@ import pytest
 
 import jaxbatch as jb
 from jaxbatch.corpus import job, writing
-from jaxbatch.corpus.writing import in_order
+from jaxbatch.corpus.writing import ordered_map
 from jaxbatch.storage.atomic import replacing
 from tests.corpora import (
     VOCABULARY,
@@ -89,7 +89,7 @@ def test_the_bytes_are_the_same_for_any_workers(tmp_path, prepare):
 def test_only_a_few_tasks_are_held_at_once():
     numbers = iter(range(100))
     with ThreadPoolExecutor(2) as threads:
-        results = in_order(abs, numbers, threads, 4)
+        results = ordered_map(abs, numbers, threads, 4)
         assert (next(results), next(results), next(numbers)) == (0, 1, 5)
         results.close()
 
@@ -150,7 +150,7 @@ def test_no_wait_for_a_task_is_one_that_ignores_ctrl_c_on_windows(monkeypatch):
     with ThreadPoolExecutor(1) as executor:
         executor.submit(int).result()  # starting the thread is a wait too
         monkeypatch.setattr(threading.Condition, "wait", wait)
-        assert list(in_order(time.sleep, [0.2], executor, 2)) == [None]
+        assert list(ordered_map(time.sleep, [0.2], executor, 2)) == [None]
     assert timeouts
     assert all(timeout is not None and timeout < 1 for timeout in timeouts)
 

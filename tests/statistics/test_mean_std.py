@@ -55,8 +55,8 @@ def test_a_loaders_filler_is_left_out(batch_size, order):
 def test_a_mask_may_have_axes_of_size_1(axis):
     x, lengths = IMAGES[:3].astype(np.float32), np.array([5, 0, 2])
     mask = (np.arange(5) < lengths[:, None])[:, None, :, None]
-    parts = host_moments.tallies(jnp.where(mask, x, np.nan), jnp.asarray(mask), axis)
-    size, mean, squares = functools.reduce(host_moments.Tally.merge, parts)
+    parts = host_moments.partial_moments(jnp.where(mask, x, np.nan), jnp.asarray(mask), axis)
+    size, mean, squares = functools.reduce(host_moments.HostMoments.merge, parts)
     real = np.concatenate([x[0], x[2, :, :2]], axis=1)
     real = real.reshape(1, -1) if axis is None else real
     assert_exact((mean, np.sqrt(squares / size)), real, 0)

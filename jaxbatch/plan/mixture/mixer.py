@@ -1,4 +1,4 @@
-"""Turns a mixture's weights into stages, for one loader's settings."""
+"""Turns a mixture's weights into each source's queue and rate, for one loader's settings."""
 
 import dataclasses
 import math
@@ -11,11 +11,11 @@ from jaxbatch.errors import DataError
 from jaxbatch.plan.block_shuffle import BlockOrder, BlockShuffle
 from jaxbatch.plan.mixture.queues import Queue, seed_of
 from jaxbatch.plan.orders import ALL_TOO_LONG, Members, Order, Sequential, Shuffle
-from jaxbatch.plan.schedule import Ordering, check_budget, no_batch
+from jaxbatch.plan.schedule import Ordering, check_budget, no_batch_error
 from jaxbatch.plan.shapes import Shapes, differ_in_rows
 from jaxbatch.sources.core.description import Description
 
-_MOST_POSITIONS = 2**62  # in an epoch
+_MAX_POSITIONS = 2**62  # in an epoch
 _PRECISION = 2**36  # the sum of rates that are not whole numbers
 
 
@@ -29,7 +29,7 @@ def has_cursors(source: Description, ordering: Ordering) -> bool:
 
 
 class Mixer:
-    """A mixture's sources, as this loader cuts and drops their rows.
+    """Applies a loader's shapes and order to a mixture's sources, and works out their shares.
 
     Attributes:
         parts: The sources. The other attributes and arguments number them by their place here.
@@ -72,7 +72,7 @@ class Mixer:
             self.check_shares()
 
     def check_shares(self) -> None:
-        """Raises if a source cannot have its share."""
+        """Raises if a source has a weight, but all of its rows are dropped."""
         if self.starved is not None:
             raise DataError(
                 f'Every row of source {self.starved} is too long, so too_long="drop" leaves it '
@@ -95,7 +95,7 @@ class Mixer:
         return window if window < len(edges) - 1 else 0
 
     def queue(self, place: int, number: int, window: int) -> Queue:
-        """Returns a source's queue, if it has this number in the run."""
+        """Returns the queue of the source at `place`, which has this `number` in the run."""
         if (key := (place, number, window)) not in self._queues:
             first = self.parts[place].first
             assert first is not None
@@ -125,9 +125,9 @@ class Mixer:
             for own in sources
         ]
         total = sum(exact)
-        size = min(math.ceil(total), _MOST_POSITIONS)
+        size = min(math.ceil(total), _MAX_POSITIONS)
         if self.ordering.drop_last and size < (rows := self.shapes.shapes[0].rows):
-            raise no_batch(rows, size, self.shapes)
+            raise no_batch_error(rows, size, self.shapes)
         scale = 1 if all(own.denominator == 1 for own in exact) else _PRECISION / Fraction(total)
         return tuple(math.ceil(own * scale) for own in exact), size
 

@@ -26,12 +26,12 @@ from jaxbatch.sources.core.protocol import Rows
 ROUNDS = 2**32  # after which the shuffles repeat, so that a device can follow them
 _SEED_STRIDE = 0x1E3779B97F4A7C15
 _SEARCHED_UNITS = 2**14
-_LEAST_COST = 1024  # that of the narrowest rows, beside which rounding is small
+_MIN_COST = 1024  # that of the narrowest rows, beside which rounding is small
 _PART_ROWS = 512  # a round's costs are kept as one sum for this many
 
 
 class Cursor(NamedTuple):
-    """Where a source stands.
+    """A source's position in its queue.
 
     Attributes:
         next: The first draw that no step has planned.
@@ -50,33 +50,36 @@ class Cursor(NamedTuple):
         )
 
     def draws(self, first: int, more: Rows) -> tuple[int, Rows]:
-        """Returns the draws of the turns `first + more`, as a large number and offsets from it."""
+        """Returns the draws of the turns `first + more`, as a base and offsets from it.
+
+        The base is a Python integer, since it may not fit in 64 bits.
+        """
         if first >= (count := len(self.pending)):
             return self.draw(first), more
         turns, behind = first + more, np.array([draw - self.next for draw in self.pending])
         return self.next, np.where(turns < count, behind.take(turns, mode="clip"), turns - count)
 
     def after(self, turns: int, waiting: Iterable[int] = ()) -> "Cursor":
-        """Returns the cursor after some turns, of which those `waiting` are in no batch yet."""
+        """Returns the cursor after some turns. Those in `waiting` are in no batch yet."""
         pending = (*map(self.draw, waiting), *self.pending[turns:])
         return Cursor(self.next + max(turns - len(self.pending), 0), pending)
 
 
 def seed_of(seed: int, number: int) -> int:
-    """Returns the seed of a run's source. The first has the loader's, as it would by itself."""
+    """Returns the seed of a run's source. Source 0 has the loader's, as it would alone."""
     return (seed + number * _SEED_STRIDE) & MAX_SEED
 
 
 class Queue:
-    """One source's rounds. Each is the epoch of a plain loader over it, with one shape.
+    """One source's endless rounds. Each equals an epoch of a plain loader with one shape.
 
     Args:
         first: The mixture's number for its first row.
-        order: Of its members.
+        order: The order of its members.
 
     Attributes:
-        order: Of its units.
-        size: The units in a round.
+        order: The order of its units.
+        size: The number of units in a round.
     """
 
     def __init__(
@@ -98,7 +101,7 @@ class Queue:
         return digest([self._name, *(self.members.lengths() if self._has_lengths else ())])[:8]
 
     def cost_index(self, shapes: Shapes) -> "CostIndex":
-        """Returns what its draws take of batches that differ in their rows."""
+        """Returns the index of how much of a `Budget` its draws take, at these shapes."""
         if shapes.shapes not in self._cost_indexes:
             buckets, costs = shapes.bucket_of(self.members.lengths()), costs_of(shapes.shapes)[0]
             self._cost_indexes[shapes.shapes] = CostIndex(self.order, buckets, costs)
@@ -112,7 +115,7 @@ class Queue:
         return (rounds + round_ % ROUNDS) & (ROUNDS - 1), positions - rounds * self.size
 
     def ordered(self, rounds: Rows, positions: Rows) -> Rows:
-        """Returns the unit at each position, one round at a time."""
+        """Returns the unit at each of these positions in its round."""
         if not self._shuffled:
             return positions
         units = np.empty_like(positions)
@@ -121,7 +124,7 @@ class Queue:
         return units
 
     def rows(self, rounds: Rows, units: Rows) -> tuple[Rows | slice, Rows | int, Rows]:
-        """Returns which of the units each of their rows is in, where in it, and the row."""
+        """Lists the source rows in some units, as each one's unit, its segment, and the row."""
         if self.packing is None:
             return slice(None), 0, self.members.rows(0, units)
         rounds = rounds[:1] if rounds.min() == rounds.max() else rounds
@@ -160,7 +163,7 @@ class Queue:
 
 
 class Draws(NamedTuple):
-    """Some draws from one source, which are `first + more`, and the slots that they fill."""
+    """The draws `first + more` from source `number`, and the `places` of their slots."""
 
     number: int
     places: Rows
@@ -169,7 +172,7 @@ class Draws(NamedTuple):
 
 
 class Queues(dict[int, Queue]):
-    """The queues of a run's sources by number, but for those that the mixture does not hold."""
+    """The queues of a run's sources, by number. A source that the mixture lacks has none."""
 
     def __init__(self, queues: Mapping[int, Queue]) -> None:
         super().__init__(queues)
@@ -180,7 +183,7 @@ class Queues(dict[int, Queue]):
         }
 
     def slots(self, count: int, draws: Sequence[Draws]) -> Slots:
-        """Returns that many slots, with filler where no draw goes."""
+        """Returns `count` slots with the rows and keys of these draws, and filler elsewhere."""
         slots = Slots.empty(count, self.segments)
         if not draws:
             return slots
@@ -224,17 +227,17 @@ def round_keys(key: Key, rounds: Integer[Any, " n"]) -> Key:
 
 
 def costs_of(shapes: Sequence[BatchShape]) -> tuple[list[int], int]:
-    """Returns the positions that a row takes in each shape, and those that a batch has room for.
+    """Returns the cost of a row in each shape, and the capacity of a batch, both in positions.
 
     >>> costs_of([BatchShape(4), BatchShape(4)]), costs_of([BatchShape(4), BatchShape(1)])
     (([1, 1], 4), ([1024, 4096], 4096))
     """
-    room = shapes[0].rows * (_LEAST_COST if differ_in_rows(shapes) else 1)
+    room = shapes[0].rows * (_MIN_COST if differ_in_rows(shapes) else 1)
     return [-(-room // shape.rows) for shape in shapes], room
 
 
 class CostIndex:
-    """Finds a source's draws by the positions that they take.
+    """Counts a source's draws by their cost, since under a `Budget` wide rows take more positions.
 
     Args:
         buckets: The narrowest shape that each member fits in.
@@ -252,7 +255,7 @@ class CostIndex:
 
     def turns(self, cursor: Cursor, positions: int) -> int:
         """Returns how many turns from a cursor on begin within the first positions."""
-        pending, start = self._measured(cursor)
+        pending, start = self._cursor_costs(cursor)
         if positions <= pending.total:
             return int(pending.edges.searchsorted(positions))
         round_, rest = divmod(start + positions - pending.total, self.total)
@@ -262,7 +265,7 @@ class CostIndex:
             draw += part * _PART_ROWS + int(self._starts(round_, part).searchsorted(rest))
         return len(cursor.pending) + draw - cursor.next
 
-    def _measured(self, cursor: Cursor) -> tuple[Offsets, int]:
+    def _cursor_costs(self, cursor: Cursor) -> tuple[Offsets, int]:
         """Returns the costs of a cursor's pending draws, and the positions before its next."""
         latest, size = self._latest, self._order.size  # another thread may replace it
         if latest is None or latest[0] is not cursor:

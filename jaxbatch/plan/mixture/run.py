@@ -1,4 +1,4 @@
-"""A mixture's steps from 0 on, through every change of its weights, sources and batch size."""
+"""Plans a mixture from step 0, through every change of its weights, sources and batch size."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +9,12 @@ import numpy as np
 from jaxbatch.plan.block_shuffle import BlockShuffle
 from jaxbatch.plan.mixture.mixer import Mixer
 from jaxbatch.plan.mixture.queues import Cursor, Queue, Queues
-from jaxbatch.plan.mixture.stages import InterleavedSchedule, MixedSchedule, Stage, missing_source
+from jaxbatch.plan.mixture.stages import (
+    InterleavedSchedule,
+    MixedSchedule,
+    Stage,
+    missing_source_error,
+)
 from jaxbatch.plan.mixture.stretches import BucketedSchedule
 from jaxbatch.plan.schedule import Schedule
 from jaxbatch.plan.shapes import differ_in_rows
@@ -20,7 +25,7 @@ from jaxbatch.plan.timeline import (
     Epoch,
     Position,
     Timeline,
-    before_rebatch,
+    before_rebatch_error,
 )
 from jaxbatch.sources.core.fingerprints import digest
 
@@ -122,11 +127,11 @@ class Run(Timeline):
         source = self.sources[number]
         queue = self.mixer.idle_queue(place, number, source.window)
         if queue is None or queue.digest != source.saved.order:
-            raise missing_source(range(step))
+            raise missing_source_error(range(step))
         return queue
 
     def _continued(self, running: Epoch, position: Position, stage: Stage) -> Stage:
-        """Returns a new stage as it is, unless it has the weights of the one that is running."""
+        """Returns the stage to add, which continues the running one if their weights are equal."""
         if not isinstance(schedule := running.schedule, MixedSchedule):
             return stage
         old = schedule.stage
@@ -153,7 +158,7 @@ class Run(Timeline):
         return Stage(start, self.mixer.shapes.shapes, rates, size, phase, cursors)
 
     def _add(self, stage: Stage) -> None:
-        """Puts a stage last, in place of any that begin at its step or later."""
+        """Appends a stage, and removes any that begin at its step or later."""
         while self._stages and self._stages[-1][0].step >= stage.start.step:
             del self._stages[-1]
         self._stages.append((stage.start, self._schedule(stage)))
@@ -193,8 +198,10 @@ class PlainSchedule(BaseSchedule):
         return self.plain.steps(skip) if self.plain else MAX_STEP
 
     def plan(self, epoch: Epoch, steps: range, held: Held) -> Steps:
+        if self.plain is None and self.stage.shapes:
+            raise missing_source_error(steps[:1])
         if self.plain is None:
-            raise missing_source(steps[:1]) if self.stage.shapes else before_rebatch(epoch.stop)
+            raise before_rebatch_error(epoch.stop)
         planned = self.plain.plan(epoch, steps, held)
         planned.slots.rows[planned.slots.rows >= 0] += np.int32(self._first)
         return planned

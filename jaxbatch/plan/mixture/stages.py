@@ -16,7 +16,7 @@ from jaxbatch.plan.timeline import BaseSchedule, Epoch, Position
 from jaxbatch.sources.core.protocol import Rows
 
 _SEARCH_COST = 2**13  # finding one draw takes about as long as planning this many slots
-_MOST_PLAN_GROWTH = 32
+_MAX_PLAN_GROWTH = 32
 
 
 class Stage(NamedTuple):
@@ -41,9 +41,9 @@ class Stage(NamedTuple):
 
 
 class MixedSchedule(BaseSchedule):
-    """The sources take turns without end, and an epoch is the next `size` positions.
+    """Plans a stage: the sources take turns without end, and every `size` positions are an epoch.
 
-    Its steps fall into stretches, each of which holds exactly the draws of its positions.
+    A stretch is some consecutive steps that hold exactly the draws of one range of positions.
     """
 
     def __init__(self, stage: Stage, queues: Queues, shapes: Shapes, drop_last: bool) -> None:
@@ -52,10 +52,10 @@ class MixedSchedule(BaseSchedule):
         self.most_rows, self.segments = stage.shapes[0].rows, queues.segments
         self._interleave = Interleave(stage.rates)
         self._at_start = self._interleave.before(stage.phase)
-        self._drawn_on = [number for number, rate in enumerate(stage.rates) if rate]
-        self._missing = [number for number in self._drawn_on if number not in queues]
+        self._active = [number for number, rate in enumerate(stage.rates) if rate]
+        self._missing = [number for number in self._active if number not in queues]
         if shapes.packed:  # each source's sequences are found apart, at a fixed cost
-            self._plan_slots *= min(2 * len(self._drawn_on), _MOST_PLAN_GROWTH)
+            self._plan_slots *= min(2 * len(self._active), _MAX_PLAN_GROWTH)
 
     def positions(self, skip: int) -> int:
         """Returns the positions in an epoch. What `drop_last` leaves out begins the next."""
@@ -64,13 +64,13 @@ class MixedSchedule(BaseSchedule):
 
     @abc.abstractmethod
     def cursors_at(self, epoch: Epoch, step: int) -> tuple[Cursor, ...] | None:
-        """Returns where each source stands before a step, unless that takes one that is missing."""
+        """Returns each source's cursor before a step, or `None` if that needs a missing source."""
 
     def release(self) -> None:
-        """Frees what it keeps of the latest steps."""
+        """Frees the cached plan of the latest steps."""
 
     def candidates(self, epoch: Epoch, steps: range, row: int) -> Iterable[range] | None:
-        for number in self._drawn_on:
+        for number in self._active:
             queue = self.queues.get(number)
             if queue is not None and 0 <= row - queue.first < queue.members.span:
                 return self._stretches_with(epoch, steps, number, row - queue.first)
@@ -89,7 +89,7 @@ class MixedSchedule(BaseSchedule):
         return self._shares_of(self._first_position(epoch) + position - self.stage.phase)
 
     def _shares_of(self, positions: int) -> list[int]:
-        """Deals out this stage's first positions."""
+        """Returns how many of this stage's first `positions` each source gets."""
         counts = self._interleave.before(self.stage.phase + positions)
         return [count - earlier for count, earlier in zip(counts, self._at_start, strict=True)]
 
@@ -103,7 +103,7 @@ class MixedSchedule(BaseSchedule):
     def _stretches_with(
         self, epoch: Epoch, steps: range, number: int, row: int
     ) -> Iterator[range] | None:
-        """Finds a row in each round that some steps draw on, unless there are too many."""
+        """Returns the stretches that may hold a source's row, or `None` if a scan is faster."""
         queue, cursor = self.queues[number], self.stage.cursors[number]
 
         def draw_at(position: int) -> int:
@@ -139,7 +139,7 @@ class InterleavedSchedule(MixedSchedule):
             ends = self._stretch(epoch, steps[0])[1].start, self._stretch(epoch, steps[-1])[1].stop
             before, after = (self._positions_before(epoch, end) for end in ends)
             if any(before[number] < after[number] for number in self._missing):
-                raise missing_source(steps)
+                raise missing_source_error(steps)
         return self._plan(epoch, steps, held)
 
     def steps_with(self, epoch: Epoch, steps: range, row: int) -> list[int]:
@@ -150,7 +150,7 @@ class InterleavedSchedule(MixedSchedule):
         return tuple(map(Cursor.after, self.stage.cursors, turns))
 
     def phase_at(self, epoch: Epoch, step: int) -> int:
-        """Returns where the sources' turns stand before a step."""
+        """Returns the `phase` of a stage that would begin at this step."""
         position = self._first_position(epoch) + self._stretch(epoch, step)[1].start
         return position % sum(self.stage.rates)
 
@@ -187,8 +187,8 @@ class InterleavedSchedule(MixedSchedule):
         return self.queues.slots(len(offsets), draws)
 
 
-def missing_source(steps: range) -> ValueError:
-    """Says that some steps cannot be replayed."""
+def missing_source_error(steps: range) -> ValueError:
+    """Returns the error for steps that need a source that the mixture no longer has."""
     which = (
         f"Step {steps[0]:,}" if len(steps) == 1 else f"A step from {steps[0]:,} to {steps[-1]:,}"
     )
@@ -200,10 +200,11 @@ def missing_source(steps: range) -> ValueError:
 
 
 class Interleave:
-    """Splits the positions between two halves of the sources by rounding, and so on down.
+    """Assigns an endless series of positions to sources, evenly and in the ratio of `rates`.
 
+    It splits the positions between two halves of the sources by rounding, and so on down a tree.
     So any position takes the same time, and before it each source has had its share to within half
-    a turn for each level of halves. Each `sum(rates)` positions hold exactly `rates`.
+    a turn for each level of the tree. Each `sum(rates)` positions hold exactly `rates`.
 
     >>> [Interleave([2, 1]).before(position) for position in range(4)]
     [[0, 0], [1, 0], [1, 1], [2, 1]]

@@ -12,7 +12,7 @@ import numpy as np
 from jaxbatch.offsets import Offsets
 from jaxbatch.permutation import Use, fold, make_key
 from jaxbatch.plan.mixture.queues import Cursor, Draws, Queues, costs_of
-from jaxbatch.plan.mixture.stages import Interleave, MixedSchedule, Stage, missing_source
+from jaxbatch.plan.mixture.stages import Interleave, MixedSchedule, Stage, missing_source_error
 from jaxbatch.plan.shapes import Shapes, differ_in_rows
 from jaxbatch.plan.slots import Held, Slots, Steps, held_slots
 from jaxbatch.plan.timeline import Epoch
@@ -20,7 +20,7 @@ from jaxbatch.sources.core.protocol import Rows
 
 # A stretch has at least this many rows, and this many steps for each bucket and for each spare
 # step. With fewer, more rows would move up to a wider bucket, and more would be filler.
-_LEAST_ROWS, _STEPS_A_BUCKET, _STEPS_A_SPARE_ONE = 4096, 16, 32
+_MIN_ROWS, _STEPS_PER_BUCKET, _STEPS_PER_SPARE = 4096, 16, 32
 _TIMES = 2**31  # a draw's time in its stretch is below this
 _OWED_BITS = 20
 
@@ -64,11 +64,11 @@ class BucketedSchedule(MixedSchedule):
         # reaches past the stretch's end.
         pairs = itertools.pairwise(shape.rows for shape in stage.shapes)
         self._spare = math.ceil(room * sum(1 - Fraction(wide, narrow) for narrow, wide in pairs))
-        self._spare += len(self._drawn_on) * (costs[-1] - 1)
-        self._most_steps = max(
-            -(-_LEAST_ROWS // self.most_rows),
-            _STEPS_A_BUCKET * len(stage.shapes),
-            -(-_STEPS_A_SPARE_ONE * self._spare // room),
+        self._spare += len(self._active) * (costs[-1] - 1)
+        self._max_steps = max(
+            -(-_MIN_ROWS // self.most_rows),
+            _STEPS_PER_BUCKET * len(stage.shapes),
+            -(-_STEPS_PER_SPARE * self._spare // room),
         )
         self._latest: Stretch | None = None
 
@@ -118,10 +118,10 @@ class BucketedSchedule(MixedSchedule):
 
     def _positions_before(self, epoch: Epoch, position: int) -> list[int]:
         counts = super()._positions_before(epoch, position)
-        return [*map(operator.add, counts, self._repaid)] if any(counts) else counts
+        return [*map(operator.add, counts, self._catch_up)] if any(counts) else counts
 
     @functools.cached_property
-    def _repaid(self) -> list[int]:
+    def _catch_up(self) -> list[int]:
         """The positions that each source gains in the first stretch, for what it is owed."""
         step, number, skip = self.stage.start
         size = self._stretch(Epoch(number, step, step, skip, self), step)[1].stop
@@ -136,9 +136,9 @@ class BucketedSchedule(MixedSchedule):
         return [*map(operator.sub, given, shares)]
 
     def _layout(self, skip: int) -> tuple[int, int]:
-        """Returns the steps in an epoch, and the stretches."""
+        """Returns the number of steps in an epoch, and the number of stretches."""
         size = self.positions(skip)
-        stretches = -(-size // (self._most_steps * self._room - self._spare))
+        stretches = -(-size // (self._max_steps * self._room - self._spare))
         return -(-(size + stretches * self._spare) // self._room), stretches
 
     def _stretch(self, epoch: Epoch, step: int) -> tuple[range, range]:
@@ -156,10 +156,11 @@ class BucketedSchedule(MixedSchedule):
         return index.turns(self.stage.cursors[number], positions)
 
     def _planned(self, epoch: Epoch, step: int) -> Stretch:
+        """Returns the plan of the stretch that holds a step, and caches it."""
         latest = self._latest  # read once, since another thread may replace it
         if latest is None or step not in latest.steps:
             if self._missing:
-                raise missing_source(range(step, step + 1))
+                raise missing_source_error(range(step, step + 1))
             self._latest = latest = self._plan_stretch(epoch, *self._stretch(epoch, step))
         return latest
 
@@ -167,7 +168,7 @@ class BucketedSchedule(MixedSchedule):
         before = self._positions_before(epoch, positions.start)
         after = self._positions_before(epoch, positions.stop)
         turns = {
-            n: range(self._turns(n, before[n]), self._turns(n, after[n])) for n in self._drawn_on
+            n: range(self._turns(n, before[n]), self._turns(n, after[n])) for n in self._active
         }
         draws, times, count = [], [np.zeros(0, np.int64)], 0
         for at, (number, own) in enumerate(turns.items()):
@@ -180,7 +181,7 @@ class BucketedSchedule(MixedSchedule):
             # Each source's turns are spread over the stretch, a little after the last one's.
             spread = (more * _TIMES + (2 * at + 1) * _TIMES // (2 * len(turns))) // len(own)
             # A draw that change after change has left pending for two stretches waits no longer.
-            times.append(np.where(offsets < -2 * max(len(own), _LEAST_ROWS // 2), -1, spread))
+            times.append(np.where(offsets < -2 * max(len(own), _MIN_ROWS // 2), -1, spread))
         slots = self.queues.slots(count + 1, draws)
         rows = slots.rows[:count, 0]
         buckets = self._shapes.bucket_of([own[rows] for own in self._shapes.lengths or ()])
@@ -203,10 +204,10 @@ class BucketedSchedule(MixedSchedule):
             chosen.insert(at, chosen[at])
             edges.insert(at + 1, (edges[at] + edges[at + 1]) // 2)
         batches = Batches(order, np.array(chosen), np.array(edges[:-1]), np.array(edges[1:]))
-        by_time = np.argsort(self._due(batches, times, steps[0]), kind="stable")
+        by_time = np.argsort(self._batch_times(batches, times, steps[0]), kind="stable")
         return Batches(order, *(column[by_time] for column in batches[1:]))
 
-    def _due(self, batches: Batches, times: Rows, step: int) -> Rows:
+    def _batch_times(self, batches: Batches, times: Rows, step: int) -> Rows:
         """Returns each batch's time, which is that of one of its draws, chosen by chance.
 
         So a stretch that a change cuts short has given each bucket about its share.

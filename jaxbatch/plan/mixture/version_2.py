@@ -88,7 +88,7 @@ class Quota(NamedTuple):
 
 
 class RepeatedMembers(Members):
-    """An epoch's draws from one source after another's.
+    """Members that repeat rows: an epoch's draws from each source, source after source.
 
     Args:
         counts: How many rows to draw from each source, if none were dropped.
@@ -160,6 +160,7 @@ class RepeatedMembers(Members):
 
 
 def _room(quota: Quota, lengths: Lengths) -> Lengths:
+    """Returns the greatest length that each of a source's draws has in any epoch."""
     places = np.arange(quota.size)
     rounds = np.tile(lengths[quota.row_at(places)], quota.draws // quota.size)
     if not quota.extra:

@@ -27,9 +27,9 @@ ORDERS = {"shuffle": "shuffle", "sequential": "sequential", "blocks": jb.BlockSh
 @pytest.fixture(autouse=True)
 def _short_stretches(monkeypatch):
     """Small runs then cross many stretches, and `steps_of` searches where it would scan."""
-    monkeypatch.setattr(stretches, "_LEAST_ROWS", 1)
-    monkeypatch.setattr(stretches, "_STEPS_A_BUCKET", 2)
-    monkeypatch.setattr(stretches, "_STEPS_A_SPARE_ONE", 2)
+    monkeypatch.setattr(stretches, "_MIN_ROWS", 1)
+    monkeypatch.setattr(stretches, "_STEPS_PER_BUCKET", 2)
+    monkeypatch.setattr(stretches, "_STEPS_PER_SPARE", 2)
     monkeypatch.setattr(queues, "_PART_ROWS", 7)
     monkeypatch.setattr(stages, "_SEARCH_COST", 0)
     monkeypatch.setattr("jaxbatch.plan.timeline._FIRST_PLAN_SLOTS", 24)
