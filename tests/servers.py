@@ -48,7 +48,7 @@ class WebServer(http.server.ThreadingHTTPServer):
         self.delay, self.faults, self.down = delay, collections.deque(), None
         self.ranges = self.versions = True
         self.answer = lambda request: None
-        self.requests, self.sent, self.thread_map, self.most_at_once = [], 0, 0, 0
+        self.requests, self.sent, self.at_once, self.most_at_once = [], 0, 0, 0
         self.lock, self.connections = threading.Lock(), set()
 
     def __enter__(self):
@@ -82,11 +82,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         with server.lock:
             server.requests.append((self.path, dict(self.headers)))
             fault = server.faults.popleft() if server.faults else server.down
-            server.thread_map += 1
-            server.most_at_once = max(server.most_at_once, server.thread_map)
+            server.at_once += 1
+            server.most_at_once = max(server.most_at_once, server.at_once)
         time.sleep(server.delay)
         with server.lock:
-            server.thread_map -= 1
+            server.at_once -= 1
         target = self.path.partition("?")[0]
         target = re.sub("^http://[^/]+", "", target)  # as a proxy is asked
         path = server.folder / urllib.parse.unquote(target).lstrip("/")
