@@ -1,8 +1,10 @@
+import runpy
 import subprocess
 import sys
 import textwrap
 import threading
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -50,6 +52,15 @@ def run_python(code, **options):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def run_command(*arguments):
+    """Runs `python -m jaxbatch` in this process, and returns its exit status."""
+    with mock.patch.object(sys, "argv", ["jaxbatch", *arguments]):
+        try:
+            runpy.run_module("jaxbatch", run_name="__main__")
+        except SystemExit as end:
+            return end.code
 
 
 class Counting:

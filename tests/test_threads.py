@@ -5,6 +5,7 @@ from concurrent.futures import Future
 
 import pytest
 
+import jaxbatch as jb
 from jaxbatch import threads
 from jaxbatch.threads import (
     Cancelled,
@@ -15,7 +16,7 @@ from jaxbatch.threads import (
     result_of,
     thread_map,
 )
-from tests.helpers import run_python
+from tests.helpers import Counting, run_python
 
 
 @pytest.fixture(autouse=True)
@@ -168,3 +169,16 @@ def test_ctrl_c_ends_a_wait_that_no_signal_wakes():
         result_of(future)
     rescue.cancel()
     assert not future.done()
+
+
+def test_the_threads_that_fetched_for_a_loop_end_with_it():
+    used = set()
+
+    class Fetching(Counting):
+        def read(self, rows):
+            used.update(thread_map(lambda row: threading.current_thread(), rows))
+            return super().read(rows)
+
+    assert len(list(jb.Loader(Fetching(40), 4))) == 10
+    assert {thread for thread in used if thread.is_alive()} <= {threading.current_thread()}
+    assert len(used) > 1

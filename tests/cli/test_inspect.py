@@ -1,7 +1,7 @@
 import collections
 import contextlib
-import functools
 import io
+import itertools
 import json
 import os
 import shutil
@@ -13,11 +13,8 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from jaxbatch.cli.main import main
-from jaxbatch.inspection import checking
-from jaxbatch.progress import Progress
 from tests.corpora import random_tables, write_lines, write_tokenizer
-from tests.helpers import DATA, random_instances, run_python, write_files, write_shard
+from tests.helpers import DATA, random_instances, run_command, run_python, write_files, write_shard
 from tests.shards import instances
 
 pytestmark = pytest.mark.usefixtures("sample_files")
@@ -28,7 +25,7 @@ def run(*arguments):
         contextlib.redirect_stdout(io.StringIO()) as out,
         contextlib.redirect_stderr(io.StringIO()) as err,
     ):
-        return main(["inspect", *arguments]), out.getvalue(), err.getvalue()
+        return run_command("inspect", *arguments), out.getvalue(), err.getvalue()
 
 
 def report_of(*arguments):
@@ -245,8 +242,7 @@ def test_control_characters_are_escaped_everywhere(capsys):
     shutil.copytree("features", name)
     assert len(pasted(name).source) == 20
     Path(name, f"{name}.npy").write_bytes(b"")
-    with pytest.raises(SystemExit):
-        main(["inspect", name, name])
+    assert run_command("inspect", name, name) == 2
     printed = [capsys.readouterr().err, run(name + "x")[2], *run(name)[1:], run(name, "--json")[1]]
     for text in printed:
         assert text.replace("\n", "").isprintable()
@@ -271,20 +267,20 @@ def test_a_plot_without_the_extra(monkeypatch):
 
 
 def test_progress_shows_only_on_a_terminal(monkeypatch, capsys):
-    monkeypatch.setattr(checking, "Progress", functools.partial(Progress, delay=0))
+    monkeypatch.setattr("tqdm.std.time", itertools.count(step=3).__next__)
     assert run("features")[2] == ""
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    main(["inspect", "features"])
+    run_command("inspect", "features")
     assert "Checking" in capsys.readouterr().err
 
 
 def test_help_imports_nothing_slow():
     code = """
-        import contextlib, sys
-        from jaxbatch.cli.main import main
+        import contextlib, runpy, sys
 
+        sys.argv[1:] = ["inspect", "--help"]
         with contextlib.suppress(SystemExit):
-            main(["inspect", "--help"])
+            runpy.run_module("jaxbatch", run_name="__main__")
         assert not {"numpy", "tqdm", "jaxbatch.inspection"} & sys.modules.keys()
     """
     assert "--stats" in run_python(code)
@@ -320,5 +316,5 @@ def test_a_corpus_and_a_folder_of_array_files_get_directions(capsys):
         "sets/text.jsonl": "jaxbatch prepare",
         "sets": "such as 'sets/a.h5'",
     }.items():
-        assert main(["inspect", path]) == 2
+        assert run_command("inspect", path) == 2
         assert advice in capsys.readouterr().err

@@ -13,8 +13,6 @@ import pyarrow
 import pytest
 
 import jaxbatch as jb
-from jaxbatch.corpus.parsing import parse
-from jaxbatch.corpus.text_formats import MAX_CHARACTERS, Record
 from tests.corpora import WORDS, heading, texts, web_table, wiki_table, write_lines
 from tests.helpers import write_files
 from tests.servers import WebServer
@@ -186,7 +184,7 @@ def test_bad_lines_are_reported_once_with_their_place_and_skipped(tmp_path, toke
 
 @pytest.mark.parametrize("format", ["lines", "paragraphs"])
 def test_a_huge_line_is_passed_over_without_being_held(tmp_path, train_shard, capsys, format):
-    path = write_lines(tmp_path / "a", ["w1", "", "x" * 12 * MAX_CHARACTERS, "", "w2"])
+    path = write_lines(tmp_path / "a", ["w1", "", "x" * 48_000_000, "", "w2"])
     tracemalloc.start()
     try:
         shard = train_shard(path, format=format, max_bad_share=0.5)
@@ -209,8 +207,9 @@ def test_a_file_that_cannot_be_used_is_named(tmp_path, train_shard):
 
 
 @pytest.mark.parametrize("other", ['"header": "A title"', '"table": null', '"table": "users"'])
-def test_text_may_have_other_keys_named_as_a_tables_are(other):
-    assert parse(Record("a.jsonl", 1, True, f'{{"text": "w1", {other}}}')) == "w1"
+def test_text_may_have_other_keys_named_as_a_tables_are(train_shard, other):
+    shard = train_shard([f'{{"text": "w1", {other}}}'], format="jsonl")
+    assert texts(shard) == ["[CLS] w1 [SEP]"]
 
 
 def test_another_encoding_must_be_named(tmp_path, train_shard):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import http.server
+import importlib.metadata
 import io
 import json
 import sys
@@ -14,15 +15,15 @@ import h5py
 import numpy as np
 
 import jaxbatch as jb
-from jaxbatch.cli.main import main
 
 
 def command(*args):
+    (script,) = importlib.metadata.entry_points(group="console_scripts", name="jaxbatch")
     with (
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.redirect_stderr(errors := io.StringIO()),
     ):
-        if main(args):
+        if script.load()(args):
             raise ImportError(errors.getvalue())
 
 

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import jaxbatch as jb
-from jaxbatch.threads import thread_map
 from tests.helpers import Counting, prefetch_threads, python_command
 
 
@@ -76,19 +75,6 @@ def test_no_thread_outlives_its_loop():
     assert not prefetch_threads()
     assert len(list(loader.stream(0, 9))) == 9
     assert not prefetch_threads()
-
-
-def test_the_threads_that_fetched_for_a_loop_end_with_it():
-    used = set()
-
-    class Fetching(Counting):
-        def read(self, rows):
-            used.update(thread_map(lambda row: threading.current_thread(), rows))
-            return super().read(rows)
-
-    assert len(list(jb.Loader(Fetching(40), 4))) == 10
-    assert {thread for thread in used if thread.is_alive()} <= {threading.current_thread()}
-    assert len(used) > 1
 
 
 def test_close_ends_held_iterators_and_leaves_the_loader_usable():

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from jaxbatch.sources.core.protocol import Request
 from tests.array_files import SAVERS, save_hdf5
 from tests.helpers import read_all
 
@@ -243,7 +242,6 @@ def test_text_and_dates_are_host_fields(tmp_path, cache_bytes):
         }
         assert found["name"].dtype == object
         assert [a.tolist() for a in source.runs("name")] == [["é", "b", "longer"], [1, 2, 1]]
-        assert source.fetch(Request.of(np.array([1]), ["x"])).keys() == {"x"}
     texts = {jb.Arrays(data, fields=["name"]).fingerprint() for data, _ in others}
     assert len(texts) == 1
     assert jb.Arrays({"name": names[::-1]}).fingerprint() not in texts

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from jaxbatch.storage.listing import subfolders
 from tests.helpers import read_all, write_files
 from tests.pictures import encoded, photograph
+from tests.servers import Reply
 from tests.sounds import encoded as recording
 
 
@@ -153,10 +153,11 @@ def test_splits_must_agree_under_any_label(tmp_path, label):
     assert jb.FileBlocks(tmp_path / "test" / "*.[ac]", label=label).classes == ("a", "c")
 
 
-def test_an_outage_is_not_taken_for_a_lack_of_folders(web):
-    web.down = 503
+def test_an_outage_is_not_taken_for_a_lack_of_folders(web, by_folder):
+    lay_out(web.folder, train="abc", test="ac")
+    web.answer = lambda request: None if request.path.startswith("/test") else Reply(503, {})
     with pytest.raises(jb.DataError, match="status 503"):
-        subfolders(web.url, None)
+        by_folder(f"{web.url}/test")
 
 
 def test_remote_folders_are_checked_too(web, by_folder):

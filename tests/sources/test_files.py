@@ -6,10 +6,8 @@ import pytest
 
 import jaxbatch as jb
 from jaxbatch.errors import SourceError
-from jaxbatch.sources.core.protocol import Request
-from jaxbatch.sources.file_labels import FileKind
-from jaxbatch.sources.files import STORED_FILE
 from tests.helpers import read_all, write_files
+from tests.pictures import encoded, photograph
 
 PETS = {"cat/b.JPG": b"meow\0", "cat/old/a.png": b"purr", "dog/c.jpg": b"woof", "notes.txt": b"?"}
 
@@ -41,10 +39,11 @@ def test_patterns(tmp_path, pattern, names):
 
 
 def test_a_kind_is_told_by_name_or_else_by_content(tmp_path):
-    write_files(tmp_path, PETS | {"dog/empty.jpg": b"", "dog/unnamed": b"purring", "dog/x": b""})
-    source = jb.Files(tmp_path, kind=FileKind("a pet", (".jpg",), lambda start: b"urr" in start))
+    picture = encoded(photograph(8, 8))
+    write_files(tmp_path, PETS | {"dog/empty.jpg": b"", "dog/unnamed": picture, "dog/x": b""})
+    source = jb.Files(tmp_path, kind=jb.Images.KIND)
     assert source.names[2:] == ("dog/c.jpg", "dog/empty.jpg", "dog/unnamed")
-    assert (source[3]["data"], list(source.skipped.values())) == (b"", ["not a pet"] * 2)
+    assert (source[3]["data"], list(source.skipped.values())) == (b"", ["not an image"] * 2)
 
 
 def test_a_glob_names_files_from_the_folder_before_its_wildcard(tmp_path):
@@ -69,10 +68,9 @@ def test_a_flat_folder_is_told_to_go_without_labels(tmp_path):
 def test_a_file_is_read_only_if_its_data_is_wanted(tmp_path):
     os.utime(write_files(tmp_path, PETS) / "dog/c.jpg", (0, 0))
     source = jb.Files(tmp_path)
-    fields = jb.subset(source, [2]).fetch(Request.of(np.array([0]), [STORED_FILE]))
-    assert fields[STORED_FILE][0].read(1, 3) == b"oo"
+    loader = jb.Loader(source, 1, order="sequential")
     write_files(tmp_path, {"dog/c.jpg": b"bark"})
-    assert source.fetch(Request.of(np.array([2]), ["label"]))["label"].tolist() == [1]
+    assert loader[2]["label"].tolist() == [1]
     with pytest.raises(SourceError, match=r"c\.jpg' was changed"):
         source.read([2])
 

@@ -9,7 +9,6 @@ from PIL import Image, ImageOps
 
 import jaxbatch as jb
 from jaxbatch.formats.images import pictures as images
-from jaxbatch.sources.core.protocol import Request
 from tests.helpers import plain, read_all, rows_of, write_files
 from tests.pictures import encoded, errors, opened, photograph
 
@@ -170,7 +169,7 @@ def test_a_full_cache_keeps_what_it_has(folder, decoded):
 def test_labels_need_no_decoding(folder, decoded):
     source = jb.Images(folder, 8)
     train, test = jb.split(source, 1 / 3, stratify="label")
-    assert test.fetch(Request.of(np.arange(2), ["label"]))["label"].tolist() == [0, 1]
+    assert np.repeat(*test.runs("label")).tolist() == [0, 1]
     assert (len(train), decoded) == (4, [])
 
 
@@ -223,9 +222,10 @@ def test_a_row_whose_file_varies_is_not_served_from_the_cache():
         return {"png": encoded(Image.new("L", (2, 2), shade)), "shade": shade}
 
     source = jb.Images(jb.map_rows({"x": [0, 1]}, draw), 1, crop="random", channels=1)
-    for epoch in range(3):
-        fields = source.fetch(Request.of(np.arange(2), epoch=epoch))
-        assert fields["image"].ravel().tolist() == fields["shade"].tolist()
+    batches = list(jb.Loader(source, 2, order="sequential").stream(0, 3))
+    assert len({batch["shade"][0].item() for batch in batches}) > 1
+    for batch in batches:
+        assert batch["image"].ravel().tolist() == batch["shade"].tolist()
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,7 @@ def test_a_grain_data_set():
 
 
 def test_a_pytorch_data_set():
-    torch = pytest.importorskip("torch", reason="PyTorch comes with the bench extra")
+    torch = pytest.importorskip("torch")
     dataset = torch.utils.data.TensorDataset(torch.eye(6), torch.arange(6))
     batch = jb.Loader(jb.Records(dataset, fields=["x", "y"]), 4)[0]
     assert batch["x"].argmax(axis=1).tolist() == batch["y"].tolist() == batch.index.tolist()

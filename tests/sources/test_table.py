@@ -16,7 +16,6 @@ from PIL import Image
 
 import jaxbatch as jb
 from jaxbatch.errors import DataError
-from jaxbatch.sources.core.protocol import Request
 from tests.helpers import plain, rows_of, run_python, slow_pad
 
 ROWS = 60
@@ -473,9 +472,6 @@ class TestWithTheRest:
         batch = jb.Loader(source, 3, order="sequential")[0]
         assert batch["length"].tolist() == [0, 2, 4]
         assert batch["ids"][1, :3].tolist() == [*"é".encode(), 0]
-
-    def test_a_request_gets_only_its_columns(self, path):
-        assert jb.Table(path).fetch(Request.of(np.arange(2), ["x"])).keys() == {"x"}
 
     def test_lists_may_differ_from_one_another(self, path):
         rows = records()

@@ -9,7 +9,6 @@ import pytest
 import jaxbatch as jb
 from jaxbatch.columns import pinned
 from jaxbatch.errors import SourceError
-from jaxbatch.sources.token_file import TokenFile
 from tests.corpora import VOCABULARY, write_lines, write_tokenizer
 from tests.servers import WebServer
 
@@ -76,7 +75,7 @@ def test_rows_match_a_loop(tmp_path, monkeypatch, write, dtype, length, cache_by
     files = [ids(count, dtype) for count in (17, 0, 1, 2, 8, 9, 10, 700)]
     for number, tokens in enumerate(files):
         write(tmp_path / f"{number}.bin", tokens)
-    source = TokenFile(
+    source = jb.TokenFile(
         tmp_path, length, dtype=dtype if write is write_raw else None, cache_bytes=cache_bytes
     )
     padded, counts = slow_rows(files, length)
@@ -95,7 +94,7 @@ def test_every_token_but_each_files_first_is_a_label_once(tmp_path):
     files = np.split(np.arange(1, 101, dtype="<u2"), [33, 40])
     paths = [write_llmc(tmp_path / f"{9 - at}.bin", tokens) for at, tokens in enumerate(files)]
     labels = []
-    for batch in jb.Loader(TokenFile(paths, 8), 4, transform=jb.lm_inputs):
+    for batch in jb.Loader(jb.TokenFile(paths, 8), 4, transform=jb.lm_inputs):
         real = batch["labels"] != -100
         assert (batch["labels"] == batch["input_ids"] + 1)[real].all()
         labels += batch["labels"][real].tolist()
@@ -119,15 +118,15 @@ def test_locate_gives_a_rows_file_and_first_token(tmp_path):
 def test_files_of_several_formats_and_types_share_one_type(tmp_path):
     files = [ids(12), ids(7, "<u4") + 70_000]
     paths = [write_megatron(tmp_path / "b.bin", files[0]), write_npy(tmp_path / "a.npy", files[1])]
-    assert all_rows(TokenFile(paths, 5)) == slow_rows(files, 5)
+    assert all_rows(jb.TokenFile(paths, 5)) == slow_rows(files, 5)
 
 
 def test_a_megatron_pair_is_named_by_its_prefix_or_a_pattern(tmp_path):
     write_megatron(tmp_path / "web_text_document.bin", tokens := ids(20))
     for name in ("web_text_document", "web*"):
-        assert all_rows(TokenFile(tmp_path / name, 6)) == slow_rows([tokens], 6)
+        assert all_rows(jb.TokenFile(tmp_path / name, 6)) == slow_rows([tokens], 6)
     with pytest.raises(jb.DataError, match=r"Name '.*web_text_document\.bin'"):
-        TokenFile(tmp_path / "web_text_document.idx", 6)
+        jb.TokenFile(tmp_path / "web_text_document.idx", 6)
 
 
 def cut(path, count):
@@ -160,7 +159,7 @@ def test_a_bad_file_is_named(tmp_path, fault):
     write, dtype, message = BAD[fault]
     write(tmp_path / "a.bin")
     with pytest.raises(jb.DataError, match=message) as caught:
-        TokenFile(tmp_path / "a.bin", 4, dtype=dtype)
+        jb.TokenFile(tmp_path / "a.bin", 4, dtype=dtype)
     assert str(tmp_path / "a.") in str(caught.value)
 
 
@@ -174,8 +173,8 @@ def test_any_wrong_width_is_refused_with_the_right_one(tmp_path, saved, vocabula
     path = write_raw(tmp_path / "a.bin", tokens)
     for wrong in {None, "uint16", "int32", "uint32", "int64"} - {saved, saved.lstrip("u")}:
         with pytest.raises(jb.DataError, match=f'Pass dtype={"" if wrong else ".*"}"{saved}"'):
-            TokenFile(path, 4, dtype=wrong)
-    assert all_rows(TokenFile(path, 4, dtype=saved)) == slow_rows([tokens], 4)
+            jb.TokenFile(path, 4, dtype=wrong)
+    assert all_rows(jb.TokenFile(path, 4, dtype=saved)) == slow_rows([tokens], 4)
 
 
 @pytest.mark.parametrize("vocabulary", [4, 65, 256])
@@ -183,28 +182,28 @@ def test_any_wrong_width_is_refused_with_the_right_one(tmp_path, saved, vocabula
 def test_characters_are_not_read_two_at_a_time(tmp_path, vocabulary, wrong):
     tokens = np.random.default_rng(0).integers(0, vocabulary, 2_000).astype("uint16")
     with pytest.raises(jb.DataError, match='Pass dtype="uint16"'):
-        TokenFile(path := write_raw(tmp_path / "a.bin", tokens), 4, dtype=wrong)
-    assert all_rows(TokenFile(path, 4, dtype="uint16")) == slow_rows([tokens], 4)
+        jb.TokenFile(path := write_raw(tmp_path / "a.bin", tokens), 4, dtype=wrong)
+    assert all_rows(jb.TokenFile(path, 4, dtype="uint16")) == slow_rows([tokens], 4)
 
 
 @pytest.mark.parametrize("first", [2**16, 2**17 - 30, 200_000])
 def test_a_few_ids_far_into_a_large_vocabulary_are_no_wrong_width(tmp_path, first):
     tokens = np.r_[0, np.random.default_rng(0).integers(first, first + 65, 1_999)].astype("uint32")
     path = write_raw(tmp_path / "a.bin", tokens)
-    assert all_rows(TokenFile(path, 4, dtype="uint32")) == slow_rows([tokens], 4)
+    assert all_rows(jb.TokenFile(path, 4, dtype="uint32")) == slow_rows([tokens], 4)
 
 
 @pytest.mark.parametrize("dtype", ["<u2", "<u4", ">u2", ">i8"])
 def test_a_few_small_ids_or_a_padded_start_are_no_wrong_width(tmp_path, dtype):
     for tokens in np.arange(2_000) % 4, np.pad([5, 0, 7], (0, 2_001)):
         path = write_raw(tmp_path / "a.bin", tokens.astype(dtype))
-        assert all_rows(TokenFile(path, 4, dtype=dtype)) == slow_rows([tokens], 4)
+        assert all_rows(jb.TokenFile(path, 4, dtype=dtype)) == slow_rows([tokens], 4)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "wide", 16])
 def test_a_dtype_must_be_an_integer_type(tmp_path, dtype):
     with pytest.raises(ValueError, match="dtype must be an integer type"):
-        TokenFile(write_raw(tmp_path / "a.bin", ids(9)), 4, dtype=dtype)
+        jb.TokenFile(write_raw(tmp_path / "a.bin", ids(9)), 4, dtype=dtype)
 
 
 def test_prepares_files_are_read_one_split_at_a_time(tmp_path):
@@ -212,21 +211,21 @@ def test_prepares_files_are_read_one_split_at_a_time(tmp_path):
     tokenizer = write_tokenizer(tmp_path / "tokenizer.json")
     jb.prepare(corpus, tmp_path / "out", tokenizer=tokenizer, flat=True, eos="[SEP]")
     with pytest.raises(jb.DataError, match=r"holds both .*train.* and .*dev"):
-        TokenFile(tmp_path / "out", 3)
-    tokens = TokenFile(tmp_path / "out/train", 3)[0]["tokens"]
+        jb.TokenFile(tmp_path / "out", 3)
+    tokens = jb.TokenFile(tmp_path / "out/train", 3)[0]["tokens"]
     assert [VOCABULARY[token] for token in tokens] == ["w1", "w2", "w3", "[SEP]"]
 
 
 def test_a_file_that_is_rewritten_stops_the_run(tmp_path):
     os.utime(path := write_npy(tmp_path / "a.npy", ids(50)), (0, 0))
-    source = TokenFile(path, 4)
+    source = jb.TokenFile(path, 4)
     write_npy(path, ids(50))
     with pytest.raises(SourceError, match=r"a\.npy' was changed"):
         list(jb.Loader(source, 2, on_error="mask"))
 
 
 def test_it_pickles_without_its_tokens(tmp_path):
-    source = TokenFile(write_npy(tmp_path / "a.npy", ids(50_000)), 64)
+    source = jb.TokenFile(write_npy(tmp_path / "a.npy", ids(50_000)), 64)
     all_rows(source)
     assert len(pickle.dumps(source)) < 3_000
 
@@ -235,7 +234,7 @@ def test_a_split_can_keep_files_whole(tmp_path):
     for number in range(9):
         write_npy(tmp_path / f"{number}.npy", np.full(20 + number, number + 1, "<u2"))
     for stable in (False, True):
-        parts = jb.split(TokenFile(tmp_path, 4), 0.5, by="file", stable=stable)
+        parts = jb.split(jb.TokenFile(tmp_path, 4), 0.5, by="file", stable=stable)
         one, other = ({row[0] for row in all_rows(part)[0]} for part in parts)
         assert sorted([*one, *other]) == [*range(1, 10)]
 
@@ -248,11 +247,11 @@ def test_remote_files_give_the_same_rows_and_are_fetched_once(tmp_path, tmp_path
         write(tmp_path / f"{name}.bin", tokens)
     cache = {"cache_bytes": 0, "cache_dir": tmp_path_factory.mktemp("cache")}
     with WebServer(tmp_path) as web:
-        assert TokenFile(f"{web.url}/b.bin", 8, **cache).token_counts.tolist() == [30]
-        source = TokenFile(f"{web.url}/*.bin", 1_000, dtype="uint16", **cache)
+        assert jb.TokenFile(f"{web.url}/b.bin", 8, **cache).token_counts.tolist() == [30]
+        source = jb.TokenFile(f"{web.url}/*.bin", 1_000, dtype="uint16", **cache)
         assert all_rows(source) == all_rows(source) == slow_rows(files, 1_000)
         assert web.sent < 1.05 * sum(tokens.nbytes for tokens in files)
-    assert source.fingerprint() == TokenFile(tmp_path, 1_000, dtype="uint16").fingerprint()
+    assert source.fingerprint() == jb.TokenFile(tmp_path, 1_000, dtype="uint16").fingerprint()
 
 
 def test_a_trillion_tokens_take_memory_only_for_each_file(tmp_path):
@@ -264,7 +263,7 @@ def test_a_trillion_tokens_take_memory_only_for_each_file(tmp_path):
     with open(tmp_path / "9999.bin", "r+b") as file:
         file.seek(-4, os.SEEK_END)
         file.write(struct.pack("<2H", 7, 8))
-    source = TokenFile(tmp_path, 2_048)
+    source = jb.TokenFile(tmp_path, 2_048)
     assert len(pickle.dumps(source)) < 500 * 10_000
     assert (source.token_counts.sum(), len(source)) == (10**12, 488_290_000)
     assert (source[-1]["token_count"], source[-1]["tokens"][254:257].tolist()) == (256, [7, 8, 0])

@@ -9,7 +9,6 @@ import pytest
 
 import jaxbatch as jb
 from jaxbatch.errors import SourceError
-from jaxbatch.sources.core.protocol import Request
 from tests.helpers import DATA, plain, random_instances, rows_of, write_shard
 from tests.servers import web  # noqa: F401
 
@@ -251,11 +250,3 @@ def test_a_shard_that_is_cut_while_it_is_opened(tmp_path, monkeypatch):
     monkeypatch.setattr(h5py.Dataset, "__getitem__", lambda *a: os.truncate(path, 999) or read(*a))
     with pytest.raises(SourceError, match="was changed"):
         jb.TokenShards(path)
-
-
-@each_cache
-def test_only_the_fields_that_are_wanted(tmp_path, cache_bytes):
-    source = jb.TokenShards(write_shard(tmp_path / "a.h5", INSTANCES), cache_bytes=cache_bytes)
-    fields = source.fetch(Request.of(np.array([7]), ["input_ids"]))
-    assert "mlm_targets" not in fields
-    assert fields["input_ids"][0].tolist() == INSTANCES[7]["token_ids"]

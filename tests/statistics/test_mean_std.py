@@ -1,5 +1,7 @@
 import collections
 import functools
+import itertools
+import sys
 import tracemalloc
 
 import jax.numpy as jnp
@@ -7,9 +9,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from jaxbatch.progress import Progress
 from jaxbatch.statistics import host_moments
-from jaxbatch.statistics import mean_std as statistics
 from tests.helpers import prefetch_threads, run_python
 
 IMAGES = np.random.default_rng(0).integers(100, 256, size=(50, 4, 5, 3), dtype=np.uint8)
@@ -134,8 +134,8 @@ def test_a_constant_channel_has_no_deviation_at_all():
 
 
 def test_a_long_run_shows_its_progress(monkeypatch, capsys):
-    shown = functools.partial(Progress, delay=0, mininterval=0, disable=False)
-    monkeypatch.setattr(statistics, "Progress", shown)
+    monkeypatch.setattr("tqdm.std.time", itertools.count(step=3).__next__)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     jb.mean_std(jb.Loader({"x": IMAGES}, 8))
     assert "7/7" in capsys.readouterr().err
 

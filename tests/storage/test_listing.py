@@ -10,8 +10,12 @@ from jaxbatch.storage.listing import find_file, list_files, spelled_out, split_p
 from tests.helpers import write_files
 
 
+def files_of(root):
+    return jb.Files(root, label=None)
+
+
 def names(root):
-    return [file.name for file in list_files(root).files]
+    return list(files_of(root).names)
 
 
 def test_order_is_by_name_whatever_the_order_of_creation(tmp_path):
@@ -31,7 +35,7 @@ def test_hidden_files_and_system_clutter_are_reported_as_skipped(tmp_path):
     root = write_files(tmp_path / ".hidden root", dict.fromkeys(["a.txt", *clutter], b"x"))
     os.mkfifo(root / "pipe.txt")
     assert names(root) == ["a.txt"]
-    assert list_files(root).skipped == {
+    assert files_of(root).skipped == {
         **{str(root / name.split("/")[0]): "hidden" for name in clutter},
         str(root / "pipe.txt"): "not a regular file",
     }
@@ -54,8 +58,10 @@ def test_links_are_followed_and_each_folder_comes_once(tmp_path):
     }
     for link, target in links.items():
         (root / link).symlink_to(target)
-    assert names(root) == ["alias.a", "file.a", "outside/b.a", "real/z.a"]
-    assert len(list_files(root).skipped) == len(links) - 3
+    listing = list_files(root)
+    assert [file.name for file in listing.files] == ["alias.a", "file.a", "outside/b.a", "real/z.a"]
+    assert len(listing.skipped) == len(links) - 3
+    assert names(root) == ["file.a", "outside/b.a", "real/z.a"]  # a source has each file once
     (tmp_path / "link to root").symlink_to(root)
     assert names(tmp_path / "link to root") == names(root)
     assert names(root / "outside" / ".." / "out") == ["b.a"]
@@ -74,7 +80,7 @@ def test_a_folder_that_cannot_be_listed_is_an_error(tmp_path, monkeypatch):
         os.mkdir("d" * 250)
         os.chdir("d" * 250)
     with pytest.raises(jb.DataError, match="ddd' cannot be listed"):
-        list_files(tmp_path)
+        files_of(tmp_path)
 
 
 @pytest.fixture(params=["local", "http", "memory"])
@@ -111,7 +117,7 @@ def test_paths_name_the_same_files_on_every_store(root, paths, expected):
 def test_a_listing_is_the_same_on_every_store(root):
     assert names(f"{root}/s*/*.tar") == ["sub/a b.tar"]
     assert names([f"{root}/sub", f"{root}/notes.txt"]) == ["notes.txt", "sub/a b.tar"]
-    assert list_files(root).skipped[f"{root}/.hidden.tar"] == "hidden"
+    assert files_of(root).skipped[f"{root}/.hidden.tar"] == "hidden"
 
 
 def test_paths_that_name_nothing_or_a_file_twice(root):

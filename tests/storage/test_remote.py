@@ -16,7 +16,6 @@ import jaxbatch as jb
 from jaxbatch.errors import SourceError
 from jaxbatch.storage import remote, remote_listing
 from jaxbatch.storage.cache import Cache
-from jaxbatch.storage.finding import find_files
 from jaxbatch.storage.listing import find_file
 from jaxbatch.storage.urls import shown
 from jaxbatch.threads import CancellableThread, Cancelled
@@ -32,6 +31,14 @@ def url(web):
     return f"{web.url}/a.x"
 
 
+def uncached(url, options=None):
+    return jb.Files(url, label=None, cache_bytes=0, cache_dir=False, storage_options=options)
+
+
+def contents(url, options=None):
+    return read_all(uncached(url, options))["data"].tolist()
+
+
 @pytest.mark.parametrize("fault", [429, 500, 503, "drop", "cut", "short", "shifted"])
 def test_passing_faults_are_retried(web, url, fault):
     web.faults.append(fault)
@@ -43,17 +50,17 @@ def test_passing_faults_are_retried(web, url, fault):
 
 def test_a_server_that_hangs_is_retried(web, url):
     aiohttp = pytest.importorskip("aiohttp")
-    file = find_file(url, {"timeout": aiohttp.ClientTimeout(sock_read=0.2)})
+    source = uncached(url, {"timeout": aiohttp.ClientTimeout(sock_read=0.2)})
     web.delay, asked = 1, len(web.requests)
     with pytest.raises(SourceError, match=r"tries \(\w*Timeout"):
-        file.read()
+        source.read([0])
     assert len(web.requests) > asked + 1
 
 
 def test_a_page_of_links_that_fails_is_not_taken_for_empty(web):
     write_files(web.folder, {"a/1.x": b"1", "b/2.x": b"2"})
     web.faults.extend([None, 503])
-    assert len(find_files(web.url + "/").files) == 2
+    assert len(uncached(web.url + "/")) == 2
 
 
 def test_an_outage_stops_the_run_and_it_can_be_resumed(web, url):
@@ -68,22 +75,22 @@ def test_an_outage_stops_the_run_and_it_can_be_resumed(web, url):
 
 def test_a_server_that_is_gone(web, url):
     with WebServer(web.folder) as server:
-        file = find_file(f"{server.url}/a.x")
+        source = uncached(f"{server.url}/a.x")
     with pytest.raises(SourceError, match=r"tries \(\w*Connect"):
-        file.read()
+        source.read([0])
 
 
 def test_a_refusal_is_not_retried(web, url):
     web.down = 403
     with pytest.raises(SourceError, match=r"status 403.*credentials"):
-        find_file(url)
+        uncached(url)
     assert len(web.requests) == 1
 
 
 def test_a_reply_that_is_compressed_in_transit_is_not_taken_for_the_file(web, url):
     web.faults.append("gzip")
     with pytest.raises(SourceError, match="CompressedInTransit"):
-        find_file(url)
+        uncached(url)
 
 
 def test_neighbours_share_a_request_and_the_rest_go_at_once(web, url):
@@ -103,7 +110,7 @@ def test_a_server_that_ignores_ranges_sends_each_file_once(web, url, monkeypatch
     assert file.read(400_000, 400_009) == DATA[400_000:400_009]
     monkeypatch.setattr(remote_listing, "MOST_WHOLE_BYTES", 1000)
     with pytest.raises(jb.DataError, match=r"only whole files.*600,000 bytes.*Download it"):
-        find_file(url)
+        uncached(url)
 
 
 def test_a_server_that_starts_to_ignore_ranges(web, url):
@@ -115,9 +122,9 @@ def test_a_server_that_starts_to_ignore_ranges(web, url):
 @pytest.mark.parametrize("versions", [True, False])
 def test_a_later_run_never_gets_an_old_object_from_the_folder(web, url, versions):
     web.versions = versions
-    assert find_file(url).read(cache=Cache()) == DATA
+    assert jb.Files(url, label=None)[0]["data"] == DATA
     write_files(web.folder, {"a.x": DATA[::-1]})
-    assert find_file(url).read(cache=Cache()) == DATA[::-1]
+    assert jb.Files(url, label=None)[0]["data"] == DATA[::-1]
 
 
 def test_the_wait_for_a_store_with_one_connection_can_be_ended(tmp_path):
@@ -193,7 +200,7 @@ def test_secrets_reach_the_server_and_nothing_else(web, url, in_url):
 def test_without_fsspec_the_error_names_the_extra(url, monkeypatch):
     monkeypatch.setitem(sys.modules, "fsspec", None)
     with pytest.raises(ImportError, match="extra 'remote'"):
-        find_file(url)
+        uncached(url)
 
 
 @pytest.mark.parametrize("versions", [True, False])
@@ -279,14 +286,14 @@ def test_a_signed_url_is_sent_as_it_is_spelled(web, redirected, given, sent):
 
     web.answer = answer
     write_files(web.folder, {urllib.parse.unquote(sent[1:].partition("?")[0]): DATA})
-    assert find_file(web.url + ("/a.x" if redirected else given)).read(5, 50) == DATA[5:50]
+    assert contents(web.url + ("/a.x" if redirected else given)) == [DATA]
 
 
 @pytest.mark.parametrize("folder", ["é t=1", "%C3%A9%20t%3D1"])
 def test_a_folder_may_be_spelled_with_escapes_or_without(web, folder):
     write_files(web.folder, {"é t=1/ü 1.x": b"1"})
     for ending in ("/", "/*.x", "/ü 1.x"):
-        assert [file.read() for file in find_files(f"{web.url}/{folder}{ending}").files] == [b"1"]
+        assert contents(f"{web.url}/{folder}{ending}") == [b"1"]
 
 
 def test_the_proxy_of_the_environment_is_used(web, url, monkeypatch):
@@ -307,14 +314,14 @@ def test_the_proxy_of_the_environment_is_used(web, url, monkeypatch):
 
 def test_netrc_does_not_clash_with_a_header(web, url, tmp_path):
     (tmp_path / "NETRC").write_text("machine 127.0.0.1 login me password other")
-    assert find_file(url, {"headers": {"Authorization": "Bearer 1"}}).read(0, 5) == DATA[:5]
+    assert contents(url, {"headers": {"Authorization": "Bearer 1"}}) == [DATA]
 
 
 def test_a_client_of_the_users_own_is_left_alone(web, url):
     async def get_client(**options):
         return pytest.importorskip("aiohttp").ClientSession(trust_env=False, **options)
 
-    assert find_file(url, {"get_client": get_client}).read(0, 5) == DATA[:5]
+    assert contents(url, {"get_client": get_client}) == [DATA]
 
 
 @pytest.mark.parametrize("form", ["seconds", "date"])
@@ -335,7 +342,7 @@ def test_a_wait_that_the_server_asks_for_is_kept(web, url, clock, form):
 def test_a_wait_that_is_too_long_stops_the_run_at_once(web, url, clock, monkeypatch):
     web.answer = lambda request: Reply(503, {"Retry-After": 3600}) if clock.now < 3600 else None
     with pytest.raises(SourceError, match=r"wait of 3,600 seconds.*JAXBATCH_RETRY_SECONDS"):
-        find_file(url)
+        uncached(url)
     assert clock.now == 0
     monkeypatch.setenv("JAXBATCH_RETRY_SECONDS", "3600")
     assert find_file(url).size == len(DATA)
@@ -345,5 +352,5 @@ def test_a_wait_that_is_too_long_stops_the_run_at_once(web, url, clock, monkeypa
 def test_a_server_cannot_ask_for_waits_for_ever(web, url, clock, after, longest):
     web.answer = lambda request: Reply(429, {"Retry-After": after})
     with pytest.raises(SourceError, match="status 429"):
-        find_file(url)
+        uncached(url)
     assert longest / 2 < clock.now <= longest + 1e-6

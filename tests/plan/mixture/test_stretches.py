@@ -44,8 +44,7 @@ def test_every_draw_has_a_step_with_many_sources_and_batches_of_one_row(seed):
     parts = [Sized([1, *rng.choice([2, 33, 64, 64, 64], rng.integers(1, 9))]) for _ in range(13)]
     loader = jb.Loader(jb.mix(parts, rng.random(13) + 0.3), jb.Budget(64, multiple_of=1), buckets=2)
     stop = 20 * len(loader)
-    plans = pipeline_of(loader).timeline.plans(0, stop, np.arange)
-    assert sum((plan.slots.rows >= 0).sum() for plan in plans) == sum(loader.drawn(stop))
+    assert sum((loader.rows(step) >= 0).sum() for step in range(stop)) == sum(loader.drawn(stop))
 
 
 def test_only_an_epochs_last_batch_has_filler():
