@@ -19,6 +19,7 @@ def test_every_suite_can_be_imported():
         assert callable(importlib.import_module(f"benchmarks.{suite.split(':')[0]}").run)
 
 
+@pytest.mark.slow
 def test_the_runner_writes_tables_json_and_a_chart(tmp_path):
     command = [sys.executable, "-m", "benchmarks", "--smoke", "--json", tmp_path / "out.json"]
     command += ["--only", "tokens"]

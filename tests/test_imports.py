@@ -80,6 +80,7 @@ def test_imports_run_one_way(path):
             assert top in ALLOWED[part] or top in standard
 
 
+@pytest.mark.slow
 def test_importing_starts_no_backend_and_changes_no_global_state():
     code = """
         import importlib, pickle, pkgutil, random, sys, threading

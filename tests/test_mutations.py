@@ -408,6 +408,7 @@ def test_a_small_hdf5_file_may_have_rows_that_were_never_written(tmp_path):
     assert jb.Arrays(tmp_path / "a.h5").lengths.tolist() == [2] + [0] * 19
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("soft", [False, True])
 def test_hdf5_groups_that_all_link_to_each_other_are_refused(soft, tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:

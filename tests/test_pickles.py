@@ -156,6 +156,7 @@ def test_a_failed_save_leaves_the_old_file(path):
     assert (jb.load_pickle(path), os.listdir(path.parent)) == ("old", [path.name])
 
 
+@pytest.mark.slow
 def test_a_killed_save_leaves_the_old_file(path):
     jb.save_pickle("old", path)
     code = f"""

@@ -79,6 +79,7 @@ def test_help_imports_nothing_slow_and_a_run_no_jax(command):
     assert "--no-masks" in run_python(code)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGINT])
 def test_a_kill_or_ctrl_c_leaves_the_old_files_and_no_workers(command, sent):
     assert main(command) == 0
@@ -108,6 +109,7 @@ def test_a_kill_or_ctrl_c_leaves_the_old_files_and_no_workers(command, sent):
 
 
 # Both samples meet the lower limit, the last to fail being dev's. Only a shard meets the higher.
+@pytest.mark.slow
 @pytest.mark.parametrize(("limit", "split"), [(100, "dev"), (9_000, "train")])
 def test_a_full_disk_leaves_the_old_files(command, limit, split):
     assert main(command) == 0

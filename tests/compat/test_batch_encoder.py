@@ -109,6 +109,7 @@ def test_by_sector_makes_every_block_equally_likely(dataset):
     assert collections.Counter(s.category for s in samples) == {"txt": 80, "JPG": 10, "": 10}
 
 
+@pytest.mark.slow
 def test_samples_depend_on_the_seed_and_not_on_the_process(dataset, tmp_path):
     code = """
         from itertools import islice

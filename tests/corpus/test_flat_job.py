@@ -143,6 +143,7 @@ def test_the_pieces_of_a_long_document_keep_their_sides(tmp_path, flat, monkeypa
     assert 20 < len(dev) < 200
 
 
+@pytest.mark.slow
 def test_any_workers_and_ranks_give_the_same_tokens(tmp_path, flat, corpus):
     assert len(flat(corpus, "one", dev_share=0.2).shards) == 10
     train, dev = (documents_of(stream(tmp_path / "one" / split)) for split in ("train", "dev"))

@@ -76,6 +76,7 @@ def test_every_epoch_has_all_but_the_dev_records_with_new_masks(tmp_path, tokeni
     assert [] != texts(other) != texts(dev) != []
 
 
+@pytest.mark.slow
 def test_the_bytes_are_the_same_for_any_workers(tmp_path, prepare):
     prepare("one", epochs=2)
     prepare("processes", epochs=2, workers=3)

@@ -182,6 +182,7 @@ def test_bad_lines_are_reported_once_with_their_place_and_skipped(tmp_path, toke
         assert cause in report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["lines", "paragraphs"])
 def test_a_huge_line_is_passed_over_without_being_held(tmp_path, train_shard, capsys, format):
     path = write_lines(tmp_path / "a", ["w1", "", "x" * 48_000_000, "", "w2"])

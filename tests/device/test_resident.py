@@ -62,6 +62,7 @@ def assert_same(loader, resident, steps, dtype=np.int32):
         assert batch.step == host.step == (step if step < 2**31 else -1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_scan_gives_the_hosts_batches_across_epochs(name):
     loader = LOADERS[name]()

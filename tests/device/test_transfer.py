@@ -113,6 +113,7 @@ def test_a_view_that_is_kept_of_a_batch_never_changes(transform):
     assert [np.unique(x).tolist() for x in kept] == [[1, 2], [3, 4]] * 4
 
 
+@pytest.mark.slow
 @on_one_cpu
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators have other rules")
 def test_large_results_do_not_fault_at_every_page():

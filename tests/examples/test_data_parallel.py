@@ -6,6 +6,8 @@ import pytest
 
 from tests.hosts import cluster
 
+pytestmark = pytest.mark.slow
+
 SCRIPT, OPTIONS = "examples/data_parallel.py", ["--steps", 200, "--save-every", 40]
 
 

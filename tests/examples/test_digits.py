@@ -3,9 +3,12 @@ import runpy
 
 import jax
 import numpy as np
+import pytest
 from PIL import Image
 
 from tests.helpers import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def test_it_learns_and_draws_pixels_like_the_data(tmp_path, monkeypatch, capsys):

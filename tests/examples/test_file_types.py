@@ -1,6 +1,10 @@
 import re
 
+import pytest
+
 from tests.helpers import run_example, write_files
+
+pytestmark = pytest.mark.slow
 
 
 def test_file_types_beats_the_baseline_on_pythons_own_files():

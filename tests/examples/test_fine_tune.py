@@ -6,6 +6,8 @@ import pytest
 
 from tests.helpers import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def run(monkeypatch, *args):
     monkeypatch.setattr("sys.argv", ["fine_tune.py", *map(str, args)])

@@ -9,6 +9,8 @@ import jaxbatch as jb
 from tests.helpers import ROOT
 from tests.hosts import cluster
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run_here(monkeypatch, capsys):

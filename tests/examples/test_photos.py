@@ -2,8 +2,11 @@ import re
 import runpy
 
 import jax
+import pytest
 
 from tests.helpers import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def test_it_learns(monkeypatch, capsys):

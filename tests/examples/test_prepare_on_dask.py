@@ -1,9 +1,13 @@
 import subprocess
 import sys
 
+import pytest
+
 import jaxbatch as jb
 from tests.corpora import contents, random_tables, write_lines, write_tokenizer
 from tests.helpers import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_dask_cluster_writes_what_one_process_does(tmp_path):

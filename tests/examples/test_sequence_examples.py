@@ -1,6 +1,10 @@
 import re
 
+import pytest
+
 from tests.helpers import run_example
+
+pytestmark = pytest.mark.slow
 
 
 def losses(done):

@@ -54,6 +54,7 @@ def test_random_graphs_give_jaxs_values_and_gradients(session, seed):
     np.testing.assert_allclose(found, direct(*arrays), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_chain_of_10_000_ops_runs(session):
     x = y = tf.placeholder(tf.float32, [])
     one = tf.constant(1.0)

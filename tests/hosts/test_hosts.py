@@ -10,6 +10,8 @@ import jaxbatch as jb
 from tests.helpers import slow_pad, write_samples
 from tests.hosts import cluster, worker
 
+pytestmark = pytest.mark.slow
+
 SIZES = {"1x1": (1, 1), "1x4": (1, 4), "2x2": (2, 2)}
 
 

@@ -113,6 +113,7 @@ def test_an_array_that_is_no_state_is_refused():
         make().load_state_dict({"json": np.arange(5)})
 
 
+@pytest.mark.slow
 def test_a_loader_does_not_import_orbax():
     code = "import sys, jaxbatch as jb; jb.Loader({'x': [1]}, 1).state_dict(); print(*sys.modules)"
     assert "orbax" not in run_python(code)

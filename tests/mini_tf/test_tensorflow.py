@@ -13,6 +13,7 @@ from tests.mini_tf import beginner_programs, programs, sparse_programs
 RECORDED = json.loads((DATA / "tensorflow.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", programs.CURVES + beginner_programs.CURVES)
 def test_programs_follow_tensorflow(program):
     np.testing.assert_allclose(program(tf), RECORDED[program.__name__], rtol=1e-4, atol=0)
@@ -27,6 +28,7 @@ def test_variables_start_in_tensorflows_ranges():
     np.testing.assert_allclose(programs.default_starts(tf), RECORDED["default_starts"], 0.01)
 
 
+@pytest.mark.slow
 def test_sparse_updates_are_tensorflows():
     for case, table in sparse_programs.sparse_updates(tf).items():
         np.testing.assert_allclose(table, RECORDED[case], 1e-4, 1e-6, err_msg=case)

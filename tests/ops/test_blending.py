@@ -64,6 +64,7 @@ def test_types_and_layouts():
     assert jb.mixup(KEY, pixels > 99, LABELS, valid, classes=ROWS)[0].dtype == np.float32
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.int64, np.float16, jnp.bfloat16])
 def test_the_examples_keep_their_type_and_labels_are_floats(blend, dtype):

@@ -38,6 +38,7 @@ def test_encode_matches_recorded_outputs(scheme):
         np.testing.assert_array_equal(encode(recorded["blocks"], scheme), recorded[scheme])
 
 
+@pytest.mark.slow
 @each_scheme
 @pytest.mark.parametrize("x64", [False, True])
 def test_every_byte_eagerly_and_under_jit_and_vmap(scheme, x64):
@@ -153,6 +154,7 @@ def test_bad_arguments(call, error, message):
         call()
 
 
+@pytest.mark.slow
 def test_blocks_sharded_over_explicit_axes():
     code = """
         import jax, numpy as np, jaxbatch as jb

@@ -280,6 +280,7 @@ class Decoder(nnx.Module):
         return self.tokens.attend(x)
 
 
+@pytest.mark.slow
 def test_a_flax_decoder_has_the_same_loss_packed_and_unpacked():
     rng = np.random.default_rng(0)
     graph, shapes = nnx.split(nnx.eval_shape(lambda: Decoder(nnx.Rngs(0))))

@@ -85,6 +85,7 @@ def test_mlm_inputs_take_any_source_of_input_ids():
         jb.mlm_inputs(jb.Loader({"x": [1]}, 1)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize("keys", ["one", "legacy", "rows"])
 def test_mask_tokens_keeps_its_shares(keys, x64):

@@ -52,6 +52,7 @@ def test_a_scan_is_stable_when_the_mean_dwarfs_the_deviation(batch_size, order):
     assert_close(scanned(x.reshape(-1, batch_size, 3)), x, ddof=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float64, np.int64, np.int32, np.uint32])
 def test_timestamps_keep_their_digits(dtype):
     sign = 1 if dtype == np.uint32 else -1

@@ -95,6 +95,7 @@ def test_flags_and_counts_take_their_own_small_statistics():
     np.testing.assert_array_equal(normalize(PIXELS, 0, 1), PIXELS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float64, np.int64, np.int32, np.uint32])
 def test_timestamps_keep_their_digits(dtype):
     times = (1.7e9 + np.arange(100)).astype(dtype)

@@ -48,6 +48,7 @@ def test_silence_has_a_value_and_a_gradient():
     assert not gradient.any()
 
 
+@pytest.mark.slow
 def test_rows_stay_on_their_devices():
     code = """
         import jax, jaxbatch as jb, numpy as np

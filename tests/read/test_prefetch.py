@@ -161,6 +161,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "then", "interrupt"),
     [("jb.Arrays", "", False), ("jb.Arrays", "for _ in batches: pass", True), ("Stuck", "", True)],

@@ -11,6 +11,8 @@ import pytest
 import jaxbatch as jb
 from tests.helpers import plain, python_command, rows_of, run_python
 
+pytestmark = pytest.mark.slow
+
 ROWS = {"x": np.arange(40)}
 
 

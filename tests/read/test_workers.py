@@ -57,6 +57,7 @@ def test_one_batch_is_shared_out_among_the_workers():
     assert len(set(batch["thread"].tolist())) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [False, True])
 def test_a_shared_batch_equals_one_that_is_read_whole(processes):
     def work(row, rng):

@@ -219,6 +219,7 @@ def test_a_link_from_a_url_is_refused(web, layout):  # noqa: F811
     assert len(jb.Arrays(f"{web.url}/{layout}", fields=["y"])) == 60
 
 
+@pytest.mark.slow
 def test_maps_and_datasets_in_a_dict_pickle_as_references(tmp_path):
     paths = saved(tmp_path, "x.npy"), saved(tmp_path, "plain.h5")
     mapped = np.load(paths[0], mmap_mode="r")

@@ -184,6 +184,7 @@ def test_offsets_past_4_gib_and_the_limit_on_rows(tmp_path):
         jb.FileBlocks(tmp_path, block_size=4)
 
 
+@pytest.mark.slow
 def test_more_files_than_may_be_open(tmp_path):
     write_files(tmp_path, {f"{number}.a": b"x" for number in range(300)})
     code = """

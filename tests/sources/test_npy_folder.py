@@ -348,6 +348,7 @@ def test_a_sequence_that_is_too_long_is_named(tmp_path, data):
         jb.Loader(folder(tmp_path), 2, buckets=[25])
 
 
+@pytest.mark.slow
 def test_more_files_than_may_be_open(tmp_path):
     write_files(tmp_path, {f"{i}.npy": npy(np.ones(1 + i % 5)) for i in range(600)})
     code = f"""

@@ -414,6 +414,7 @@ def test_other_formats_are_named(content, cause, tmp_path):
         jb.Table(tmp_path / "data")
 
 
+@pytest.mark.slow
 def test_the_missing_extra_is_named():
     code = """
         import sys

@@ -254,6 +254,7 @@ def test_remote_files_give_the_same_rows_and_are_fetched_once(tmp_path, tmp_path
     assert source.fingerprint() == jb.TokenFile(tmp_path, 1_000, dtype="uint16").fingerprint()
 
 
+@pytest.mark.slow
 def test_a_trillion_tokens_take_memory_only_for_each_file(tmp_path):
     count, header = 10**8, struct.pack("<3i", 20240520, 1, 10**8)
     for number in range(10_000):

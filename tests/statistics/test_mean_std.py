@@ -62,6 +62,7 @@ def test_a_mask_may_have_axes_of_size_1(axis):
     assert_exact((mean, np.sqrt(squares / size)), real, 0)
 
 
+@pytest.mark.slow
 def test_sharded_arrays_are_reduced_where_they_lie():
     code = """
         import jax, numpy as np, jaxbatch as jb

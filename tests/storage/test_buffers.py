@@ -11,6 +11,7 @@ from jaxbatch.storage.buffers import aligned_empty
 BYTES = np.dtype(np.uint8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "hold", [lambda a: a[5:], lambda a: a.reshape(2, -1).T[::2], lambda a: a.data, jax.device_put]
 )

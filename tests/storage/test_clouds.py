@@ -105,6 +105,7 @@ def s3(monkeypatch, tmp_path):
     server.stop()
 
 
+@pytest.mark.slow
 def test_an_s3_bucket(s3, tmp_path):
     options, client = s3
     files = {"a/big.x": DATA, "a/deep/é #1.x": b"1", "c/2.x": b"22"}

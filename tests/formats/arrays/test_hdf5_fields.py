@@ -140,6 +140,7 @@ def test_a_compound_dataset_with_text_and_sequences(tmp_path):
     np.testing.assert_equal(source.lengths, {"t/a": [1], "t/b": [2]})
 
 
+@pytest.mark.slow
 def test_zstd_and_blosc_use_hdf5plugin_or_name_it(tmp_path):
     plugin = pytest.importorskip("hdf5plugin")
     with h5py.File(tmp_path / "a.h5", "w") as file:

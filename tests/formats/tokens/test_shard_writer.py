@@ -153,6 +153,7 @@ def test_memory_does_not_grow_with_the_shard(tmp_path):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["adding", "finishing"])
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGINT])
 def test_a_kill_or_ctrl_c_leaves_the_old_shard_and_no_other(old, sent, moment):

@@ -10,6 +10,8 @@ import jaxbatch as jb
 from jaxbatch.plan.mixture import queues, stages, stretches
 from jaxbatch.plan.mixture.queues import seed_of
 
+pytestmark = pytest.mark.slow
+
 LAYOUTS = {
     "one width": {"buckets": 1},
     "dropped": {"buckets": 1, "max_width": 9, "too_long": "drop"},

@@ -22,6 +22,7 @@ def test_a_small_share_is_met_though_each_stage_is_too_short_for_one_row():
     assert jb.Loader(mixture, 8).drawn(3000)[2] == pytest.approx(120, abs=25)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [32, jb.Budget(4096)])
 @pytest.mark.parametrize("every", [1, 20])
 def test_the_shares_are_met_though_no_stretch_is_finished(every, size):
