@@ -15,6 +15,28 @@ from tests.servers import web  # noqa: F401
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-libraries",
+        action="store_true",
+        help="fail a test that would be skipped for lack of a library",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--require-libraries"):
+        patch = pytest.MonkeyPatch()
+        patch.setattr(pytest, "importorskip", _import_or_fail)
+        config.add_cleanup(patch.undo)
+
+
+def _import_or_fail(*arguments, import_or_skip=pytest.importorskip, **options):
+    try:
+        return import_or_skip(*arguments, **options)
+    except pytest.skip.Exception as skip:
+        pytest.fail(f"--require-libraries: {skip.msg}")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _cache_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
