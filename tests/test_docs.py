@@ -25,6 +25,7 @@ def run_snippets(page):
     return namespace
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("sample_files")
 @pytest.mark.parametrize(
     "page", [name for name in PAGES if SNIPPET.search(TEXT[name]) and name != GETTING_STARTED]
@@ -35,6 +36,7 @@ def test_a_pages_snippets_run_in_order(page):
 
 
 @pytest.mark.usefixtures("sample_files")
+@pytest.mark.slow
 def test_getting_started_learns_and_resumes_to_the_same_weights(capsys):
     page = run_snippets(GETTING_STARTED)
     assert re.findall(r"epoch (\d+):", capsys.readouterr().out) == ["0", "1", "2", "3"]
