@@ -22,7 +22,7 @@ from benchmarks.timing import Missing, Result, Settings, Target, race
 from benchmarks.workloads.tokens import token_lengths
 
 ROWS, GROUP_ROWS = 200_000, 1000  # row groups as small as those on the Hub
-TURN_BATCHES = 8
+TURN_BATCHES, COLUMNS = 8, 200
 SMALL_CACHE_BYTES = 2**23
 INDEX_BYTES = 25  # a row: the table's lengths and offsets, and the loader's planning of buckets
 PEERS = {"Hugging Face": (hugging_face_streams, 4), "Grain": (grain_streams, 10)}
@@ -43,6 +43,7 @@ def run(settings: Settings) -> Iterator[Result]:
         write_table(folder / "0.parquet", max(ROWS * settings.scale, 4 * BATCH))
         yield from _speed(folder, settings)
         yield from _growth(folder, settings)
+        yield _width(folder, settings)
 
 
 @jax.jit
@@ -109,6 +110,22 @@ def _growth(folder: Path, settings: Settings) -> Iterator[Result]:
             yield Target(f"table, {run_name}: that at 10 times the rows", growth, "x", most=10)
         name = f"table, {run_name}: peak memory by batch {count}, for each added row"
         yield Target(name, (more_size - size) / (9 * rows), " bytes", most=INDEX_BYTES)
+
+
+def _width(folder: Path, settings: Settings) -> Target:
+    """Times opening a table, with an empty cache, and making its loader."""
+    seconds, rng = [], np.random.default_rng(0)
+    for count in (fewer := max(round(COLUMNS * settings.scale), 2), 10 * fewer):
+        columns = {f"c{at}": rng.random(2000, np.float32) for at in range(count)}
+        pq.write_table(pa.table(columns), path := folder / "wide.parquet", row_group_size=500)
+        rounds = []
+        for _ in range(min(settings.rounds, 3)):
+            began = time.perf_counter()
+            jb.Loader(jb.Table(path, cache_dir=tempfile.mkdtemp(dir=folder)), BATCH)
+            rounds.append(time.perf_counter() - began)
+        seconds.append(float(np.median(rounds)))
+    name = f"table: time to open {count:,} columns ({seconds[1]:.1f} s) over a tenth of them"
+    return Target(name, seconds[1] / seconds[0], "x")
 
 
 def _start(paths: list[Path], cache: Path, steps: int, options: dict) -> tuple[float, int]:

@@ -169,8 +169,8 @@ def column(array, field):
 
 def check_sequence(path, rng):
     with bounded():
-        npy_sequences.header_of(file := find_file(path))
-        ours = npy_sequences.load(file, Cache(0, False))
+        file = find_file(path)
+        ours = npy_sequences.load(file, npy_sequences.header_of(file), Cache(0, False))
     same(ours, np.load(path))
 
 

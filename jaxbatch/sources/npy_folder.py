@@ -204,8 +204,7 @@ class NpyFolder(BaseSource):
                 length = -(-claimed[axis] // self._stride)
                 lengths[row] = length if 0 <= length <= longest else 0
         self._lengths = as_lengths(lengths, len(self))
-        self._stored_frames = np.zeros(len(self), np.int64)
-        self._stored_frames[list(frames)] = [headers[row].shape[axis] for row in frames]
+        self._headers = headers
         dtypes = {headers[row].dtype for row in frames}
         self._dtype = np.result_type(*dtypes or [np.float32]).newbyteorder("=")
         return [uneven[row] for row in sorted(uneven)]
@@ -249,13 +248,13 @@ class NpyFolder(BaseSource):
 
     def _read_features(self, row: int) -> np.ndarray:
         stop = self._kept_frames(row)
-        whole = features.load(self._files.file(self._names[row]), self._cache)
+        whole = features.load(self._files.file(self._names[row]), self._headers[row], self._cache)
         kept = (slice(None),) * (self._axis % whole.ndim) + (slice(0, stop, self._stride),)
         return np.ascontiguousarray(whole[kept], self._dtype)
 
     def _read_labels(self, row: int) -> np.ndarray:
         stop = self._kept_frames(row)
-        return self._labels_of(row, int(self._stored_frames[row]))[: stop : self._stride]
+        return self._labels_of(row, self._headers[row].shape[self._axis])[: stop : self._stride]
 
     def _kept_frames(self, row: int) -> int:
         """Returns where a good row's frames stop, before the stride."""

@@ -112,9 +112,10 @@ def _sample(path: str, size: int, descriptor: int | None) -> int:
 
 def _read_warm(descriptor: int, buffer: memoryview, spans: Iterator[Span]) -> Sequence[Span]:
     """Reads until a span would have to wait for the disk, and returns the spans that are left."""
+    preadv, flags = os.preadv, _NO_WAIT  # The loop runs once for each row.
     try:
         for offset, place, stop in spans:
-            count = os.preadv(descriptor, (buffer[place:stop],), offset, _NO_WAIT)
+            count = preadv(descriptor, (buffer[place:stop],), offset, flags)
             if count != stop - place:
                 return [(offset + count, place + count, stop), *spans]
     except OSError as error:

@@ -2,7 +2,6 @@
 
 import collections
 import io
-import math
 import os
 import sys
 from collections.abc import Iterable
@@ -14,6 +13,7 @@ from jaxbatch.casting import is_numeric
 from jaxbatch.errors import DataError, SourceError
 from jaxbatch.formats.arrays import npy
 from jaxbatch.formats.sequences.frame_labels import read_names
+from jaxbatch.storage.buffers import bytes_in
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.listing import StorageOptions, StrPath, list_files, portable_name
 from jaxbatch.storage.stored_file import StoredFile
@@ -111,13 +111,11 @@ def claimed_shape(files: NamedFiles, name: str) -> tuple[int, ...]:
         return ()
 
 
-def load(file: StoredFile, cache: Cache) -> np.ndarray:
-    """Like `np.load`, for a file that `header_of` has accepted."""
-    content = np.empty(file.size, np.uint8)
-    file.read_into(content.data, [(0, 0, file.size)], cache)
-    shape, fortran, dtype, offset = _header(file, content[:_START_BYTES].tobytes(), file.size)
-    values = np.frombuffer(content, dtype, math.prod(shape), offset)
-    return values.reshape(shape, order="F" if fortran else "C")
+def load(file: StoredFile, header: npy.NpyHeader, cache: Cache) -> np.ndarray:
+    """Like `np.load`, for a file whose `header_of` is known."""
+    values = np.empty(header.shape[::-1] if header.fortran else header.shape, header.dtype)
+    file.read_into(bytes_in(values).data, [(header.offset, 0, values.nbytes)], cache)
+    return values.T if header.fortran else values
 
 
 def _header(file: StoredFile, start: bytes, size: int) -> npy.NpyHeader:
