@@ -21,7 +21,9 @@ class Offsets:
     """
 
     def __init__(self, counts: Sequence[int] | Integer[np.ndarray, " parts"]) -> None:
-        self.edges = np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+        self.edges: Numbers = np.zeros(len(counts) + 1, np.int64)
+        self.edges[1:] = counts  # `cumsum` would make another copy, to widen them
+        np.cumsum(self.edges, out=self.edges)
 
     @property
     def total(self) -> int:

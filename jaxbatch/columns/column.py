@@ -48,7 +48,7 @@ class Column:
     def __len__(self) -> int:
         return self.shape[0]
 
-    @property
+    @functools.cached_property
     def row_bytes(self) -> int:
         """The bytes in a row, or in one step of a variable-length row."""
         return math.prod(with_time(self.shape[1:], 1)) * self.dtype.itemsize
@@ -63,9 +63,7 @@ class Column:
     def starts(self) -> Numbers:
         """Where each variable-length row would begin if they lay end to end, and then the total."""
         assert self.lengths is not None
-        starts = np.zeros(len(self) + 1, np.int64)
-        starts[1:] = self.lengths  # `cumsum` would make another copy, to widen them
-        return np.cumsum(starts, out=starts)
+        return Offsets(self.lengths).edges
 
     def ranges_of(self, rows: Numbers) -> tuple[Numbers, Numbers]:
         """Returns the `starts` and the lengths of some variable-length rows."""
@@ -143,11 +141,12 @@ class DecodedColumn(Column):
 
 
 class ListColumn(Column):
-    """Variable-length rows that lie end to end in a column of their values."""
+    """Variable-length rows that lie end to end in a column of their values, from `starts` on."""
 
-    def __init__(self, values: Column, lengths: Lengths) -> None:
+    def __init__(self, values: Column, lengths: Lengths, starts: Numbers) -> None:
         super().__init__((len(lengths), None, *values.shape[1:]), values.dtype)
-        self.values, self.lengths, self.bottleneck = values, lengths, values.bottleneck
+        self.values, self.lengths, self.starts = values, lengths, starts
+        self.bottleneck = values.bottleneck
 
     def take(self, rows: Numbers, out: np.ndarray | None = None) -> Packed:
         starts, lengths = self.ranges_of(rows)

@@ -73,7 +73,7 @@ class FileColumn(Column):
             return
         extents, pieces = spans.merged().cut(self.extents.edges)
         pieces = pieces.times(self.row_bytes)
-        pieces = pieces._replace(starts=pieces.starts + self.offsets[extents])
+        pieces = Spans(pieces.starts + self.offsets[extents], pieces.places, pieces.counts)
         buffer, by_file = bytes_in(out).data, pieces.by_part(self.file_numbers[extents])
         reads = (FileRead(self.files[number], buffer, own) for number, own in by_file)
         read_all(reads, self.cache, exact_ranges=self.exact_ranges)
@@ -162,9 +162,9 @@ class WindowColumn(Column):
         rows = rows[order]
         parts, own = self.windows.locate(rows)
         starts, counts = self._parts.edges[parts] + own * self._stride, self.filled(rows, parts)
-        if counts.min() < width:
+        if np.count_nonzero(counts - width):
             out[order[counts < width]] = 0
-        if self._stride < width and len(rows) >= _RUN_ROWS:
+        if self._stride < width and len(rows) >= _RUN_ROWS and order[1] == order[0] + 1:
             runs = Spans(rows + parts, order, np.ones_like(rows)).merged()  # none spans two parts
             if len(rows) >= _RUN_ROWS * len(runs.counts):
                 firsts = runs.counts.cumsum() - runs.counts

@@ -29,7 +29,10 @@ class Spans(NamedTuple):
 
     def times(self, size: int) -> "Spans":
         """Turns spans of rows into spans of bytes, given the size of a row."""
-        return self if size == 1 else Spans(*(np.int64(size) * column for column in self))
+        if size == 1:
+            return self
+        wide = np.int64(size)  # counts may be of a narrow type
+        return Spans(self.starts * wide, self.places * wide, self.counts * wide)
 
     def merged(self) -> "Spans":
         """Drops empty spans, and joins neighbours that touch in both the data and the buffer.
@@ -37,9 +40,10 @@ class Spans(NamedTuple):
         >>> Spans.end_to_end(np.array([8, 12, 0]), np.array([4, 4, 4])).merged().tolist()
         [(8, 0, 8), (0, 8, 12)]
         """
-        starts, places, counts = spans = self if self.counts.all() else self.take(self.counts > 0)
+        has_empty = np.count_nonzero(self.counts) < len(self.counts)  # faster than `all`
+        starts, places, counts = spans = self.take(self.counts > 0) if has_empty else self
         touching = starts[1:] - starts[:-1] == counts[:-1]
-        if not touching.any():
+        if not np.count_nonzero(touching):
             return spans
         touching &= places[1:] - places[:-1] == counts[:-1]
         firsts = np.flatnonzero(np.append(True, ~touching))
@@ -55,6 +59,8 @@ class Spans(NamedTuple):
         >>> parts.tolist(), pieces.tolist()
         ([0, 1], [(7, 0, 3), (0, 3, 5)])
         """
+        if len(edges) == 2:
+            return np.zeros(len(self.starts), np.int64), self
         firsts, stops = part_of(edges, self.starts), self.starts + self.counts
         if (stops <= edges[firsts + 1]).all():
             return firsts, Spans(self.starts - edges[firsts], self.places, self.counts)
@@ -78,7 +84,7 @@ class Spans(NamedTuple):
         if not len(parts):
             return
         spans, edges, firsts = self, [0, len(parts)], [int(parts[0])]
-        if (parts != parts[0]).any():
+        if np.count_nonzero(parts - parts[0]):
             order, edges = sorted_by_part(parts)
             spans, firsts = self.take(order), parts[order[edges[:-1]]].tolist()
         starts, places = spans.starts.tolist(), spans.places.tolist()

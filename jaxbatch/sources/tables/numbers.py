@@ -14,7 +14,7 @@ from jaxbatch.columns.pinned import PinnedColumn
 from jaxbatch.columns.ragged import Packed
 from jaxbatch.errors import DataError
 from jaxbatch.formats.tables.arrow_columns import null_mask, plain_values, rows_of, unnest
-from jaxbatch.offsets import Numbers
+from jaxbatch.offsets import Numbers, Offsets
 from jaxbatch.progress import Progress
 from jaxbatch.sources.tables.fields import Field
 from jaxbatch.sources.tables.layout import Layout, TableBlocks
@@ -104,7 +104,9 @@ def number_column(layout: Layout, field: Field, index: NumberIndex) -> PinnedCol
         varies = width < 0 or lengths.min(where=lengths >= 0, initial=width) < width
         row_shape = field.leaf.tensor or (width, *frame)
         if varies or has_gaps:
-            column = _stored(layout, field, index, frame, np.maximum(lengths, 0))
+            column = _stored(
+                layout, field, index, frame, np.maximum(lengths, 0) if has_gaps else lengths
+            )
         else:
             column = _stored(layout, field, index, row_shape, None)
         if has_gaps and not varies and not (field.filled and field.missing is None):
@@ -125,12 +127,14 @@ def _stored(
     if layout.is_loaded:
         take = functools.partial(_from_memory, layout, field, shape, lengths)
         return ComputedColumn((rows, *[None] * (lengths is not None), *shape), dtype, take, lengths)
-    counts = layout.blocks.counts
-    if lengths is not None:
-        counts = np.add.reduceat(lengths, layout.blocks.edges[:-1], dtype=np.int64)
     blocks = _blocks(layout, field, index.offsets)
-    values = BlockColumn((int(counts.sum()), *shape), dtype, counts, blocks)
-    return values if lengths is None else ListColumn(values, lengths)
+    if lengths is None:
+        return BlockColumn((rows, *shape), dtype, layout.blocks.counts, blocks)
+    starts = Offsets(lengths).edges
+    values = BlockColumn(
+        (int(starts[-1]), *shape), dtype, np.diff(starts[layout.blocks.edges]), blocks
+    )
+    return ListColumn(values, lengths, starts)
 
 
 def _from_memory(
