@@ -56,7 +56,7 @@ class Column:
     @property
     def nbytes(self) -> int:
         """The memory that all its rows take."""
-        count = len(self) if self.lengths is None else int(self.starts[-1])
+        count = len(self) if self.lengths is None else int(self.lengths.sum(dtype=np.int64))
         return count * self.row_bytes
 
     @functools.cached_property
