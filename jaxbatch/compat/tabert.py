@@ -18,7 +18,7 @@ from jaxbatch.corpus.instances import (
     with_token_text,
 )
 from jaxbatch.corpus.masked_job import as_json, open_epoch_file
-from jaxbatch.corpus.parsing import Table, parse
+from jaxbatch.corpus.parsing import RecordTable, parse
 from jaxbatch.corpus.recipe import CONTEXTS, Recipe
 from jaxbatch.corpus.records import Corpus
 from jaxbatch.corpus.text_formats import Record
@@ -85,7 +85,7 @@ class Example:
         context: The sentences before and after it, as lists of token ids.
     """
 
-    def __init__(self, table: Table, tokenizer: Tokenizer) -> None:
+    def __init__(self, table: RecordTable, tokenizer: Tokenizer) -> None:
         self._table, self.uuid, self.columns = table, table.uuid, table.columns
         self.context = tokenizer.encode(table.before), tokenizer.encode(table.after)
 
@@ -139,7 +139,7 @@ class InputFormatter:
         instance.pop("masked_lm_labels", None)
 
 
-def _table(record: Record) -> Table:
+def _table(record: Record) -> RecordTable:
     table = parse(record)
     if isinstance(table, str):
         raise DataError("it holds text, but no table.")

@@ -94,12 +94,12 @@ def _tokenize(tokenizer: bytes, column: str, dtype: np.dtype, task: Task) -> lis
         halves = task[: len(task) // 2], task[len(task) // 2 :]
         return [outcome for half in halves for outcome in _tokenize(tokenizer, column, dtype, half)]
     return [
-        Outcome(split, [Piece(number, np.array(ids, dtype).tobytes(), record.ends)], None)
+        Outcome(split, [RecordTokens(number, np.array(ids, dtype).tobytes(), record.ends)], None)
         for (number, split, record), ids in zip(task, rows, strict=True)
     ]
 
 
-class Piece(NamedTuple):
+class RecordTokens(NamedTuple):
     """The tokens of one record: a document, or a part of a long one."""
 
     record: int
@@ -117,7 +117,7 @@ class FlatFile:
         self.instances = self.tokens = 0
         self.note = ""
 
-    def add(self, piece: Piece) -> None:
+    def add(self, piece: RecordTokens) -> None:
         if self._next_record not in (None, piece.record):  # the rest went to the other split
             self._end_document()
         if self._next_record is None:

@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from jaxbatch.corpus.parsing import Table, TableColumn
+from jaxbatch.corpus.parsing import RecordColumn, RecordTable
 from jaxbatch.corpus.recipe import Recipe
 from jaxbatch.corpus.tokenizer import Tokenizer
 
@@ -32,7 +32,7 @@ class InstanceBuilder:
         self._bar, text, real = tokenizer.encode(["|", "text", "real"])
         self._types = {"text": text, "real": real}
 
-    def build(self, item: Table | str, choices: "RandomChoices") -> list[Instance]:
+    def build(self, item: RecordTable | str, choices: "RandomChoices") -> list[Instance]:
         """Returns an instance for each context of a table, or for each piece of a text."""
         recipe, encode = self._recipe, self._tokenizer.encode
         if isinstance(item, str):
@@ -45,7 +45,7 @@ class InstanceBuilder:
         return self.with_contexts(item.columns, found, choices)
 
     def with_contexts(
-        self, columns: Sequence[TableColumn], found: Sequence[list[int]], choices: "RandomChoices"
+        self, columns: Sequence[RecordColumn], found: Sequence[list[int]], choices: "RandomChoices"
     ) -> list[Instance]:
         """Makes an instance for each context, each with values of its own."""
         columns = columns[: self._recipe.max_length // 4]  # a cell has 4 tokens or more

@@ -16,7 +16,7 @@ _DECODER = json.JSONDecoder(
 )
 
 
-class TableColumn(NamedTuple):
+class RecordColumn(NamedTuple):
     """A column of a table, without its empty cells."""
 
     name: str
@@ -24,16 +24,16 @@ class TableColumn(NamedTuple):
     values: list[str]
 
 
-class Table(NamedTuple):
+class RecordTable(NamedTuple):
     """A table, and the sentences on either side of it."""
 
     uuid: str
-    columns: list[TableColumn]
+    columns: list[RecordColumn]
     before: list[str]
     after: list[str]
 
 
-def parse(record: Record, column: str = "text") -> Table | str:
+def parse(record: Record, column: str = "text") -> RecordTable | str:
     """Returns a record's table or text.
 
     A `DataError` gives only the cause, and the caller adds the file and the line.
@@ -104,7 +104,7 @@ def _decoded(text: str) -> Any:
         raise DataError("its JSON is nested too deeply.") from None
 
 
-def _table(entry: dict[str, Any]) -> Table:
+def _table(entry: dict[str, Any]) -> RecordTable:
     uuid, body = _text("uuid", entry.get("uuid")), entry.get("table", entry)
     if not isinstance(body, dict):
         raise DataError(f"table must be an object, but it is {reprlib.repr(body)}.")
@@ -117,7 +117,7 @@ def _table(entry: dict[str, Any]) -> Table:
     ]
     if body is entry and rows and ("wiki" in uuid or rows[0] == [name for name, _, _ in header]):
         del rows[0]  # the Wikipedia form repeats its header
-    columns = [TableColumn(name, kind, []) for name, kind, _ in header]
+    columns = [RecordColumn(name, kind, []) for name, kind, _ in header]
     for row in rows:
         if any(row[len(header) :]):
             raise DataError(f"a row has {len(row):,} cells, but the header has {len(header):,}.")
@@ -130,7 +130,7 @@ def _table(entry: dict[str, Any]) -> Table:
     before, caption, after = (
         _sentences(key, entry.get(key)) for key in ("context_before", "caption", "context_after")
     )
-    return Table(uuid, columns, before + caption, after)
+    return RecordTable(uuid, columns, before + caption, after)
 
 
 def _heading(heading: Any) -> tuple[str, str, str]:

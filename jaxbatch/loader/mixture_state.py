@@ -16,7 +16,7 @@ from jaxbatch.plan.timeline import MAX_STEP, Position
 from jaxbatch.sources.core.checks import spread
 from jaxbatch.sources.core.fingerprints import Sample, digest, fingerprint_of, sample_of
 from jaxbatch.sources.core.probing import PROBES
-from jaxbatch.sources.core.shares import Part, Shares
+from jaxbatch.sources.core.shares import MixedSource, Shares
 
 
 class SavedSource(NamedTuple):
@@ -37,7 +37,7 @@ class SavedSource(NamedTuple):
     place: int | None = None
 
     @classmethod
-    def of(cls, part: Part, shares: Shares) -> "SavedSource":
+    def of(cls, part: MixedSource, shares: Shares) -> "SavedSource":
         """Fingerprints a source by a few rows, which in most cases `mix` has read already.
 
         A source in an inner mixture is sampled through what wraps that, which may change its rows.

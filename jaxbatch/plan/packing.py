@@ -95,7 +95,7 @@ class Packing:
         return found
 
 
-class Packed(Unbucketed):
+class PackedRows(Unbucketed):
     """Batches packed rows in `order`. Each slot's draws are the members packed into it."""
 
     def __init__(

@@ -11,7 +11,7 @@ from jaxbatch.plan.block_shuffle import BlockOrder, BlockShuffle
 from jaxbatch.plan.buckets import Bucketed, BucketedInOrder
 from jaxbatch.plan.grouping import Grouping, InOrderOnBudget, Unbucketed
 from jaxbatch.plan.orders import Members, Order, Sequential, Shuffle
-from jaxbatch.plan.packing import Packed, Packing
+from jaxbatch.plan.packing import PackedRows, Packing
 from jaxbatch.plan.sampling import (
     Balanced,
     ClassBatchOrder,
@@ -166,7 +166,7 @@ def _make_grouping(
     if shapes.packed:
         packing, rows = packed_rows(order, members, shapes, seed)
         shuffle = None if isinstance(order, Sequential) else seed
-        return unshuffled, Packed(packing, rows, shuffle, sizes[0], drop_last)
+        return unshuffled, PackedRows(packing, rows, shuffle, sizes[0], drop_last)
     if len(sizes) == 1:
         return order, Unbucketed(order, None, sizes[0], drop_last)
     bucket_of, on_budget = shapes.bucket_of(members.lengths()), differ_in_rows(shapes.shapes)

@@ -267,7 +267,7 @@ class _MapReference(_InMemory):
         return np.ndarray(self.shape, self.dtype, whole, self._offset, self._strides)
 
 
-class _Mapped(_InMemory):
+class _MemoryMap(_InMemory):
     """The user's own map, which stays valid if its file is removed."""
 
     def __init__(self, array: np.ndarray, file: StoredFile, offset: int, writable: bool) -> None:
@@ -323,7 +323,7 @@ def _by_reference(dataset: h5py.Dataset, cache: Cache) -> Hdf5Array | None:
     return Hdf5Array(file, dataset.name, dataset, cache, being_written=dataset.file.mode != "r")
 
 
-def _mapped(array: np.ndarray) -> _Mapped | None:
+def _mapped(array: np.ndarray) -> _MemoryMap | None:
     """Returns `None` unless the array is a view of a file that still holds its values."""
     root: Any = array
     while isinstance(root.base, np.ndarray):
@@ -338,7 +338,7 @@ def _mapped(array: np.ndarray) -> _Mapped | None:
     except (OSError, TypeError, ValueError):
         return None
     same = there[rows].tobytes() == array[rows].tobytes()
-    return _Mapped(array, file, offset, root.mode != "r") if same else None
+    return _MemoryMap(array, file, offset, root.mode != "r") if same else None
 
 
 def _same(array: RawArray) -> RawArray:

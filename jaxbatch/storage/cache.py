@@ -15,7 +15,7 @@ import numpy as np
 from jaxbatch import arguments
 from jaxbatch.errors import warn
 from jaxbatch.storage.cache_folder import CacheFolder, Destination, Key, bytes_of
-from jaxbatch.storage.memory import Account, Budget, default_budget
+from jaxbatch.storage.memory import Account, MemoryBudget, default_budget
 from jaxbatch.threads import holding, wait_for
 
 __all__ = ["ENTRY_BYTES", "Cache", "CacheDir", "Key", "copy_parts"]
@@ -50,7 +50,7 @@ class Cache:
             self._given, self.budget = None, default_budget()
         else:
             self._given = arguments.integer("cache_bytes", cache_bytes, 0)
-            self.budget = Budget(self._given)
+            self.budget = MemoryBudget(self._given)
         self._account = Account(self.budget)
         self._folder = None if cache_dir is False else CacheFolder(cache_dir)
         self._pinned: dict[Hashable, Any] = {}

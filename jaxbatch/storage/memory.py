@@ -31,12 +31,12 @@ class Account:
         entries: The values that may be evicted, by key.
     """
 
-    def __init__(self, budget: "Budget") -> None:
+    def __init__(self, budget: "MemoryBudget") -> None:
         self.entries: dict[Hashable, Any] = {}
         self.owner = budget.register(self)
 
 
-class Budget:
+class MemoryBudget:
     """Counts the bytes of some accounts, and evicts the entries that were used longest ago.
 
     Attributes:
@@ -138,6 +138,6 @@ Owner = weakref.ref[Account]
 
 
 @functools.cache
-def default_budget() -> Budget:
+def default_budget() -> MemoryBudget:
     """Returns the budget that all sources without a `cache_bytes` share."""
-    return Budget(usable_memory() // _DEFAULT_SHARE, _PINNED_SHARE)
+    return MemoryBudget(usable_memory() // _DEFAULT_SHARE, _PINNED_SHARE)

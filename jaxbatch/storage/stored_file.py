@@ -94,7 +94,7 @@ class StoredFile:
         self, cache: Cache | None = None, buffer_size: int = io.DEFAULT_BUFFER_SIZE
     ) -> io.BufferedReader:
         """Returns a seekable file object, for one thread at a time."""
-        return io.BufferedReader(_Reader(self, cache), buffer_size)
+        return io.BufferedReader(_RawFile(self, cache), buffer_size)
 
 
 class FileRead(NamedTuple):
@@ -146,7 +146,7 @@ def unchanged(files: Sequence[StoredFile]) -> Iterator[None]:
         file.check()
 
 
-class _Reader(io.RawIOBase):
+class _RawFile(io.RawIOBase):
     def __init__(self, file: StoredFile, cache: Cache | None) -> None:
         self._file, self._cache, self._position, self.name = file, cache, 0, file.path
         self._descriptor: int | None = None

@@ -59,10 +59,10 @@ def _open_member(
     # The data follow a 30-byte header that ends with the sizes of two fields after it.
     stream.seek(member.header_offset)
     start = member.header_offset + 30 + sum(struct.unpack("<26xHH", stream.read(30)))
-    return _Member(file, header, member, start, cache)
+    return _ZippedArray(file, header, member, start, cache)
 
 
-class _Member(NpyArray):
+class _ZippedArray(NpyArray):
     """An array in a zip archive, whose data begin at `start`."""
 
     def __init__(

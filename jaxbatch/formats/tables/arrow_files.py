@@ -29,7 +29,7 @@ _latest = threading.local()  # the batch whose columns this thread is going thro
 def open_arrow(file: StoredFile, wanted: Callable[[str], bool], cache: Cache) -> Part:
     """Reads by the record batch. A mapped file would kill the process if it were cut."""
     is_stream = file.read(0, len(FILE_MAGIC), cache) != FILE_MAGIC
-    part = (_Stream if is_stream else _Batches)(file, cache)
+    part = (_Stream if is_stream else _FileFormat)(file, cache)
     with part.reading():
         # A stream that is cut between two batches would otherwise pass for a shorter one.
         if is_stream and file.read(-len(_STREAM_END), None, cache) != _STREAM_END:
@@ -40,7 +40,7 @@ def open_arrow(file: StoredFile, wanted: Callable[[str], bool], cache: Cache) ->
     return part
 
 
-class _Batches(BinaryPart):
+class _FileFormat(BinaryPart):
     """The file format, whose footer says where each record batch is.
 
     Attributes:
@@ -115,7 +115,7 @@ class _Batches(BinaryPart):
         return pa.ipc.open_file(ExactReader(self.file, self._cache), options=options)
 
 
-class _Stream(_Batches):
+class _Stream(_FileFormat):
     """A stream has no footer, so it is read through once to find its record batches."""
 
     def measure(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 _EXACT_ROWS = 1000
 
 
-class Part(NamedTuple):
+class MixedSource(NamedTuple):
     """A source in a mixture, or in a mixture within that.
 
     Attributes:
@@ -73,12 +73,14 @@ class Shares(NamedTuple):
         for shares in filter(None, self.inner()):
             yield from shares.mixtures()
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[MixedSource]:
         """Yields the sources, with a mixture's own in its place."""
         for place, (source, shares) in enumerate(zip(self.sources, self.inner(), strict=True)):
             start, stop = self.firsts[place : place + 2]
-            for own, first, _ in shares.parts() if shares else [Part(source, 0, 0)]:
-                yield Part(own, None if first is None or start == stop else start + first, place)
+            for own, first, _ in shares.parts() if shares else [MixedSource(source, 0, 0)]:
+                yield MixedSource(
+                    own, None if first is None or start == stop else start + first, place
+                )
 
     def draws(self, step: int, parts: Iterator[tuple[int, Fraction | None]]) -> list[int]:
         """Returns how many rows an epoch takes from each of `parts()`, by the weights at a step.
