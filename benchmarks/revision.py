@@ -51,6 +51,19 @@ def _flat(folder: Path, **cache: int) -> jb.Loader:
     return jb.Loader(source, flat.BATCH, transform=jb.lm_inputs)
 
 
+def _write_mixture(folder: Path, scale: float) -> None:
+    rng = np.random.default_rng(0)
+    for number in range(100):
+        rng.integers(50_000, size=round(2e6 * scale), dtype=np.uint16).tofile(folder / f"{number}")
+
+
+def _mixture(folder: Path, **cache: int) -> jb.Loader:
+    paths = sorted(folder.iterdir())
+    each = {name: size // len(paths) for name, size in cache.items()}
+    sources = [jb.TokenFile(path, flat.LENGTH, dtype="uint16", **each) for path in paths]
+    return jb.Loader(jb.mix(sources, [1] * len(paths)), flat.BATCH, transform=jb.lm_inputs)
+
+
 def _write_parquet(folder: Path, scale: float) -> None:
     table.write_table(folder / "a.parquet", max(table.ROWS * scale, table.BATCH))
 
@@ -88,6 +101,7 @@ def _write_tars(folder: Path, scale: float) -> None:
 CASES = {
     **{name: Case(kind.write, kind.loader) for name, kind in WORKLOADS.items()},
     "flat": Case(_write_flat, _flat),
+    "mixture": Case(_write_mixture, _mixture),
     "table": Case(_write_parquet, _table),
     "arrow": Case(_write_arrow, _table),
     "hdf5": Case(_write_hdf5, lambda folder, **cache: jb.Loader(jb.Arrays(folder, **cache), 128)),
