@@ -150,7 +150,7 @@ class WindowColumn(Column):
 
     def parts_of(self, rows: Numbers) -> Numbers:
         """Returns the part that each window lies in."""
-        return part_of(self.windows.edges, rows)
+        return np.zeros_like(rows) if len(self._ends) == 1 else part_of(self.windows.edges, rows)
 
     def filled(self, rows: Numbers, parts: Numbers) -> Numbers:
         """Returns how many values of each window are real, given the part that it lies in."""
@@ -160,7 +160,8 @@ class WindowColumn(Column):
         out, width = self.empty(len(rows), out), self.shape[1]
         order = rows.argsort()  # in which they are quicker to find
         rows = rows[order]
-        parts, own = self.windows.locate(rows)
+        parts = self.parts_of(rows)
+        own = rows - self.windows.edges[parts]
         starts, counts = self._parts.edges[parts] + own * self._stride, self.filled(rows, parts)
         if np.count_nonzero(counts - width):
             out[order[counts < width]] = 0
