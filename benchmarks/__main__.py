@@ -57,7 +57,7 @@ def main() -> None:
     try:
         chart.draw(results, args.json.with_suffix(".png"))
         if set(IN_THE_FIGURE) <= set(args.only) and not args.smoke:
-            chart.draw(results, FIGURE)
+            chart.draw(results, FIGURE, IN_THE_FIGURE)
     except ImportError as error:
         print(f'\nNo chart: {error}. Install it with pip install ".[bench]".')
 

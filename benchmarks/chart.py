@@ -2,14 +2,17 @@
 
 import re
 import textwrap
+from collections.abc import Container
 from pathlib import Path
 
 from benchmarks.timing import Race, Result
 
 
-def draw(results: list[Result], path: Path) -> None:
+def draw(results: list[Result], path: Path, only: Container[str] | None = None) -> None:
+    """Draws a panel for each workload that was raced, or for those named in `only`."""
     pattern = re.compile(r"The (\w+) workload, .* batch (\d+)")
     races = [(r, m) for r in results if isinstance(r, Race) and (m := pattern.fullmatch(r.title))]
+    races = [(race, match) for race, match in races if only is None or match[1] in only]
     if not races:
         return
     from matplotlib.figure import Figure
@@ -27,7 +30,8 @@ def draw(results: list[Result], path: Path) -> None:
             colour = "#2a6fbb" if name == "jaxbatch" else "#b4b9c0"
             label = textwrap.fill(name, 20)
             axes.barh(label, rate, xerr=[[rate - low], [high - rate]], color=colour, ecolor="#444")
-            axes.annotate(f"  {rate:,.0f}", (high, label), va="center", fontsize=9)
+            text = f"{rate:,.0f}" if rate >= 10 else f"{rate:.1f}"
+            axes.annotate(f"  {text}", (high, label), va="center", fontsize=9)
         axes.set_title(f"{match[1]}: thousands of examples a second", loc="left", fontsize=11)
         axes.margins(x=0.15)
         axes.spines[["top", "right"]].set_visible(False)
