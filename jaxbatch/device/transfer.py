@@ -29,6 +29,7 @@ Pending = Callable[[], Any]  # returns what the loader yields for a batch that h
 
 _BATCHES_AHEAD = 2
 _LARGE_BYTES = 2**20
+_MIN_MMAP_THRESHOLD = 2**17  # where glibc's begins
 _MAX_MMAP_THRESHOLD = 2**25 - 2**17  # glibc's limit, less room for a header and a page
 
 # JAX's options that change what a transform traces to, and those with which a user debugs it.
@@ -257,11 +258,10 @@ def _cpu_call(program: ClosedJaxpr) -> Callable[..., list[jax.Array]]:
     arguments = {id(variable): at for at, variable in enumerate(program.jaxpr.invars)}
     unchanged: dict[int, int] = {}  # from a result's place to its argument's
     for at, (result, like) in enumerate(zip(program.jaxpr.outvars, program.out_avals, strict=True)):
-        if math.prod(like.shape) * like.dtype.itemsize < _LARGE_BYTES:
-            continue
-        if id(result) in arguments:
+        size = math.prod(like.shape) * like.dtype.itemsize
+        if size >= _LARGE_BYTES and id(result) in arguments:
             unchanged[at] = arguments[id(result)]
-        else:
+        elif size >= _MIN_MMAP_THRESHOLD:
             _let_malloc_reuse_large_blocks()
     jitted = cached(_jit_program, program, None, False, tuple(unchanged))
 

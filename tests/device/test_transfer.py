@@ -132,3 +132,25 @@ def test_large_results_do_not_fault_at_every_page():
         print((faults_by(500) - before) // 400)
     """
     assert int(run_python(code)) < 50  # of the 1,024 pages in a result
+
+
+@pytest.mark.slow
+@on_one_cpu
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators have other rules")
+def test_results_of_128_kib_do_not_fault_either(tmp_path):
+    np.zeros(10**7, np.uint16).tofile(path := tmp_path / "train.bin")
+    code = f"""
+        import resource
+        import jax, jaxbatch as jb
+
+        def faults_by(stop):
+            for batch in loader.stream(stop=stop):
+                jax.block_until_ready(batch)
+            return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+        source = jb.TokenFile({str(path)!r}, 1024, dtype="uint16", cache_bytes=0)
+        loader = jb.Loader(source, 32, transform=jb.lm_inputs)
+        before = faults_by(1000)
+        print((faults_by(3000) - before) // 2000)
+    """
+    assert int(run_python(code)) < 5  # of the 32 pages in each of a batch's results
