@@ -11,6 +11,7 @@ from jaxbatch.storage.buffers import aligned_empty
 
 # A gather costs a few ns a frame. It beats copying each row if frames are this large or this few.
 _LARGE_FRAME_BYTES, _FEW_FRAMES = 64, 512
+_PIECE_BYTES = 2**20
 
 
 class Places(NamedTuple):
@@ -62,7 +63,13 @@ def _windows(values: Shaped[np.ndarray, " total"], starts: Numbers, width: int) 
     window = np.dtype((np.void, width * values.itemsize))  # as one item, it is one memcpy
     every = np.ndarray(last + 1, window, values, 0, values.strides)
     if starts.max() <= last:
-        return every[starts].view(values.dtype).reshape(-1, width)
+        # Indexing makes a new array. A large one would stay in the worker's malloc arena, and
+        # `take` has an `out` but would first copy all the windows.
+        out = aligned_empty((len(starts), width), values.dtype)
+        items, step = out.view(window)[:, 0], max(_PIECE_BYTES // window.itemsize, 1)
+        for at in range(0, len(starts), step):
+            items[at : at + step] = every[starts[at : at + step]]
+        return out
     out, late = _windows(values, np.minimum(starts, last), width), starts > last
     tail = np.append(values[last:], np.zeros(width, values.dtype))
     out[late] = _windows(tail, starts[late] - last, width)

@@ -29,6 +29,7 @@ Pending = Callable[[], Any]  # returns what the loader yields for a batch that h
 
 _BATCHES_AHEAD = 2
 _LARGE_BYTES = 2**20
+_RESULTS_IN_A_BLOCK = 32
 _MIN_MMAP_THRESHOLD = 2**17  # where glibc's begins
 _MAX_MMAP_THRESHOLD = 2**25 - 2**17  # glibc's limit, less room for a header and a page
 
@@ -262,7 +263,7 @@ def _cpu_call(program: ClosedJaxpr) -> Callable[..., list[jax.Array]]:
         if size >= _LARGE_BYTES and id(result) in arguments:
             unchanged[at] = arguments[id(result)]
         elif size >= _MIN_MMAP_THRESHOLD:
-            _let_malloc_reuse_large_blocks()
+            _let_malloc_reuse_results(size)
     jitted = cached(_jit_program, program, None, False, tuple(unchanged))
 
     def call(*arrays: np.ndarray) -> list[jax.Array]:
@@ -274,14 +275,15 @@ def _cpu_call(program: ClosedJaxpr) -> Callable[..., list[jax.Array]]:
     return call
 
 
-def _let_malloc_reuse_large_blocks() -> None:
+def _let_malloc_reuse_results(size: int) -> None:
     """Allocates and frees one large block, so that later results reuse the memory of earlier ones.
 
     glibc gives free memory back to the system once it has twice the largest block freed so far
     (`M_MMAP_THRESHOLD` in mallopt(3)). A loop that frees a few equal results passes that limit
-    again and again, and each new result then faults at every page.
+    again and again, and each new result then faults at every page. The block is no larger than
+    results of `size` bytes need, since each of glibc's arenas may then keep twice as much.
     """
-    np.empty(_MAX_MMAP_THRESHOLD, np.uint8)
+    np.empty(min(_RESULTS_IN_A_BLOCK * size, _MAX_MMAP_THRESHOLD), np.uint8)
 
 
 def _mismatch(source: Description, schema: Schema, shapes: Shapes) -> str:
