@@ -134,8 +134,21 @@ def pool(executor: Executor | None, workers: int) -> Iterator[Executor | None]:
         workers = min(workers, _MAX_WORKERS_ON_WINDOWS)
     # Spawned, since a fork would copy the threads' locks of JAX or the tokenizer.
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(workers, context, _init_worker) as processes:
+    with _Workers(workers, context, _init_worker) as processes:
         yield processes
+
+
+class _Workers(ProcessPoolExecutor):
+    """Starts each process with Ctrl-C blocked, since it can ignore that only after its imports."""
+
+    def submit(self, fn: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Future[Result]:
+        if sys.platform == "win32":
+            return super().submit(fn, *args, **kwargs)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            return super().submit(fn, *args, **kwargs)  # which may start a process
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def ordered_map(
