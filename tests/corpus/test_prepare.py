@@ -134,7 +134,7 @@ def test_a_rank_leaves_the_temporary_files_of_the_others(tmp_path, prepare):
 
 def test_windows_gets_no_more_processes_than_it_can_wait_for(monkeypatch):
     monkeypatch.setattr(writing, "sys", types.SimpleNamespace(platform="win32"))
-    monkeypatch.setattr(writing, "ProcessPoolExecutor", lambda n, *_: contextlib.nullcontext(n))
+    monkeypatch.setattr(writing, "_Workers", lambda n, *_: contextlib.nullcontext(n))
     with writing.pool(None, 128) as count:
         assert count == 61
 
