@@ -141,9 +141,18 @@ def test_a_slow_read_is_abandoned_between_records():
     assert not prefetch_threads()
 
 
-# Each line is one write, since two threads may be ready at once.
+# Each line is one write, since two threads may be ready at once. Python drops a KeyboardInterrupt
+# that lands in a callback, such as JAX's for the garbage collector, so Ctrl-C is then sent again.
 SCRIPT = """
-    import os, threading, h5py, numpy as np, jaxbatch as jb
+    import os, signal, sys, threading, h5py, numpy as np, jaxbatch as jb
+
+    def dropped(report):
+        if report.exc_type is KeyboardInterrupt:
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        else:
+            sys.__unraisablehook__(report)
+
+    sys.unraisablehook = dropped
     with h5py.File("a.h5", "w") as file:
         file.create_dataset("x", data=np.zeros((10**5, 64), np.uint8), compression="gzip")
 
