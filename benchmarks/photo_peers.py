@@ -1,28 +1,34 @@
 """The other loaders on the photos workload. Worker processes import this, so it needs no JAX.
 
-Each is handed its crops, drawn beforehand, and gives batches of pixels, labels and row numbers.
+Each gives batches of pixels, labels and row numbers. `torchvision_batches` starts from a folder.
+Those in `PEERS` are handed their crops, drawn beforehand, so that their pixels can be checked.
 """
 
+import functools
 import itertools
+import multiprocessing
 import os
-import time
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from benchmarks.workloads.photos import BATCH, SIZE
+from jaxbatch.formats.images.crops import AREA, RATIO, Crop
 
 Epochs = Callable[[], Iterable[tuple]]  # gives the next epoch each time it is called
 CORES = os.cpu_count() or 1
 WORKERS = sorted({CORES, CORES + CORES // 2})
+CROP = Crop.checked("random", SIZE, AREA, RATIO)
 
 
 class Crops:
     """A map-style data set that decodes and resizes with Pillow."""
 
-    def __init__(self, paths: list[str], labels: np.ndarray, boxes: np.ndarray) -> None:
+    def __init__(self, paths: list[str], labels: np.ndarray, boxes: np.ndarray | None) -> None:
         self.paths, self.labels, self.boxes = paths, labels, boxes
 
     def __len__(self) -> int:
@@ -30,51 +36,82 @@ class Crops:
 
     def __getitem__(self, row: int) -> tuple:
         with Image.open(self.paths[row]) as image:
-            return self.resize(image.crop(self.boxes[row].tolist())), self.labels[row], row
+            part = image.crop(self.box(row, image.height, image.width))
+            return np.array(part.resize((SIZE, SIZE), Image.BILINEAR)), self.labels[row], row
 
-    def resize(self, image: Image.Image) -> np.ndarray:
-        return np.array(image.resize((SIZE, SIZE), Image.BILINEAR))
+    def box(self, row: int, height: int, width: int) -> tuple:
+        """Draws one if it was handed none, which is quicker than `RandomResizedCrop` does."""
+        if self.boxes is None:
+            return CROP.random_box(height, width, _generator(os.getpid()))
+        return tuple(self.boxes[row].tolist())
 
 
 class TorchCrops(Crops):
-    """Resizes with PyTorch's own kernel for bytes, as torchvision's v2 transforms do."""
+    """Uses torchvision's decoder, and the kernel for bytes that its v2 transforms call.
 
-    def resize(self, image: Image.Image):
-        import torch
+    Calling the kernel itself keeps the channels last, which takes a third less time.
+    """
 
-        pixels = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
-        pixels = torch.nn.functional.interpolate(pixels, SIZE, mode="bilinear", antialias=True)
-        return pixels[0].permute(1, 2, 0)
+    def __getitem__(self, row: int) -> tuple:
+        from torch.nn.functional import interpolate
+        from torchvision.io import ImageReadMode, decode_jpeg, read_file
+
+        pixels = decode_jpeg(read_file(self.paths[row]), ImageReadMode.RGB).permute(1, 2, 0)
+        left, top, right, bottom = self.box(row, *pixels.shape[:2])
+        part = pixels[None, top:bottom, left:right].permute(0, 3, 1, 2)
+        resized = interpolate(part, SIZE, mode="bilinear", antialias=True)
+        return resized[0].permute(1, 2, 0), self.labels[row], row
+
+
+@functools.cache
+def _generator(process: int) -> np.random.Generator:
+    return np.random.default_rng(process)
+
+
+@functools.cache
+def import_torchvision() -> multiprocessing.context.BaseContext:
+    """Does PyTorch's imports, for its workers too. Call it before the clock starts.
+
+    The workers are forked from a server that has done them. They then start about as quickly as
+    with PyTorch's plain fork, which is unsafe once JAX runs.
+    """
+    import torchvision  # noqa: F401
+
+    context, main = multiprocessing.get_context("forkserver"), sys.modules["__main__"].__spec__
+    context.set_forkserver_preload(["torchvision", __name__, *([main.name] if main else [])])
+    first = context.Process(target=os.getpid)
+    first.start()
+    first.join()
+    return context
+
+
+def torchvision_batches(folder: Path, workers: int = CORES) -> Iterator[tuple]:
+    """Yields one shuffled epoch after another, with no pause for its workers between them."""
+    from torchvision.datasets import ImageFolder
+
+    paths, labels = zip(*ImageFolder(folder).samples, strict=True)
+    data, rng = TorchCrops(list(paths), np.array(labels), None), np.random.default_rng(0)
+    rows = (row for _ in itertools.count() for row in rng.permutation(len(data)).tolist())
+    return _as_arrays(_data_loader(data, workers, sampler=rows))
 
 
 def pytorch(data: Crops) -> Iterator[tuple[str, Epochs]]:
+    data = TorchCrops(data.paths, data.labels, data.boxes)
+    for workers in WORKERS:
+        loader = _data_loader(data, workers, shuffle=True, persistent_workers=True)
+        yield f"torchvision, {workers} workers", functools.partial(_as_arrays, loader)
+
+
+def _data_loader(data: TorchCrops, workers: int, **options: object) -> Iterable:
     from torch.utils.data import DataLoader
 
-    ways = {"Pillow's": data, "its own": TorchCrops(data.paths, data.labels, data.boxes)}
-    way = min(ways, key=lambda way: _seconds_for_a_row(ways[way]))
     warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores
-    for workers in WORKERS:
-        options = {"persistent_workers": True, "multiprocessing_context": "spawn"}
-        loader = DataLoader(ways[way], BATCH, shuffle=True, num_workers=workers, **options)
-
-        def epoch(loader=loader):
-            return (tuple(tensor.numpy() for tensor in batch) for batch in loader)
-
-        yield f"{way} resize, {workers} workers", epoch
+    context = import_torchvision()
+    return DataLoader(data, BATCH, num_workers=workers, multiprocessing_context=context, **options)
 
 
-def _seconds_for_a_row(data: Crops) -> float:
-    """On one thread, as in a worker."""
-    import torch
-
-    threads, seconds = torch.get_num_threads(), []
-    torch.set_num_threads(1)
-    for row in range(BATCH):
-        began = time.perf_counter()
-        data[row]
-        seconds.append(time.perf_counter() - began)
-    torch.set_num_threads(threads)
-    return float(np.median(seconds))
+def _as_arrays(loader: Iterable) -> Iterator[tuple]:
+    return (tuple(tensor.numpy() for tensor in batch) for batch in loader)
 
 
 def grain(data: Crops) -> Iterator[tuple[str, Epochs]]:

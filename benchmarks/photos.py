@@ -11,11 +11,10 @@ import numpy as np
 from PIL import Image
 
 import jaxbatch as jb
-from benchmarks.photo_peers import CORES, PEERS, Crops, Epochs
+from benchmarks.photo_peers import CORES, CROP, PEERS, Crops, Epochs
 from benchmarks.timing import Missing, Race, Result, Settings, Target, Timing, compilations
 from benchmarks.workloads import photos
 from benchmarks.workloads.photos import BATCH, SIZE
-from jaxbatch.formats.images.crops import AREA, RATIO, Crop
 from jaxbatch.sources.core.protocol import Request
 
 FIRST, LATER, UNCACHED = "jaxbatch, first epoch", "jaxbatch, later epochs", "jaxbatch, cache off"
@@ -67,11 +66,11 @@ def measure(folder: Path, settings: Settings) -> Iterator[Result]:
 
 def _crops_of(source: jb.Images) -> Crops:
     """Gives the peers the boxes that `source.read` uses, so that their pixels can be compared."""
-    request, crop = Request.of(np.arange(len(source))), Crop.checked("random", SIZE, AREA, RATIO)
+    request = Request.of(np.arange(len(source)))
     paths, boxes = [source.source.locate(row) for row in range(len(source))], []
     for row, path in enumerate(paths):
         with Image.open(path) as image:
-            boxes.append(crop.random_box(image.height, image.width, request.generator(row, 0)))
+            boxes.append(CROP.random_box(image.height, image.width, request.generator(row, 0)))
     labels = source.fetch(Request.of(request.rows, ["label"]))["label"]
     return Crops(paths, labels, np.array(boxes))
 
