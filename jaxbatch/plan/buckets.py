@@ -12,6 +12,12 @@ from jaxbatch.plan.grouping import Grouping
 from jaxbatch.plan.orders import Order, Sequential
 from jaxbatch.sources.core.protocol import Rows
 
+# A stretch has this many steps for each bucket, and this many rows in each lane, or more. With
+# fewer, more rows would move up to a wider bucket.
+STEPS_PER_BUCKET, _MIN_LANE_ROWS = 16, 2048
+TIMES = 2**31  # a draw's time in its stretch is below this
+_KEPT_STRETCHES = 4
+
 
 class _Pools(NamedTuple):
     """An epoch's draws, sorted by bucket. A pool is a bucket plus the narrower ones' leftovers.
@@ -143,6 +149,77 @@ class BucketedInOrder(Bucketed):
         )
         queue = np.argsort(pools.draws[middles + part_of(pools.skips, middles) + 1], kind="stable")
         return pools._replace(queue=np.append(queue, self._whole))
+
+
+class BucketedInLanes(Grouping):
+    """Buckets each lane's draws by themselves, a stretch of steps at a time.
+
+    Every lane is sorted from wide to narrow, and a batch takes the same places from all of them.
+    The batches come in the order of their draws, so a lane's rows stay close to their window.
+    """
+
+    def __init__(
+        self,
+        order: Order,
+        bucket_of: UInt8[np.ndarray, " members"],
+        batch_sizes: Sequence[int],
+        size: int,
+        lanes: int,
+    ) -> None:
+        self._order, self._bucket_of, self._rows = order, bucket_of, batch_sizes[0]
+        self.size, self._lanes, self._steps = size, lanes, -(-size // self._rows)
+        least = max(STEPS_PER_BUCKET * len(batch_sizes), _MIN_LANE_ROWS * lanes // self._rows)
+        count = max(self._steps // least, 1)
+        self._stretches = Offsets(np.diff(np.arange(count + 1) * self._steps // count))
+        self._recent: dict[tuple[int, int], tuple[Rows, Rows]] = {}
+
+    def steps(self, skip: int) -> int:
+        return self._steps
+
+    def shapes_of(self, epoch: int, batches: Rows, skip: int) -> Rows:
+        shapes = np.empty_like(batches)
+        for stretch, places, within in self._stretches.group(batches):
+            shapes[places] = self._stretch(epoch, stretch)[1][within]
+        return shapes
+
+    def draws_in(self, epoch: int, batches: Rows, at: Rows, slots: Rows, skip: int) -> Rows:
+        draws = np.empty_like(slots)
+        for stretch, places, within in self._stretches.group(batches[at]):
+            draws[places] = self._stretch(epoch, stretch)[0][within, slots[places]]
+        return draws
+
+    def _stretch(self, epoch: int, number: int) -> tuple[Rows, Rows]:
+        """Returns the draws and the shape of each step in a stretch, and keeps the latest few."""
+        if (found := self._recent.get((epoch, number))) is not None:
+            return found
+        start, stop = (self._stretches.edges[number : number + 2] * self._rows).tolist()
+        times = np.arange(min(stop, self.size) - start)
+        buckets = self._bucket_of[self._order.rows(epoch, start + times)]
+        order = widest_first(buckets, times, times % self._lanes)
+        shapes = np.maximum.reduceat(buckets[order], times[:: self._rows])
+        filler = np.full(-len(order) % self._rows, -1)
+        draws = np.append(start + order, filler).reshape(-1, self._rows)
+        queue = np.lexsort((draws.sum(axis=1), draws[:, -1] < 0))  # filler comes last
+        found = draws[queue], shapes[queue]
+        self._recent = dict([*self._recent.items(), ((epoch, number), found)][-_KEPT_STRETCHES:])
+        return found
+
+
+def widest_first(buckets: np.ndarray, times: Rows, lanes: Rows | None = None) -> Rows:
+    """Returns the order that sorts draws from wide to narrow, and by time within a bucket.
+
+    Args:
+        lanes: Each draw's lane. Every lane is then sorted by itself, and they come in turn. None
+            may have fewer draws than a later one, or two more.
+    """
+    # Every other bucket runs backwards, so that the batch in which two meet spans little time.
+    ranks = np.cumsum(np.bincount(buckets, minlength=1) > 0)[buckets]
+    order = np.argsort(np.where(ranks % 2, -times, times) - 4 * TIMES * ranks, kind="stable")
+    if lanes is not None:
+        count = int(lanes.max()) + 1
+        turns = np.argsort(np.arange(len(order)) % count, kind="stable")
+        order[turns] = order[np.argsort(lanes[order], kind="stable")]
+    return order
 
 
 def _sort_by_bucket(

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxbatch.permutation import Use, fold, make_key
 from jaxbatch.plan.block_shuffle import BlockOrder, BlockShuffle
-from jaxbatch.plan.buckets import Bucketed, BucketedInOrder
+from jaxbatch.plan.buckets import Bucketed, BucketedInLanes, BucketedInOrder
 from jaxbatch.plan.grouping import Grouping, InOrderOnBudget, Unbucketed
 from jaxbatch.plan.orders import Members, Order, Sequential, Shuffle
 from jaxbatch.plan.packing import PackedRows, Packing
@@ -45,6 +45,10 @@ class Ordering(NamedTuple):
     runs: Runs | None = None
     row_bytes: float = 0
 
+    def lanes(self, shapes: Shapes) -> int:
+        """Returns the number of lanes, which is 1 for any order but a `BlockShuffle`."""
+        return self.order.lanes_for(shapes.shapes) if isinstance(self.order, BlockShuffle) else 1
+
 
 class Schedule(BaseSchedule):
     """Maps each position in a batch to a source row: shuffle first, then apply drops and repeats.
@@ -73,6 +77,7 @@ class Schedule(BaseSchedule):
         self.members = members(source, dropped, shapes.lengths, edges)
         order = _make_order(ordering, source, shapes, self.members)
         self.name, self.most_rows = order.name, shapes.shapes[0].rows
+        self.lanes = ordering.lanes(shapes)
         self.order, self.grouping = _make_grouping(order, self.members, shapes, ordering)
         self.segments, self.batch_size = self.grouping.segments, self.grouping.batch_size
         if not self.steps(0):
@@ -132,7 +137,8 @@ def _make_order(ordering: Ordering, source: Description, shapes: Shapes, members
     order, seed = ordering.order, ordering.seed
     if isinstance(order, BlockShuffle):
         edges = members.block_edges()
-        return BlockOrder(edges, order.window_for(edges, ordering.row_bytes), seed)
+        window = order.window_for(edges, ordering.row_bytes)
+        return BlockOrder(edges, window, seed, ordering.lanes(shapes))
     if isinstance(order, str) and order in ("shuffle", "sequential"):
         return Shuffle(members.size, seed) if order == "shuffle" else Sequential(members.size)
     if isinstance(order, Weighted):
@@ -186,6 +192,8 @@ def _make_grouping(
             return unshuffled, Bucketed(unshuffled, bucket_of, sizes, size, seed)
         case WeightedOrder():
             return order, Bucketed(order, bucket_of, sizes, size, seed)
+        case BlockOrder(lanes=lanes) if lanes > 1:
+            return order, BucketedInLanes(order, bucket_of, sizes, size, lanes)
         case BlockOrder():
             return order, BucketedInOrder(order, bucket_of, sizes, size, seed)
     raise ValueError(f"The order {order.name!r} cannot be bucketed. Use buckets=1.")
@@ -203,9 +211,9 @@ def packed_rows(order: Order, members: Members, shapes: Shapes, seed: int) -> tu
         case BlockOrder():
             # Neighbouring blocks are packed together, and their packed rows make one new block.
             joined = -(-_MIN_PACKED_TOGETHER * (len(order.edges) - 1) // order.size)
-            joined = max(min(joined, order.window // 4), 1)
+            joined = max(min(joined, order.window // order.lanes // 4), 1)
             packing = pack(np.append(order.edges[:-1:joined], order.size))
-            rows = BlockOrder(packing.blocks.edges, order.window // joined, seed)
+            rows = BlockOrder(packing.blocks.edges, order.window // joined, seed, order.lanes)
         case _:
             raise ValueError(
                 "pack plans for every row once an epoch, so it cannot take a Balanced or Weighted "

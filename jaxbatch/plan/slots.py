@@ -1,5 +1,6 @@
 """The result of planning: the source rows and random keys of some steps' batches."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
@@ -79,6 +80,20 @@ class Steps(NamedTuple):
             self._replace(slots=self.slots.take(slice(start, stop)), edges=[0, stop - start])
             for start, stop in itertools.pairwise(cuts)
         ]
+
+
+def in_lanes(held: Held, lanes: int) -> Held:
+    """Renumbers the held slots, so that each equal part of a batch takes every `lanes`-th draw.
+
+    >>> in_lanes(np.arange, 2)(6).tolist()
+    [0, 2, 4, 1, 3, 5]
+    """
+
+    def places(rows: int) -> Rows:
+        lane, along = np.divmod(held(rows), rows // lanes)
+        return along * lanes + lane
+
+    return held if lanes == 1 else functools.cache(places)
 
 
 def held_slots(rows: Iterable[int], held: Held) -> tuple[Rows, Rows, list[int]]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbatch.offsets import part_of
-from jaxbatch.plan.slots import Held, Steps
+from jaxbatch.plan.slots import Held, Steps, in_lanes
 
 MAX_STEP = 2**63 - 1
 
@@ -43,12 +43,15 @@ class BaseSchedule(abc.ABC):
         batch_size: Set if the batches are consecutive parts of an order that does not depend on
             their size. An epoch can then skip any number of slots at its start.
         dropped: How many rows are left out for being too long.
+        lanes: Those of a `BlockShuffle`. `plan` gives them a batch's slots in turn, and the
+            timeline then puts each lane's slots side by side.
     """
 
     most_rows: int
     segments = 1
     batch_size: int | None = None
     dropped = 0
+    lanes = 1
     _plan_slots = _MAX_PLAN_SLOTS
 
     @abc.abstractmethod
@@ -130,7 +133,7 @@ class Timeline:
         for epoch, steps in self._epochs(start, stop):
             schedule = epoch.schedule
             for chunk in schedule.chunks(steps, len(held(schedule.most_rows))):
-                yield schedule.plan(epoch, chunk, held)
+                yield schedule.plan(epoch, chunk, in_lanes(held, schedule.lanes))
 
     def steps_of(self, row: int, start: int, stop: int) -> list[int]:
         """Returns the steps from `start` up to `stop` that hold a row."""

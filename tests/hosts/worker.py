@@ -55,6 +55,7 @@ def loaders(folder):
         "block shuffle": lambda **o: jb.Loader(
             numbered(LENGTHS), 4, buckets=2, order=jb.BlockShuffle(3, 3), **o
         ),
+        "lanes": lambda **o: jb.Loader(Counting(21), 8, order=jb.BlockShuffle(3, 4, 2), **o),
         "two axes": lambda **o: jb.Loader(jb.Sequences(PAIRS), 8, buckets=2, **o),
     }
 

@@ -34,6 +34,7 @@ class Mixer:
     Attributes:
         parts: The sources. The other attributes and arguments number them by their place here.
         members: The rows that are kept of each, if there are any.
+        lanes: Those of a `BlockShuffle`, or else 1.
         counts: The rows from each in an epoch, by the step from which that holds.
         dropped: How many rows are left out for being too long.
         starved: A source that has a weight, though none of its rows is kept.
@@ -45,6 +46,7 @@ class Mixer:
         self.parts = list(source.shares.parts())
         self._queues: dict[tuple[int, int, int], Queue] = {}
         check_budget(shapes, ordering)
+        self.lanes = ordering.lanes(shapes)
         mixtures = list(source.shares.mixtures())
         weighted, self.members, self.dropped = any(own.weights for own in mixtures), {}, 0
         self.starved: int | None = None
@@ -92,7 +94,7 @@ class Mixer:
         edges = self.members[place].block_edges()
         share = max(Fraction(counts[place], sum(counts)) for counts in self.counts.values())
         window = max(round(order.window_for(edges, self.ordering.row_bytes) * share), 1)
-        return window if window < len(edges) - 1 else 0
+        return window if window < len(edges) - 1 or self.lanes > 1 else 0
 
     def queue(self, place: int, number: int, window: int) -> Queue:
         """Returns the queue of the source at `place`, which has this `number` in the run."""
@@ -140,7 +142,7 @@ class Mixer:
         seed = seed_of(self.ordering.seed, number)
         order: Order = Shuffle(members.size, seed)
         if window:
-            order = BlockOrder(members.block_edges(), window, seed)
+            order = BlockOrder(members.block_edges(), window, seed, self.lanes)
         elif self.ordering.order == "sequential":
             order = Sequential(members.size)
         return Queue(first, members, self.shapes, order, seed)

@@ -169,7 +169,7 @@ class Run(Timeline):
         mixer, shapes = self.mixer, stage.shapes
         in_order = mixer.ordering.order == "sequential" and not differ_in_rows(shapes)
         kind = InterleavedSchedule if len(shapes) == 1 or in_order else BucketedSchedule
-        schedule = kind(stage, self.queues, mixer.shapes, mixer.ordering.drop_last)
+        schedule = kind(stage, self.queues, mixer.shapes, mixer.ordering.drop_last, mixer.lanes)
         schedule.dropped = mixer.dropped
         return schedule
 
@@ -192,7 +192,7 @@ class PlainSchedule(BaseSchedule):
         shapes = dataclasses.replace(mixer.shapes_of(place), shapes=stage.shapes)
         self.plain = plain = Schedule(mixer.parts[place].source.description, shapes, ordering)
         self.most_rows, self.segments = plain.most_rows, plain.segments
-        self.batch_size = plain.batch_size
+        self.batch_size, self.lanes = plain.batch_size, plain.lanes
 
     def steps(self, skip: int) -> int:
         return self.plain.steps(skip) if self.plain else MAX_STEP

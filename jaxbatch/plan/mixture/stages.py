@@ -46,11 +46,15 @@ class MixedSchedule(BaseSchedule):
     A stretch is some consecutive steps that hold exactly the draws of one range of positions.
     """
 
-    def __init__(self, stage: Stage, queues: Queues, shapes: Shapes, drop_last: bool) -> None:
-        self.stage, self.queues, self._drop_last = stage, queues, drop_last
+    def __init__(
+        self, stage: Stage, queues: Queues, shapes: Shapes, drop_last: bool, lanes: int
+    ) -> None:
+        self.stage, self.queues, self._drop_last, self.lanes = stage, queues, drop_last, lanes
         self._shapes = dataclasses.replace(shapes, shapes=stage.shapes)
         self.most_rows, self.segments = stage.shapes[0].rows, queues.segments
-        self._interleave = Interleave(stage.rates)
+        self._interleave = (
+            Interleave(stage.rates) if lanes == 1 else InterleaveInLanes(stage.rates, lanes)
+        )
         self._at_start = self._interleave.before(stage.phase)
         self._active = [number for number, rate in enumerate(stage.rates) if rate]
         self._missing = [number for number in self._active if number not in queues]
@@ -127,8 +131,10 @@ class InterleavedSchedule(MixedSchedule):
 
     batch_size: int
 
-    def __init__(self, stage: Stage, queues: Queues, shapes: Shapes, drop_last: bool) -> None:
-        super().__init__(stage, queues, shapes, drop_last)
+    def __init__(
+        self, stage: Stage, queues: Queues, shapes: Shapes, drop_last: bool, lanes: int
+    ) -> None:
+        super().__init__(stage, queues, shapes, drop_last, lanes)
         self.batch_size = self.most_rows
 
     def steps(self, skip: int) -> int:
@@ -229,8 +235,8 @@ class Interleave:
         """Finds whose turn each of the positions `start + offsets` is.
 
         Yields:
-            Each source that has some, their places in `offsets`, its turns before `start`, and how
-            many more it has had before each.
+            Each source that has some, their places in `offsets`, a count of its earlier turns, and
+            how many more it has had before each.
         """
         # Python's integers hold the large part of each position, and NumPy's the small one.
         pending = [(0, len(self._edges) - 1, np.arange(len(offsets)), start, offsets)]
@@ -256,3 +262,50 @@ class Interleave:
         """Returns where these sources divide, the first half's rate, and the rate of both."""
         middle, edges = (low + high) // 2, self._edges
         return middle, edges[middle] - edges[low], edges[high] - edges[low]
+
+
+class InterleaveInLanes:
+    """Is an `Interleave` whose sources take `lanes` turns at a time: one for each lane.
+
+    A source's lanes thus keep to their own parts of the batches. Each period of `sum(rates)`
+    positions ends with the few turns that are left over, so that it still holds exactly `rates`.
+
+    >>> [InterleaveInLanes([3, 2], 2).before(position) for position in range(6)]
+    [[0, 0], [1, 0], [2, 0], [2, 1], [2, 2], [3, 2]]
+    """
+
+    def __init__(self, rates: Sequence[int], lanes: int) -> None:
+        self._rates, self._lanes, self._period = rates, lanes, sum(rates)
+        self._groups = Interleave([rate // lanes for rate in rates])
+        self._rest = Interleave([rate % lanes for rate in rates])
+        self._grouped = sum(rate - rate % lanes for rate in rates)  # positions in a period
+
+    def before(self, position: int) -> list[int]:
+        """Returns how many turns each source has had before a position."""
+        periods, place = divmod(position, self._period)
+        groups, more = divmod(min(place, self._grouped), self._lanes)
+        wholes, begun = self._groups.before(groups), self._groups.before(groups + bool(more))
+        rest = self._rest.before(max(place - self._grouped, 0))
+        return [
+            periods * rate + whole * self._lanes + (own - whole) * more + last
+            for rate, whole, own, last in zip(self._rates, wholes, begun, rest, strict=True)
+        ]
+
+    def turns(self, start: int, offsets: Rows) -> Iterator[tuple[int, Rows, int, Rows]]:
+        """Is `Interleave.turns`, except that a source may come again, for later positions."""
+        low, end = 0, int(offsets.max(initial=-1)) + 1
+        while low < end:
+            place = (start + low) % self._period
+            is_grouped = place < self._grouped
+            high = min(low + (self._grouped if is_grouped else self._period) - place, end)
+            inner, size = (self._groups, self._lanes) if is_grouped else (self._rest, 1)
+            group, begun = divmod(place if is_grouped else place - self._grouped, size)
+            chosen = np.flatnonzero((offsets >= low) & (offsets < high))
+            groups, within = np.divmod(offsets[chosen] - low + begun, size)
+            firsts = self.before(start + low - begun)
+            for number, places, _, more in inner.turns(group, groups):
+                # Counted from the first of these turns, since a stage may begin within a group.
+                more = more * size + within[places]
+                least = int(more.min())
+                yield number, chosen[places], firsts[number] + least, more - least
+            low = high

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxbatch.offsets import Offsets
 from jaxbatch.permutation import Use, fold, make_key
+from jaxbatch.plan.buckets import STEPS_PER_BUCKET, TIMES, widest_first
 from jaxbatch.plan.mixture.queues import Cursor, Draws, Queues, costs_of
 from jaxbatch.plan.mixture.stages import Interleave, MixedSchedule, Stage, missing_source_error
 from jaxbatch.plan.shapes import Shapes, differ_in_rows
@@ -18,10 +19,9 @@ from jaxbatch.plan.slots import Held, Slots, Steps, held_slots
 from jaxbatch.plan.timeline import Epoch
 from jaxbatch.sources.core.protocol import Rows
 
-# A stretch has at least this many rows, and this many steps for each bucket and for each spare
-# step. With fewer, more rows would move up to a wider bucket, and more would be filler.
-_MIN_ROWS, _STEPS_PER_BUCKET, _STEPS_PER_SPARE = 4096, 16, 32
-_TIMES = 2**31  # a draw's time in its stretch is below this
+# A stretch has at least this many rows in each lane, and this many steps for each spare step.
+# With fewer, more rows would move up to a wider bucket, and more would be filler.
+_MIN_ROWS, _STEPS_PER_SPARE = 4096, 32
 _OWED_BITS = 20
 
 
@@ -57,8 +57,10 @@ class BucketedSchedule(MixedSchedule):
     a row therefore takes positions by its width, and a few steps are kept spare.
     """
 
-    def __init__(self, stage: Stage, queues: Queues, shapes: Shapes, drop_last: bool) -> None:
-        super().__init__(stage, queues, shapes, drop_last)
+    def __init__(
+        self, stage: Stage, queues: Queues, shapes: Shapes, drop_last: bool, lanes: int
+    ) -> None:
+        super().__init__(stage, queues, shapes, drop_last, lanes)
         self._costs, self._room = costs, room = costs_of(stage.shapes)
         # The most that is lost where rows fill up a wider batch, and where a source's last row
         # reaches past the stretch's end.
@@ -66,8 +68,8 @@ class BucketedSchedule(MixedSchedule):
         self._spare = math.ceil(room * sum(1 - Fraction(wide, narrow) for narrow, wide in pairs))
         self._spare += len(self._active) * (costs[-1] - 1)
         self._max_steps = max(
-            -(-_MIN_ROWS // self.most_rows),
-            _STEPS_PER_BUCKET * len(stage.shapes),
+            -(-_MIN_ROWS * lanes // self.most_rows),
+            STEPS_PER_BUCKET * len(stage.shapes),
             -(-_STEPS_PER_SPARE * self._spare // room),
         )
         self._latest: Stretch | None = None
@@ -179,24 +181,33 @@ class BucketedSchedule(MixedSchedule):
             draws.append(Draws(number, count + more, first, offsets))
             count += len(own)
             # Each source's turns are spread over the stretch, a little after the last one's.
-            spread = (more * _TIMES + (2 * at + 1) * _TIMES // (2 * len(turns))) // len(own)
+            spread = (more * TIMES + (2 * at + 1) * TIMES // (2 * len(turns))) // len(own)
             # A draw that change after change has left pending for two stretches waits no longer.
-            times.append(np.where(offsets < -2 * max(len(own), _MIN_ROWS // 2), -1, spread))
+            times.append(
+                np.where(offsets < -2 * max(len(own), _MIN_ROWS * self.lanes // 2), -1, spread)
+            )
         slots = self.queues.slots(count + 1, draws)
         rows = slots.rows[:count, 0]
         buckets = self._shapes.bucket_of([own[rows] for own in self._shapes.lengths or ()])
-        batches = self._batches(buckets, np.concatenate(times), steps)
+        lanes = None if self.lanes == 1 else self._lanes_of(epoch, positions)
+        batches = self._batches(buckets, np.concatenate(times), lanes, steps)
         return Stretch(steps, slots, np.array(self._costs)[buckets], turns, batches)
 
-    def _batches(self, buckets: np.ndarray, times: Rows, steps: range) -> Batches:
+    def _lanes_of(self, epoch: Epoch, positions: range) -> Rows:
+        """Returns the lane of each of a stretch's draws, source after source."""
+        first = self._first_position(epoch) + positions.start
+        turns = sorted(self._interleave.turns(first, np.arange(len(positions))), key=lambda t: t[0])
+        return np.concatenate([places for _, places, _, _ in turns]) % self.lanes
+
+    def _batches(
+        self, buckets: np.ndarray, times: Rows, lanes: Rows | None, steps: range
+    ) -> Batches:
         """Cuts draws into a batch for each step, the widest first."""
-        # Every other bucket runs backwards, so that the batch in which two meet spans little time.
-        ranks = np.cumsum(np.bincount(buckets, minlength=1) > 0)[buckets]
-        order = np.argsort(np.where(ranks % 2, -times, times) - 4 * _TIMES * ranks, kind="stable")
+        order = widest_first(buckets, times, lanes)
         sizes, needs = [shape.rows for shape in self.stage.shapes], buckets[order].tobytes()
         edges, chosen = [0], list[int]()
         while edges[-1] < len(order) or not chosen:
-            chosen.append(needs[edges[-1]] if needs else 0)
+            chosen.append(max(needs[edges[-1] : edges[-1] + self.lanes], default=0))
             edges.append(min(edges[-1] + sizes[chosen[-1]], len(order)))
         assert len(chosen) <= len(steps), "too few steps were spare"
         while len(chosen) < len(steps):  # a spare step takes half of the batch with the most rows
@@ -213,9 +224,9 @@ class BucketedSchedule(MixedSchedule):
         So a stretch that a change cuts short has given each bucket about its share.
         """
         order, buckets, starts, stops = batches
-        times, rows = np.append(times[order], _TIMES), stops - starts
+        times, rows = np.append(times[order], TIMES), stops - starts
         chance = fold(make_key(0, Use.STEPS, step), buckets)[0].astype(np.int64)
         is_overdue = np.minimum.reduceat(times, starts) < 0
         due = np.where(is_overdue, -1, times[starts + (chance * rows >> 32)])
         is_last = rows < (1 if self._spare else self.most_rows)  # as an epoch's filler always is
-        return np.where(is_last, _TIMES, due)
+        return np.where(is_last, TIMES, due)

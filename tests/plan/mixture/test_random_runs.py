@@ -24,13 +24,19 @@ LAYOUTS = {
     "budget and dropped": {"buckets": 2, "budget": True, "max_width": 9, "too_long": "drop"},
 }
 ORDERS = {"shuffle": "shuffle", "sequential": "sequential", "blocks": jb.BlockShuffle(4, 5)}
+ORDERS["lanes"] = jb.BlockShuffle(4, 5, lanes=2)
+CASES = [
+    (seed, layout, order)
+    for seed, layout, order in itertools.product(range(2), LAYOUTS, ORDERS)
+    if order != "lanes" or not (seed or "budget" in layout or "dropped" in layout)
+]
 
 
 @pytest.fixture(autouse=True)
 def _short_stretches(monkeypatch):
     """Small runs then cross many stretches, and `steps_of` searches where it would scan."""
     monkeypatch.setattr(stretches, "_MIN_ROWS", 1)
-    monkeypatch.setattr(stretches, "_STEPS_PER_BUCKET", 2)
+    monkeypatch.setattr(stretches, "STEPS_PER_BUCKET", 2)
     monkeypatch.setattr(stretches, "_STEPS_PER_SPARE", 2)
     monkeypatch.setattr(queues, "_PART_ROWS", 7)
     monkeypatch.setattr(stages, "_SEARCH_COST", 0)
@@ -46,11 +52,17 @@ def series(source, seed, window, order, layout):
     """Yields a source's rows without end, as plain loaders give them one at a time."""
     options = {n: v for n, v in layout.items() if n not in ("budget", "drop_last", "buckets")}
     if isinstance(order, jb.BlockShuffle):
-        order = jb.BlockShuffle(order.block, window) if window else "shuffle"
+        order = jb.BlockShuffle(order.block, window, order.lanes) if window else "shuffle"
     options |= {} if "pack" in options else {"buckets": 1}
     loader = jb.Loader(source, 64, seed=seed, order=order, **options)
     for step in itertools.count():
-        yield from (row for row in loader.rows(step).ravel().tolist() if row >= 0)
+        yield from (row for row in in_turn(loader, step) if row >= 0)
+
+
+def in_turn(loader, step):
+    """Returns a step's rows, with a slot from each lane in turn."""
+    rows, lanes = loader.rows(step), getattr(loader._pipeline.ordering.order, "lanes", 1)
+    return np.stack(np.split(rows, lanes), axis=1).ravel().tolist()
 
 
 class Queue:
@@ -74,8 +86,7 @@ class Queue:
 
 
 def located(loader, names, step):
-    rows = loader.rows(step).ravel().tolist()
-    places = (loader.source.locate(row) for row in rows if row >= 0)
+    places = (loader.source.locate(row) for row in in_turn(loader, step) if row >= 0)
     return [(names[source], row) for source, row in places]
 
 
@@ -89,9 +100,7 @@ def random_edit(rng, step, layout):
     return names, weights, jb.Budget(16 * size, multiple_of=4) if "budget" in layout else size
 
 
-@pytest.mark.parametrize("order", ORDERS)
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(("seed", "layout", "order"), CASES)
 def test_no_row_is_repeated_or_skipped(seed, layout, order):
     rng = np.random.default_rng([seed, list(LAYOUTS).index(layout), list(ORDERS).index(order)])
     layout, order = LAYOUTS[layout], ORDERS[order]
@@ -125,7 +134,7 @@ def test_no_row_is_repeated_or_skipped(seed, layout, order):
                 queues[name].check_all_but(cursor)
             elif name in queues:
                 queues[name].check_in_order()
-        if not is_sorted and "pack" not in layout:
+        if not is_sorted and "pack" not in layout and order != ORDERS["lanes"]:
             check_shares(history[max(start, *weights) :], names, weights[max(weights)])
 
         resumed = make(*edit)
