@@ -73,6 +73,7 @@ class Blocks:
     def copy(self, blocks: Numbers, spans: Spans, out: np.ndarray) -> None:
         """Copies each span of bytes, which lies within its block, to its place in `out`."""
         buffer, cache = bytes_in(out).data, self.cache
+        blocks, spans = cache.gather(self.key, blocks, spans, buffer)
         wanted = {
             block: [(offset, buffer[place:stop]) for offset, place, stop in own]
             for block, own in spans.by_part(blocks)

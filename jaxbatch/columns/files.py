@@ -11,7 +11,7 @@ from jaxbatch.offsets import Numbers, Offsets, grouped, part_of
 from jaxbatch.storage.buffers import bytes_in
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.spans import Spans
-from jaxbatch.storage.stored_file import FileRead, StoredFile, read_all
+from jaxbatch.storage.stored_file import StoredFile, read_spans
 from jaxbatch.threads import MAX_THREADS, thread_map
 
 _RUN_ROWS = 32  # reading a run of windows as one stretch costs as much as reading this many
@@ -23,7 +23,7 @@ class FileColumn(Column):
     Args:
         offsets: The byte at which each extent begins.
         counts: The rows in each.
-        cache: Keeps what is fetched of remote files.
+        cache: Keeps what is fetched of remote files, and the maps of local ones.
         file_numbers: Which of `files` each lies in. By default, the first lies in the first, and so
             on.
         exact_ranges: Whether to fetch no more of a remote file than is read, since each stretch
@@ -31,7 +31,7 @@ class FileColumn(Column):
 
     >>> from jaxbatch.storage.listing import find_file
     >>> np.arange(9, dtype="<u2").tofile("numbers.bin")
-    >>> pairs = FileColumn([find_file("numbers.bin")], [2], [4], (2,), np.dtype("<u2"))
+    >>> pairs = FileColumn([find_file("numbers.bin")], [2], [4], (2,), np.dtype("<u2"), Cache())
     >>> pairs.take(np.array([3, 0])).tolist()
     [[7, 8], [1, 2]]
     """
@@ -43,7 +43,7 @@ class FileColumn(Column):
         counts: Sequence[int] | Numbers,
         row_shape: tuple[int, ...],
         dtype: np.dtype,
-        cache: Cache | None = None,
+        cache: Cache,
         *,
         file_numbers: Numbers | None = None,
         exact_ranges: bool = False,
@@ -74,9 +74,8 @@ class FileColumn(Column):
         extents, pieces = spans.merged().cut(self.extents.edges)
         pieces = pieces.times(self.row_bytes)
         pieces = Spans(pieces.starts + self.offsets[extents], pieces.places, pieces.counts)
-        buffer, by_file = bytes_in(out).data, pieces.by_part(self.file_numbers[extents])
-        reads = (FileRead(self.files[number], buffer, own) for number, own in by_file)
-        read_all(reads, self.cache, exact_ranges=self.exact_ranges)
+        numbers, buffer = self.file_numbers[extents], bytes_in(out).data
+        read_spans(self.files, numbers, pieces, buffer, self.cache, exact_ranges=self.exact_ranges)
 
 
 class ConcatColumn(Column):

@@ -14,8 +14,11 @@ import numpy as np
 
 from jaxbatch import arguments
 from jaxbatch.errors import warn
+from jaxbatch.offsets import Numbers
 from jaxbatch.storage.cache_folder import CacheFolder, Destination, Key, bytes_of
+from jaxbatch.storage.mapping import Maps, Region
 from jaxbatch.storage.memory import Account, MemoryBudget, default_budget
+from jaxbatch.storage.spans import Spans
 from jaxbatch.threads import holding, wait_for
 
 __all__ = ["ENTRY_BYTES", "Cache", "CacheDir", "Key", "copy_parts"]
@@ -40,6 +43,9 @@ class Cache:
         cache_bytes: The most that it keeps in memory. With `None`, it shares the process's budget.
         cache_dir: The folder, `None` for the default one, or `False` for none.
 
+    Attributes:
+        local_maps: Those of the source's own local files, which the system caches.
+
     >>> cache = Cache(2**20, False)
     >>> cache.get(("squares", 3), lambda: np.arange(3) ** 2)
     array([0, 1, 4])
@@ -53,6 +59,7 @@ class Cache:
             self.budget = MemoryBudget(self._given)
         self._account = Account(self.budget)
         self._folder = None if cache_dir is False else CacheFolder(cache_dir)
+        self.local_maps, self._entry_maps = Maps(), Maps()
         self._pinned: dict[Hashable, Any] = {}
         self._locks: dict[Hashable, threading.Lock] = {}
         self._loading: dict[Key, _Loading] = {}
@@ -166,6 +173,25 @@ class Cache:
             return self._folder is not None and self._folder.read_parts(key, parts)
         copy_parts(value, parts)
         return True
+
+    def gather(
+        self, key_of: Callable[[int], Key], parts: Numbers, spans: Spans, buffer: memoryview
+    ) -> tuple[Numbers, Spans]:
+        """Copies many spans of bytes at once, from entries that are in memory or mapped.
+
+        Each span lies in the entry `key_of(part)`. Returns those that are left, for `copy_parts`.
+        """
+        maps, folder, entries = self._entry_maps, self._folder, self._account.entries
+
+        def find(part: int, reads: int) -> Region | None:
+            key = key_of(part)
+            if key in entries and (value := self.budget.recall(self._account, key)) is not None:
+                return Region.of(bytes_of(value))
+            return maps.find(key, reads, folder.mapped) if folder else None
+
+        parts, left = maps.gather(find, parts, spans, buffer)
+        self._thrashing.used += int(spans.counts.sum() - left.counts.sum())
+        return parts, left
 
     def _load(
         self,

@@ -1,29 +1,30 @@
 """The cache's folder: a file for each entry, shared by all of a user's processes without locks.
 
-An entry is written under another name and then renamed. Its bytes are cut into pages, each with a
-checksum, so that a few rows can be read and verified alone. An entry that is missing, cut or
-damaged is just a miss, so nothing needs to be synced.
+An entry is written under another name and then renamed. It has a checksum for each page, so that a
+few rows can be read and verified alone. One that serves many rows is verified whole, once, and then
+mapped. An entry that is missing, cut or damaged is just a miss, so nothing needs to be synced.
 
 A quota shows only when a write is refused. The process that meets it halves the folder, and tells
 the others the new bound in `bound.tmp`, which expires as any temporary file does.
 
-Version 2 of a file: the value's bytes, its description in JSON, and the description's length as 4
-bytes, in pages of 4,092 bytes (the last may be shorter). Each page is followed by its CRC-32,
-started from the first 32 bits of the file's name plus the page's number. Numbers are little-endian.
-The description lists the name, type and shape of each array, and is null for plain bytes.
+Version 3 of a file: the value's bytes, its description in JSON, and the description's length as 4
+bytes. Then, for each page of 4,096 bytes of those (the last may be shorter), the CRC-32 of all up
+to its end, XOR the first 32 bits of the file's name. Numbers are little-endian. The description
+lists the name, type and shape of each array, and is null for plain bytes.
 """
 
 import contextlib
 import errno
 import functools
 import hashlib
+import itertools
 import json
 import os
 import shutil
 import threading
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,8 @@ import numpy as np
 
 from jaxbatch.errors import warn
 from jaxbatch.storage.buffers import bytes_in
-from jaxbatch.storage.local import LARGEST_READ, READ_FLAGS, read_at
+from jaxbatch.storage.local import READ_FLAGS, fill
+from jaxbatch.storage.mapping import Region
 from jaxbatch.storage.urls import is_url, shown
 
 Key = tuple[str | int, ...]
@@ -39,8 +41,7 @@ Value = bytes | np.ndarray | dict[str, np.ndarray]  # the last is an index
 Destination = tuple[int, memoryview]  # an offset in an entry, and the buffer to fill from there
 
 DEFAULT_BYTES = 100 * 2**30
-_PAGE, _DATA = 4096, 4092
-_SOUND = 0x2144DF1C  # the CRC-32 of any bytes that are followed by their own
+_PAGE, _VERSION = 4096, 3
 _SURVEYS = 32  # other processes write too, so the folder is measured this often as it fills
 _ABANDONED_SECONDS = 3600  # a temporary file of this age was left by a killed process
 _LOWERED = "bound.tmp"
@@ -59,13 +60,14 @@ class CacheFolder:
             raise ValueError(f"cache_dir must be a local folder, but it is {shown(str(root))!r}.")
         self.root = os.path.abspath(os.path.expanduser(root))
         self._user = os.getuid() if hasattr(os, "getuid") else 0
-        self._path = os.path.join(self.root, f"entries-v2-{self._user}", "")
+        self._path = os.path.join(self.root, f"entries-v{_VERSION}-{self._user}", "")
         self._bound = _bound()
         self._lock, self._born = threading.Lock(), time.time()
         self._allowance = 0  # what may be written before the next survey
         self._full_until = 0.0
         self._private = self._unusable = self._warned = False
-        _remove_outdated(os.path.join(self.root, f"entries-v1-{self._user}"))
+        for version in range(1, _VERSION):
+            _remove_outdated(os.path.join(self.root, f"entries-v{version}-{self._user}"))
 
     def has(self, key: Key) -> bool:
         """Whether there is a file for the entry."""
@@ -73,43 +75,42 @@ class CacheFolder:
 
     def read(self, key: Key) -> Any:
         """Returns an entry, or `None`."""
-        path, seed = _locate(self._path, key)
-        if not (self._private or self._is_private()):
-            return None
-        try:
-            with open(path, "rb", buffering=0) as file:
-                data = _verified(memoryview(file.readall()), seed)
-            length = int.from_bytes(data[-4:], "little")
-            return _decoded(json.loads(data[-4 - length : -4]), data, len(data) - 4 - length)
-        except (OSError, ValueError, TypeError):
-            return None
+        with contextlib.suppress(OSError, ValueError, TypeError), self._opened(key) as entry:
+            data = entry.read(0, entry.size)
+            size = len(data) - 4 - int.from_bytes(data[-4:], "little")
+            return _decoded(json.loads(bytes(data[size:-4])), data, size)
+        return None
 
     def read_parts(self, key: Key, parts: Sequence[Destination]) -> bool:
         """Fills each part's buffer. Returns whether the entry is there and sound."""
-        if not (self._private or self._is_private()):
-            return False
-        path, seed = _locate(self._path, key)
         try:
-            descriptor = os.open(path, READ_FLAGS)
-            try:
+            with self._opened(key) as entry:
                 for offset, room in parts:
-                    _read_part(descriptor, seed, offset, room)
-            finally:
-                os.close(descriptor)
+                    room[:] = entry.read(offset, offset + len(room)) if room else b""
         except (OSError, ValueError):
             return False
         return True
 
+    def mapped(self, key: Key) -> Region | None:
+        """Verifies and maps an entry. Raises `OSError` or `ValueError` unless it is sound."""
+        with self._opened(key) as entry:
+            if (region := Region.mapped(entry.descriptor, entry.size)) is not None:
+                entry.read(0, entry.size)
+            return region
+
     def write(self, key: Key, value: Value, evict: bool) -> None:
         """Stores an entry if there is room. Only to `evict` does it replace this run's own."""
         data, description = _encoded(value)
-        if not self._reserve((len(data) + len(description)) // _DATA * _PAGE + 2 * _PAGE, evict):
+        if not self._reserve(
+            (len(data) + len(description)) // (_PAGE - 4) * _PAGE + 2 * _PAGE, evict
+        ):
             return
         bound, (path, seed) = self._bound, _locate(self._path, key)
         temporary = f"{path}.{os.urandom(6).hex()}.tmp"
         try:
             with open(temporary, "xb", opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
-                _write_pages(file, data, description + len(description).to_bytes(4, "little"), seed)
+                ending = description + len(description).to_bytes(4, "little")
+                file.writelines([data, ending, _checksums(data, ending, seed)])
             os.replace(temporary, path)
         except FileNotFoundError:  # Somebody removed the folder.
             self._allowance = 0
@@ -120,6 +121,11 @@ class CacheFolder:
         finally:
             with contextlib.suppress(OSError):
                 os.unlink(temporary)
+
+    def _opened(self, key: Key) -> "_Entry":
+        if not (self._private or self._is_private()):
+            raise PermissionError(self._path)
+        return _Entry(*_locate(self._path, key))
 
     def _is_private(self) -> bool:
         """In a shared place such as /tmp, another user could have made the folder first."""
@@ -207,6 +213,39 @@ class CacheFolder:
             self._full_until = time.time() + 100 * (time.time() - start)
 
 
+class _Entry:
+    """An entry's open file.
+
+    Attributes:
+        size: Its bytes before the checksums.
+    """
+
+    def __init__(self, path: str, seed: int) -> None:
+        self.descriptor, self._seed = os.open(path, READ_FLAGS), seed
+
+    def __enter__(self) -> "_Entry":
+        size = os.lseek(self.descriptor, 0, os.SEEK_END)
+        self.size = size - 4 * -(-size // (_PAGE + 4))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self.descriptor)
+
+    def read(self, start: int, stop: int) -> memoryview:
+        """Returns some of its bytes, or raises `ValueError` if their pages are damaged."""
+        first, last = start // _PAGE, -(-stop // _PAGE)
+        size, skip = min(last * _PAGE, self.size) - first * _PAGE, 4 * (first == 0)
+        # The checksum before the first page, which is 0 for the file's own first, and all others.
+        data = np.empty(size + 4 * (last - first + 1), np.uint8).data
+        spans = (first * _PAGE, 0, size), (self.size + 4 * first - 4 + skip, size + skip, len(data))
+        if not (start < stop <= self.size and fill(self.descriptor, data, spans)):
+            raise ValueError("The entry is cut short.")
+        before = 0 if skip else int.from_bytes(data[size : size + 4], "little") ^ self._seed
+        if zlib.crc32(data[:size], before) != int.from_bytes(data[-4:], "little") ^ self._seed:
+            raise ValueError("The entry is damaged.")
+        return data[start - first * _PAGE : stop - first * _PAGE]
+
+
 def bytes_of(value: bytes | np.ndarray) -> memoryview:
     """Returns the bytes of a value, in C order."""
     return bytes_in(value).data if isinstance(value, np.ndarray) else memoryview(value)
@@ -222,13 +261,13 @@ def _encoded(value: Value) -> tuple[memoryview, bytes]:
     return bytes_of(data), json.dumps(kinds).encode()
 
 
-def _decoded(description: Any, data: bytes, size: int) -> Value:
+def _decoded(description: Any, data: memoryview, size: int) -> Value:
     """Undoes `_encoded`, for a value in the first `size` bytes of `data`."""
     if description is None:
-        return data[:size]
+        return bytes(data[:size])
     arrays, start = {}, 0
     for name, descr, shape in description:
-        array = np.ndarray(shape, np.lib.format.descr_to_dtype(descr), data, start)
+        array = np.ndarray(shape, np.lib.format.descr_to_dtype(descr), data.toreadonly(), start)
         arrays[name], start = np.require(array, requirements="A"), start + array.nbytes
     if start != size:
         raise ValueError("The entry is not as it is described.")
@@ -262,41 +301,13 @@ def _bound() -> int:
     return int(given)
 
 
-def _write_pages(file: Any, data: memoryview, ending: bytes, seed: int) -> None:
-    whole, step = len(data) // _DATA * _DATA, 256 * _DATA
-    pieces = [data[start : min(start + step, whole)] for start in range(0, whole, step)]
-    for piece in [*pieces, memoryview(bytes(data[whole:]) + ending)]:
-        out: list[bytes | memoryview] = []
-        for start in range(0, len(piece), _DATA):
-            page = piece[start : start + _DATA]
-            out += page, zlib.crc32(page, seed).to_bytes(4, "little")
-            seed += 1
-        file.write(b"".join(out))
+def _checksums(data: memoryview, ending: bytes, seed: int) -> bytes:
+    """Returns what follows `data` and `ending` in an entry's file."""
 
+    def pages(some: memoryview | bytes) -> Iterator[memoryview | bytes]:
+        return (some[start : start + _PAGE] for start in range(0, len(some), _PAGE))
 
-def _read_part(descriptor: int, seed: int, offset: int, room: memoryview) -> None:
-    """Fills `room` from `offset` in an entry, or raises `ValueError`."""
-    while len(room) > LARGEST_READ:
-        _read_part(descriptor, seed, offset, room[:LARGEST_READ])
-        offset, room = offset + LARGEST_READ, room[LARGEST_READ:]
-    first, skip = divmod(offset, _DATA)
-    size, place = len(room), 0
-    pages = memoryview(bytearray((skip + size + _DATA - 1) // _DATA * _PAGE))
-    count = read_at(descriptor, (pages,), first * _PAGE)
-    for number, start in enumerate(range(0, count, _PAGE), seed + first):
-        page = pages[start:count][:_PAGE]
-        if zlib.crc32(page, number) != _SOUND:
-            raise ValueError("A page is damaged.")
-        data = page[skip:-4][: size - place]
-        room[place : place + len(data)] = data
-        place, skip = place + len(data), 0
-    if place < size:
-        raise ValueError("The entry is cut short.")
-
-
-def _verified(pages: memoryview, seed: int) -> bytes:
-    """Returns the pages without their checksums, or raises `ValueError`."""
-    cut = [pages[start : start + _PAGE] for start in range(0, len(pages), _PAGE)]
-    if any(zlib.crc32(page, number) != _SOUND for number, page in enumerate(cut, seed)):
-        raise ValueError("A page is damaged.")
-    return b"".join(page[:-4] for page in cut)
+    whole = len(data) // _PAGE * _PAGE
+    every = itertools.chain(pages(data[:whole]), pages(bytes(data[whole:]) + ending))
+    sums = itertools.accumulate(every, lambda before, page: zlib.crc32(page, before), initial=0)
+    return (np.fromiter(sums, np.uint32)[1:] ^ seed).astype("<u4").tobytes()

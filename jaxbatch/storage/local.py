@@ -1,8 +1,4 @@
-"""Reads parts of local files with ordinary read calls.
-
-Mapping the files would save the calls, but a mapped file that shrinks kills the process, and
-every page touched would count towards its memory.
-"""
+"""Reads parts of local files with ordinary read calls, and checks that they are unchanged."""
 
 import contextlib
 import io

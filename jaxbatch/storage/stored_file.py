@@ -14,12 +14,14 @@ from jaxtyping import UInt8
 from jaxbatch.offsets import Numbers
 from jaxbatch.storage import fetching, local
 from jaxbatch.storage.cache import Cache
+from jaxbatch.storage.mapping import Region, disk_faults
 from jaxbatch.storage.remote import Store
 from jaxbatch.storage.spans import Span, Spans
 from jaxbatch.storage.stamps import Inode, Stamp
 from jaxbatch.threads import check_cancelled
 
 _OWN_CACHE_BYTES = 2**24  # for the headers that a library reads from a remote file, bit by bit
+_SHORT_BYTES = 2**14  # For a longer span, the copy takes longer than the call that reads it.
 _NO_INODE = Inode(0, 0, [0])
 
 
@@ -29,7 +31,7 @@ class StoredFile:
     """Holds no handle, so it can be pickled and used by many threads.
 
     Every read raises `SourceError` if the file has changed or gone, or its store is down. A
-    `cache` is used only for a remote file, since the system already caches local ones.
+    `cache` keeps only what is remote, since the system already caches local files.
     """
 
     path: str  # absolute, or a URL without its secrets
@@ -105,12 +107,45 @@ class FileRead(NamedTuple):
     spans: Iterable[Span]
 
 
+def read_spans(
+    files: Sequence[StoredFile],
+    numbers: Numbers,
+    spans: Spans,
+    buffer: memoryview,
+    cache: Cache,
+    *,
+    exact_ranges: bool = False,
+) -> None:
+    """Like `read_all`, for spans of bytes that each lie in the file of that number.
+
+    A local file from which many short spans are read is mapped, for as long as no read has to wait
+    for the disk. A map would wait for one page after another.
+    """
+    maps, mapped, faults = cache.local_maps, [], disk_faults()
+
+    def find(number: int, reads: int) -> Region | None:
+        if reads == 1 or (file := files[number]).is_remote:
+            return None
+        if region := maps.find(file, reads, _mapped):
+            mapped.append(file)
+        return region
+
+    if spans.counts.sum() < _SHORT_BYTES * len(numbers):
+        numbers, spans = maps.gather(find, numbers, spans, buffer)
+    for file in mapped:
+        file.check()
+    reads = (FileRead(files[number], buffer, own) for number, own in spans.by_part(numbers))
+    if read_all(reads, cache, exact_ranges=exact_ranges) or disk_faults() > faults:
+        maps.clear()
+
+
 def read_all(
     reads: Iterable[FileRead], cache: Cache | None = None, *, exact_ranges: bool = False
-) -> None:
+) -> bool:
     """Does many reads, and waits for a cold disk or a remote store for all of them at once.
 
     `exact_ranges` says that each span serves only one row, so that no more than that is fetched.
+    Returns whether it had to wait for a disk.
     """
     check_cancelled()
     cold, remote = [], []
@@ -127,6 +162,13 @@ def read_all(
     for file, buffer, rest in cold:
         check_cancelled()
         local.read(file.path, file.stamp, file.inode, buffer, rest, wait=True)
+    return bool(cold)
+
+
+def _mapped(file: StoredFile) -> Region | None:
+    with io.FileIO(file.path) as opened:
+        local.check_unchanged(file.path, file.stamp, file.inode, opened.fileno())
+        return Region.mapped(opened.fileno(), file.size)
 
 
 @contextlib.contextmanager

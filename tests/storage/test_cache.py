@@ -13,7 +13,7 @@ import pytest
 
 import jaxbatch as jb
 from jaxbatch.columns.blocks import BlockColumn, Blocks
-from jaxbatch.storage import cache_folder, memory
+from jaxbatch.storage import local, memory
 from jaxbatch.storage.cache import Cache
 from tests.helpers import DATA, python_command
 
@@ -108,7 +108,7 @@ def test_a_whole_array_takes_its_room_for_good(monkeypatch):
     [
         b"",
         bytes(range(256)) * 5000,
-        b"x" * 4092,
+        b"x" * 4088,  # which its description makes one whole page
         np.array(3.5),
         np.zeros((0, 3), bool),
         np.asfortranarray(BLOCKS[0]).astype(">i4"),
@@ -126,30 +126,31 @@ def test_values_come_back_from_the_folder(tmp_path, value):
 
 
 def test_a_part_that_is_too_large_for_one_read_comes_from_the_folder(tmp_path, monkeypatch):
-    def as_on_macos(descriptor, buffers, offset, real=cache_folder.read_at):
+    def as_on_macos(descriptor, buffers, offset, real=local.read_at):
         if len(buffers[0]) >= 20_000:  # in place of 2 GiB
             raise OSError(errno.EINVAL, "Invalid argument")
         return real(descriptor, buffers, offset)
 
-    monkeypatch.setattr(cache_folder, "LARGEST_READ", 10_000)
-    monkeypatch.setattr(cache_folder, "read_at", as_on_macos)
+    monkeypatch.setattr(local, "LARGEST_READ", 10_000)
+    monkeypatch.setattr(local, "read_at", as_on_macos)
     data, out = BLOCKS.tobytes(), bytearray(45_000)
     Cache(0, tmp_path).put(("a",), data, persist=True)
     assert Cache(0, tmp_path).copy_parts(("a",), [(7, memoryview(out))])
     assert out == data[7:45_007]
 
 
-def test_an_index_of_version_2_is_read(tmp_path):
-    Cache(0, tmp_path).put(("sample", 2), b"", persist=True)
-    shutil.copyfile(DATA / "cache_entry_v2", *entries(tmp_path))
-    found = Cache(0, tmp_path).peek(("sample", 2))
+def test_an_index_of_version_3_is_read(tmp_path):
+    Cache(0, tmp_path).put(("sample", 3), b"", persist=True)
+    shutil.copyfile(DATA / "cache_entry_v3", *entries(tmp_path))
+    found = Cache(0, tmp_path).peek(("sample", 3))
     np.testing.assert_equal(found, {"flags": [True, False, True], "offsets": np.arange(600)})
 
 
-def test_entries_of_version_1_give_their_space_back(tmp_path):
-    old, other = tmp_path / f"entries-v1-{os.getuid()}", tmp_path / "mine.txt"
+@pytest.mark.parametrize("version", [1, 2])
+def test_entries_of_earlier_versions_give_their_space_back(tmp_path, version):
+    old, other = tmp_path / f"entries-v{version}-{os.getuid()}", tmp_path / "mine.txt"
     old.mkdir()
-    shutil.copy(DATA / "cache_entry_v1", old)
+    shutil.copy(DATA / f"cache_entry_v{version}", old)
     other.touch()
     jb.Arrays({"x": [1]}, cache_dir=tmp_path)
     assert list(tmp_path.iterdir()) == [other]
