@@ -20,8 +20,8 @@ def tokens(**options):
     return jb.Loader(jb.TokenShards(DATA / "shard_v1.h5"), 2, **options)
 
 
-def resident(**options):
-    loader = jb.Loader(numbered([3, 5, 1]), 2, **options)
+def resident(source=None, **options):
+    loader = jb.Loader(source or numbered([3, 5, 1]), 2, **options)
     return lambda data, step: data[step], loader.resident(), np.int32(0)
 
 
@@ -63,6 +63,7 @@ CASES = {
     "Batch": lambda: (members, tokens()[0]),
     "packed delivery": lambda: (pipeline_of(loader := tokens(pack=32)).transfer.finish, loader[0]),
     "Resident": lambda: resident(order=jb.Balanced(), buckets=[4], too_long="crop"),
+    "resident mixture": lambda: resident(jb.mix([{"x": X}, {"x": X}], [2, 1])),
 }
 
 
@@ -70,6 +71,19 @@ def lowered(function, *args, platform):
     leaves, tree = jax.tree.flatten(args)
     flat = jax.jit(lambda *leaves: jax.tree.leaves(function(*tree.unflatten(leaves))))
     return jax.export.export(flat, platforms=[platform])(*leaves).mlir_module()
+
+
+def waits_for_host(module):
+    """Whether it has a branch, or a loop that does not count up to a constant.
+
+    For those, XLA copies a value from a GPU to the host, which decides what to run next.
+    """
+    counted = (
+        r"cond \{\s+(?:%c\w* = stablehlo.constant .*\s+)?"
+        r"(%\w+) = stablehlo.compare +LT, %iterArg\w*, %c\w*,.*\s+stablehlo.return \1 "
+    )
+    loops = module.count("stablehlo.while")
+    return loops > len(re.findall(counted, module)) or bool(re.search(r"hlo\.(case|if)\b", module))
 
 
 def test_every_device_function_has_a_case():
@@ -86,6 +100,17 @@ def test_lowers_and_stays_on_the_device(name, platform):
     targets = set(re.findall(r'custom_call @"?([\w.]+)', module))
     assert targets <= {"Sharding", "cu_threefry2x32_ffi"}
     assert not re.search(r"stablehlo\.(send|recv|infeed|outfeed)", module)
+    assert not waits_for_host(module)
+
+
+def test_a_wait_for_the_host_would_be_caught():
+    def halved(x):
+        return jax.lax.while_loop(lambda x: x.max() > 1, lambda x: x / 2, x)
+
+    def chosen(x):
+        return jax.lax.cond(x.max() > 1, jnp.sin, jnp.cos, x)
+
+    assert all(waits_for_host(lowered(own, X, platform="cuda")) for own in (halved, chosen))
 
 
 def test_a_callback_would_be_caught():

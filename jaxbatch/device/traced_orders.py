@@ -5,7 +5,7 @@ and use tables where the host uses 64-bit integers, which a device may lack.
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,12 +21,35 @@ from jaxbatch.plan.orders import Members, Sequential, Shuffle
 from jaxbatch.plan.sampling import WeightedOrder
 from jaxbatch.plan.schedule import Schedule
 from jaxbatch.plan.timeline import BaseSchedule
+from jaxbatch.sources.core.protocol import Rows
 
 _TURNS_AT_A_TIME = 2**16
+_STRAY = np.uint32(2**31)
 _UNTRACEABLE = (
     "resident() cannot follow a BlockShuffle, which data on the device has no need of, or "
     "per_class. Use another order, or loop over the loader on the host."
 )
+
+
+class Strays(NamedTuple):
+    """Bounds on a batch's stray cells: those of a shuffle's `grid` that lie past its size.
+
+    Attributes:
+        each: The most in one shuffle: at most about twice the square root of its size, or 15.
+        total: The most in all the shuffles that one batch draws on.
+    """
+
+    each: int
+    total: int
+
+    @classmethod
+    def of(
+        cls, sizes: Integer[np.ndarray, " n"], batch_size: int, repeats: Rows | int = 1
+    ) -> "Strays":
+        """Bounds them for a batch that draws on up to `repeats` shuffles of each of the sizes."""
+        height, width = grid(sizes)
+        counts = np.sort(np.repeat(height.astype(np.int64) * width - sizes, repeats))
+        return cls(int(counts[-1]), int(counts[-batch_size:].sum()))
 
 
 @jax.tree_util.register_dataclass
@@ -79,6 +102,7 @@ class TracedOrder:
     members: TracedMembers | None
     size: int = dataclasses.field(metadata={"static": True})
     shuffled: bool = dataclasses.field(metadata={"static": True})
+    strays: Strays = dataclasses.field(metadata={"static": True})  # of the groups' shuffles
 
     @classmethod
     def of(cls, schedule: Schedule, seed: int) -> "TracedOrder":
@@ -86,7 +110,7 @@ class TracedOrder:
         order, members = schedule.order, TracedMembers.of(schedule.members)
         keys = np.array([np.concatenate(seed_key(seed, use)) for use in Use])
         if isinstance(order, Sequential | Shuffle):
-            return cls(keys, None, members, order.size, isinstance(order, Shuffle))
+            return cls(keys, None, members, order.size, isinstance(order, Shuffle), Strays(0, 0))
         if not isinstance(order, WeightedOrder):
             raise ValueError(_UNTRACEABLE)
         heights, widths = grid(order.groups.sizes)
@@ -95,7 +119,8 @@ class TracedOrder:
         columns |= {"sizes": order.groups.sizes, "heights": heights, "widths": widths}
         columns["members"] = order.groups.members.all_rows()
         groups = {name: column.astype(np.uint32) for name, column in columns.items()}
-        return cls(keys, groups, members, order.size, True)
+        strays = Strays.of(order.groups.sizes, schedule.most_rows)
+        return cls(keys, groups, members, order.size, True, strays)
 
     def draw(self, epoch: Integer[Array, ""], positions: UInt32[Array, " n"]) -> tuple[Array, Key]:
         """Returns the row at each position, and its key."""
@@ -114,7 +139,8 @@ class TracedOrder:
         if not self.shuffled:
             return positions.astype(jnp.int32)
         size = np.array([self.size], np.uint32)
-        slots = _permute(positions, size, grid(size), _epoch_key(self._key(Use.ORDER), epoch))
+        key = _epoch_key(self._key(Use.ORDER), epoch)
+        slots = _permute(positions, size, grid(size), key, Strays.of(size, 1))
         if self.groups is None:
             return slots.astype(jnp.int32)
         table, fraction = self.groups, _epoch_key(self._key(Use.QUOTAS), epoch)[0]
@@ -123,7 +149,7 @@ class TracedOrder:
         group = jnp.searchsorted(starts, slots, side="right") - 1
         sizes, sides = table["sizes"][group], (table["heights"][group], table["widths"][group])
         keys = fold(_epoch_key(self._key(Use.MEMBERS), epoch), group)
-        within = _permute((slots - starts[group]) % sizes, sizes, sides, keys)
+        within = _permute((slots - starts[group]) % sizes, sizes, sides, keys, self.strays)
         return table["members"][table["firsts"][group] + within].astype(jnp.int32)
 
 
@@ -144,6 +170,7 @@ class TracedMixture:
     rows: Int32[Any, " members"]
     size: int = dataclasses.field(metadata={"static": True})
     shuffled: bool = dataclasses.field(metadata={"static": True})
+    strays: Strays = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(cls, schedule: BaseSchedule) -> "TracedMixture":
@@ -173,7 +200,9 @@ class TracedMixture:
         rows: Any = np.concatenate([own.members.rows(0, np.arange(own.size)) for own in queues])
         table = {name: np.asarray(values, np.uint32) for name, values in table.items()}
         shuffled = all(isinstance(queue.order, Shuffle) for queue in queues)
-        return cls(turns, table, rows.astype(np.int32), schedule.positions(0), shuffled)
+        # A batch may reach into a round at each end, and its filler draws on one more.
+        strays = Strays.of(sizes, schedule.most_rows, schedule.most_rows // sizes + 3)
+        return cls(turns, table, rows.astype(np.int32), schedule.positions(0), shuffled, strays)
 
     def draw(self, epoch: Integer[Array, ""], positions: UInt32[Array, " n"]) -> tuple[Array, Key]:
         """Returns the row at each position, and its key."""
@@ -188,7 +217,7 @@ class TracedMixture:
 
         if self.shuffled:
             sides = own["height"], own["width"]
-            members = _permute(members, own["size"], sides, key(Use.ORDER))
+            members = _permute(members, own["size"], sides, key(Use.ORDER), self.strays)
         rows = self.rows[own["start"] + members]
         return rows + own["first"].astype(jnp.int32), fold(key(Use.ROW_KEYS), rows)
 
@@ -199,16 +228,50 @@ def _epoch_key(key: Key, epoch: Integer[Array, ""]) -> Key:
     return fold(fold(key, epoch[None]), high[None])
 
 
-def _permute(positions: Array, sizes: Any, sides: Key, key: Key) -> UInt32[Array, " n"]:
-    """Shuffles positions as `permute` does on the host. `sides` is the `grid` of the sizes."""
+def _permute(
+    positions: Array, sizes: Any, sides: Key, key: Key, strays: Strays
+) -> UInt32[Array, " n"]:
+    """Shuffles positions as `permute` does on the host. `sides` is the `grid` of the sizes.
 
-    def walk(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        values, stray = carry
-        values = jnp.where(stray, feistel(values, sides, salts(key), jnp), values)
-        return values, values >= sizes
+    The host follows a stray value until it is back in range, but on a GPU such a loop waits for the
+    host in every round. So this lists all stray cells with the cell that each goes to, and squares
+    that map until it has covered the longest way that there could be.
+    """
+    values = feistel(positions, sides, salts(key), jnp)
+    if not strays.each:
+        return values
+    shuffles = jnp.stack(jnp.broadcast_arrays(sizes, *sides, *key))
+    firsts, owners = _lay_out(shuffles, strays.total)
+    (size, height, width, high, low), first = shuffles[:, owners], firsts[owners]
+    places = jnp.arange(strays.total, dtype=jnp.uint32)
+    # A cell that is still stray is noted by its place in the list, above every row's number.
+    cells = feistel(size + places - first, (height, width), salts((high, low)), jnp)
+    ends = jnp.where(cells < size, cells, cells - size + first + _STRAY)
 
-    everywhere = jnp.ones_like(positions, bool)
-    return jax.lax.while_loop(lambda carry: carry[1].any(), walk, (positions, everywhere))[0]
+    def follow(cells: Array, ends: Array) -> Array:
+        return jnp.where(cells < _STRAY, cells, ends.take(cells % _STRAY, mode="clip"))
+
+    rounds = (strays.each - 1).bit_length()
+    ends = jax.lax.fori_loop(0, rounds, lambda _, ends: follow(ends, ends), ends)
+    return follow(jnp.where(values < sizes, values, values - sizes + firsts + _STRAY), ends)
+
+
+def _lay_out(shuffles: UInt32[Array, "5 n"], total: int) -> tuple[Array, Array]:
+    """Lists the stray cells of each distinct shuffle once, given sizes, sides and keys.
+
+    Returns:
+        Where each shuffle's cells begin in the list, and a shuffle for each of its `total` places.
+    """
+    if shuffles.shape[1] == 1:
+        return jnp.zeros(1, jnp.uint32), jnp.zeros(1, jnp.int32)
+    order = jnp.lexsort((shuffles[0], shuffles[3], shuffles[4]))
+    size, height, width, *_ = ranked = shuffles[:, order]
+    is_new = jnp.append(True, (ranked[:, 1:] != ranked[:, :-1]).any(axis=0))
+    counts = height * width - size
+    listed = jnp.where(is_new, counts, 0)
+    stops = listed.cumsum(dtype=jnp.uint32)
+    firsts = jnp.zeros_like(stops).at[order].set(stops - counts)
+    return firsts, jnp.repeat(order, listed, total_repeat_length=total)
 
 
 def _divmod(count: Array, times: Any, plus: Array, by: Any) -> tuple[Array, UInt32[Array, " n"]]:
