@@ -9,12 +9,19 @@ from pathlib import Path
 from benchmarks import chart, report
 from benchmarks.timing import Race, Settings
 
-FIGURE = Path(__file__).parents[1] / "docs" / "benchmarks" / "loaders.png"
-IN_THE_FIGURE = ("bytes", "sequences", "images", "tokens")
+FIGURE = Path(__file__).parents[1] / "docs" / "benchmarks" / "headline.png"
+HEADLINE = {
+    f"headline-{name.replace(' ', '-')}": f"headline:{name}"
+    for name in (
+        *("photos", "kept photos", "speech", "table"),
+        *("flat", "tokens", "sequences", "bytes"),
+    )
+}
 
 # Each suite's module, whose `run` takes the settings and what follows a colon.
 SUITES = {
-    **{name: f"loaders:{name}" for name in IN_THE_FIGURE},
+    **HEADLINE,
+    **{name: f"loaders:{name}" for name in ("bytes", "sequences", "images", "tokens")},
     **{name: name for name in ("photos", "speech", "table", "flat", "storage", "remote")},
     "block_shuffle": "block_shuffle",
     "workers": "workers",
@@ -34,17 +41,18 @@ SUITES = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--only", nargs="+", choices=["headline", *SUITES], default=list(SUITES))
     parser.add_argument("--json", type=Path, default="benchmark-results.json")
     parser.add_argument("--smoke", action="store_true", help="tiny data: checks, but no figures")
     args = parser.parse_args()
     if not args.json.parent.is_dir():
         parser.error(f"the folder of {args.json} does not exist")
+    suites = [own for name in args.only for own in (HEADLINE if name == "headline" else [name])]
     settings = Settings(rounds=1, turn_seconds=0, scale=0.01) if args.smoke else Settings()
 
     machine, results = report.machine(), []
     print(", ".join(f"{name} {value}" for name, value in machine.items()), end="\n\n", flush=True)
-    for suite in args.only:
+    for suite in suites:
         module, *arguments = SUITES[suite].split(":")
         for result in importlib.import_module(f"benchmarks.{module}").run(settings, *arguments):
             results.append(result)
@@ -56,8 +64,8 @@ def main() -> None:
     args.json.write_text(json.dumps(record, indent=1) + "\n")
     try:
         chart.draw(results, args.json.with_suffix(".png"))
-        if set(IN_THE_FIGURE) <= set(args.only) and not args.smoke:
-            chart.draw(results, FIGURE, IN_THE_FIGURE)
+        if set(HEADLINE) <= set(suites) and not args.smoke:
+            chart.draw(results, FIGURE)
     except ImportError as error:
         print(f'\nNo chart: {error}. Install it with pip install ".[bench]".')
 

@@ -1,38 +1,34 @@
-"""Draws the examples a second of each loader, at its fastest, on each workload."""
+"""Draws the headline benchmark: jaxbatch's speed over the best peer's, on each workload."""
 
 import re
-import textwrap
-from collections.abc import Container
 from pathlib import Path
 
-from benchmarks.timing import Race, Result
+from benchmarks.timing import Result, Target
+
+_COLOURS = {"first epoch": "#9fc0e6", "later epochs": "#2a6fbb"}
 
 
-def draw(results: list[Result], path: Path, only: Container[str] | None = None) -> None:
-    """Draws a panel for each workload that was raced, or for those named in `only`."""
-    pattern = re.compile(r"The (\w+) workload, .* batch (\d+)")
-    races = [(r, m) for r in results if isinstance(r, Race) and (m := pattern.fullmatch(r.title))]
-    races = [(race, match) for race, match in races if only is None or match[1] in only]
-    if not races:
+def draw(results: list[Result], path: Path) -> None:
+    """Draws nothing unless some workload of that benchmark was raced against a peer."""
+    pattern = re.compile(rf"(.+), ({'|'.join(_COLOURS)}): against ([^:]+):.*")
+    ratios: dict[str, dict[str, float]] = {}
+    for result in results:
+        if isinstance(result, Target) and (match := pattern.fullmatch(result.name)):
+            ratios.setdefault(f"{match[1]}\n({match[3]})", {})[match[2]] = result.value
+    if not ratios:
         return
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 3 * -(-len(races) // 2)), layout="constrained")
-    for place, (race, match) in enumerate(races, 1):
-        timings = sorted(race.timings.items(), key=lambda item: item[1].median, reverse=True)
-        fastest = {name.partition(": ")[0]: timing for name, timing in timings}
-        del fastest["jaxbatch, cache off"]
-        names = sorted(fastest, key=lambda name: fastest[name].median, reverse=True)
-        axes = figure.add_subplot(-(-len(races) // 2), min(len(races), 2), place)
-        for name in names:
-            seconds = (max(fastest[name].seconds), fastest[name].median, min(fastest[name].seconds))
-            low, rate, high = (int(match[2]) / value / 1000 for value in seconds)
-            colour = "#2a6fbb" if name == "jaxbatch" else "#b4b9c0"
-            label = textwrap.fill(name, 20)
-            axes.barh(label, rate, xerr=[[rate - low], [high - rate]], color=colour, ecolor="#444")
-            text = f"{rate:,.0f}" if rate >= 10 else f"{rate:.1f}"
-            axes.annotate(f"  {text}", (high, label), va="center", fontsize=9)
-        axes.set_title(f"{match[1]}: thousands of examples a second", loc="left", fontsize=11)
-        axes.margins(x=0.15)
-        axes.spines[["top", "right"]].set_visible(False)
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    axes = figure.add_subplot()
+    for shift, (epochs, colour) in zip((-0.2, 0.2), _COLOURS.items(), strict=True):
+        places = [place + shift for place in range(len(ratios))]
+        bars = axes.bar(places, [own[epochs] for own in ratios.values()], 0.4, color=colour)
+        bars.set_label(epochs)
+        axes.bar_label(bars, fmt="%.1f", fontsize=9)
+    axes.axhline(1, color="#444", linewidth=0.8, zorder=0)
+    axes.set_xticks(range(len(ratios)), list(ratios), fontsize=9)
+    axes.set_title("Speed over the fastest peer's, with data of ten times the cache", loc="left")
+    axes.legend(frameon=False)
+    axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=100)

@@ -16,7 +16,6 @@ from benchmarks.workloads.base import Outputs
 
 BATCH, LENGTH = 32, 1_024
 BATCHES_A_CALL = 200
-UNCACHED = "jaxbatch, cache off"
 LOOP, LOOP_MAPPED_ONCE = "Memory map, as in nanoGPT", "Memory map, opened once"
 
 
@@ -27,21 +26,22 @@ def run(settings: Settings) -> Iterator[Result]:
         yield _opening(Path(folder), round(10_000 * settings.scale))
 
 
+def write(path: Path, scale: float) -> int:
+    """Returns the count of tokens. They leave no tail, which the loop would lack."""
+    count = round(200e6 * scale) // LENGTH * LENGTH + 1
+    np.random.default_rng(0).integers(50_257, size=count, dtype=np.uint16).tofile(path)
+    return count
+
+
 def _race(path: Path, settings: Settings) -> Iterator[Result]:
-    count = round(200e6 * settings.scale) // LENGTH * LENGTH + 1  # no tail, which the loop lacks
-    rng = np.random.default_rng(0)
-    rng.integers(50_257, size=count, dtype=np.uint16).tofile(path)
+    count, rng = write(path, settings.scale), np.random.default_rng(0)
     source, mapped = jb.TokenFile(path, LENGTH, dtype="uint16"), np.memmap(path, np.uint16, "r")
-    sources = {
-        "jaxbatch": source,
-        UNCACHED: jb.TokenFile(path, LENGTH, dtype="uint16", cache_bytes=0),
-    }
-    loaders = {n: jb.Loader(s, BATCH, transform=_inputs_and_labels) for n, s in sources.items()}
+    loader = jb.Loader(source, BATCH, transform=inputs_and_labels)
     loops = {
-        LOOP: lambda starts: _from_map(np.memmap(path, np.uint16, "r"), starts),
-        LOOP_MAPPED_ONCE: lambda starts: _from_map(mapped, starts),
+        LOOP: lambda starts: from_map(np.memmap(path, np.uint16, "r"), starts),
+        LOOP_MAPPED_ONCE: lambda starts: from_map(mapped, starts),
     }
-    streams = {name: iter(loader.stream(0)) for name, loader in loaders.items()}
+    streams = {"jaxbatch": loader.stream(0)}
     for name, loop in loops.items():
         streams[name] = map(
             loop, (rng.integers(count - LENGTH, size=BATCH) for _ in itertools.count())
@@ -49,8 +49,8 @@ def _race(path: Path, settings: Settings) -> Iterator[Result]:
     # Given the places of jaxbatch's first batch, the loops must give that batch.
     first = np.asarray(jb.Loader(source, BATCH)[0].index, np.int64) * LENGTH
     outputs = {name: lambda loop=loop: loop(first) for name, loop in loops.items()}
-    outputs |= {name: lambda loader=loader: loader[0] for name, loader in loaders.items()}
-    with loaders["jaxbatch"], loaders[UNCACHED]:
+    outputs["jaxbatch"] = lambda: loader[0]
+    with loader:
         result = race(
             f"The flat workload, {count:,} tokens, batch {BATCH} x {LENGTH:,}",
             "jaxbatch",
@@ -74,7 +74,7 @@ def _first_epoch(path: Path, loop: Callable[[np.ndarray], Outputs]) -> float:
     """Counts what the race leaves out, which is filling the cache and compiling."""
     began = time.perf_counter()
     source = jb.TokenFile(path, LENGTH, dtype="uint16")
-    with jb.Loader(source, BATCH, transform=_inputs_and_labels) as loader:
+    with jb.Loader(source, BATCH, transform=inputs_and_labels) as loader:
         consume(loader)
     middle = time.perf_counter()
     starts = np.random.default_rng(0).integers(
@@ -84,12 +84,12 @@ def _first_epoch(path: Path, loop: Callable[[np.ndarray], Outputs]) -> float:
     return (time.perf_counter() - middle) / (middle - began)
 
 
-def _inputs_and_labels(batch: jb.Batch) -> Outputs:
+def inputs_and_labels(batch: jb.Batch) -> Outputs:
     inputs = jb.lm_inputs(batch)
     return inputs["input_ids"], inputs["labels"]
 
 
-def _from_map(tokens: np.ndarray, starts: np.ndarray) -> Outputs:
+def from_map(tokens: np.ndarray, starts: np.ndarray) -> Outputs:
     """Widens to `int32`, which JAX takes as it is, rather than to PyTorch's `int64`."""
     inputs = np.stack([tokens[at : at + LENGTH].astype(np.int32) for at in starts])
     labels = np.stack([tokens[at + 1 : at + 1 + LENGTH].astype(np.int32) for at in starts])

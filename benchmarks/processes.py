@@ -1,6 +1,7 @@
 """Runs a job in a process of its own, and measures a process's memory."""
 
 import multiprocessing
+import os
 import resource
 import sys
 from collections.abc import Callable
@@ -12,6 +13,19 @@ from typing import Any
 def in_new_process(job: Callable[..., Any], *args: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(job, *args).result()
+
+
+def forking_with(*modules: str) -> multiprocessing.context.BaseContext:
+    """Starts a server that imports the modules, for PyTorch's workers to be forked from.
+
+    They then start about as quickly as with its plain fork, which is unsafe once JAX runs.
+    """
+    context, main = multiprocessing.get_context("forkserver"), sys.modules["__main__"].__spec__
+    context.set_forkserver_preload([*modules, *([main.name] if main else [])])
+    first = context.Process(target=os.getpid)
+    first.start()
+    first.join()
+    return context
 
 
 def peak_bytes() -> int:

@@ -60,12 +60,11 @@ def _loader(paths: list[Path], cache: Path, **options: int) -> jb.Loader:
 def _speed(folder: Path, settings: Settings) -> Iterator[Result]:
     path = folder / "0.parquet"
     with contextlib.ExitStack() as stack:
-        streams = {}
-        for name, options in ("", {}), (", small cache", {"cache_bytes": SMALL_CACHE_BYTES}):
-            loader = stack.enter_context(_loader([path], folder / "cache", **options))
-            streams[f"jaxbatch{name}"] = (
-                (batch["input_ids"], batch["length"], batch["label"]) for batch in loader.stream()
-            )
+        loader = stack.enter_context(_loader([path], folder / "cache"))
+        fields = (
+            (batch["input_ids"], batch["length"], batch["label"]) for batch in loader.stream()
+        )
+        streams = {"jaxbatch": fields}
         for peer, (make, _) in PEERS.items():
             try:
                 streams |= make(path, folder / "converted")

@@ -46,7 +46,7 @@ class ArrowBatches:
         return pad_arrow(self._data[rows])
 
 
-def _converted(path: Path, folder: Path):
+def converted(path: Path, folder: Path):
     """The data set in Hugging Face's own format, whose making is not timed."""
     import datasets
 
@@ -55,7 +55,7 @@ def _converted(path: Path, folder: Path):
 
 
 def hugging_face_streams(path: Path, folder: Path) -> Streams:
-    data = _converted(path, folder)
+    data = converted(path, folder)
 
     def shuffled(form: str, pad) -> Iterator:
         for seed in itertools.count():
@@ -86,7 +86,7 @@ def grain_streams(path: Path, folder: Path) -> Streams:
     from absl import flags
 
     flags.FLAGS.mark_as_parsed()  # Grain's workers read a flag
-    rows = grain.MapDataset.source(_converted(path, folder)).shuffle(0).repeat()
+    rows = grain.MapDataset.source(converted(path, folder)).shuffle(0).repeat()
 
     def batches(threads: int, processes: int = 0) -> Iterator:
         options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)

@@ -22,7 +22,7 @@ def test_every_suite_can_be_imported():
 @pytest.mark.slow
 def test_the_runner_writes_tables_json_and_a_chart(tmp_path):
     command = [sys.executable, "-m", "benchmarks", "--smoke", "--json", tmp_path / "out.json"]
-    command += ["--only", "tokens"]
+    command += ["--only", "tokens", "headline-flat"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     results = json.loads((tmp_path / "out.json").read_text())["results"]

@@ -127,10 +127,20 @@ class Variable(Workload):
 
     lengths: np.ndarray
 
+    def __init__(self, folder: Path, widths: np.ndarray | None = None) -> None:
+        super().__init__(folder)
+        self.widths = self.widths_in(folder) if widths is None else widths
+
+    def __reduce__(self) -> tuple:
+        return type(self), (self.folder, self.widths)
+
+    @classmethod
+    def widths_in(cls, folder: Path) -> np.ndarray:
+        return np.array(jb.Loader(cls.source(folder, cache_bytes=0), 1).widths)
+
     def set_lengths(self, lengths: Iterable[int]) -> None:
         self.lengths = np.array(lengths, np.int32)
         self.rows = len(self.lengths)
-        self.widths = np.array(jb.Loader(self.source(self.folder, cache_bytes=0), 1).widths)
         self._buckets = np.searchsorted(self.widths, self.lengths).astype(np.uint8)
 
     def width(self, longest: int) -> int:

@@ -1,5 +1,7 @@
 """Shuffled batches of 256 blocks from 512 files, as `8bits_11` in float32, with labels."""
 
+import bisect
+
 import jax
 import numpy as np
 
@@ -43,3 +45,22 @@ class Bytes(Fixed):
     def checksums(x, labels):
         weights = np.random.default_rng(0).integers(4096, size=512 * 8).astype(np.float32)
         return np.einsum("ij,j->i", x.reshape(len(x), -1), weights).astype(np.int64) * 8 + labels
+
+
+class MappedBytes(Bytes):
+    """Maps the files, in place of holding them."""
+
+    def __init__(self, folder):
+        Fixed.__init__(self, folder)
+        paths = sorted(folder.iterdir())
+        self.maps = [
+            (np.asarray(np.memmap(p, np.uint8, "r")), np.int32(p.suffix[-1])) for p in paths
+        ]
+        counts = [-(-len(data) // 512) for data, _ in self.maps]
+        *self.firsts, self.rows = np.cumsum([0, *counts]).tolist()
+
+    def __getitem__(self, row):
+        file = bisect.bisect(self.firsts, row) - 1
+        (data, label), start = self.maps[file], (row - self.firsts[file]) * 512
+        block = data[start : start + 512]
+        return block if len(block) == 512 else np.pad(block, (0, 512 - len(block))), label

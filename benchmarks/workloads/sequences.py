@@ -19,8 +19,8 @@ class Sequences(Variable):
     name, batch, outputs = "sequences", 32, 2
     over_libraries, over_hand = 2.5, 1.1
 
-    def __init__(self, folder):
-        super().__init__(folder)
+    def __init__(self, folder, widths=None):
+        super().__init__(folder, widths)
         self.paths = sorted(map(str, folder.iterdir()))
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # each map holds a descriptor
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2 * len(self.paths)), hard))

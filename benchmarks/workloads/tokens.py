@@ -3,6 +3,8 @@
 The peers hold the shard's arrays in memory, as the legacy reader does.
 """
 
+import functools
+
 import h5py
 import jax
 import jax.numpy as jnp
@@ -23,21 +25,33 @@ class Tokens(Variable):
     name, batch, outputs = "tokens", 256, 4
     over_libraries, over_hand = 6, 1.3
 
-    def __init__(self, folder):
-        super().__init__(folder)
+    def __init__(self, folder, widths=None):
+        super().__init__(folder, widths)
         with h5py.File(folder / "tokens.h5") as file:
-            self.ids, self.firsts = file["sequences"][()], file["segment_a_lengths"][()]
-            self.positions = file["masked_lm_positions"][()].astype(np.intp)
-            self.labels = file["masked_lm_label_ids"][()]
+            names = "sequences", "masked_lm_positions", "masked_lm_label_ids"
+            self.ids, self.positions, self.labels = (self.held(file[name]) for name in names)
+            self.firsts = file["segment_a_lengths"][()]
             spans = file["sequence_offsets"][()].astype(np.intp)
             targets = file["masked_lm_offsets"][()].astype(np.intp)
         self.index = np.column_stack([spans, targets, self.firsts]).tolist()
         self.set_lengths(spans[:, 1] - spans[:, 0])
-        # The expert lays the labels out beside the ids once, and can then copy whole windows.
-        self.starts, self.dense = spans[:, 0], np.zeros((2, len(self.ids) + 512), np.uint16)
-        self.dense[0, : len(self.ids)] = self.ids
-        self.dense[1, self.starts.repeat(np.diff(targets)[:, 0]) + self.positions] = self.labels + 1
-        self.windows = {w: list(sliding_window_view(self.dense, w, axis=1)) for w in self.widths}
+        self.starts, self.counts = spans[:, 0], np.diff(targets)[:, 0]
+
+    @staticmethod
+    def held(dataset):
+        return dataset[()].astype(np.intp if "positions" in dataset.name else dataset.dtype)
+
+    @functools.cached_property
+    def dense(self):
+        """The expert lays the labels out beside the ids once, and can then copy whole windows."""
+        dense = np.zeros((2, len(self.ids) + 512), np.uint16)
+        dense[0, : len(self.ids)] = self.ids
+        dense[1, self.starts.repeat(self.counts) + self.positions] = self.labels + 1
+        return dense
+
+    @functools.cached_property
+    def windows(self):
+        return {w: list(sliding_window_view(self.dense, w, axis=1)) for w in self.widths}
 
     @staticmethod
     def write(folder, scale):
@@ -97,3 +111,12 @@ class Tokens(Variable):
     def checksums(ids, mask, types, labels):
         cells = ids + 3 * mask + 7 * types + 11 * (labels.astype(np.int64) + 100)
         return cells @ np.arange(1, ids.shape[1] + 1)
+
+
+class MappedTokens(Tokens):
+    """Maps the shard's arrays, in place of holding them."""
+
+    @staticmethod
+    def held(dataset):
+        place = dataset.id.get_offset(), dataset.shape
+        return np.asarray(np.memmap(dataset.file.filename, dataset.dtype, "r", *place))
