@@ -74,13 +74,13 @@ def lowered(function, *args, platform):
 
 
 def waits_for_host(module):
-    """Whether it has a branch, or a loop that does not count up to a constant.
+    """Whether it has a branch, or a loop that does not count up to a fixed number.
 
     For those, XLA copies a value from a GPU to the host, which decides what to run next.
     """
     counted = (
         r"cond \{\s+(?:%c\w* = stablehlo.constant .*\s+)?"
-        r"(%\w+) = stablehlo.compare +LT, %iterArg\w*, %c\w*,.*\s+stablehlo.return \1 "
+        r"(%\w+) = stablehlo.compare +LT, %iterArg\w*, %(?!iterArg).*\s+stablehlo.return \1 "
     )
     loops = module.count("stablehlo.while")
     return loops > len(re.findall(counted, module)) or bool(re.search(r"hlo\.(case|if)\b", module))
@@ -110,7 +110,11 @@ def test_a_wait_for_the_host_would_be_caught():
     def chosen(x):
         return jax.lax.cond(x.max() > 1, jnp.sin, jnp.cos, x)
 
-    assert all(waits_for_host(lowered(own, X, platform="cuda")) for own in (halved, chosen))
+    def repeated(x):
+        return jax.lax.fori_loop(0, x.argmax(), lambda _, x: x / 2, x)
+
+    for function in (halved, chosen, repeated):
+        assert waits_for_host(lowered(function, X, platform="cuda")), function
 
 
 def test_a_callback_would_be_caught():

@@ -9,6 +9,7 @@ from jax.extend.core import find_top_trace
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jaxtyping import Shaped
 
+from jaxbatch.device.collectives import first_copy
 from jaxbatch.plan.shapes import Budget
 from jaxbatch.sources.core.protocol import Rows
 
@@ -21,6 +22,7 @@ class Placement:
 
     Attributes:
         mesh: The sharding's mesh if it spans several processes, and otherwise `None`.
+        spans_cpus: Whether it spans several processes, and its devices are CPUs.
         traced: Whether the loader is made inside `jit` or `grad`, whose tracers it may then use.
         on_one_cpu: Whether JAX's only device is a CPU, and there is no sharding or such trace.
     """
@@ -31,6 +33,7 @@ class Placement:
         platforms = [device.platform for device in jax.devices()]
         self.on_one_cpu = platforms == ["cpu"] and sharding is None and not self.traced
         self.mesh: Mesh | None = None
+        self.spans_cpus = False
         self._slots: dict[int, Rows] = {}
         self._parts, self._mine, self._reconcile = 1, [0], None
         if not isinstance(self.sharding, NamedSharding):
@@ -41,6 +44,7 @@ class Placement:
             return
         assert isinstance(self.sharding.mesh, Mesh)
         self.mesh, self._parts = self.sharding.mesh, parts
+        self.spans_cpus = self.mesh.devices.flat[0].platform == "cpu"
         holders: dict[int, set[int]] = {}
         device: Any
         for device, (index,) in self.sharding.devices_indices_map((parts,)).items():
@@ -49,7 +53,9 @@ class Placement:
         if not self._mine:
             raise ValueError(f"Process {jax.process_index()} has no device in {sharding}.")
         if mask and any(len(held) > 1 for held in holders.values()):
-            self._reconcile = _first_copy(self.sharding)
+            axes = batch_axes(self.sharding)
+            copies = tuple(axis for axis in self.mesh.axis_names if axis not in axes)
+            self._reconcile = first_copy(self.sharding, copies)
 
     def slots(self, batch_size: int) -> Rows:
         """Returns the slots of a batch that this process's devices hold, in order."""
@@ -76,6 +82,16 @@ class Placement:
             return tree
         with jax.set_mesh(self.mesh):
             return self._reconcile(tree)
+
+    def connect(self) -> None:
+        """Runs `reconcile` once while the processes are together.
+
+        Its first run gives up on a process that is late, as one with a cold cache is at step 0.
+        """
+        if self.reconciles:
+            jax.block_until_ready(
+                self.reconcile(self.put(np.zeros(len(self._mine), np.int32), self._parts))
+            )
 
     def gather(self, tree: Any) -> Any:
         """Returns the whole of each array on the host. All processes must call this together."""
@@ -150,18 +166,3 @@ def batch_axes(sharding: NamedSharding) -> tuple[str, ...]:
     """Returns the mesh axes that split the batch."""
     axes = sharding.spec[0] if len(sharding.spec) else None
     return (axes,) if isinstance(axes, str) else tuple(axes or ())
-
-
-def _first_copy(sharding: NamedSharding) -> Any:
-    """Returns a function that gives every copy of a row the first copy's values.
-
-    If only one of two processes that hold a row can read it, their copies would otherwise differ,
-    and JAX would never notice.
-    """
-    copies = tuple(axis for axis in sharding.mesh.axis_names if axis not in batch_axes(sharding))
-
-    def first(tree: Any) -> Any:
-        return jax.tree.map(lambda leaf: jax.lax.all_gather(leaf, copies)[0], tree)
-
-    mesh, spec = sharding.mesh, sharding.spec
-    return jax.jit(jax.shard_map(first, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False))

@@ -101,8 +101,9 @@ class Transfer:
     def batches_ahead(self) -> int:
         """The most batches to start before they are due."""
         # Which reads are ready differs by process. If that changes the order of transfers and
-        # collectives, JAX's CPU backend can hang.
-        return _BATCHES_AHEAD if self._placement.mesh is None else 0
+        # collectives, JAX's CPU backend can hang. The collectives themselves keep their order on
+        # any backend, since `start` only copies to this process's devices.
+        return 0 if self._placement.spans_cpus else _BATCHES_AHEAD
 
     def start(self, host: HostBatch) -> Pending:
         """Does what can be done before a batch is due. An error is raised only once it is due."""

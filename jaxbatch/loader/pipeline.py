@@ -7,11 +7,10 @@ import typing
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Shaped
+from jax.sharding import Mesh
 
+from jaxbatch.device.collectives import exchange
 from jaxbatch.device.placement import Placement, device_dtype
 from jaxbatch.device.transfer import Transfer, Transform
 from jaxbatch.errors import DataError
@@ -158,6 +157,7 @@ class Pipeline:
             raise
         if mesh is not None:
             _agree(mesh, facts)
+            self.placement.connect()
 
     @functools.cached_property
     def identities(self) -> list[SavedSource]:
@@ -225,10 +225,8 @@ def _agree(mesh: Mesh, facts: Mapping[str, Any]) -> None:
 
     All processes with a device in `mesh` must call this.
     """
-    mine = np.frombuffer(json.dumps(facts).encode(), np.uint8)
-    size = max(int(size) for size in _exchange(mesh, np.int32(len(mine))).values())
-    texts = _exchange(mesh, np.pad(mine, (0, size - len(mine)), constant_values=ord(" ")))
-    found = {process: json.loads(text.tobytes()) for process, text in texts.items()}
+    texts = exchange(mesh, json.dumps(facts))
+    found = {process: json.loads(text) for process, text in texts.items()}
     if "error" in facts:
         return  # the caller raises its own
     for process, theirs in found.items():
@@ -244,14 +242,3 @@ def _agree(mesh: Mesh, facts: Mapping[str, Any]) -> None:
                 f"{'; '.join(unlike)}. Give every process the whole data and the same arguments. "
                 "The loader reads only each one's share."
             )
-
-
-def _exchange(mesh: Mesh, mine: Shaped[Any, "*shape"]) -> dict[int, Shaped[np.ndarray, "*shape"]]:
-    """Sends an array to all processes, and returns theirs by process index."""
-    devices = Mesh(mesh.devices.reshape(-1), "devices")
-    each, everywhere = (NamedSharding(devices, PartitionSpec(axis)) for axis in ("devices", None))
-    spread = jax.make_array_from_callback((mesh.size, *mine.shape), each, lambda _: mine[None])
-    with jax.set_mesh(devices):
-        gathered = np.asarray(jax.jit(lambda x: x, out_shardings=everywhere)(spread))
-    processes = (device.process_index for device in devices.devices)
-    return dict(sorted(zip(processes, gathered, strict=True), key=lambda pair: pair[0]))

@@ -51,6 +51,15 @@ def run(script, *args, **sizes):
     return outputs[0]
 
 
+def join(flag=None, address=None, processes=1, number=0):
+    """Joins the other processes, given the last arguments that `started` passes to a script."""
+    import jax
+
+    if flag:
+        options = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
+        jax.distributed.initialize(address, int(processes), int(number), **options)
+
+
 if __name__ == "__main__":
     # JAX has no setting for this, and would listen on whatever address the host's name has.
     from jaxlib import _jax

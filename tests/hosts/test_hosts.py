@@ -89,6 +89,27 @@ def test_predict_gives_every_process_the_whole_result(reports):
         assert views == [expected] * len(reports), key
 
 
+def test_no_collective_begins_before_a_late_process_has_come(reports):
+    if len(reports) == 1:
+        pytest.skip("it has no collectives")
+    for call in ("Loader", "load_state_dict"):
+        warning, was_there = reports[0][f"late/{call}"]
+        assert "Process 0 is still waiting for the others" in warning
+        assert set(was_there) == {True}
+    assert "Process 1 is still waiting for the others" in reports[1]["late/resident"][0]
+    assert set(reports[1]["late/resident"][1]) == {True}
+    assert all(report["reconciled at the start"] for report in reports)
+
+
+def test_only_cpus_forgo_the_early_copy_and_collectives_wait_until_they_are_due(reports):
+    if len(reports) == 1:
+        pytest.skip("tests/loader covers one process")
+    due = ["collective", "batch"]
+    for report in reports:
+        assert report["order/cpu"] == ["copy", *due] * 4
+        assert report["order/gpu"] == ["copy", "copy", *["copy", *due] * 2, *due * 2]
+
+
 def test_orbax_restores_every_process(reports):
     if len(reports) == 1:
         pytest.skip("tests/loader covers one process")

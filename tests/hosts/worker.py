@@ -12,6 +12,7 @@ from jax.sharding import AxisType, Mesh
 
 import jaxbatch as jb
 from tests.helpers import Counting, numbered
+from tests.hosts import cluster, pacing
 from tests.hosts.checkpoints import restored_steps
 
 LENGTHS = np.random.default_rng(0).integers(1, 12, 21)
@@ -206,8 +207,7 @@ def observe(folder, output):
 
 if __name__ == "__main__":
     folder, output, *join = sys.argv[1:]
-    if join:
-        options = {"coordinator_bind_address": join[1], "cluster_detection_method": "deactivate"}
-        jax.distributed.initialize(join[1], int(join[2]), int(join[3]), **options)
-    report = observe(Path(folder), Path(output))
+    cluster.join(*join)
+    report = pacing.observe(Path(output)) if join else {}  # first, as it tests first collectives
+    report |= observe(Path(folder), Path(output))
     Path(output, f"{jax.process_index()}.json").write_text(json.dumps(report))

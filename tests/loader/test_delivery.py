@@ -34,16 +34,6 @@ def test_an_accelerator_gets_batches_before_they_are_due(prefetch, ahead, monkey
     assert seen == [(step, min(step + 1 + ahead, 8)) for step in range(8)]
 
 
-def test_several_processes_keep_one_order_of_transfers_and_calls(monkeypatch):
-    loader, events = with_reads_ready(monkeypatch), []
-    pipeline = pipeline_of(loader)
-    monkeypatch.setattr(pipeline.placement, "mesh", "of several processes")
-    monkeypatch.setattr(pipeline.transfer, "start", lambda host: events.append(host.step) or list)
-    for _ in loader:
-        events.append("due")
-    assert events == [event for step in range(8) for event in (step, "due")]
-
-
 def test_an_error_in_an_early_copy_waits_for_its_own_step(monkeypatch):
     loader, seen = with_reads_ready(monkeypatch), []
     monkeypatch.setattr("jax.device_put", lambda arrays, _: 1 / 0 if arrays[1] == 5 else arrays)
