@@ -11,6 +11,7 @@ from jaxbatch.errors import warn
 from jaxbatch.limits import usable_cores
 from jaxbatch.plan.shapes import BatchShape
 from jaxbatch.plan.slots import Steps
+from jaxbatch.plan.timeline import MAX_STEP
 from jaxbatch.read.processes import Processes
 from jaxbatch.read.reader import Read, Reader, SharedStep
 from jaxbatch.sources.core.description import Description
@@ -75,7 +76,12 @@ class Prefetcher:
         self._slot_seconds = math.inf  # as the latest read took
 
     def reads(
-        self, plans: Iterable[Steps], *, ahead: bool = True, wait: Callable[[], bool] = lambda: True
+        self,
+        plans: Iterable[Steps],
+        *,
+        ahead: bool = True,
+        wait: Callable[[], bool] = lambda: True,
+        limit: Callable[[], int] = lambda: MAX_STEP,
     ) -> Generator[Read, None, None]:
         """Yields the planned steps in order.
 
@@ -83,15 +89,20 @@ class Prefetcher:
             ahead: Whether this is a loop, which reads steps before they are due. If not, its
                 threads are left idle for the next call.
             wait: Says whether to wait for a read that is not done, or to yield an empty one.
+            limit: Gives the first step that must not be read yet. It never falls, and it must be
+                past the steps yielded so far whenever the next read is asked for.
         """
         depth, pool = self._prefetch * ahead, Pool(self.workers)
         pending: collections.deque[_Pending] = collections.deque()
-        tasks = self._tasks(iter(plans), pool if depth else None, lambda: not pending)
+        tasks = self._tasks(iter(plans), pool if depth else None, lambda: not pending, limit)
+        upcoming = 0  # the step after those that have been submitted
         if self._processes is not None and self._processes.closed:
             self._processes = Processes(self._reader, self.workers)
         run = (self._processes or self._reader).read
 
         def submit(parts: list[Steps]) -> None:
+            nonlocal upcoming
+            upcoming = parts[0].first + len(parts[0].shapes)
             shared = SharedStep(sum(part.edges[-1] for part in parts)) if len(parts) > 1 else None
             pending.append(_Pending([], shared))  # first, so that Ctrl-C here cancels its tasks
             start = 0
@@ -103,7 +114,7 @@ class Prefetcher:
             while depth and (
                 len(pending) < depth or sum(len(read.tasks) for read in pending) < self._tasks_ahead
             ):
-                if (parts := next(tasks, None)) is None:
+                if upcoming >= limit() or (parts := next(tasks, None)) is None:
                     return
                 submit(parts)
 
@@ -143,7 +154,11 @@ class Prefetcher:
         return read
 
     def _tasks(
-        self, plans: Iterator[Steps], pool: Pool | None, urgent: Callable[[], bool]
+        self,
+        plans: Iterator[Steps],
+        pool: Pool | None,
+        urgent: Callable[[], bool],
+        limit: Callable[[], int],
     ) -> Iterator[list[Steps]]:
         """Yields the tasks of each read: one with one or more steps, or the parts of one step.
 
@@ -153,7 +168,8 @@ class Prefetcher:
         while plan is not None:
             at, following = 0, None
             while at < len(plan.shapes):
-                task = plan.part(at, at + self._steps_in_task(plan, at, most))
+                count = self._steps_in_task(plan, at, min(most, limit() - plan.first - at))
+                task = plan.part(at, at + count)
                 parts = self._count_parts(task, urgent()) if len(task.shapes) == 1 else 1
                 yield task.shared_out(parts) if parts > 1 else [task]
                 at += len(task.shapes)
