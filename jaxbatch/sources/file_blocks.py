@@ -16,7 +16,7 @@ from jaxbatch.sources.core.runs import Runs
 from jaxbatch.sources.file_labels import Class, Label, list_labelled
 from jaxbatch.storage.cache import Cache, CacheDir
 from jaxbatch.storage.fetching import BLOCK_BYTES
-from jaxbatch.storage.listing import FileTable, Paths, StorageOptions
+from jaxbatch.storage.listing import Paths, StorageOptions
 
 
 class FileBlocks(BaseSource):
@@ -69,7 +69,7 @@ class FileBlocks(BaseSource):
             arguments.choice("label", label, ("extension", "folder"))
         found = list_labelled(root, storage_options, label, classes, unknown, allows_none=False)
         self.files, self.skipped = tuple(file.path for file in found.files), found.skipped
-        self._files, self._labels = FileTable(found.files), np.array(found.labels, np.int32)
+        self._files, self._labels = found.files, np.array(found.labels, np.int32)
         size, sizes = self.block_size, self._files.sizes
         self._counts = -(-sizes // size)
         data = FileColumn.of_bytes(self._files, sizes, cache)

@@ -16,7 +16,7 @@ from jaxbatch import arguments
 from jaxbatch.errors import DataError
 from jaxbatch.storage.finding import sort_classes
 from jaxbatch.storage.listing import (
-    File,
+    FileTable,
     Listing,
     Paths,
     StorageOptions,
@@ -48,8 +48,8 @@ class FileKind(NamedTuple):
 class Labelled(NamedTuple):
     """The files that have data and a class, and the reason for each path that was passed over."""
 
-    files: list[File]
-    labels: list[int]
+    files: FileTable
+    labels: Int32[np.ndarray, " files"]
     classes: tuple[Class, ...]
     skipped: dict[str, str]
 
@@ -187,22 +187,28 @@ def _choose(listing: Listing, patterns: list[str], kind: FileKind | None) -> Lis
 
     A file that is named as one of the kind stays whatever it holds, to be found bad when read.
     """
-    left_out: dict[str, str] = {}
-    unsure: list[File] = []
-    for file in listing.files:
-        name = file.name.lower()
+    table, left_out, unsure = listing.table, {}, []
+    for place, name in enumerate(map(str.lower, table.names)):
         if patterns and not any(map(PurePosixPath(name).match, patterns)):
-            left_out[file.path] = "not matching the pattern"
+            left_out[place] = "not matching the pattern"
         elif kind is not None and not name.endswith(kind.suffixes):
-            unsure.append(file)
+            unsure.append(place)
     if kind is not None and unsure:
-        each = thread_map if unsure[0].stored.is_remote else map
-        starts = each(lambda file: file.stored.read(0, _START_BYTES), unsure)
-        for file, start in zip(unsure, starts, strict=True):
+        each = thread_map if table[unsure[0]].is_remote else map
+        starts = each(lambda place: table[place].read(0, _START_BYTES), unsure)
+        for place, start in zip(unsure, starts, strict=True):
             if not kind.recognizes(start):
-                left_out[file.path] = f"not {kind.name}"
-    files = [file for file in listing.files if file.path not in left_out]
-    return listing._replace(files=files, skipped=listing.skipped | left_out)
+                left_out[place] = f"not {kind.name}"
+    return _without(listing, left_out)
+
+
+def _without(listing: Listing, reasons: dict[int, str]) -> Listing:
+    """Moves the files at these places to those that are skipped."""
+    if not reasons:
+        return listing
+    table, kept = listing.table, np.delete(np.arange(len(listing.table)), list(reasons))
+    skipped = {table.path(place): reason for place, reason in reasons.items()}
+    return listing._replace(table=table.subset(kept), skipped=listing.skipped | skipped)
 
 
 def _label_files(
@@ -216,35 +222,39 @@ def _label_files(
     """Gives each file with data a class. A class folder has its number even if it has no files."""
     fixed = None if classes is None else arguments.distinct("classes", classes)
     numbers = None if fixed is None else _numbers([_canonical(c, label) for c in fixed])
-    skipped = dict(listing.skipped)
-    kept: dict[int, Class] = {}  # by place in the listing
-    for place, file in enumerate(listing.files):
-        if not (file.size or keep_empty):
-            skipped[file.path] = "empty"
-        elif (name := _class_of(file, label)) is None:
-            skipped[file.path] = "not in a class folder" if label == "folder" else "labelled None"
+    table, left_out = listing.table, {}
+    found: dict[Class, int] = {}  # numbered as they come
+    labels = [-1] * len(table)
+    for place, has_data in enumerate(((table.sizes > 0) | keep_empty).tolist()):
+        if not has_data:
+            left_out[place] = "empty"
+        elif (name := _class_of(table, place, label)) is None:
+            left_out[place] = "not in a class folder" if label == "folder" else "labelled None"
         elif numbers is None or name in numbers:
-            kept[place] = name
+            labels[place] = found.setdefault(name, len(found))
         elif unknown == "skip":
-            skipped[file.path] = "not in classes"
+            left_out[place] = "not in classes"
         else:
             raise DataError(
-                f"{file.path!r} is of class {name!r}, but classes is [{arguments.listed(numbers)}]."
-                ' Add its class, or pass unknown="skip" to leave such files out.'
+                f"{table.path(place)!r} is of class {name!r}, but classes is "
+                f'[{arguments.listed(numbers)}]. Add its class, or pass unknown="skip" to leave '
+                "such files out."
             )
     # Each file once, or it could end up on both sides of a split. This comes after the classes,
     # so that a path which is left out does not take its links with it.
     first_path: dict[str, str] = {}
-    for place in sorted(kept, key=lambda place: listing.files[place].linked):
-        file = listing.files[place]
+    doubtful = {at: table.file(at) for at in table.perhaps_repeated() if at not in left_out}
+    for place, file in sorted(doubtful.items(), key=lambda item: item[1].linked):
         if first_path.setdefault(file.real, file.path) != file.path:
-            skipped[file.path] = f"the same as {first_path[file.real]!r}"
-            del kept[place]
+            left_out[place] = f"the same as {first_path[file.real]!r}"
+    kept, names = np.delete(np.array(labels, np.int32), list(left_out)), list(found)
     if numbers is None:
+        used = [names[number] for number in np.unique(kept).tolist()]
         folders = listing.folders if label == "folder" else ()
-        numbers = _numbers(sort_classes({*kept.values(), *folders}, by_number))
-    files = [listing.files[place] for place in kept]
-    return Labelled(files, [numbers[c] for c in kept.values()], tuple(numbers), skipped)
+        numbers = _numbers(sort_classes({*used, *folders}, by_number))
+    renumbered = np.array([numbers.get(name, -1) for name in names], np.int32)
+    listing = _without(listing, left_out)
+    return Labelled(listing.table, renumbered[kept], tuple(numbers), listing.skipped)
 
 
 def _class_folders(folder: str, below: str, options: StorageOptions) -> list[str]:
@@ -257,7 +267,7 @@ def _check_sorted_by_class(
 ) -> None:
     """Raises if all files have one class that another split lacks, as those of `val/images/` do."""
     only, folded = found.classes[found.labels[0]], {str(name).casefold() for name in theirs}
-    if folded and str(only).casefold() not in folded and len(set(found.labels)) == 1:
+    if folded and str(only).casefold() not in folded and not np.ptp(found.labels):
         sign = f"{other!r} beside it has {arguments.listed(sort_classes(theirs, by_number=False))}"
         raise _unsorted(folder, only, sign, allows_none)
 
@@ -266,19 +276,19 @@ def _check_not_annotated(
     folder: str, found: Labelled, kind: FileKind, options: StorageOptions
 ) -> None:
     """Raises if all files have one class and another holds only other kinds, as `labels/` does."""
-    if len(set(found.labels)) > 1:
+    if np.ptp(found.labels):
         return
     only = found.classes[found.labels[0]]
     for name, path in sorted(subfolders(folder, options).items()):
         if name == only or name not in found.classes:
             continue
         try:
-            files = list_files(path, options).files
+            names = list_files(path, options).table.names
         except Outage:
             raise
         except DataError:  # as for an empty folder in a store
             continue
-        if files and not any(file.name.lower().endswith(kind.suffixes) for file in files):
+        if names and not any(one.lower().endswith(kind.suffixes) for one in names):
             sign = f"no file in {name!r} is {kind.name}"
             raise _unsorted(shown(folder), only, sign, allows_none=True)
 
@@ -291,20 +301,20 @@ def _unsorted(folder: str, only: Class, sign: str, allows_none: bool) -> DataErr
     )
 
 
-def _class_of(file: File, label: Label | None) -> Class | None:
+def _class_of(table: FileTable, place: int, label: Label | None) -> Class | None:
     if label is None:
         return ""
     if callable(label):
         try:
-            name = label(Path(file.path))
+            name = label(Path(table.path(place)))
             return None if name is None else _canonical(name, label)
         except Exception as error:
-            error.add_note(f"This happened while labelling {file.path!r}.")
+            error.add_note(f"This happened while labelling {table.path(place)!r}.")
             raise
     if label == "folder":
-        folder, slash, _ = file.name.partition("/")
+        folder, slash, _ = table.names[place].partition("/")
         return folder if slash else None
-    return _canonical(posixpath.splitext(file.name)[1], label)
+    return _canonical(posixpath.splitext(table.names[place])[1], label)
 
 
 def _canonical(name: Any, label: Label | None) -> Class:

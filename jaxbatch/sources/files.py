@@ -13,7 +13,7 @@ from jaxbatch.sources.core.protocol import Fields, Request
 from jaxbatch.sources.core.runs import Runs, column_runs
 from jaxbatch.sources.file_labels import Class, FileKind, Label, list_labelled
 from jaxbatch.storage.cache import Cache, CacheDir
-from jaxbatch.storage.listing import FileTable, Paths, StorageOptions
+from jaxbatch.storage.listing import Paths, StorageOptions
 
 # A host field with each row's `StoredFile`, given only to a request that names it. A decoder can
 # so read just a header, even through a split or a concatenation.
@@ -75,7 +75,7 @@ class Files(BaseSource):
             kind=kind,
             by_number=True,
         )
-        self._files, self.skipped = FileTable(found.files), found.skipped
+        self._files, self.skipped = found.files, found.skipped
         self._labels = None if label is None else np.array(found.labels, np.int32)
         data = FileColumn.of_bytes(self._files, self._files.sizes, cache, exact_ranges=True)
         columns: dict[str, Column] = {
@@ -90,13 +90,12 @@ class Files(BaseSource):
     def fetch(self, request: Request) -> Fields:
         fields = super().fetch(request)
         if request.fields is not None and STORED_FILE in request.fields:
-            stored = [self._files[row] for row in request.rows.tolist()]
-            fields[STORED_FILE] = np.array(stored, object)
+            fields[STORED_FILE] = np.fromiter(self._files.take(request.rows), object)
         return fields
 
     def locate(self, row: int) -> str:
         """Returns the path or URL of a row's file."""
-        return self._files[arguments.integer("row", row, 0, len(self) - 1)].path
+        return self._files.path(arguments.integer("row", row, 0, len(self) - 1))
 
     def runs(self, key: str) -> Runs | None:
         """Returns every row's `"label"` or `"name"`."""

@@ -5,14 +5,17 @@ import itertools
 import os
 import re
 import stat
+import struct
 import unicodedata
 from collections import deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Int64
 
 from jaxbatch.errors import DataError
+from jaxbatch.offsets import Numbers
 from jaxbatch.storage import remote_listing
 from jaxbatch.storage.remote import Outage
 from jaxbatch.storage.remote import StorageOptions as StorageOptions
@@ -23,6 +26,7 @@ from jaxbatch.threads import thread_map
 
 StrPath = str | os.PathLike[str]
 Paths = StrPath | Iterable[StrPath]
+Entry = os.DirEntry[str]
 
 # What operating systems leave in folders, besides names that begin with a dot.
 _CLUTTER = {
@@ -35,6 +39,7 @@ _CLUTTER = {
     "thumbs.db",
 }
 _BROKEN_LINK = "a broken link"
+_STATUS = struct.Struct("4q")  # a file's size, and the times and number of its inode
 
 
 class File(NamedTuple):
@@ -52,10 +57,15 @@ class Listing(NamedTuple):
     """The files in order of name, and the reason for each path that was passed over."""
 
     root: str
-    files: list[File]
+    table: "FileTable"
     skipped: dict[str, str]
     folders: Sequence[str] = ()  # the names of those directly below the root, even if empty
     named: Collection[str] = ()  # the paths that were given or matched, not found in a folder
+
+    @property
+    def files(self) -> list[File]:
+        """An object for each file. For very many, `table` takes far less time and memory."""
+        return [*map(self.table.file, range(len(self.table)))]
 
     @property
     def broken_links(self) -> list[str]:
@@ -168,44 +178,147 @@ def is_hidden(name: str) -> bool:
 
 
 class FileTable(Sequence[StoredFile]):
-    """Gives back the `StoredFile` of each of `files` by its number.
+    """Listed files as columns, which take a sixth of the memory of an object for each.
+
+    A file is plain if it is local, no link leads to it, and its name is the rest of its path.
+
+    Args:
+        prefixes: What comes before the name in a plain file's path, and in its real path.
+        statuses: What `_STATUS` holds for each file. Of those that are not plain, only the size.
+        others: The files that are not plain, by number.
 
     Attributes:
         names: Each file's name below the root.
         sizes: Each file's bytes.
     """
 
-    def __init__(self, files: Sequence[File]) -> None:
-        self.names = tuple(file.name for file in files)
-        self.sizes = np.array([file.size for file in files], np.int64)
-        self._root = files[0].path[: -len(files[0].name)]
-        self._statuses = np.zeros((len(files), 3), np.int64)
-        self._samples = np.zeros((len(files), 1), np.int64)
-        self._others: dict[int, StoredFile] = {}  # those that the columns cannot describe
-        for number, (name, path, _, _, _, stored) in enumerate(files):
-            if stored.is_remote or path != self._path(name) or not _is_int64(stored.stamp.modified):
-                self._others[number] = stored
-            else:
-                touched, inode_number, self._samples[number] = stored.inode
-                self._statuses[number] = stored.stamp.modified, touched, inode_number
+    def __init__(
+        self,
+        prefixes: tuple[str, str],
+        names: Iterable[str],
+        statuses: Int64[np.ndarray, "files 4"],
+        others: dict[int, File],
+    ) -> None:
+        self._prefixes, self._statuses, self._others = prefixes, statuses, others
+        self.names, self.sizes = tuple(names), statuses[:, 0].copy()
+        self._samples = np.zeros(len(statuses), np.int64)
 
     def __len__(self) -> int:
         return len(self.names)
 
     def __getitem__(self, number: int) -> StoredFile:  # type: ignore[override]
+        return self._stored(number, *self._statuses[number].tolist())
+
+    def take(self, numbers: Numbers) -> Iterator[StoredFile]:
+        """Yields some of the files."""
+        return map(self._stored, numbers.tolist(), *self._statuses[numbers].T.tolist())
+
+    def path(self, number: int) -> str:
+        """Returns a file's path."""
+        if number in self._others:
+            return self._others[number].path
+        return self._prefixes[0] + self.names[number].replace("/", os.sep)
+
+    def file(self, number: int) -> File:
+        """Returns all that is known of a file."""
         if number in self._others:
             return self._others[number]
-        modified, touched, inode_number = self._statuses[number].tolist()
-        stamp = Stamp(self.sizes.item(number), modified)
-        inode = Inode(touched, inode_number, self._samples[number])  # a view, so checks fill it
-        return StoredFile(self._path(self.names[number]), stamp, inode)
+        name, stored = self.names[number], self[number]
+        stored.inode = stored.inode._replace(sample=[0])  # so that it can outlive the table
+        real = self._prefixes[1] + name.replace("/", os.sep)
+        return File(name, stored.path, stored.size, real, False, stored)
 
-    def _path(self, name: str) -> str:
-        return self._root + name.replace("/", os.sep)
+    def subset(self, numbers: Numbers) -> "FileTable":
+        """Returns the table of these files, in this order."""
+        odd = np.flatnonzero(np.isin(numbers, list(self._others)))
+        others = {at: self._others[numbers.item(at)] for at in odd.tolist()}
+        names = np.array(self.names, object)[numbers]
+        return FileTable(self._prefixes, names, self._statuses[numbers], others)
+
+    def sorted(self) -> "FileTable":
+        """Returns the table in order of name, and then of path."""
+        keys: Sequence[str] = self.names
+        if shared := {file.name for file in self._others.values()}:
+            keys = [f"{n}\0{self.path(at)}" if n in shared else n for at, n in enumerate(keys)]
+        return self.subset(np.array(sorted(range(len(keys)), key=keys.__getitem__), np.int64))
+
+    def perhaps_repeated(self) -> list[int]:
+        """Returns the numbers of all files that could be the same as another."""
+        prefix, reals = self._prefixes[1], {file.real for file in self._others.values()}
+        names = {real.removeprefix(prefix).replace(os.sep, "/") for real in reals}
+        listed = enumerate(self.names if names else ())
+        return [at for at, name in listed if name in names or at in self._others]
+
+    def _stored(
+        self, number: int, size: int, modified: int, touched: int, inode: int
+    ) -> StoredFile:
+        if number in self._others:
+            return self._others[number].stored
+        sample = self._samples[number : number + 1]  # a view, so that checks fill it
+        return StoredFile(self.path(number), Stamp(size, modified), Inode(touched, inode, sample))
 
 
-def _is_int64(nanoseconds: int | str) -> bool:
-    return isinstance(nanoseconds, int) and abs(nanoseconds) < 2**63
+class _Found:
+    """Collects the files below a root, in any order.
+
+    Args:
+        named: The paths that were given, which come as `singles` even if their folder is listed.
+
+    Attributes:
+        singles: Files that need not be plain. One replaces another that has the same key.
+    """
+
+    def __init__(self, root: str, real: str, named: Iterable[str] = ()) -> None:
+        self._prefixes, self._named = (os.path.join(root, ""), os.path.join(real, "")), set(named)
+        self._names: list[str] = []
+        self._statuses = bytearray()
+        self.singles: dict[Hashable, File] = {}
+
+    def add_folder(self, path: str, real: str, entries: list[Entry]) -> list[Entry]:
+        """Takes the plain files of a folder that no link leads to. Returns the other entries.
+
+        The loop runs once for each file of a data set.
+        """
+        inside = os.path.join(path, ""), os.path.join(real, "")
+        folder, others = portable_name(inside[0][len(self._prefixes[0]) :]), []
+        if inside != self._paths(folder):
+            return entries
+        for entry in entries:
+            name, path = entry.name, entry.path
+            is_portable = name.isascii() or name == portable_name(name)
+            try:
+                is_usual = is_portable and not is_hidden(name) and path not in self._named
+                if is_usual and entry.is_file(follow_symlinks=False):
+                    status = os.stat(path)
+                    self._statuses += _STATUS.pack(
+                        status.st_size, status.st_mtime_ns, status.st_ctime_ns, hash(status.st_ino)
+                    )
+                    self._names.append(folder + name)
+                    continue
+            except (OSError, struct.error):  # the caller words the error, or keeps the odd time
+                pass
+            others.append(entry)
+        return others
+
+    def table(self) -> FileTable:
+        """Returns all the files, in order."""
+        others = {}
+        for file in self.singles.values():
+            status = (*file.stored.stamp, *file.stored.inode[:2])
+            is_plain = not (file.linked or file.stored.is_remote) and all(map(_is_int64, status))
+            if not is_plain or (file.path, file.real) != self._paths(file.name):
+                others[len(self._names)], status = file, (file.size, 0, 0, 0)
+            self._names.append(file.name)
+            self._statuses += _STATUS.pack(*status)
+        statuses = np.frombuffer(self._statuses, np.int64).reshape(-1, 4)
+        return FileTable(self._prefixes, self._names, statuses, others).sorted()
+
+    def _paths(self, name: str) -> tuple[str, ...]:
+        return tuple(prefix + name.replace("/", os.sep) for prefix in self._prefixes)
+
+
+def _is_int64(number: int | str) -> bool:
+    return isinstance(number, int) and abs(number) < 2**63
 
 
 def _text(path: StrPath) -> str:
@@ -243,7 +356,7 @@ def _list_remote(urls: list[str], options: StorageOptions, recursive: bool) -> L
     found = thread_map(lambda url: remote_listing.find(url, options), urls)
     levels = zip(*(part.folder.split("/") for part in found), strict=False)
     root = "/".join(names[0] for names in itertools.takewhile(lambda n: len(set(n)) == 1, levels))
-    files, skipped = {}, {}
+    files, skipped = _Found(root, root), {}
     for url, part in zip(urls, found, strict=True):
         if not part.files:
             raise DataError(
@@ -258,9 +371,9 @@ def _list_remote(urls: list[str], options: StorageOptions, recursive: bool) -> L
                 name = unicodedata.normalize("NFC", file.path[len(root) :].lstrip("/"))
                 real = file.key  # two URLs may differ only in their query
                 listed = File(name, file.path, file.size, real, False, file)
-                files[file.location, file.path] = listed
+                files.singles[file.location, file.path] = listed
     named = {file.path for part in found if not part.is_folder for file in part.files}
-    return Listing(root, sorted(files.values(), key=lambda file: file[:2]), skipped, named=named)
+    return Listing(root, files.table(), skipped, named=named)
 
 
 def _absolute(path: str) -> str:
@@ -275,7 +388,7 @@ def _absolute(path: str) -> str:
 
 
 def _walk(root: str, roots: list[str], recursive: bool) -> Listing:
-    files: dict[str, File] = {}
+    files = _Found(root, os.path.realpath(root), roots)
     skipped: dict[str, str] = {}
     first_path: dict[str, str] = {}  # of each folder, by its real path
     prefix, linked = len(os.path.join(root, "")), False
@@ -307,9 +420,10 @@ def _walk(root: str, roots: list[str], recursive: bool) -> Listing:
             ) from error
         if stat.S_ISREG(status.st_mode):
             name, stored = portable_name(path[prefix:]), StoredFile.local(path, status)
-            files[path] = File(name, path, status.st_size, real, linked, stored)
+            files.singles[path] = File(name, path, status.st_size, real, linked, stored)
         elif stat.S_ISDIR(status.st_mode):
             first_path[real] = path
+            entries = entries if linked else files.add_folder(path, real, entries)
         else:
             skipped[path] = "not a regular file"
         for entry in sorted(entries, key=lambda entry: (portable_name(entry.name), entry.name)):
@@ -323,7 +437,7 @@ def _walk(root: str, roots: list[str], recursive: bool) -> Listing:
                 pending.append((entry.path, os.path.join(real, entry.name)))
     folders = [p for p in first_path.values() if p != root and os.path.dirname(p) == root]
     names = sorted(portable_name(path[prefix:]) for path in folders)
-    return Listing(root, sorted(files.values()), skipped, names)
+    return Listing(root, files.table(), skipped, names)
 
 
 def _real_parent(path: str) -> str:

@@ -71,6 +71,16 @@ def test_several_roots_that_overlap(tmp_path):
     write_files(tmp_path, dict.fromkeys(["a/1", "a/sub/2", "b/3", "b/4"], b"x"))
     roots = [tmp_path / "b/3", str(tmp_path / "a"), tmp_path / "a/sub"]
     assert names(roots) == ["a/1", "a/sub/2", "b/3"]
+    assert names([tmp_path / "b", tmp_path / "b/3"]) == ["3", "4"]
+
+
+def test_odd_files_keep_their_place_among_plain_ones(tmp_path):
+    spellings = ["a", "e\u0301", "é", "f/x", "late", "z"]
+    root = write_files(tmp_path, {name: name.encode() for name in spellings})
+    os.utime(root / "late", ns=(0, 2**63 + 5))  # which fits no `int64`
+    source, order = files_of(root), ["a", "f/x", "late", "z", "e\u0301", "é"]
+    assert [source[row]["data"].decode() for row in range(6)] == order
+    assert [source.locate(row) for row in range(6)] == [str(root / name) for name in order]
 
 
 def test_a_folder_that_cannot_be_listed_is_an_error(tmp_path, monkeypatch):
