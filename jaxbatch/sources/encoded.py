@@ -1,5 +1,6 @@
 """Finds each row's encoded file, for the sources that decode pictures and recordings."""
 
+import hashlib
 import io
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -15,10 +16,13 @@ from jaxbatch.sources.core.protocol import Fields, Request
 from jaxbatch.sources.custom import SourceLike, as_source
 from jaxbatch.sources.file_labels import FileKind
 from jaxbatch.sources.files import STORED_FILE, Files
+from jaxbatch.storage.buffers import aligned_empty
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.listing import Paths, find_file
-from jaxbatch.storage.stored_file import StoredFile
+from jaxbatch.storage.stored_file import FileRead, StoredFile, read_all
 from jaxbatch.storage.urls import is_url, shown
+
+Contents = bytes | memoryview
 
 
 class Encoded(NamedTuple):
@@ -26,6 +30,12 @@ class Encoded(NamedTuple):
 
     name: str
     content: bytes | StoredFile
+
+    @property
+    def key(self) -> str:
+        """Stands for these contents in the keys of a cache. A stored file is not read for it."""
+        content = self.content
+        return hashlib.sha256(content).hexdigest() if isinstance(content, bytes) else content.key
 
     def read(self, cache: Cache | None = None) -> bytes:
         """Returns all its bytes. A remote file's are kept in `cache`."""
@@ -113,6 +123,24 @@ class EncodedField:
         """Returns each row's file. Those of a folder are left unread, unless asked to `read`."""
         return self.files_and_others(request._replace(fields=frozenset()), read)[0]
 
+    def contents(self, request: Request, files: Mapping[int, Encoded]) -> dict[int, Contents]:
+        """Returns the bytes of the files at these places of a request, which are read together.
+
+        Local ones share a buffer that is used again, which saves a copy and its page faults.
+        """
+        contents: dict[int, Any] = {at: file.content for at, file in files.items()}
+        unread = {at: file for at, file in contents.items() if isinstance(file, StoredFile)}
+        if any(file.store for file in unread.values()):  # their source has a cache for them
+            fetched = self.files(request.take(np.array([*files])), read=True)
+            return {at: file.read() for at, file in zip(files, fetched, strict=True)}
+        sizes = [file.stamp.size for file in unread.values()]
+        buffer, reads, start = aligned_empty((sum(sizes),), np.dtype(np.uint8)).data, [], 0
+        for (at, file), size in zip(unread.items(), sizes, strict=True):
+            contents[at], start = buffer[start : start + size], start + size
+            reads.append(FileRead(file, contents[at], [(0, 0, size)]))
+        read_all(reads)
+        return contents
+
     def others(self, request: Request) -> Fields:
         """Returns the wanted fields but the encoded one, for rows that need no decoding."""
         wanted = self._wanted(request)
@@ -127,8 +155,12 @@ class EncodedField:
         fields = fetch_rows(
             self._inner, request._replace(fields=self._wanted(request).union(holders))
         )
-        columns = zip(request.rows.tolist(), *(fields[name] for name in holders), strict=True)
-        files = [self._file(row, values) for row, *values in columns]
+        if self._of_files:
+            stored, contents = fields[STORED_FILE].tolist(), fields[holders[-1]].tolist()
+            files = [*map(Encoded, [repr(file.path) for file in stored], contents)]
+        else:
+            columns = zip(request.rows.tolist(), *(fields[name] for name in holders), strict=True)
+            files = [self._file(row, values) for row, *values in columns]
         return files, {name: values for name, values in fields.items() if name in self._others}
 
     def _wanted(self, request: Request) -> frozenset[str]:
@@ -144,8 +176,6 @@ class EncodedField:
 
     def _file(self, row: int, values: Sequence[Any]) -> Encoded:
         value = next((value for value in values if value is not None), None)
-        if isinstance(value, StoredFile):
-            return Encoded(repr(value.path), values[-1])
         name = self._inner.description.name_of(row)
         if isinstance(value, bytes | bytearray):
             return Encoded(name, bytes(value))

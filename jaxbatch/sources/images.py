@@ -1,10 +1,10 @@
 """A source of decoded, cropped and resized pictures."""
 
 import dataclasses
-import hashlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
+from jaxtyping import Int32
 
 from jaxbatch import arguments
 from jaxbatch.columns.pinned import SlabCache
@@ -14,14 +14,25 @@ from jaxbatch.formats.images.pictures import Pixels
 from jaxbatch.formats.images.resizing import resize_into
 from jaxbatch.sources.core.description import Description
 from jaxbatch.sources.core.fingerprints import digest, fingerprint_of
-from jaxbatch.sources.core.protocol import Fields, Request
+from jaxbatch.sources.core.protocol import Fields, Request, Rows
+from jaxbatch.sources.core.seeding import generators
+from jaxbatch.sources.core.turns import Turns
 from jaxbatch.sources.custom import SourceLike
-from jaxbatch.sources.encoded import DecodedSource, Encoded, EncodedField, source_or_folder
+from jaxbatch.sources.encoded import (
+    Contents,
+    DecodedSource,
+    Encoded,
+    EncodedField,
+    source_or_folder,
+)
 from jaxbatch.sources.file_labels import Class, FileKind, Label
 from jaxbatch.storage.buffers import aligned_empty
-from jaxbatch.storage.cache import Cache, CacheDir
+from jaxbatch.storage.cache import ENTRY_BYTES, Cache, CacheDir
 from jaxbatch.storage.listing import Paths, StorageOptions
 from jaxbatch.threads import check_cancelled
+
+_ENTRY_VERSION = 1  # of a picture in `cache_dir`. Raise it with any change to the pixels.
+_MOST_NOTED_ROWS = 2**25
 
 
 class Images(DecodedSource):
@@ -40,9 +51,12 @@ class Images(DecodedSource):
         ratio: The least and the most that its width is of its height.
         field: The encoded field, if the source has several that could be meant.
         channels: 3 for RGB, or 1 for grey.
-        label, classes, cache_dir, storage_options: For a folder, as in `Files`.
+        label, classes, storage_options: For a folder, as in `Files`.
         cache_bytes: How many bytes of decoded pictures are kept in memory. By default, all sources
             share a quarter of the process's memory.
+        cache_dir: A folder that keeps the decoded pictures, for later epochs and later runs. They
+            are several times the size of their files, so the default folder keeps none. For remote
+            files it is as in `Files`.
 
     Attributes:
         KIND: As `Files(root, kind=Images.KIND)`, chooses the files that `Images(root)` would.
@@ -77,7 +91,12 @@ class Images(DecodedSource):
         if self._channels not in (1, 3):
             raise ValueError(f"channels must be 3 for RGB or 1 for grey, but it is {channels}.")
         pictures.check_installed()
-        self._kept = SlabCache(Cache(cache_bytes, False))
+        self._memory = Cache(cache_bytes, False)
+        self._kept, self._turns = SlabCache(self._memory), Turns()
+        self._folder = Cache(0, False if cache_dir is None else cache_dir)
+        self._settings = digest(
+            [_ENTRY_VERSION, self._crop, self._channels, pictures.decoder_versions()]
+        )
         self._inner = source_or_folder(
             source,
             self.KIND,
@@ -102,20 +121,11 @@ class Images(DecodedSource):
         """Decodes the pictures that are not in the cache, and crops them all."""
         if not request.wants("image"):
             return self._field.others(request)
-        keys, files, fields = self._read_files(request)
-        crop, stage = self._crop, self._inner.description.random_stages
-        shape = len(keys), crop.height, crop.width, self._channels
+        shape = len(request.rows), self._crop.height, self._crop.width, self._channels
         out = aligned_empty(shape, np.dtype(np.uint8))
-        for at, key in enumerate(keys):
-            check_cancelled()
-            if (pixels := self._kept.arrays.get(key)) is None:
-                self._kept.put(key, pixels := self._decoded(files[at]))
-            if crop.kind == "random":
-                height, width, _ = pixels.shape
-                box = crop.random_box(height, width, request.generator(at, stage))
-                resize_into(out[at], pixels, box)
-            else:
-                out[at] = pixels
+        with self._turns.taken(len(out)):
+            keys, files, fields = self._find(request)
+            self._fill(out, request, keys, files)
         return {"image": out, **fields}
 
     def describe(self) -> Description:
@@ -133,28 +143,90 @@ class Images(DecodedSource):
             exact=False,
         )
 
-    def _read_files(
-        self, request: Request
-    ) -> tuple[Sequence[Hashable], dict[int, Encoded], Fields]:
-        """Returns the rows' keys in the cache, the files that may be needed, and other fields."""
+    def _find(self, request: Request) -> tuple[Sequence[Hashable], dict[int, Encoded], Fields]:
+        """Returns the rows' keys in memory, the files that may be needed, and other fields."""
         rows, held = request.rows.tolist(), self._kept.arrays
         # After `map_rows`, a row may hold another file each epoch.
         rows_vary = self._inner.description.random_stages > 0
-        missing = [at for at, row in enumerate(rows) if rows_vary or held.get(row) is None]
+        missing = [at for at, row in enumerate(rows) if rows_vary or row not in held]
         if len(missing) == len(rows):
-            files, fields = self._field.files_and_others(request, read=True)
+            files, fields = self._field.files_and_others(request)
         else:
             fields = self._field.others(request)
-            files = self._field.files(request.take(np.array(missing)), read=True) if missing else []
-        keys = [hashlib.sha256(file.read()).digest() for file in files] if rows_vary else rows
+            files = self._field.files(request.take(np.array(missing))) if missing else []
+        keys = [file.key for file in files] if rows_vary else rows
         return keys, dict(zip(missing, files, strict=True)), fields
 
-    def _decoded(self, file: Encoded) -> Pixels:
+    def _fill(
+        self, out: np.ndarray, request: Request, keys: Sequence[Hashable], files: dict[int, Encoded]
+    ) -> None:
+        """Crops each row's picture into `out`: from memory, from `cache_dir` or from its file."""
+        crop, folder, inner = self._crop, self._folder, self._inner.description
+        held, room = self._kept.arrays, self._kept.room - ENTRY_BYTES
+        rngs = generators(request, inner.random_stages) if crop.kind == "random" else None
+        entries = self._entries(files)
+        saved = {at for at, entry in entries.items() if folder.has(entry)}
+        data = self._field.contents(request, {at: f for at, f in files.items() if at not in saved})
+        sound, slots = self._sound(request)
+        notes = sound[slots].tolist()
+        for at, key in enumerate(keys):
+            check_cancelled()
+            if (pixels := held.get(key)) is None:
+                file, (version, height, width) = files[at], notes[at]
+                is_sound = version == _version(file)
+                if rngs and is_sound and not entries and height * width * self._channels > room:
+                    # Nothing will keep it, so the rows below the crop need no decoding.
+                    box = crop.random_box(height, width, rngs[at])
+                    top = pictures.decode(data[at], file.name, self._channels, crop.spare, box[3])
+                    resize_into(out[at], top.pixels, box)
+                    continue
+                if at not in saved or (pixels := folder.peek(entries[at])) is None:
+                    if at in saved:  # but damaged, or just evicted
+                        data |= self._field.contents(request, {at: file})
+                    pixels = self._decoded(data[at], file.name)
+                    # Remote files are smaller and dearer, so the first epoch leaves them the room.
+                    if entries and (is_sound or inner.bottleneck != "latency"):
+                        folder.put(entries[at], pixels, persist=True, no_evict=True)
+                    sound[slots[at]] = _version(file), *pixels.shape[:2]
+                if pixels.nbytes <= room:
+                    self._kept.put(key, pixels)
+            if rngs:
+                height, width, _ = pixels.shape
+                resize_into(out[at], pixels, crop.random_box(height, width, rngs[at]))
+            else:
+                out[at] = pixels
+
+    def _decoded(self, data: Contents, name: str) -> Pixels:
         """Does all the work that is the same in every epoch."""
         crop = self._crop
-        pixels, whole = pictures.decode(file.read(), file.name, self._channels, crop.spare)
+        pixels, whole = pictures.decode(data, name, self._channels, crop.spare)
         if crop.kind == "random":
             return pixels
         out = np.empty((crop.height, crop.width, self._channels), np.uint8)
         resize_into(out, pixels, crop.fixed_box(whole))
         return out
+
+    def _entries(self, files: Mapping[int, Encoded]) -> dict[int, tuple[str, ...]]:
+        """Returns the keys of the files' pictures in `cache_dir`, if there is one."""
+        if not self._folder.has_folder:
+            return {}
+        return {at: ("picture", self._settings, file.key) for at, file in files.items()}
+
+    def _sound(self, request: Request) -> tuple[Int32[np.ndarray, "rows 3"], Rows]:
+        """Returns a table of the files that are known to be sound, and the rows' places in it.
+
+        It has the version, height and width of those that this process has decoded whole, and
+        zeros for the others. Where rows cannot be noted, it is a blank one for this read.
+        """
+        table, rows = None, request.rows
+        if len(self) <= _MOST_NOTED_ROWS and not self._inner.description.random_stages:
+            table = self._memory.pin("sound", 0, lambda: np.zeros((len(self), 3), np.int32))
+        if table is None:
+            return np.zeros((len(rows), 3), np.int32), np.arange(len(rows))
+        return table, rows
+
+
+def _version(file: Encoded) -> int:
+    """Returns a number, never 0, that changes if a row's file is replaced during a run."""
+    content = file.content
+    return (len(content) if isinstance(content, bytes) else hash(content.stamp)) % (2**31 - 1) + 1

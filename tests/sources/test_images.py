@@ -166,6 +166,65 @@ def test_a_full_cache_keeps_what_it_has(folder, decoded):
     assert len(decoded) == 6 + 4 + 4
 
 
+def test_damage_below_the_crop_is_found_in_every_epoch(tmp_path):
+    data = encoded(photograph(64, 400), "JPEG")
+    write_files(tmp_path, {"0.jpg": data, "1.jpg": data[:-60] + data[-2:]})
+    source = jb.Images(tmp_path, 64, crop="random", area=(0.1, 0.1), label=None, cache_bytes=0)
+    with pytest.warns(UserWarning, match=r"1\.jpg"):
+        batches = list(jb.Loader(source, 2, order="sequential", on_error="mask").stream(0, 6))
+    assert [batch.valid.tolist() for batch in batches] == [[True, False]] * 6
+
+
+def test_so_is_damage_to_a_file_that_took_the_place_of_a_sound_one(tmp_path):
+    data, path = encoded(photograph(64, 400), "JPEG"), tmp_path / "a.jpg"
+    path.write_bytes(data)
+    rows = jb.Records([{"file": str(path)}])
+    source = jb.Images(rows, 64, crop="random", area=(0.1, 0.1), field="file", cache_bytes=0)
+    source.read([0])
+    path.write_bytes(data[:-60] + data[-2:])
+    with pytest.raises(jb.DataError, match="corrupt"):
+        source.read([0])
+
+
+@pytest.mark.parametrize("crop", ["random", "center"])
+@pytest.mark.parametrize("of_bytes", [False, True])
+def test_a_named_cache_dir_keeps_pictures_for_later_runs(folder, tmp_path, decoded, crop, of_bytes):
+    def run(**options):
+        files = jb.Records([{"x": data} for data in FILES.values()]) if of_bytes else folder
+        source = jb.Images(files, 8, crop=crop, cache_bytes=0, **options)
+        decoded.clear()
+        return [read_all(source)["image"].tolist() for _ in range(2)], len(decoded)
+
+    (expected, _), cache = run(), tmp_path / "cache"
+    assert run() == (expected, 12)  # so the default folder has none
+    assert [run(cache_dir=cache) for _ in range(2)] == [(expected, 6), (expected, 0)]
+    entry = max(cache.glob("*/*"), key=lambda path: path.stat().st_size)
+    entry.write_bytes(bytes([entry.read_bytes()[0] ^ 1]) + entry.read_bytes()[1:])
+    assert [run(cache_dir=cache) for _ in range(2)] == [(expected, 1), (expected, 0)]
+
+
+def test_a_kept_picture_serves_no_other_file_or_settings(folder, tmp_path):
+    def check(size=8, **options):
+        kept = jb.Images(folder, size, cache_dir=tmp_path / "cache", **options)
+        assert epochs(kept) == epochs(jb.Images(folder, size, **options))
+
+    for options in ({}, {"size": 9}, {"channels": 1}, {"crop": "stretch"}, {"crop": "random"}):
+        check(**options)
+    check(crop="random", area=(1, 1))
+    write_files(folder, {"cat/0.jpg": FILES["dog/3.png"]})
+    check()
+
+
+def test_pictures_leave_the_cache_dir_to_remote_files_in_the_first_epoch(tmp_path, web, decoded):
+    write_files(web.folder, FILES)
+    urls, counts = [f"{web.url}/{name}" for name in FILES], []
+    source = jb.Images(urls, 8, cache_bytes=0, cache_dir=tmp_path / "cache")
+    for _ in range(3):
+        read_all(source)
+        counts.append(len(decoded))
+    assert counts == [6, 12, 12]
+
+
 def test_labels_need_no_decoding(folder, decoded):
     source = jb.Images(folder, 8)
     train, test = jb.split(source, 1 / 3, stratify="label")

@@ -58,13 +58,16 @@ class Crop(NamedTuple):
         y = max(bottom - top - scale * self.height, 0) / 2
         return left + x, top + y, right - x, bottom - y
 
-    def random_box(self, height: int, width: int, rng: np.random.Generator) -> Box:
+    def random_box(
+        self, height: int, width: int, rng: np.random.Generator
+    ) -> tuple[int, int, int, int]:
         """Draws an area, and a ratio on a log scale, until a box of that shape fits.
 
         Failing that, it is the largest box in the middle whose ratio is allowed.
         """
         (least, most), (narrowest, widest) = self.area, self.ratio
-        for for_area, for_ratio, for_left, for_top in rng.random((_TRIES, 4)).tolist():
+        for _ in range(_TRIES):
+            for_area, for_ratio, for_left, for_top = rng.random(4).tolist()
             area = height * width * (least + (most - least) * for_area)
             ratio = narrowest * (widest / narrowest) ** for_ratio
             w, h = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))

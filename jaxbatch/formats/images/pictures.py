@@ -1,6 +1,6 @@
 """Decodes an image file to the 8-bit pixels that a viewer shows.
 
-Pillow reads every header, and the pixels of all formats but JPEG.
+Pillow reads the pixels of all formats but JPEG, and every header but that of a plain JPEG.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from jaxbatch.formats.images import jpeg
 Pixels = UInt8[np.ndarray, "height width channels"]
 
 MAX_PIXELS = 2**27
+_LIBRARIES = ("PIL.Image", "simplejpeg", "cv2")
 # Pillow's extensions for pictures, without those that data files have too, such as .pcd and .pfm.
 # The list is fixed, so that a folder has the same rows whichever decoders a host has.
 SUFFIXES = (
@@ -72,8 +73,13 @@ class Picture(NamedTuple):
 def check_installed() -> None:
     """Raises unless the decoders can be imported."""
     with extra("images", "Reading images"):
-        for package in ("PIL.Image", "simplejpeg", "cv2"):
+        for package in _LIBRARIES:
             importlib.import_module(package)
+
+
+def decoder_versions() -> list[str]:
+    """Returns the releases of the libraries, on which the last bits of a pixel may depend."""
+    return [importlib.import_module(name).__version__ for name in _LIBRARIES]
 
 
 def is_image(data: bytes) -> bool:
@@ -91,7 +97,11 @@ def read_header(file: IO[bytes], name: str) -> ImageHeader:
 
 
 def decode(
-    data: bytes, name: str, channels: int = 3, spare: Callable[[int, int], float] | None = None
+    data: jpeg.Bytes,
+    name: str,
+    channels: int = 3,
+    spare: Callable[[int, int], float] | None = None,
+    rows: int | None = None,
 ) -> Picture:
     """Returns a file's first frame, with white behind what is transparent.
 
@@ -99,22 +109,44 @@ def decode(
         name: Stands for the file in errors.
         channels: 3 for RGB, or 1 for grey.
         spare: Given the upright height and width, says by what factor the picture may be reduced.
+        rows: How many rows of the result are needed, from the top. Those below may be left out, and
+            damage to them missed, so give this only for a file that has been decoded whole before.
     """
+    if (size := jpeg.plain_size(data)) and size[0] * size[1] <= MAX_PIXELS:
+        height, width = size
+        factor = min(_reduction(height, width, spare), jpeg.MOST_REDUCTION)
+        try:
+            is_tall = height > jpeg.LEAST_ROWS
+            pixels = jpeg.decode_top(data, channels, factor, rows) if rows and is_tall else None
+            if pixels is None:
+                pixels = jpeg.decode_plain(data, height, width, channels, factor)
+            return Picture(pixels, (0, 0, width / factor, height / factor))
+        except (ValueError, KeyError):  # what follows forgives the flaw, or words the error
+            pass
+    data = bytes(data)
     if data.startswith(b"\x89PNG"):
         with _opened(io.BytesIO(data), name) as image:
             image.verify()  # decoding alone ignores the pixels' checksums
     with _opened(io.BytesIO(data), name) as image:
         orientation, (width, height) = _orientation(image), image.size
         upright = (width, height) if orientation >= 5 else (height, width)
-        most = min(spare(*upright), height, width) if spare else 1
-        factor = 2 ** int(np.log2(max(most, 1)))
-        pixels = None
+        factor, pixels = _reduction(*upright, spare), None
         if image.format == "JPEG":
             factor = min(factor, jpeg.MOST_REDUCTION)
-            pixels = jpeg.decode(data, channels, factor)
+            if rows and orientation == 1:
+                with contextlib.suppress(ValueError, KeyError):
+                    pixels = jpeg.decode_top(data, channels, factor, rows)
+            if pixels is None:
+                pixels = jpeg.decode(data, channels, factor)
         if pixels is None:
             pixels = np.atleast_3d(np.asarray(_flattened(image, channels).reduce(factor)))
     return _upright(pixels, height / factor, width / factor, orientation)
+
+
+def _reduction(height: int, width: int, spare: Callable[[int, int], float] | None) -> int:
+    """Returns the largest power of two that `spare` allows."""
+    most = spare(height, width) if spare else 1
+    return 1 if most < 1.5 else 2 ** int(np.log2(min(most, height, width)))
 
 
 @contextlib.contextmanager

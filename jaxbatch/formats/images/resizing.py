@@ -31,13 +31,13 @@ def resize_into(out: Pixels, pixels: Pixels, box: Box) -> None:
     across, down = (right - left) / width, (bottom - top) / height
     left, top = left % 1, top % 1
     # Halving is quicker than a wide blur, above all along both axes, and looks the same.
-    while max(across, down) >= 4:
+    while across >= 4 or down >= 4:
         x, y = 1 + (across >= 3), 1 + (down >= 3)
         pixels = _averaged(pixels, x, y)
         left, across, top, down = left / x, across / x, top / y, down / y
-    if max(across, down) > 1:
+    if across > 1 or down > 1:
         pixels = _blurred(pixels, across, down)
-    is_whole = math.isclose(across * width + down * height, sum(pixels.shape[:2]))
+    is_whole = math.isclose(across * width + down * height, len(pixels) + pixels.shape[1])
     if is_whole and not left and not top and height * width <= _RESIZE_PIXELS:
         cv2.resize(pixels, (width, height), out, interpolation=cv2.INTER_LINEAR)  # the quicker
         return
@@ -64,14 +64,16 @@ def _averaged(pixels: Pixels, x: int, y: int) -> Pixels:
 def _blurred(pixels: Pixels, across: float, down: float) -> Pixels:
     import cv2
 
-    x, y = (_kernel(round(scale * _SCALE_STEPS)) for scale in (across, down))
+    x, y = _kernel(round(across * _SCALE_STEPS)), _kernel(round(down * _SCALE_STEPS))
+    if len(pixels) * pixels.shape[1] <= _BLUR_PIXELS:
+        return cv2.sepFilter2D(pixels, -1, x, y, borderType=cv2.BORDER_REFLECT)
     parts = []
     for first, band in _bands(pixels, _BLUR_PIXELS):
         above = min(first, len(y) // 2)
         part = pixels[first - above : first + len(band) + len(y) // 2]
         part = cv2.sepFilter2D(part, -1, x, y, borderType=cv2.BORDER_REFLECT)
         parts.append(part[above : above + len(band)])
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+    return np.concatenate(parts)
 
 
 def _bands(pixels: Pixels, most: int) -> list[tuple[int, Pixels]]:

@@ -1,22 +1,47 @@
-"""Seeds the global generators from each row's key, in worker processes.
+"""Turns each row's key into random numbers: a generator of its own, and the global generators.
 
-A data set that augments with `random`, `np.random` or `torch.rand` then repeats on resuming. In the
-user's own process the generators are the user's, and nothing here touches them.
+The global ones are seeded only in worker processes. A data set that augments with `random`,
+`np.random` or `torch.rand` then repeats on resuming. In the user's own process they are the user's.
 """
 
 import random
 import sys
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
+from jaxtyping import UInt32, UInt64
 
 from jaxbatch.sources.core.protocol import Request
 from jaxbatch.threads import check_cancelled
 
 T = TypeVar("T")
 
+# The factors of `np.random.SeedSequence`, whose results NumPy promises never to change. Each step
+# of its hash takes the next of a series: one series for the words that go in, and one for those
+# that come out.
+_IN = np.cumprod([0x43B0D7E5] + [0x931E8875] * 16, dtype=np.uint32)[:, None]
+_OUT = np.cumprod([0x8B51F9DD] + [0x58F38DED] * 8, dtype=np.uint32)[:, None]
+_OWN, _OTHER = np.uint32(0xCA01F9DD), np.uint32(0x4973F715)
+
 _enabled = False
+
+
+def generators(request: Request, stage: int) -> list[np.random.Generator]:
+    """Returns generators that draw as each row's `request.generator` does, but cannot `spawn`.
+
+    Nearly all of the time to make one goes on hashing its seed, which this does for all at once.
+    """
+    pool = np.zeros((4, len(request.keys)), np.uint32)
+    pool[:2], pool[2] = request.keys.T, stage
+    pool = _hashed(pool, _IN[:5])
+    for word in range(4):  # each is mixed into the three others
+        others = np.arange(4) != word
+        mixed = _OWN * pool[others] - _OTHER * _hashed(pool[word], _IN[4 + 3 * word :][:4])
+        pool[others] = mixed ^ (mixed >> 16)
+    halves = _hashed(np.concatenate([pool, pool]), _OUT).T
+    states = np.ascontiguousarray(halves, "<u4").view("<u8").astype(np.uint64)
+    return [np.random.Generator(np.random.PCG64(_HashedSeed(state))) for state in states]  # type: ignore[arg-type]
 
 
 def enable() -> None:
@@ -42,6 +67,21 @@ def unless_random(read: Callable[[], T]) -> T | None:
     result, following = read(), _draw()
     _seed(0, 0, 0)
     return result if following == _draw() else None
+
+
+class _HashedSeed(np.random.bit_generator.ISeedSequence):
+    """Hands a bit generator the state that was worked out for it."""
+
+    def __init__(self, state: UInt64[np.ndarray, " 4"]) -> None:
+        self._state = state
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
+        return self._state
+
+
+def _hashed(words: UInt32[np.ndarray, "..."], factors: UInt32[np.ndarray, "steps 1"]) -> Any:
+    words = (words ^ factors[:-1]) * factors[1:]
+    return words ^ (words >> 16)
 
 
 def _seed(high: int, low: int, stage: int) -> None:

@@ -81,9 +81,7 @@ def test_16_bit_grey_may_be_transparent_or_inverted():
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", *{"AVIF"} & {*FORMATS}])
 @pytest.mark.parametrize("orientation", range(10))
 def test_exif_turns_the_picture_upright(format, orientation):
-    exif = Image.Exif()
-    exif[274] = orientation
-    data = encoded(photograph(37, 21), format, exif=exif)
+    data = encoded(photograph(37, 21), format, exif=turned(orientation))
     expected = ImageOps.exif_transpose(opened(data))
     assert expected.size == ((21, 37) if 5 <= orientation <= 8 else (37, 21))
     assert errors(pixels(data), expected).max() == 0
@@ -111,6 +109,53 @@ SCAN = JPEG.index(b"\xff\xda")
 )
 def test_harmless_flaws_of_a_jpeg_are_forgiven(data):
     assert errors(pixels(data), opened(JPEG)).max() == 0
+
+
+def turned(orientation):
+    exif = Image.Exif()
+    exif[274] = orientation
+    return exif
+
+
+@pytest.mark.parametrize(
+    ("mode", "options", "stops_early"),
+    [
+        *(("RGB", {"subsampling": way}, True) for way in ("4:2:0", "4:2:2", "4:4:4")),
+        ("RGB", {"restart_marker_blocks": 3}, True),
+        ("RGB", {"exif": turned(1), "optimize": True}, True),
+        ("L", {}, True),
+        ("RGB", {"exif": turned(3)}, False),
+        ("RGB", {"progressive": True}, False),
+        ("CMYK", {}, False),
+    ],
+)
+@pytest.mark.parametrize(("width", "factor"), [(45, 1), (45, 2), (5, 4), (45, 8)])
+def test_the_top_of_a_jpeg_is_as_in_the_whole(mode, options, stops_early, width, factor):
+    noise = np.random.default_rng(0).integers(256, size=(149, width, 3), dtype=np.uint8)
+    data = encoded(Image.fromarray(noise).convert(mode), "JPEG", **options)
+    for channels in (1, 3):
+        whole = images.decode(data, "", channels, lambda *_: factor).pixels
+        for rows in range(1, len(whole) + 1):
+            top = images.decode(data, "", channels, lambda *_: factor, rows).pixels
+            assert np.array_equal(top[:rows], whole[:rows])
+            assert rows > 9 or (len(top) < len(whole)) == stops_early
+
+
+def test_orientation_may_be_given_as_xmp():
+    data = encoded(photograph(37, 21), "JPEG", xmp=b'<x tiff:Orientation="6"/>')
+    assert errors(pixels(data), ImageOps.exif_transpose(opened(data))).max() == 0
+
+
+def test_a_jpeg_that_is_cut_anywhere_in_its_header_is_an_error():
+    for size in range(3, SCAN + 20):
+        with pytest.raises(jb.DataError, match="cut off"):
+            pixels(JPEG[:size])
+
+
+def test_a_plain_jpeg_with_too_many_pixels_is_refused():
+    at = JPEG.index(b"\xff\xc0") + 5
+    with pytest.raises(jb.DataError, match="20,000 x 30,000 pixels"):
+        pixels(JPEG[:at] + struct.pack(">HH", 30_000, 20_000) + JPEG[at + 4 :])
 
 
 def test_unusual_subsampling_is_read():
