@@ -8,7 +8,6 @@ import functools
 import itertools
 import multiprocessing
 import os
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -16,6 +15,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from benchmarks.processes import forking_with
 from benchmarks.workloads.photos import BATCH, SIZE
 from jaxbatch.formats.images.crops import AREA, RATIO, Crop
 
@@ -70,19 +70,10 @@ def _generator(process: int) -> np.random.Generator:
 
 @functools.cache
 def import_torchvision() -> multiprocessing.context.BaseContext:
-    """Does PyTorch's imports, for its workers too. Call it before the clock starts.
-
-    The workers are forked from a server that has done them. They then start about as quickly as
-    with PyTorch's plain fork, which is unsafe once JAX runs.
-    """
+    """Does PyTorch's imports, for its workers too. Call it before the clock starts."""
     import torchvision  # noqa: F401
 
-    context, main = multiprocessing.get_context("forkserver"), sys.modules["__main__"].__spec__
-    context.set_forkserver_preload(["torchvision", __name__, *([main.name] if main else [])])
-    first = context.Process(target=os.getpid)
-    first.start()
-    first.join()
-    return context
+    return forking_with("torchvision", __name__)
 
 
 def torchvision_batches(folder: Path, workers: int = CORES) -> Iterator[tuple]:
