@@ -51,20 +51,23 @@ class Pool:
     It takes idle threads before it starts new ones, so it is cheap to make. It never waits for
     another pool's threads, so pools can be nested. Unlike `ThreadPoolExecutor`, it cannot hang
     Ctrl-C or the exit on a call that is stuck.
+
+    Attributes:
+        most: It may be raised at any time.
     """
 
     # A loop that is still suspended at exit closes its pool after this module's names are gone.
     _is_finalizing = staticmethod(sys.is_finalizing)
 
     def __init__(self, most: int, name: str = "jaxbatch-worker") -> None:
-        self._most, self._name, self._pid = most, name, os.getpid()
+        self.most, self._name, self._pid = most, name, os.getpid()
         self._threads: list[_PoolThread] = []
         self._tasks: _Tasks = queue.SimpleQueue()
 
     def submit(self, call: Callable[..., T], *args: Any) -> Future[T]:
         """Queues `call(*args)`, and takes another thread if the pool has room for one."""
         self._tasks.put(task := _Task(functools.partial(call, *args)))
-        if len(self._threads) < self._most:
+        if len(self._threads) < self.most:
             self._threads.append(thread := _take_idle() or _PoolThread())
             thread.serve(self._tasks, self._name)
         return task

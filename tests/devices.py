@@ -19,12 +19,18 @@ def sharding_for(batch_size):
 
 @contextlib.contextmanager
 def copies_to_devices():
-    """Yields a list that gains the host arrays of each call to `jax.device_put`."""
+    """Yields a list that gains the host arrays of each call to `jax.device_put`.
+
+    Meanwhile every batch is copied by such a call, as only a large one otherwise is.
+    """
     copies, put = [], jax.device_put
 
     def noting(tree, *args, **options):
         copies.append(jax.tree.leaves(tree))
         return put(tree, *args, **options)
 
-    with mock.patch.object(jax, "device_put", noting):
+    with (
+        mock.patch.object(jax, "device_put", noting),
+        mock.patch("jaxbatch.device.transfer._EARLY_COPY_BYTES", 0),
+    ):
         yield copies

@@ -29,6 +29,7 @@ Pending = Callable[[], Any]  # returns what the loader yields for a batch that h
 
 _BATCHES_AHEAD = 2
 _LARGE_BYTES = 2**20
+_EARLY_COPY_BYTES = _LARGE_BYTES  # Less takes no longer to copy than `device_put` spends in Python.
 _RESULTS_IN_A_BLOCK = 32
 _MIN_MMAP_THRESHOLD = 2**17  # where glibc's begins
 _MAX_MMAP_THRESHOLD = 2**25 - 2**17  # glibc's limit, less room for a header and a page
@@ -62,7 +63,8 @@ class Transfer:
     """Turns a `HostBatch` into what the loader yields.
 
     `start` begins to copy a batch to the devices, and the jitted call runs when the batch is due.
-    A single CPU device needs no copy, so there `start` dispatches the call itself.
+    A small batch is copied by that call. A single CPU device needs no copy, so there `start`
+    dispatches the call itself.
 
     Attributes:
         counted: The value of `Batch.counted`.
@@ -159,7 +161,10 @@ class Transfer:
             return lambda: result
         self.check_types()
         # Only the copy begins now. An early call would hold up the user's step until that is done.
-        arrays = self._placement.put(arrays, host.shape.rows)
+        placement, size = self._placement, sum(array.nbytes for array in arrays)
+        needs_put = placement.mesh is not None or placement.traced or debugging
+        if needs_put or size >= _EARLY_COPY_BYTES:
+            arrays = placement.put(arrays, host.shape.rows)
         return functools.partial(self._call_when_due, context, arrays)
 
     def _call_when_due(self, context: _Context, arrays: Sequence[Any]) -> Any:
@@ -185,13 +190,14 @@ class Transfer:
 
         if context.debugging:  # JAX then runs the user's own code op by op, to find a NaN say
             return _Call(_jit(transform, sharding, self._is_plain))
+        if sharding is not None and isinstance(arrays[0], np.ndarray):
+            arrays = jax.device_put(arrays, sharding)  # With explicit axes, it is part of the type.
         program = jax.make_jaxpr(transform)(*arrays)
         # An effect, such as printing or reading a `jax.Ref`, must wait until its batch is due.
         is_early = self._placement.on_one_cpu and context.mesh.empty and not program.effects
-        if is_early:
-            call = _cpu_call(program)
-        else:
-            call = cached(_jit_program, program, sharding, self._is_plain)
+        # Under a mesh, a result of the call lies on that mesh, and an argument may not.
+        forwards = context.mesh.empty or isinstance(sharding, jax.NamedSharding)
+        call = _call_of(program, sharding, self._is_plain, forwards)
         return _Call(lambda *arrays: structures[0].unflatten(call(*arrays)), is_early)
 
     def _eagerly(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -232,7 +238,7 @@ def _expand(batch: Batch) -> Batch:
 
 
 def _jit_program(
-    program: ClosedJaxpr, sharding: Any, is_plain: bool, left_out: tuple[int, ...] = ()
+    program: ClosedJaxpr, sharding: Any, is_plain: bool, left_out: tuple[int, ...]
 ) -> Any:
     """Jits a program, without the results at the places `left_out`."""
 
@@ -251,26 +257,29 @@ def _jit(function: Callable[..., Any], sharding: Any, is_plain: bool) -> Any:
     return jax.jit(function, in_shardings=sharding, **options)
 
 
-def _cpu_call(program: ClosedJaxpr) -> Callable[..., list[jax.Array]]:
-    """Jits a program for a single CPU device, where JAX can share a NumPy array's memory.
+def _call_of(program: ClosedJaxpr, sharding: Any, is_plain: bool) -> Callable[..., list[jax.Array]]:
+    """Jits a program. If it `forwards`, a large field that comes out unchanged goes around it.
 
-    A large field that comes out unchanged goes around the call, which would copy it. A small one
-    is quicker to copy, and a batch that is kept then does not keep its whole read alive.
+    The call would copy it. A small one is quicker to copy and, on a CPU, a batch that is kept then
+    does not keep its whole read alive.
     """
     arguments = {id(variable): at for at, variable in enumerate(program.jaxpr.invars)}
     unchanged: dict[int, int] = {}  # from a result's place to its argument's
     for at, (result, like) in enumerate(zip(program.jaxpr.outvars, program.out_avals, strict=True)):
         size = math.prod(like.shape) * like.dtype.itemsize
-        if size >= _LARGE_BYTES and id(result) in arguments:
-            unchanged[at] = arguments[id(result)]
-        elif size >= _MIN_MMAP_THRESHOLD:
+        if forwards and size >= _LARGE_BYTES and id(result) in arguments:
+            unchanged[at] = arguments.pop(
+                id(result)
+            )  # A second use is a copy, to be donated apart.
+        elif size >= _MIN_MMAP_THRESHOLD and jax.default_backend() == "cpu":
             _let_malloc_reuse_results(size)
-    jitted = cached(_jit_program, program, None, False, tuple(unchanged))
+    jitted = cached(_jit_program, program, sharding, is_plain, tuple(unchanged))
 
-    def call(*arrays: np.ndarray) -> list[jax.Array]:
+    def call(*arrays: Any) -> list[jax.Array]:
         results = jitted(*arrays)
         for at, argument in unchanged.items():
-            results.insert(at, jax.device_put(arrays[argument]))
+            array = arrays[argument]
+            results.insert(at, jax.device_put(array) if isinstance(array, np.ndarray) else array)
         return results
 
     return call

@@ -1,7 +1,6 @@
 """The result of planning: the source rows and random keys of some steps' batches."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
 
@@ -72,14 +71,6 @@ class Steps(NamedTuple):
         """Returns the numbers of the steps that hold a source row."""
         slots = np.flatnonzero((self.slots.rows == row).any(axis=1))
         return [self.first + at for at in part_of(np.array(self.edges), slots).tolist()]
-
-    def shared_out(self, count: int) -> list["Steps"]:
-        """Cuts the slots of a single step into `count` tasks."""
-        cuts = [self.edges[-1] * at // count for at in range(count + 1)]
-        return [
-            self._replace(slots=self.slots.take(slice(start, stop)), edges=[0, stop - start])
-            for start, stop in itertools.pairwise(cuts)
-        ]
 
 
 def in_lanes(held: Held, lanes: int) -> Held:

@@ -1,59 +1,31 @@
-"""Cuts planned steps into tasks, keeps the workers busy, and hands out results in step order."""
+"""Keeps the workers busy with a loop's tasks, and hands out their results in step order."""
 
 import collections
-import math
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+import contextlib
+from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jaxbatch import arguments
-from jaxbatch.errors import warn
-from jaxbatch.limits import usable_cores
 from jaxbatch.plan.shapes import BatchShape
 from jaxbatch.plan.slots import Steps
 from jaxbatch.plan.timeline import MAX_STEP
 from jaxbatch.read.processes import Processes
 from jaxbatch.read.reader import Read, Reader, SharedStep
+from jaxbatch.read.tasks import Part, Task, TaskCutter, Workers
 from jaxbatch.sources.core.description import Description
+from jaxbatch.storage.buffers import reusing
 from jaxbatch.threads import Pool, end_idle_threads
-
-MAX_WORKERS = 1024
-_MAX_DEFAULT_WORKERS, _WAITING_WORKERS = 32, 8
-
-# Reading and waking a thread each have a fixed cost, which a task of several steps shares. The
-# limits keep such a task small in memory, and quick to deliver or abandon.
-_MAX_TASK_STEPS, _MAX_TASK_BYTES, _MAX_TASK_SECONDS = 128, 2**24, 0.1
-_MAX_BYTES_AHEAD = 2**29
-# A slow step is shared out into tasks of about this long, or shorter ones if the loop is waiting.
-_SHARE_SECONDS, _URGENT_SHARE_SECONDS = 0.04, 0.002
-
-
-class _Pending(NamedTuple):
-    """A read that the workers have been given: one task, or the parts of a shared step."""
-
-    tasks: list[Future[Read]]
-    shared: SharedStep | None = None
-
-    def done(self) -> bool:
-        return all(task.done() for task in self.tasks)
-
-    def result(self, pool: Pool) -> Read:
-        reads = [pool.result(task) for task in self.tasks]
-        return reads[0] if self.shared is None else self.shared.finish(reads)
 
 
 class Prefetcher:
     """Runs a loader's reads.
 
-    Each loop has a pool of its own, so that its threads end with it and a read that is stuck holds
-    up no other loop. Worker processes serve all of the loops.
+    Each loop has threads of its own, so that they end with it and a read that is stuck holds up no
+    other loop. Worker processes serve all of the loops.
 
     Args:
         slot_bytes: The memory that reading one slot of each shape takes.
         prefetch, workers, processes: The loader's arguments.
-
-    Attributes:
-        workers: How many tasks run at once.
     """
 
     def __init__(
@@ -65,15 +37,16 @@ class Prefetcher:
         workers: int | None,
         processes: bool,
     ) -> None:
-        self._reader, self._slot_bytes, self._prefetch = reader, slot_bytes, prefetch
-        self._most_slot_bytes = max(slot_bytes.values())  # for a shape from before a remix
-        self.workers = _count_workers(source, prefetch, workers, processes)
+        self._reader, self._prefetch = reader, prefetch
+        self._workers = Workers(source, prefetch, workers, processes)
+        self._cutter = TaskCutter(source, slot_bytes, self._workers)
         self._processes = Processes(reader, self.workers) if processes else None
-        self._tasks_ahead = 2 * self.workers if self.workers > 1 else 0
-        self._task_bytes = min(_MAX_TASK_BYTES, _MAX_BYTES_AHEAD // (2 * self.workers))
-        # A read has its fixed cost once for each of a mixture's sources.
-        self._task_steps = _MAX_TASK_STEPS * (len(source.shares.sources) if source.shares else 1)
-        self._slot_seconds = math.inf  # as the latest read took
+        self._step_bytes = int(max(shape.rows * size for shape, size in slot_bytes.items()))
+
+    @property
+    def workers(self) -> int:
+        """How many tasks run at once."""
+        return self._workers.count
 
     def reads(
         self,
@@ -92,54 +65,38 @@ class Prefetcher:
             limit: Gives the first step that must not be read yet. It never falls, and it must be
                 past the steps yielded so far whenever the next read is asked for.
         """
-        depth, pool = self._prefetch * ahead, Pool(self.workers)
-        pending: collections.deque[_Pending] = collections.deque()
-        tasks = self._tasks(iter(plans), pool if depth else None, lambda: not pending, limit)
-        upcoming = 0  # the step after those that have been submitted
         if self._processes is not None and self._processes.closed:
             self._processes = Processes(self._reader, self.workers)
-        run = (self._processes or self._reader).read
-
-        def submit(parts: list[Steps]) -> None:
-            nonlocal upcoming
-            upcoming = parts[0].first + len(parts[0].shapes)
-            shared = SharedStep(sum(part.edges[-1] for part in parts)) if len(parts) > 1 else None
-            pending.append(_Pending([], shared))  # first, so that Ctrl-C here cancels its tasks
-            start = 0
-            for part in parts:
-                pending[-1].tasks.append(pool.submit(run, part, shared and shared.allocator(start)))
-                start += part.edges[-1]
+        run, depth = (self._processes or self._reader).read, self._prefetch * ahead
+        queue = _Queue(run, self._workers)
+        pool, pending = queue.pool if depth else None, queue.pending
+        tasks = self._cutter.tasks(iter(plans), pool, lambda: not pending, limit)
 
         def top_up() -> None:
-            while depth and (
-                len(pending) < depth or sum(len(read.tasks) for read in pending) < self._tasks_ahead
-            ):
-                if upcoming >= limit() or (parts := next(tasks, None)) is None:
+            while depth and queue.has_room(depth) and queue.next_step < limit():
+                if (task := next(tasks, None)) is None:
                     return
-                submit(parts)
+                queue.submit(task)
 
-        try:
-            while True:
-                if not pending:
-                    if (parts := next(tasks, None)) is None:
-                        return
-                    if len(parts) == 1 and not depth and self._processes is None:
-                        yield self._timed(run(parts[0]))
-                        continue
-                    submit(parts)
-                    top_up()
-                while not (wait() or pending[0].done()):
-                    yield Read([], 0)
-                read = self._timed(pending[0].result(pool))
-                del pending[0]
-                if read.error is None:
-                    top_up()
-                yield read
-        finally:
-            if ahead or pending:
-                pool.close()
-            else:
-                pool.release()
+        with reusing(self._step_bytes):
+            try:
+                while True:
+                    if not pending:
+                        if (task := next(tasks, None)) is None:
+                            return
+                        if not (task.parts or depth or self._processes):
+                            yield self._cutter.timed(run(task.steps))
+                            continue
+                        queue.submit(task)
+                        top_up()
+                    while not (wait() or pending[0].done()):
+                        yield Read([], 0)
+                    read = self._cutter.timed(queue.take())
+                    if read.error is None:
+                        top_up()
+                    yield read
+            finally:
+                queue.end(keep_threads=not (ahead or pending))
 
     def close(self) -> None:
         """Ends any worker processes and idle threads. Later loops start new ones."""
@@ -147,71 +104,67 @@ class Prefetcher:
             self._processes.close()
         end_idle_threads()
 
-    def _timed(self, read: Read) -> Read:
-        """Notes how long a slot took, which decides how later steps are cut into tasks."""
-        if slots := sum(len(batch.bookkeeping) for batch in read.batches):
-            self._slot_seconds = max(read.seconds, 1e-6) / slots
-        return read
 
-    def _tasks(
-        self,
-        plans: Iterator[Steps],
-        pool: Pool | None,
-        urgent: Callable[[], bool],
-        limit: Callable[[], int],
-    ) -> Iterator[list[Steps]]:
-        """Yields the tasks of each read: one with one or more steps, or the parts of one step.
+class _Pending(NamedTuple):
+    """A task that the workers have been given: one call, or one for each part of a shared step."""
 
-        With a `pool`, it works ahead: a task may hold several steps, and a worker plans the next.
-        """
-        plan, most = next(plans, None), 1  # `most` grows, so that the first batch comes soon
-        while plan is not None:
-            at, following = 0, None
-            while at < len(plan.shapes):
-                count = self._steps_in_task(plan, at, min(most, limit() - plan.first - at))
-                task = plan.part(at, at + count)
-                parts = self._count_parts(task, urgent()) if len(task.shapes) == 1 else 1
-                yield task.shared_out(parts) if parts > 1 else [task]
-                at += len(task.shapes)
-                if pool is not None:
-                    most = min(4 * len(task.shapes), self._task_steps)
-                    following = following or pool.submit(next, plans, None)
-            plan = pool.result(following) if pool and following else next(plans, None)
+    calls: list[Future[Read]]
+    shared: SharedStep | None
 
-    def _steps_in_task(self, plan: Steps, at: int, most: int) -> int:
-        """Returns how many steps from place `at` on make a task that is small and quick."""
-        # The last steps are spread over all workers too.
-        most = min(most, -(-(len(plan.shapes) - at) // self.workers))
-        most_slots = _MAX_TASK_SECONDS / min(self.workers, 2) / self._slot_seconds
-        size, edges = 0.0, plan.edges
-        for step in range(at, at + most) if most > 1 else ():
-            slot_bytes = self._slot_bytes.get(plan.shapes[step], self._most_slot_bytes)
-            size += (edges[step + 1] - edges[step]) * slot_bytes
-            if size > self._task_bytes or edges[step + 1] - edges[at] > most_slots:
-                return max(step - at, 1)
-        return most
-
-    def _count_parts(self, step: Steps, urgent: bool) -> int:
-        """Returns how many workers should share one step, for being slow or large."""
-        slots, seconds = step.edges[-1], _URGENT_SHARE_SECONDS if urgent else _SHARE_SECONDS
-        by_size = math.ceil(slots * self._slot_bytes.get(step.shapes[0], 0) / self._task_bytes)
-        return int(min(max(slots * self._slot_seconds / seconds, by_size), self.workers, slots))
+    def done(self) -> bool:
+        return all(call.done() for call in self.calls)
 
 
-def _count_workers(source: Description, prefetch: int, workers: Any, processes: bool) -> int:
-    """Checks `workers`, or chooses it from what the source's reads wait for."""
-    cores = min(usable_cores(), _MAX_DEFAULT_WORKERS)
-    if workers is None:
-        if processes:
-            return cores
-        useful = {"memory": 1, "cpu": cores, "latency": max(cores, _WAITING_WORKERS)}
-        return useful[source.bottleneck] if prefetch else 1
-    count = arguments.integer("workers", workers, 1, MAX_WORKERS)
-    if count > 1 and source.serial and not processes:
-        warn(
-            f"workers={count} has no effect, since this {source.kind} is not known to be "
-            "thread-safe and is read one call at a time. If it is, give it thread_safe=True. If "
-            "not, pass processes=True."
-        )
-        return 1
-    return count
+class _Queue:
+    """One loop's threads, and the tasks that they have been given.
+
+    Attributes:
+        next_step: The one after those that have been submitted.
+    """
+
+    def __init__(self, run: Callable[..., Read], workers: Workers) -> None:
+        self._run, self._workers, self.pool = run, workers, Pool(workers.count)
+        # A process with rows of its own has a thread of its own, so that none waits for another.
+        self._own_pools = [Pool(1) for _ in range(workers.count * workers.own_rows)]
+        self.pending: collections.deque[_Pending] = collections.deque()
+        self.next_step = 0
+
+    def has_room(self, depth: int) -> bool:
+        """Whether it holds under `depth` tasks, or under two calls for each of several workers."""
+        calls, count = sum(len(read.calls) for read in self.pending), self._workers.count
+        return len(self.pending) < depth or (count > 1 and calls < 2 * count)
+
+    def submit(self, task: Task) -> None:
+        steps, parts = task
+        self.next_step, self.pool.most = steps.first + len(steps.shapes), self._workers.count
+        read = _Pending([], SharedStep(steps.edges[-1]) if parts else None)
+        self.pending.append(read)  # first, so that Ctrl-C here cancels its calls
+        if not parts:
+            read.calls.append(self.pool.submit(self._run, steps))
+        for part in parts:
+            pool = self.pool if part.process is None else self._own_pools[part.process]
+            read.calls.append(pool.submit(_run_part, self._run, steps, part, read.shared))
+
+    def take(self) -> Read:
+        """Waits for the earliest task."""
+        calls, shared = first = self.pending[0]
+        with contextlib.nullcontext() if first.done() else self._workers.awaited():
+            reads = [self.pool.result(call) for call in calls]
+        del self.pending[0]
+        return reads[0] if shared is None else shared.finish(reads)
+
+    def end(self, keep_threads: bool) -> None:
+        """Ends the threads, or leaves them idle for a later loop."""
+        for pool in self._own_pools if not keep_threads else ():
+            pool.cancel()  # all of them, before the wait for any
+        for pool in self.pool, *self._own_pools:
+            if keep_threads:
+                pool.release()
+            else:
+                pool.close()
+
+
+def _run_part(run: Callable[..., Read], step: Steps, part: Part, shared: SharedStep) -> Read:
+    slots = step.slots.take(part.places)
+    own = step._replace(slots=slots, edges=[0, len(slots.rows)])
+    return shared.add(run(own) if part.process is None else run(own, part.process), part.places)

@@ -5,11 +5,11 @@ in each, and with it start JAX.
 """
 
 import contextlib
+import functools
 import json
 import multiprocessing
 import os
 import pickle
-import queue
 import signal
 import subprocess
 import sys
@@ -26,11 +26,11 @@ import numpy as np
 
 from jaxbatch.errors import WorkerError
 from jaxbatch.plan.slots import Steps
-from jaxbatch.read.reader import Allocate, Read, Reader
+from jaxbatch.read.reader import Read, Reader
 from jaxbatch.sources.core import seeding
 from jaxbatch.storage.buffers import aligned_empty, bytes_in
 from jaxbatch.storage.memory import share_between
-from jaxbatch.threads import POLL_SECONDS, check_cancelled
+from jaxbatch.threads import POLL_SECONDS, check_cancelled, wait_for
 
 _PARENT_POLL_SECONDS = 0.2
 _LARGE_BYTES = 2**14  # a smaller array is quicker through the pipe than through shared memory
@@ -42,15 +42,13 @@ _START = (
 
 
 class Processes:
-    """Lends each task to an idle process. They start when needed, and last until `close`."""
+    """Runs tasks in processes, which start when needed and last until `close`."""
 
     def __init__(self, reader: Reader, count: int) -> None:
         if os.name != "posix":
             raise ValueError("processes=True needs Linux or macOS. Use workers=, which is threads.")
         self._reader, self._workers = reader, [_Worker(count) for _ in range(count)]
-        self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
-        for worker in self._workers:
-            self._idle.put(worker)
+        self._idle, self._returned = list(range(count)), threading.Condition()
         self._pickling = threading.Lock()  # so that there is one copy of the source at a time
         self._pid, self._close = os.getpid(), weakref.finalize(self, _end_all, self._workers)
 
@@ -59,16 +57,23 @@ class Processes:
         """Whether it can run no more tasks, as in a forked child, whose parent still uses them."""
         return not self._close.alive or os.getpid() != self._pid
 
-    def read(self, steps: Steps, allocate: Allocate | None = None) -> Read:
-        """Runs `Reader.read` in a process, and waits for it. Any thread may call this."""
-        worker = self._idle.get()
+    def read(self, steps: Steps, number: int | None = None) -> Read:
+        """Runs `Reader.read` in the process of that number, or in any. Any thread may call this."""
+
+        def is_idle() -> bool:
+            return bool(self._idle) if number is None else number in self._idle
+
+        with self._returned:
+            wait_for(functools.partial(self._returned.wait_for, is_idle))
+            self._idle.remove(number := self._idle[0] if number is None else number)
+        worker = self._workers[number]
         try:
             if self.closed:  # or a task that was waiting would start a new process
                 raise WorkerError("The loader was closed.")
             if worker.start():
                 with self._pickling:
                     worker.send(self._pickled_reader())
-            return worker.run(steps, allocate)
+            return worker.run(steps)
         except (EOFError, OSError) as error:
             check_cancelled()
             raise WorkerError(
@@ -79,7 +84,9 @@ class Processes:
             worker.end()
             raise
         finally:
-            self._idle.put(worker)
+            with self._returned:
+                self._idle.append(number)
+                self._returned.notify_all()
 
     def close(self) -> None:
         """Ends the processes."""
@@ -131,12 +138,12 @@ class _Worker:
     def send(self, message: bytes) -> None:
         self._pipe.send_bytes(message)
 
-    def run(self, steps: Steps, allocate: Allocate | None) -> Read:
+    def run(self, steps: Steps) -> Read:
         if self._reply_due:  # to a task whose loop was abandoned
             self._receive()
         self.send(pickle.dumps(steps))
         self._reply_due = True
-        return _loads(self._receive(), self._memory.fileno(), allocate)
+        return _loads(self._receive(), self._memory.fileno())
 
     def end(self, wait: bool = False) -> str:
         """Ends the process, and says how it ended. With `wait`, it may first do so by itself."""
@@ -244,28 +251,22 @@ def _dumps(read: Read, memory: int) -> bytes:
     return cloudpickle.dumps(read._replace(batches=batches), protocol=5)
 
 
-def _loads(message: bytes, memory: int, allocate: Allocate | None) -> Read:
+def _loads(message: bytes, memory: int) -> Read:
     """Undoes `_dumps`. The arrays are copied out, so `memory` can be used again."""
     read = pickle.loads(message)
     for at, batch in enumerate(read.batches):
-        for name, sent in batch.fields.items():
-            out = allocate(name, sent.shape, sent.dtype) if allocate else None
-            batch.fields[name] = _load(sent, memory, out)
-        read.batches[at] = batch._replace(bookkeeping=_load(batch.bookkeeping, memory))
+        fields = {name: _load(sent, memory) for name, sent in batch.fields.items()}
+        read.batches[at] = batch._replace(
+            fields=fields, bookkeeping=_load(batch.bookkeeping, memory)
+        )
     return read
 
 
-def _load(
-    sent: np.ndarray | _SharedArray, memory: int, out: np.ndarray | None = None
-) -> np.ndarray:
-    """Returns an array that a worker sent, in `out` if that is given."""
+def _load(sent: np.ndarray | _SharedArray, memory: int) -> np.ndarray:
+    """Returns an array that a worker sent."""
     if isinstance(sent, np.ndarray):
-        if out is None:
-            return sent
-        out[...] = sent
-        return out
-    if out is None:
-        out = aligned_empty(sent.shape, sent.dtype)
+        return sent
+    out = aligned_empty(sent.shape, sent.dtype)
     room, offset = bytes_in(out).data, sent.offset
     while room:
         if not (count := os.preadv(memory, [room[:_PIECE_BYTES]], offset)):

@@ -3,12 +3,13 @@
 import operator
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int32
 
+from jaxbatch.offsets import Numbers
 from jaxbatch.plan.shapes import BatchShape
 from jaxbatch.plan.slots import Slots, Steps
 from jaxbatch.read.bad_rows import RowError, salvage
@@ -16,9 +17,6 @@ from jaxbatch.read.bookkeeping import ROWS, Bookkeeping, pack
 from jaxbatch.read.collation import Collated, Collator
 from jaxbatch.sources.core.protocol import Fields
 from jaxbatch.storage.buffers import aligned_empty
-
-# Takes a field's name, shape and type, and returns the array to write it into.
-Allocate = Callable[[str, tuple[int, ...], np.dtype], np.ndarray]
 
 
 class HostBatch(NamedTuple):
@@ -57,8 +55,8 @@ class Reader(NamedTuple):
     collator: Collator
     mask: bool
 
-    def read(self, steps: Steps, allocate: Allocate | None = None) -> Read:
-        """Runs a task. For a part of one step, `allocate` says where its fields go."""
+    def read(self, steps: Steps) -> Read:
+        """Runs a task."""
         began, error = time.perf_counter(), None
         batches = self._read_together(steps) if len(steps.shapes) > 1 else []
         try:
@@ -66,11 +64,6 @@ class Reader(NamedTuple):
                 batches.append(self._read_alone(steps.part(at, at + 1)))
         except Exception as failure:
             error = failure
-        if allocate is not None and batches:
-            fields = batches[0].fields
-            for name, array in fields.items():
-                fields[name] = allocate(name, array.shape, array.dtype)
-                fields[name][...] = array
         return Read(batches, time.perf_counter() - began, error)
 
     def filler(self, shape: BatchShape, slots: Slots) -> HostBatch:
@@ -130,7 +123,7 @@ class Reader(NamedTuple):
 
 
 class SharedStep:
-    """The batch of a step that several workers share, each of which fills its own slice.
+    """The batch of a step that several workers share, each of which fills its own slots.
 
     A field is allocated by the first worker that has rows for it, so a step that is only queued
     takes no memory.
@@ -138,28 +131,29 @@ class SharedStep:
 
     def __init__(self, slots: int) -> None:
         self._slots, self._lock = slots, threading.Lock()
-        self._fields: dict[str, np.ndarray] = {}
+        self._arrays: dict[str | None, np.ndarray] = {}  # the fields, and the bookkeeping
 
-    def allocator(self, start: int) -> Allocate:
-        """Returns the `allocate` for the part that begins at slot `start`."""
-
-        def allocate(name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-            with self._lock:
-                if name not in self._fields:
-                    self._fields[name] = aligned_empty((self._slots, *shape[1:]), dtype)
-            return self._fields[name][start : start + shape[0]]
-
-        return allocate
+    def add(self, part: Read, places: slice | Numbers) -> Read:
+        """Copies a part to its slots, on its worker's thread. Returns it without its fields."""
+        for batch in part.batches:
+            for name, array in [*batch.fields.items(), (None, batch.bookkeeping)]:
+                with self._lock:
+                    if name not in self._arrays:
+                        shape = self._slots, *array.shape[1:]
+                        self._arrays[name] = aligned_empty(shape, array.dtype)
+                self._arrays[name][places] = array
+            batch.fields.update(dict.fromkeys(batch.fields))  # which frees their memory
+        return part
 
     def finish(self, parts: Sequence[Read]) -> Read:
-        """Returns the whole step once its parts have been read, or else their first error."""
+        """Returns the whole step once its parts have been added, or else their first error."""
         seconds = sum(part.seconds for part in parts)
         if errors := [part.error for part in parts if part.error is not None]:
             return Read([], seconds, errors[0])
         batches = [part.batches[0] for part in parts]
         whole = batches[0]._replace(
-            fields={name: self._fields[name] for name in batches[0].fields},
-            bookkeeping=np.concatenate([batch.bookkeeping for batch in batches]),
+            fields={name: self._arrays[name] for name in batches[0].fields},
+            bookkeeping=self._arrays[None],
             used=sum(batch.used for batch in batches),
             too_long=sum(batch.too_long for batch in batches),
             errors=tuple(error for batch in batches for error in batch.errors),

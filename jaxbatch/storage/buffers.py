@@ -2,14 +2,17 @@
 
 import contextlib
 import math
+import sys
 import weakref
+from collections.abc import Iterator
 
 import numpy as np
 
 ALIGNMENT = 64  # JAX's CPU backend reads such a buffer in place, and first copies any other
 # The allocator gives blocks this large back to the system, and new ones fault at every page.
-_KEPT_BYTES = range(2**18, 2**26)
-_MAX_SPARE_BYTES = 2**28
+_LEAST_KEPT_BYTES = 2**18
+_SPARE_BLOCKS = 4  # of the largest size that is kept, which makes two once they are rounded up
+_largest = [2**26]  # the most bytes in a block that is kept: at any time, and for each loop
 # The latest is last. There is no lock, since a finaliser can run at any point, and each of a list's
 # methods is atomic.
 _spare: list[np.ndarray] = []
@@ -19,8 +22,8 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Like `np.empty`."""
     if dtype.hasobject:  # references must start as None, and never go to JAX
         return np.empty(shape, dtype)
-    size = math.prod(shape) * dtype.itemsize + ALIGNMENT
-    if size in _KEPT_BYTES:
+    size = int(math.prod(shape)) * dtype.itemsize + ALIGNMENT
+    if _LEAST_KEPT_BYTES <= size < max(_largest):
         block = _block(size)
         # Every view refers to `memory`, as does a JAX array that reads one in place. So the block
         # comes back just when it would otherwise be freed.
@@ -29,6 +32,22 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     else:
         memory = np.empty(size, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
+
+
+@contextlib.contextmanager
+def reusing(size: int) -> Iterator[None]:
+    """Also keeps blocks of up to `size` bytes meanwhile, however large that is.
+
+    Giving such a block back to the system takes milliseconds, of the thread that used it last.
+    """
+    _largest.append(own := size + 2 * ALIGNMENT)
+    is_finalizing = sys.is_finalizing  # A loop may end at exit, after this module's names are gone.
+    try:
+        yield
+    finally:
+        if not is_finalizing():
+            _largest.remove(own)
+            _trim()
 
 
 def bytes_in(array: np.ndarray) -> np.ndarray:
@@ -48,6 +67,10 @@ def _block(size: int) -> np.ndarray:
 
 def _release(block: np.ndarray) -> None:
     _spare.append(block)
+    _trim()
+
+
+def _trim() -> None:
     with contextlib.suppress(IndexError):
-        while sum(map(len, _spare)) > _MAX_SPARE_BYTES:
+        while sum(map(len, _spare)) > _SPARE_BLOCKS * max(_largest):
             _spare.pop(0)

@@ -157,3 +157,21 @@ def test_two_wrappers_of_one_data_set_take_turns_too():
         len(list(zip(*(jb.Loader(records(Part(dataset)), 8) for _ in range(2)), strict=True))) == 5
     )
     assert dataset.most == 1
+
+
+class Waiting(Counting):
+    thread_safe = True
+
+    def read(self, rows):
+        time.sleep(0.04 * len(rows) * (threading.current_thread() is not threading.main_thread()))
+        return {"x": rows}
+
+
+@pytest.mark.parametrize(("workers", "grows"), [(None, True), (1, False)])
+def test_the_default_rises_if_reads_wait_as_on_a_network_disk(monkeypatch, workers, grows):
+    monkeypatch.setattr(time, "process_time", time.thread_time)  # leaves other tests' threads out
+    monkeypatch.setattr("jaxbatch.read.tasks.usable_cores", lambda: 1)
+    loader = jb.Loader(Waiting(16), 1, order="sequential", workers=workers)
+    before = loader.workers
+    assert rows_of(loader) == list(range(16))
+    assert (loader.workers > before) == grows

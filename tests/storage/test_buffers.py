@@ -50,3 +50,23 @@ def test_large_batches_that_are_kept_never_change():
         pass
     for batch in kept:
         np.testing.assert_array_equal(batch["x"], x[np.asarray(batch.index)])
+
+
+def test_a_loop_reuses_batches_of_any_size_and_then_gives_them_back():
+    class Large:
+        thread_safe = True
+
+        def __len__(self):
+            return 64
+
+        def read(self, rows):
+            return {"x": np.broadcast_to(rows.astype(np.uint8)[:, None], (len(rows), 2**25))}
+
+    seen = []
+    for batch in jb.Loader(Large(), 3, workers=3, prefetch=0).stream(0, 4):
+        assert np.asarray(batch["x"])[:, -1].tolist() == batch.index.tolist()
+        del batch
+        gc.collect()
+        seen += [block.nbytes for block in buffers._spare]
+    assert max(seen) == 2**27
+    assert sum(block.nbytes for block in buffers._spare) <= 2**28
