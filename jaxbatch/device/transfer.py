@@ -257,7 +257,9 @@ def _jit(function: Callable[..., Any], sharding: Any, is_plain: bool) -> Any:
     return jax.jit(function, in_shardings=sharding, **options)
 
 
-def _call_of(program: ClosedJaxpr, sharding: Any, is_plain: bool) -> Callable[..., list[jax.Array]]:
+def _call_of(
+    program: ClosedJaxpr, sharding: Any, is_plain: bool, forwards: bool
+) -> Callable[..., list[jax.Array]]:
     """Jits a program. If it `forwards`, a large field that comes out unchanged goes around it.
 
     The call would copy it. A small one is quicker to copy and, on a CPU, a batch that is kept then
