@@ -118,6 +118,18 @@ def tars(folder):
 
 
 @case
+def table_with_a_width(folder):
+    table(folder)
+    return lambda **cache: jb.Table(folder / "a.parquet", width=40, **cache), "x", RAGGED
+
+
+@case
+def tars_with_counts(folder):
+    tars(folder)
+    return lambda **cache: jb.Tars(folder / "a.tar", counts=23, **cache), "npy", FIXED
+
+
+@case
 def windows(folder):
     np.savez(folder / "a.npz", x=FIXED)
     rows = [FIXED[at : at + 4] for at in range(20)]
@@ -157,7 +169,7 @@ def derived(folder):
 def test_every_source_has_a_case():
     classes = [value for name in jb.__all__ if isinstance(value := getattr(jb, name), type)]
     names = {c.__name__.lower() for c in classes if hasattr(c, "fetch")}
-    assert names == {name.replace("_", "") for name in CASES} - {"derived"}
+    assert names == {name.partition("_with_")[0].replace("_", "") for name in CASES} - {"derived"}
 
 
 def types_of(tree):

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -86,6 +86,10 @@ class Blocks:
                     if not cache.copy_parts(self.key(block), parts):
                         missing[self.group_of(block)].append(block)
             thread_map(lambda own: self._load(own, wanted), missing.values(), self.threads)
+
+    def load(self, blocks: Iterable[int]) -> None:
+        """Brings some blocks of one group into the cache, if they are not there."""
+        self._load(list(blocks), collections.defaultdict(tuple))
 
     def _load(self, blocks: list[int], wanted: Mapping[int, Sequence[Destination]]) -> None:
         """Loads the group that these blocks are in, and copies what is wanted of them."""

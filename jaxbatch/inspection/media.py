@@ -72,7 +72,7 @@ def open_blocks(data: Dataset, path: str, label: str | None = None) -> None:
 def decode_any_field(data: Dataset, but: Container[str] = ()) -> None:
     """Wraps the source in `Images` or `Audio`, if a field not in `but` holds such files."""
     try:
-        row = first_results(data.source.__getitem__, probe_rows(len(data.source)))[0]
+        row = first_results(data.source.__getitem__, probe_rows(data.source))[0]
     except DataError:  # which the check will list
         return
     encoded = {n: value for n, value in row.items() if isinstance(value, bytes) and n not in but}

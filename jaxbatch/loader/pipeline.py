@@ -25,6 +25,7 @@ from jaxbatch.plan.shapes import BatchShape, Budget, ShapeOptions, settle_shapes
 from jaxbatch.plan.slots import Slots
 from jaxbatch.plan.timeline import MAX_STEP, Timeline
 from jaxbatch.read.collation import Collator
+from jaxbatch.read.lookahead import Lookahead
 from jaxbatch.read.prefetch import Prefetcher
 from jaxbatch.read.reader import HostBatch, Read, Reader
 from jaxbatch.read.schema import Schema
@@ -75,7 +76,8 @@ class Pipeline:
             self.ordering = self._with_source_facts(ordering)
             self.timeline = self._first_timeline()
             if shapes.axes:  # Fail now if every row has a bad length, rather than mask them all.
-                first_results(self._read_one, probe_rows(len(source)))
+                first_results(self._read_one, probe_rows(source))
+        self._processes = read_options.processes
         self._reader = Reader(self.collator, mask)
         self.prefetcher = Prefetcher(
             self._reader, description, self._slot_bytes(), *read_options[:3]
@@ -99,7 +101,12 @@ class Pipeline:
     ) -> Generator[Read, None, None]:
         """Yields this host's share of the steps from `start` up to `stop`."""
         plans = timeline.plans(start, stop, self.placement.slots)
-        return self.prefetcher.reads(plans, ahead=ahead, wait=wait)
+        in_blocks = isinstance(self.ordering.order, BlockShuffle) and self.description.loads
+        if not (in_blocks and ahead and self.prefetch):
+            return self.prefetcher.reads(plans, ahead=ahead, wait=wait)
+        coming = timeline.plans(start, stop, self.placement.slots)
+        own = Lookahead(self.description, coming, start, self._processes)
+        return own.beside(self.prefetcher.reads(plans, wait=wait, limit=own.limit), wait)
 
     def specs(self, timeline: Timeline) -> tuple[Any, ...]:
         """Describes what the loader yields in each shape."""

@@ -102,7 +102,7 @@ class EncodedField:
         suffixes: Collection[str] = (),
     ) -> None:
         self._inner = inner
-        rows = first_results(lambda row: inner[row], probe_rows(len(inner)))
+        rows = first_results(lambda row: inner[row], probe_rows(inner))
         names = list(rows[0])
         if field is None:
             encoded = _choose(rows, result, recognizes, suffixes)
@@ -172,7 +172,7 @@ class EncodedField:
                 self._inner, Request.of(np.array([row]), [STORED_FILE])
             )
 
-        return all(first_results(has, probe_rows(len(self._inner))))
+        return all(first_results(has, probe_rows(self._inner)))
 
     def _file(self, row: int, values: Sequence[Any]) -> Encoded:
         value = next((value for value in values if value is not None), None)

@@ -15,7 +15,7 @@ from jaxbatch.sources.core.base import BaseSource
 from jaxbatch.sources.core.checks import row_count
 from jaxbatch.sources.core.description import Description, with_time_axes
 from jaxbatch.sources.core.lengths import Axis, check_no_padding, lengths_or_width
-from jaxbatch.sources.core.probing import first_results, probe_rows
+from jaxbatch.sources.core.probing import first_results, spaced_rows
 from jaxbatch.sources.core.protocol import Fields, Request
 from jaxbatch.sources.core.stacking import Record, flatten, named_parts, stack, time_axes_of
 from jaxbatch.sources.custom import turn_at
@@ -77,7 +77,7 @@ class Records(BaseSource):
             check_no_padding(axis, fill)
         else:
             with self._turn():
-                records = first_results(self._one, probe_rows(row_count(self)))
+                records = first_results(self._one, spaced_rows(row_count(self)))
             self._axes = time_axes_of(records, axis, sizes)
             with_time_axes(super().describe(), self._axes, *self._sizes)  # for its checks
 

@@ -12,7 +12,7 @@ from jaxbatch import arguments
 from jaxbatch.columns.column import ArrayColumn, Bottleneck, Column
 from jaxbatch.errors import extra
 from jaxbatch.sources.core.base import BaseSource
-from jaxbatch.sources.core.description import Description
+from jaxbatch.sources.core.description import Description, with_time_axes
 from jaxbatch.sources.core.fingerprints import digest
 from jaxbatch.sources.core.protocol import Rows
 from jaxbatch.sources.core.runs import Runs, check_plannable, column_runs
@@ -40,6 +40,9 @@ class Table(BaseSource):
         missing: The value that takes the place of a null, by field. Any other null is an error.
         fill: The value that pads a variable-length field, by field. The default is 0, or -100 for
             `labels`.
+        width: The width to pad lists of numbers to, or a dict of that by field. They are then not
+            measured before the first step, which would read them all. But there are no buckets and
+            no packing, and a row that is too long or has a null is found only when it is read.
         dtypes: A numeric type or `str` to convert to, by field.
         separator, decimal, skip_lines, names, encoding: For CSV, where the defaults do not do: the
             character between cells, the decimal mark, the count of lines above the header, the
@@ -76,6 +79,7 @@ class Table(BaseSource):
         classes: Sequence[Any] | None = None,
         missing: Mapping[str, Any] | None = None,
         fill: Mapping[str, float] | None = None,
+        width: int | Mapping[str, int] | None = None,
         dtypes: Mapping[str, Any] | None = None,
         separator: str | None = None,
         decimal: str | None = None,
@@ -90,7 +94,7 @@ class Table(BaseSource):
         with extra("tables", "Table"):
             from jaxbatch.formats.tables.csv_header import CsvOptions
             from jaxbatch.sources.tables import labels, opening
-            from jaxbatch.sources.tables.fields import choose_fields
+            from jaxbatch.sources.tables.fields import choose_fields, with_width
 
         missing, dtypes = _by_field("missing", missing), _by_field("dtypes", dtypes)
         chosen = None if fields is None else [*map(str, arguments.distinct("fields", fields))]
@@ -122,6 +126,9 @@ class Table(BaseSource):
             data, needed, csv, storage_options, self._cache
         )
         self._fields = choose_fields(self._parts, needed, missing, dtypes, label)
+        if width is not None:
+            self._fields = with_width(self._fields, width)
+        self._width = width
         self._label, self._given_classes, self._size = label, classes, self._reader.size
 
         self.files = tuple(part.path for part in self._parts if part.path is not None)
@@ -144,11 +151,11 @@ class Table(BaseSource):
         fill = _by_field("fill", fill)
         for name in fill:
             arguments.choice("list column in fill", name, lists)
-        uniform = [n for n, c in lists.items() if c.lengths is None and not c.field.leaf.tensor]
+        uniform = [n for n, c in lists.items() if None not in c.shape and not c.field.leaf.tensor]
         super().__init__(
             self._columns,
             classes=class_names,
-            fill={name: value for name, value in fill.items() if lists[name].lengths is not None},
+            fill={name: value for name, value in fill.items() if None in lists[name].shape},
             uniform_lists={name: fill.get(name) for name in uniform},
         )
 
@@ -168,11 +175,15 @@ class Table(BaseSource):
         """Depends on the size, classes and lengths, and on the first and last row.
 
         So the rows may move to another format or other files, if their names sort as text does.
+        With a `width`, each file's rows and size stand in for the lengths and the last row.
         """
         parts: list[object] = [len(self), ascii(self.classes), *self._mark]
+        ends = np.array([0, len(self) - 1] if self._width is None else [0])
         for name in sorted(self._plain):
             column = self._reader.columns[name]
-            parts += [name, column.lengths, column.take_unchecked(np.array([0, len(self) - 1]))]
+            parts += [name, column.lengths, column.take_unchecked(ends)]
+        if self._width is not None:
+            parts += [[int(p.groups.sum()), p.file and p.file.size] for p in self._parts]
         return digest([*parts, None if self._label is None else self._labels.numbers])
 
     def describe(self) -> Description:
@@ -180,15 +191,29 @@ class Table(BaseSource):
         layout = self._reader.layout
         groups = layout.group_rows[layout.group_rows > 0]
         waits: Bottleneck = "latency" if layout.is_remote else "cpu"
+        fits, description = self._reader.fits(), super().describe()
+        if self._width is not None:
+            description = self._with_width(description, self._width)
+        is_costly = layout.is_remote or not (fits or layout.is_loaded)
         return dataclasses.replace(
-            super().describe(),
+            description,
+            loads=functools.partial(self._reader.loads, self._plain) if is_costly else None,
+            lazy=self._width is not None and not layout.is_loaded,
             faults=self._reader.faults(self._plain),
             block_rows=None if self._reader.order is not None or not self.files else groups,
-            bottleneck="memory" if self._reader.fits() else waits,
+            bottleneck="memory" if fits else waits,
         )
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in super().__getstate__().items() if k not in _REBUILT}
+
+    def _with_width(self, description: Description, width: Any) -> Description:
+        """Lengths are known for all fields or none, so a measured one gives just its longest."""
+        axes = {name: 0 for name, column in self._columns.items() if None in column.shape}
+        if isinstance(width, Mapping):
+            measured = description.lengths or {}
+            width = {name: max(int(own.max()), 1) for name, own in measured.items()} | dict(width)
+        return with_time_axes(description, axes, None, width, self._facts["fill"])
 
     @functools.cached_property
     def _reader(self) -> Any:

@@ -1,10 +1,12 @@
 """A source's cache: memory first, and then a local folder for what was fetched or inflated.
 
 What to evict depends on what an entry serves. A block of many rows is wanted again soon, if at
-all, so the least recently used one goes. An entry for a single row is not wanted again until the
-next epoch. Making room for it would evict one that is wanted sooner, so it takes only spare room.
+all, so the least recently used one goes, after any that a loader's plan is done with. An entry for
+a single row is not wanted again until the next epoch. Making room for it would evict one that is
+wanted sooner, so it takes only spare room.
 """
 
+import math
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -73,6 +75,16 @@ class Cache:
         """Whether entries can persist."""
         return self._folder is not None
 
+    @property
+    def folder_root(self) -> str | None:
+        """The `cache_dir`, as an absolute path."""
+        return self._folder.root if self._folder else None
+
+    @property
+    def room(self) -> float:
+        """The bytes of persistent entries that it can keep. A folder is taken to suffice."""
+        return math.inf if self._folder else self.budget.unpinned
+
     def lock(self, key: Hashable) -> threading.Lock:
         """Returns this process's lock of that name. Its user can then be pickled."""
         return self._locks.get(key) or self._locks.setdefault(key, threading.Lock())
@@ -140,7 +152,17 @@ class Cache:
 
     def has(self, key: Key) -> bool:
         """Whether the entry is in memory or in the folder, where it could still be damaged."""
-        return key in self._account.entries or bool(self._folder and self._folder.has(key))
+        return key in self._account.entries or bool(self._folder and self._folder.size_of(key))
+
+    def size_of(self, key: Key) -> int:
+        """Returns the bytes that an entry takes, or 0 if there is none."""
+        if (value := self._account.entries.get(key)) is not None:
+            return _size(value) + ENTRY_BYTES
+        return self._folder.size_of(key) if self._folder else 0
+
+    def retire(self, keys: Iterable[Key]) -> None:
+        """Says that these entries are not wanted soon, so that memory gives them up first."""
+        self.budget.retire(self._account, list(keys))
 
     def peek(self, key: Key) -> Any:
         """Returns the entry, or `None`."""

@@ -69,9 +69,11 @@ class CacheFolder:
         for version in range(1, _VERSION):
             _remove_outdated(os.path.join(self.root, f"entries-v{version}-{self._user}"))
 
-    def has(self, key: Key) -> bool:
-        """Whether there is a file for the entry."""
-        return os.path.exists(_locate(self._path, key)[0])
+    def size_of(self, key: Key) -> int:
+        """Returns the bytes in an entry's file, or 0 if there is none."""
+        with contextlib.suppress(OSError):
+            return os.path.getsize(_locate(self._path, key)[0])
+        return 0
 
     def read(self, key: Key) -> Any:
         """Returns an entry, or `None`."""

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxbatch.storage.cache import Cache, Key, copy_parts
 from jaxbatch.storage.cache_folder import Destination
@@ -74,6 +74,13 @@ def read(
         )
         for key, data in zip(some, found, strict=True):
             copy_parts(data, wanted[by_key[key]])
+
+
+def block_keys(file: Any, start: int, stop: int) -> dict[int, Key]:
+    """Returns the key of each block with some of these bytes of a `StoredFile`, by first byte."""
+    name, size = file.key, file.size
+    step = size if file.only_whole else BLOCK_BYTES
+    return {at: (name, at, min(at + step, size)) for at in range(start - start % step, stop, step)}
 
 
 def _by_block(

@@ -77,6 +77,11 @@ class MemoryBudget:
             self._settle()
             return self._most_pinned - self._pinned_bytes
 
+    @property
+    def unpinned(self) -> int:
+        """The bytes that entries may take."""
+        return self.size - self._pinned_bytes
+
     def pin(self, account: Account, size: int) -> bool:
         """Sets bytes aside until the account goes, if they fit. A negative size gives them back."""
         if self.pinnable < size <= self._most_pinned - self._pins[account.owner]:
@@ -107,6 +112,12 @@ class MemoryBudget:
                 if key in account.entries:  # it may just have been evicted
                     self._sizes.move_to_end((account.owner, key))
         return value
+
+    def retire(self, account: Account, keys: list[Any]) -> None:
+        """Makes these entries the next to be evicted."""
+        with self._lock:
+            for key in filter(account.entries.__contains__, keys):
+                self._sizes.move_to_end((account.owner, key), last=False)
 
     def _collect_garbage(self) -> None:
         """Frees the room of sources that were replaced, which refer to themselves and so linger."""

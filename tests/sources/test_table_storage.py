@@ -16,6 +16,7 @@ import jaxbatch as jb
 from jaxbatch.errors import DataError, SourceError
 from jaxbatch.formats.tables.parquet import ParquetPart
 from jaxbatch.storage import local
+from tests.helpers import plain
 
 ROWS = 20_000
 ROWS_READ = np.random.default_rng(1).integers(ROWS - 3, size=300)
@@ -235,3 +236,60 @@ def test_a_remote_table_waits_for_the_store_only_if_it_may_not_fit(table, web, f
     url = f"{web.url}/a.parquet"
     assert jb.Table(url, fields=fields).description.bottleneck == "memory"
     assert jb.Table(url, fields=fields, cache_bytes=2**18).description.bottleneck == waits
+
+
+def _save_parquet(table, path):
+    pq.write_table(table, path, row_group_size=9000)
+
+
+@pytest.mark.parametrize("save", [_save_parquet, _save_with(pa.ipc.new_file), None])
+@pytest.mark.parametrize("options", [{}, {"cache_bytes": 0}])
+def test_a_width_changes_no_row(table, tmp_path, save, options):
+    if save:
+        save(table, tmp_path / "a")
+    source = jb.Table(tmp_path / "a" if save else table, width=40, fill={"ids": -1}, **options)
+    check(pickle.loads(pickle.dumps(source)), table, ROWS_READ)
+    measured = jb.Loader(jb.Table(table, fill={"ids": -1}), 64, buckets=[40])
+    assert plain(jb.Loader(source, 64)[3]) == plain(measured[3])
+    assert source.lengths is None
+
+
+@pytest.mark.parametrize("in_file", [True, False])
+def test_with_a_width_faults_are_found_as_rows_are_read(tmp_path, in_file):
+    data = pa.table({"v": [[1], [2], [3], [4], [5], None, [6, None], [7, 8, 9], [2**40], []]})
+    if in_file:
+        pq.write_table(data, data := tmp_path / "a.parquet", row_group_size=4)
+    loader = jb.Loader(jb.Table(data, width=2), 10, order="sequential", on_error="mask")
+    with pytest.warns(UserWarning, match="Masked row 5"):
+        assert loader[0].index.tolist() == [0, 1, 2, 3, 4, -1, -1, -1, -1, 9]
+    reasons = ["no value in row 5", "no value in row 6", "exceeds the width 2", "would wrap"]
+    assert all(text in e.message for text, e in zip(reasons, loader.errors, strict=True))
+    filled = jb.Table(data, width=2, missing={"v": -1})
+    assert [row.tolist() for row in filled.read([5, 6])["v"]] == [[], [6, -1]]
+
+
+def test_a_width_by_field_and_lists_of_a_fixed_size_need_only_footers(tmp_path, inflated):
+    pairs = pa.array([[1.0, 2.0]] * 3, pa.list_(pa.float32(), 2))
+    columns = {"a": [[1], [2], [3]], "b": [[1, 2], [], [3]], "pair": pairs}
+    pq.write_table(pa.table(columns), path := tmp_path / "a.parquet")
+    source = jb.Table(path, width={"a": 3, "b": 5})
+    assert source.time_axes == {"a": 0, "b": 0}
+    assert not inflated
+    shapes = {name: array.shape for name, array in jb.Loader(source, 3)[0].items()}
+    assert (shapes["a"], shapes["b"], shapes["pair"]) == ((3, 3), (3, 5), (3, 2))
+    assert jb.Loader(jb.Table(path, width={"a": 3}), 3).widths == ({"a": 3, "b": 2},)
+    with pytest.raises(DataError, match="width as a dict by field"):
+        list(jb.Loader(jb.Table(path, width=4), 3))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"width": 0}, "width must be from 1"),
+        ({"width": {"text": 3}}, "Unknown list of numbers in width 'text'. Use one of 'ids'"),
+        ({"width": 3, "fields": ["x"]}, "applies to none of 'x'"),
+    ],
+)
+def test_bad_widths(table, options, message):
+    with pytest.raises(ValueError, match=message):
+        jb.Table(table, **options)

@@ -1,5 +1,6 @@
 import gzip
 import io
+import itertools
 import os
 import pickle
 import shutil
@@ -305,3 +306,85 @@ def test_limits(tmp_path, monkeypatch):
     monkeypatch.setattr(tar, "MOST_INFLATED_BYTES", 1000)
     with pytest.raises(jb.DataError, match=r"more than 1,000 bytes.*gunzip"):
         jb.Tars(write_tar(tmp_path / "b.tgz", {"a.x": b"x"}, "w:gz"))
+
+
+def write_counted(folder, counts=(12, 12, 7), suffix=".tar", odd=None):
+    """Row `n` has the label `n`. `odd` gives members to add or replace, by row."""
+    rows = iter(range(sum(counts)))
+    for shard, count in enumerate(counts):
+        members = {}
+        for row in itertools.islice(rows, count):
+            sample = {"cls": b"%d" % row, "npy": npy(np.full(2, row, "i2")), "txt": b"t%d" % row}
+            sample |= (odd or {}).get(row, {})
+            members |= {f"s{row}.{extension}": data for extension, data in sample.items()}
+        write_tar(folder / f"{shard}{suffix}", members, "w:gz" if "gz" in suffix else "w")
+
+
+@pytest.mark.parametrize("suffix", [".tar", ".tar.gz"])
+@pytest.mark.parametrize("counts", [(12, 12, 7), (3, 20, 8)])
+def test_counts_change_no_row(web, suffix, counts):
+    write_counted(web.folder, counts, suffix)
+    whole, source = jb.Tars(web.folder), jb.Tars(f"{web.url}/*{suffix}", counts=counts)
+    for rows in [0, 2], [30, 0, 12, 12, 5, 11]:
+        np.testing.assert_equal(pickle.loads(pickle.dumps(source)).read(rows), whole.read(rows))
+    assert (list(source.names), source.names[25]) == (list(whole.names), "s25")
+    assert source.locate(25) == (source.files[2], "s25")
+    np.testing.assert_equal(source.runs("label"), whole.runs("label"))
+    for options in {}, {"by": "file"}:
+        ours, theirs = (read_all(jb.split(own, 0.3, **options)[1]) for own in (source, whole))
+        np.testing.assert_equal(ours, theirs)
+
+
+def test_a_wrong_count_or_a_damaged_shard_stops_even_a_run_that_masks(tmp_path):
+    write_counted(tmp_path)
+    loader = jb.Loader(jb.Tars(tmp_path, counts=12), 12, order="sequential", on_error="mask")
+    assert loader[1]["label"].tolist() == list(range(12, 24))
+    with pytest.raises(SourceError, match=r"2\.tar' has 7 samples, but counts gives it 12"):
+        loader[2]
+    for count in 5, 8, 11, 13:
+        with pytest.raises(SourceError, match=r"0\.tar' has 12 samples"):
+            jb.Tars(tmp_path / "0.tar", counts=count).read(range(count))
+    with pytest.raises(SourceError, match=r"2\.tar' has 7 samples"):
+        jb.Tars(tmp_path / "2.tar", counts=12)
+    os.truncate(tmp_path / "1.tar", 5000)
+    with pytest.raises(SourceError, match=r"1\.tar' cannot be read"):
+        jb.Tars(tmp_path, counts=[12, 12, 7]).read([12])
+
+
+@pytest.mark.parametrize(
+    ("counts", "message"),
+    [([12, 12], "2 numbers, but there are 3 shards"), (0, "from 1"), ([1, 2.5, 3], "an integer")],
+)
+def test_bad_counts(tmp_path, counts, message):
+    write_counted(tmp_path)
+    with pytest.raises((TypeError, ValueError), match=message):
+        jb.Tars(tmp_path, counts=counts)
+
+
+def test_with_counts_later_samples_are_held_to_the_first(tmp_path):
+    odd = {13: {"npy": npy(np.zeros(3, "i2"))}, 14: {"npy": npy(np.ones(2) / 2)}, 15: {"cls": b"?"}}
+    write_counted(tmp_path, odd=odd | {30: {"png": b""}})
+    source = jb.Tars(tmp_path, counts=[12, 12, 7])
+    faults = [r"shape \(3,\), not \(2,\)", "holds float64, not int16", "whole number"]
+    for row, fault in enumerate(faults, 13):
+        with pytest.raises(jb.DataError, match=rf"'s{row}\.\w+' in '.*1\.tar' .*{fault}"):
+            source.read([0, row])
+    with pytest.warns(
+        UserWarning, match=r"2\.tar' has members that end in 'png'.*leave out counts"
+    ):
+        assert source[30].keys() == source[0].keys()
+    assert not source.faults
+
+
+def test_with_counts_arrays_that_differ_in_size_need_a_width(tmp_path):
+    write_counted(tmp_path, odd={row: {"npy": npy(np.arange(row % 5))} for row in range(31)})
+    source = jb.map_rows(jb.Tars(tmp_path, counts=[12, 12, 7]), lambda row, _: row, width=4)
+    assert jb.Loader(source, 14, order="sequential")[1]["npy"][0].tolist() == [0, 1, 2, 3]
+
+
+def test_with_counts_a_state_notices_other_shards(tmp_path):
+    write_counted(tmp_path)
+    state = jb.Loader(jb.Tars(tmp_path, counts=[12, 12, 7]), 4).state_dict()
+    write_counted(tmp_path, odd={30: {"txt": bytes(20_000)}})
+    with pytest.raises(ValueError, match="other data"):
+        jb.Loader(jb.Tars(tmp_path, counts=[12, 12, 7]), 4).load_state_dict(state)

@@ -1,13 +1,15 @@
 """Finds the WebDataset samples in a tar file, once, and then reads any member directly."""
 
+import contextlib
 import functools
 import gzip
+import itertools
 import json
 import os
 import posixpath
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -20,12 +22,16 @@ from jaxbatch.errors import DataError, SourceError
 from jaxbatch.formats.arrays import npy
 from jaxbatch.formats.inflating import BLOCK_BYTES, InflatedBlocks, InflatingReader
 from jaxbatch.formats.records.tar_headers import DamagedTar, entries
-from jaxbatch.storage.cache import Cache
+from jaxbatch.storage.cache import Cache, Key
+from jaxbatch.storage.fetching import block_keys
 from jaxbatch.storage.listing import is_hidden
+from jaxbatch.storage.sharing import Piece, shared_map
 from jaxbatch.storage.stored_file import StoredFile
 
 MOST_INFLATED_BYTES = 2**31
 _REMOTE_BUFFER_BYTES = 2**23  # hopping from header to header would wait for a reply at each
+_HEAD_BUFFER_BYTES = 2**19
+_AT_ONCE = 8  # shards
 _LABEL_BYTES = 64
 _MOST_FIELDS = 1000
 _METADATA = re.compile(r"__[^/]*__($|/)")  # WebDataset's names for what is no sample
@@ -63,22 +69,54 @@ class TarIndex(NamedTuple):
     inflated_size: int | None
 
 
-def index_of(file: StoredFile, cache: Cache) -> TarIndex:
-    """Returns a shard's index, which is kept in the cache's folder."""
-    key = ("tar index", file.key)
-    if (arrays := cache.peek(key)) is None:
-        names, places, about, size = _scan(file, cache)
-        rest = json.dumps([names, about, size]).encode()
-        cache.put_aside(key, arrays := {"": np.frombuffer(rest, np.uint8), **places})
-    names, about, size = json.loads(arrays[""].tobytes())  # No extension is empty.
-    return TarIndex(names, {name: array for name, array in arrays.items() if name}, about, size)
+class ShardBytes:
+    """The bytes that a shard's index points into, and the blocks that the cache keeps them in."""
+
+    def __init__(self, file: StoredFile, inflated_size: int | None, cache: Cache) -> None:
+        self._file, self._inflated_size, self._cache = file, inflated_size, cache
+
+    def column(self, exact_ranges: bool = False) -> Column:
+        """Returns them all. `exact_ranges` is as for `FileColumn`."""
+        file, cache = self._file, self._cache
+        if self._inflated_size is None:
+            return FileColumn.of_bytes([file], [file.size], cache, exact_ranges=exact_ranges)
+        return _inflated(file, cache).column(self._inflated_size)
+
+    def keys(self, start: int, stop: int) -> dict[int, Key]:
+        """Returns the key of each block that holds some of these bytes, by its first byte."""
+        if self._inflated_size is None:
+            return block_keys(self._file, start, stop) if self._file.is_remote else {}
+        key, blocks = _inflated(self._file, self._cache).key, range(0, stop, BLOCK_BYTES)
+        return {first: key(first // BLOCK_BYTES) for first in blocks[start // BLOCK_BYTES :]}
+
+    def load(self, start: int, stop: int) -> None:
+        """Brings those blocks into the cache."""
+        self.column().take(np.fromiter(self.keys(start, stop), np.int64))
 
 
-def data_column(file: StoredFile, index: TarIndex, cache: Cache, exact_ranges: bool) -> Column:
-    """Returns the bytes that an index points into. `exact_ranges` is as for `FileColumn`."""
-    if index.inflated_size is None:
-        return FileColumn.of_bytes([file], [file.size], cache, exact_ranges=exact_ranges)
-    return _inflated(file, cache).column(index.inflated_size)
+def indexes_of(files: Sequence[StoredFile], cache: Cache) -> list[TarIndex]:
+    """Returns each shard's index, which is kept in the cache's folder."""
+
+    def scan(number: int) -> Piece:
+        names, places, about, size = _scan(files[number], cache)
+        return {"": np.frombuffer(json.dumps([names, about, size]).encode(), np.uint8), **places}
+
+    def parse(piece: Piece) -> TarIndex:
+        names, about, size = json.loads(piece[""].tobytes())  # No extension is empty.
+        return TarIndex(names, {name: array for name, array in piece.items() if name}, about, size)
+
+    keys = [index_key(file) for file in files]
+    return [*map(parse, shared_map(scan, keys, cache, threads=_AT_ONCE, title="Indexing shards"))]
+
+
+def index_key(file: StoredFile) -> Key:
+    """Returns what the cache keeps a shard's index under."""
+    return "tar index", file.key
+
+
+def head_of(file: StoredFile, cache: Cache, count: int) -> TarIndex:
+    """Returns the index of a shard's first samples, and reads little more than those."""
+    return _scan(file, cache, count)
 
 
 def checked_extensions(paths: Iterable[str], extensions: Iterable[str]) -> list[str]:
@@ -97,20 +135,21 @@ def kind_of(extension: str) -> str:
     return extension.rpartition(".")[2]
 
 
-def _scan(file: StoredFile, cache: Cache) -> TarIndex:
-    gzipped = file.read(0, 2, cache) == b"\x1f\x8b"
-    buffer_size = _REMOTE_BUFFER_BYTES if file.is_remote else 2**12
-    stream: Any = (
-        InflatingReader(_inflated(file, cache)) if gzipped else file.open(cache, buffer_size)
-    )
-    with stream:
+def _scan(file: StoredFile, cache: Cache, most: int | None = None) -> TarIndex:
+    remote_size = _REMOTE_BUFFER_BYTES if most is None else _HEAD_BUFFER_BYTES
+    stream: Any = file.open(cache, remote_size if file.is_remote else 2**12)
+    with stream, contextlib.ExitStack() as stack:
+        # Peeking saves a request, but would fill the cache with a gzipped shard's bytes.
+        start = file.read(0, 2) if file.path.lower().endswith("gz") else stream.peek(2)
+        if gzipped := start.startswith(b"\x1f\x8b"):
+            stream = stack.enter_context(InflatingReader(_inflated(file, cache, remote_size)))
         try:
-            samples = _samples(stream)
+            samples = list(itertools.islice(_samples(stream), most))
         except DamagedTar as error:
             raise DataError(
                 f"{file.path!r} cannot be read as a .tar or .tar.gz file: {error}"
             ) from None
-        size = stream.seek(0, os.SEEK_END) if gzipped else None
+        size = stream.seek(0, os.SEEK_END if most is None else os.SEEK_CUR) if gzipped else None
     _check_together(file.path, samples)
     extensions = checked_extensions([file.path], (e for _, members in samples for e in members))
     places, about = {}, {}
@@ -122,14 +161,17 @@ def _scan(file: StoredFile, cache: Cache) -> TarIndex:
     return TarIndex([name for name, _ in samples], places, about, size)
 
 
-def _samples(stream: IO[bytes]) -> list[tuple[str, dict[str, Member]]]:
+def _samples(stream: IO[bytes]) -> Iterator[tuple[str, dict[str, Member]]]:
     """Groups neighbours of one name, as WebDataset does. A repeated extension starts a sample."""
-    samples: list[tuple[str, dict[str, Member]]] = []
+    members: dict[str, Member] = {}
+    latest = ""
     for name, extension, member in _members(stream):
-        if not samples or name != samples[-1][0] or extension in samples[-1][1]:
-            samples.append((name, {}))
-        samples[-1][1][extension] = member
-    return samples
+        if members and (name != latest or extension in members):
+            yield latest, members
+            members = {}
+        latest, members[extension] = name, member
+    if members:
+        yield latest, members
 
 
 def _check_together(path: str, samples: list[tuple[str, dict[str, Member]]]) -> None:
@@ -197,12 +239,14 @@ class _NotInflatable(DataError):
     """A fault of the whole shard, whichever member was being read."""
 
 
-def _inflated(file: StoredFile, cache: Cache) -> InflatedBlocks:
-    return InflatedBlocks(cache, file, ("inflated tar",), functools.partial(_inflate, file))
+def _inflated(
+    file: StoredFile, cache: Cache, remote_size: int = _REMOTE_BUFFER_BYTES
+) -> InflatedBlocks:
+    inflate = functools.partial(_inflate, file, remote_size if file.is_remote else BLOCK_BYTES)
+    return InflatedBlocks(cache, file, ("inflated tar",), inflate)
 
 
-def _inflate(file: StoredFile) -> Iterator[bytes]:
-    buffer_size = _REMOTE_BUFFER_BYTES if file.is_remote else BLOCK_BYTES
+def _inflate(file: StoredFile, buffer_size: int) -> Iterator[bytes]:
     try:
         with file.open(None, buffer_size) as raw, gzip.GzipFile(fileobj=raw) as stream:
             while block := stream.read(BLOCK_BYTES):

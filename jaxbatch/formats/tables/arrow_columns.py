@@ -32,6 +32,7 @@ class Leaf(NamedTuple):
         dtype: The type of numbers or times.
         optional: Whether it is half of a Hugging Face picture or sound, of which one may be null.
         tensor: The shape of a tensor that is stored as one flat list.
+        size: The length of its outermost lists, if their type states one.
     """
 
     path: tuple[str, ...]
@@ -41,6 +42,7 @@ class Leaf(NamedTuple):
     dtype: np.dtype | None = None
     optional: bool = False
     tensor: tuple[int, ...] | None = None
+    size: int | None = None
 
     @property
     def name(self) -> str:
@@ -157,7 +159,8 @@ def _leaves(kind: Any, leaf: Leaf) -> Iterator[Leaf]:
             path = (*leaf.path, member.name)
             yield from _leaves(member.type, leaf._replace(path=path, optional=optional))
     elif isinstance(kind, _LISTS):
-        yield from _leaves(kind.value_type, leaf._replace(depth=leaf.depth + 1))
+        size = leaf.size if leaf.depth else getattr(kind, "list_size", None)
+        yield from _leaves(kind.value_type, leaf._replace(depth=leaf.depth + 1, size=size))
     elif kind in _TEXT or types.is_time(kind):
         yield leaf._replace(kind="text")
     elif kind in _BYTES or types.is_fixed_size_binary(kind):

@@ -2,7 +2,9 @@
 
 import contextlib
 import io
-from collections.abc import Iterator
+import math
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,12 +16,13 @@ from jaxbatch.formats.tables.arrow_columns import Leaf, leaves_of
 from jaxbatch.formats.tables.parts import PIECE_ROWS, Part
 from jaxbatch.permutation import MAX_SIZE
 from jaxbatch.storage.cache import Cache
-from jaxbatch.storage.stored_file import StoredFile
+from jaxbatch.storage.stored_file import FileRead, StoredFile, read_all
 
 _PIECE_BYTES = 2**23
 _LOCAL_READ_BYTES, _REMOTE_READ_BYTES = 2**20, 2**24
 _FOOTER_GROWTH = 8  # about how much larger a footer is once it is parsed
 _MOST_UNCHECKED_ROWS = 1000  # for each byte of a file. Only constant columns pack more
+_fetched = threading.local()  # the column chunks of the group that this thread reads, by offset
 
 
 class BinaryPart(Part):
@@ -68,6 +71,7 @@ class ParquetPart(BinaryPart):
 
     def __init__(self, file: StoredFile, cache: Cache) -> None:
         super().__init__(file, cache)
+        self._footers = Cache(cache_dir=False)  # or it would vie with the blocks for `cache_bytes`
         with self.reading():
             footer = self._footer().parsed
             self.schema = pq.ParquetFile(ExactReader(file), metadata=footer).schema_arrow
@@ -100,6 +104,25 @@ class ParquetPart(BinaryPart):
             yield batch.column(0)
         footer.idle_readers.append(reader)
 
+    @contextlib.contextmanager
+    def fetched(self, group: int, leaves: Sequence[Leaf]) -> Iterator[None]:
+        chunks = []  # the first byte and the size of each
+        for leaf in leaves:
+            if self.file.is_remote and leaf.name not in self.constants:
+                with self.reading():
+                    chunk = self._footer().parsed.row_group(group).column(leaf.number)
+                start = min(chunk.data_page_offset, chunk.dictionary_page_offset or math.inf)
+                chunks.append((start, chunk.total_compressed_size))
+        chunks = [(at, size) for at, size in sorted(chunks) if 0 < at < at + size <= self.file.size]
+        if 0 < sum(size for _, size in chunks) <= _REMOTE_READ_BYTES:
+            starts, sizes = np.array(chunks).T
+            data = np.split(self.file.read_ranges(starts, sizes), sizes.cumsum()[:-1])
+            _fetched.chunks = dict(zip(starts.tolist(), data, strict=True))
+        try:
+            yield
+        finally:
+            _fetched.chunks = {}
+
     def bounds(self, leaf: Leaf) -> tuple[Any, Any] | None:
         if leaf.name in self.constants:
             return None
@@ -125,10 +148,11 @@ class ParquetPart(BinaryPart):
 
     def _footer(self) -> "_Footer":
         def parse() -> _Footer:
-            footer = pq.read_metadata(ExactReader(self.file, self._cache))
+            cache = self._cache if self._cache.has_folder or self.file.only_whole else None
+            footer = pq.read_metadata(ExactReader(self.file, cache, exact_ranges=True))
             return _Footer(footer, _FOOTER_GROWTH * footer.serialized_size, [])
 
-        return self._cache.get(("parquet footer", self.file.key), parse)
+        return self._footers.get(("footer",), parse)
 
 
 def _check_values(footer: Any, groups: list[Any]) -> None:
@@ -149,10 +173,12 @@ class _Footer(NamedTuple):
 
 
 class ExactReader(io.RawIOBase):
-    """A file for pyarrow. Without a cache it fetches only what is asked for, however little."""
+    """A file for pyarrow. With no cache or with `exact_ranges`, it fetches only what is read."""
 
-    def __init__(self, file: StoredFile, cache: Cache | None = None) -> None:
-        self._file, self._cache, self._position = file, cache, 0
+    def __init__(
+        self, file: StoredFile, cache: Cache | None = None, exact_ranges: bool = False
+    ) -> None:
+        self._file, self._cache, self._exact_ranges, self._position = file, cache, exact_ranges, 0
 
     def readable(self) -> bool:
         return True
@@ -161,8 +187,13 @@ class ExactReader(io.RawIOBase):
         self._position = offset + (0, self._position, self._file.size)[whence]
         return self._position
 
-    def read(self, size: int = -1, /) -> bytes:
-        stop = None if size < 0 else self._position + size
-        data = self._file.read(self._position, stop, self._cache)
+    def read(self, size: int = -1, /) -> Any:
+        wanted = slice(self._position, None if size < 0 else self._position + size)
+        start, stop, _ = wanted.indices(self._file.size)
+        data = getattr(_fetched, "chunks", {}).get(start)
+        if data is None or len(data) != size:
+            data = np.empty(max(stop - start, 0), np.uint8)
+            read = FileRead(self._file, data.data, [(start, 0, len(data))])
+            read_all([read], self._cache, exact_ranges=self._exact_ranges)
         self._position += len(data)
-        return data
+        return data.data

@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -51,6 +51,10 @@ class Part(abc.ABC):
     @abc.abstractmethod
     def arrays(self, group: int, leaf: Leaf) -> Iterator[Any]:
         """Yields the column that holds a leaf, in Arrow arrays of any size."""
+
+    def fetched(self, group: int, leaves: Sequence[Leaf]) -> contextlib.AbstractContextManager[Any]:
+        """Wraps one thread's reads of these leaves, and may fetch them in a single request."""
+        return contextlib.nullcontext()
 
     def bounds(self, leaf: Leaf) -> tuple[Any, Any] | None:
         """Returns a column's least and greatest value, if it is known to have no nulls."""

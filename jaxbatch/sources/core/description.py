@@ -1,8 +1,8 @@
 """All that is known of a source before any row is read, as one value."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int64
@@ -14,10 +14,34 @@ from jaxbatch.sources.core.lengths import Lengths, lengths_by_field
 from jaxbatch.sources.core.protocol import Rows
 from jaxbatch.sources.core.runs import Runs
 from jaxbatch.sources.core.shares import Shares
+from jaxbatch.storage.cache import Cache, Key
 
 Extents = Callable[[Rows], tuple[Int64[np.ndarray, " n"], Int64[np.ndarray, " n"]]]
 
 LABELS, _NO_LABEL = "labels", -100
+
+
+class Load(NamedTuple):
+    """Work that some rows need before they can be read, such as fetching their row group.
+
+    A read does it too, if need be. A loader does it early.
+
+    Attributes:
+        name: Tells it from the other loads of its cache.
+        weight: A measure of its size, such as its rows, to compare it with those.
+        run: Puts what is missing into `cache`.
+        keys: Gives the entries that it has put there.
+    """
+
+    cache: Cache
+    name: Hashable
+    weight: int
+    run: Callable[[], object]
+    keys: Callable[[], Iterable[Key]]
+
+
+# Takes rows, and gives each load that they need with the places of the rows that need it.
+Loads = Callable[[Rows], Iterable[tuple[Load, Rows]]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,8 +73,13 @@ class Description:
             line. Rows of different series never meet on it.
         origin: The source whose line that is.
         block_rows: The rows that are stored together: one count for all blocks, or one for each.
+        loads: Says what to fetch or inflate ahead of a read, if anything.
+        lazy: Whether even its index is read only as needed. Rows that stand for all, in a probe or
+            a saved state, are then its first ones, since each of the others may cost a shard.
         bottleneck: What a read waits for, which decides the default number of workers.
         serial: Whether all the work of a read is done under a lock.
+        caches_rows: Whether it keeps single rows in memory, so that a row should always go to the
+            same worker process.
         random_stages: How many stages of a read depend on the rows' keys.
         exact: False if values come from a decoder whose next release may round differently. A
             saved state then holds no sample of them.
@@ -77,8 +106,11 @@ class Description:
     extents: Extents | None = None
     origin: object = None
     block_rows: int | Int64[np.ndarray, " blocks"] | None = None
+    loads: Loads | None = None
+    lazy: bool = False
     bottleneck: Bottleneck = "memory"
     serial: bool = False
+    caches_rows: bool = False
     random_stages: int = 0
     exact: bool = True
     shares: Shares | None = None

@@ -17,7 +17,7 @@ from jaxbatch.sources.core.checks import spread
 from jaxbatch.sources.core.description import Description
 from jaxbatch.sources.core.protocol import Request, Rows
 
-_SAMPLE_ROWS, _SAMPLE_READS = 32, 3
+_SAMPLE_ROWS, _LAZY_SAMPLE_ROWS, _SAMPLE_READS = 32, 5, 3
 
 Sample = dict[str, str | None] | None  # a hash for each field, where None stands for unknown
 
@@ -38,6 +38,8 @@ def sample_of(source: BaseSource, chosen: Rows | None = None) -> Sample:
         return None
     hashes = collections.defaultdict(set)
     chosen = spread(len(source), _SAMPLE_ROWS) if chosen is None else chosen
+    if source.description.lazy:
+        chosen = chosen[0] + np.arange(min(len(chosen), _LAZY_SAMPLE_ROWS))
     for _ in range(_SAMPLE_READS):
         try:
             rows = [fetch_rows(source, Request.of(row)) for row in chosen[:, None]]

@@ -64,7 +64,13 @@ def probe(source: BaseSource) -> Probe:
     return Probe(dict(usual.winner), dtypes, shown if dtypes else others, rows)
 
 
-def probe_rows(count: int) -> list[int]:
+def probe_rows(source: BaseSource) -> list[int]:
+    """Returns a few rows that stand for all, and then more to fall back on."""
+    count = len(source)
+    return spaced_rows(count) if not source.description.lazy else [*range(min(count, _PROBE_TRIES))]
+
+
+def spaced_rows(count: int) -> list[int]:
     """Returns a few evenly spaced rows, and then more to fall back on."""
     rows = [*spread(count, PROBES).tolist(), *spread(count, _PROBE_TRIES).tolist()]
     return list(dict.fromkeys(rows))
@@ -114,7 +120,7 @@ def _read_some(source: BaseSource) -> list[Fields]:
             raise DataError(f"Row {row} is empty.")
         return fields
 
-    axes, rows = source.description.time_axes, probe_rows(len(source))
+    axes, rows = source.description.time_axes, probe_rows(source)
     rows += [int(lengths.argmax()) for lengths in (source.description.lengths or {}).values()]
     try:
         return first_results(read, rows)

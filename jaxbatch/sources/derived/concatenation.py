@@ -117,6 +117,8 @@ class Concatenation(RowMap):
             split_by=keys.pop() if len(keys) == 1 and not overlap else OWN_GROUPS,
             extents=self._extents if overlap else None,
             block_rows=None if all(e is None for e in edges) else _blocks(each, edges),
+            loads=self._loads(),
+            lazy=any(part.lazy for part in each),
             bottleneck=slowest(part.bottleneck for part in each),
             serial=all(part.serial for part in each),
             random_stages=max(part.random_stages for part in each),

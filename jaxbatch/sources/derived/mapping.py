@@ -58,7 +58,7 @@ class Mapped(DerivedSource):
         sizes = lengths_or_width(lengths, width)
         self._inner, self._fn, given = inner, fn, inner.description
         self._stage = given.random_stages
-        pairs = first_results(self._try, probe_rows(len(inner)))
+        pairs = first_results(self._try, probe_rows(inner))
         records = [result for _, result in pairs]
         self._returned = {name for record in records for name in record}
         if sizes is not None:

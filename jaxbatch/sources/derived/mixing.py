@@ -110,6 +110,7 @@ class Mixture(RowMap):
             split_by=_UNSPLITTABLE,
             extents=None,
             block_rows=None if edges is None else self._blocks(edges),
+            loads=self._loads(),
             shares=self._shares,
         )
 

@@ -1,7 +1,7 @@
 """A source whose rows are rows of other sources. `subset`, `split`, `concat` and `mix` make one."""
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
 import numpy as np
@@ -11,6 +11,7 @@ from jaxbatch.columns.ragged import Ragged, interleaved
 from jaxbatch.errors import DataError
 from jaxbatch.offsets import grouped
 from jaxbatch.sources.core.base import BaseSource, DerivedSource, fetch_rows, original_of
+from jaxbatch.sources.core.description import Load, Loads
 from jaxbatch.sources.core.protocol import Fields, Request, Rows
 from jaxbatch.storage.buffers import aligned_empty
 
@@ -81,6 +82,18 @@ class RowMap(DerivedSource):
             fields[name] = interleaved(name, reads, dtype)
         return fields
 
+    def _loads(self) -> Loads | None:
+        """Returns the `loads` of its description, given those of its parts."""
+        each = [part.description.loads for part in self._parts]
+
+        def loads(rows: Rows) -> Iterator[tuple[Load, Rows]]:
+            parts, own = self._locate(rows)
+            for part, at in grouped(parts):
+                for load, places in inner(own[at]) if (inner := each[part]) else ():
+                    yield load, at[places]
+
+        return loads if any(each) else None
+
     def _names(self) -> "Names":
         def name_of(row: int) -> str:
             part, own = self.locate(row)
@@ -91,10 +104,18 @@ class RowMap(DerivedSource):
 
 
 class Names(Sequence[str]):
-    """Row names that are looked up when they are asked for."""
+    """Row names that are looked up when they are asked for. `every` gives all at once."""
 
-    def __init__(self, size: int, name_of: Callable[[int], str]) -> None:
-        self._rows, self._name_of = range(size), name_of
+    def __init__(
+        self,
+        size: int,
+        name_of: Callable[[int], str],
+        every: Callable[[], Iterator[str]] | None = None,
+    ) -> None:
+        self._rows, self._name_of, self._every = range(size), name_of, every
+
+    def __iter__(self) -> Iterator[str]:
+        return map(self._name_of, self._rows) if self._every is None else self._every()
 
     def __len__(self) -> int:
         return len(self._rows)

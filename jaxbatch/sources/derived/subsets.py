@@ -102,6 +102,7 @@ class Subset(RowMap):
             split_by=self._split_by,
             extents=extents and (lambda rows: extents(ranges.rows(rows))),
             block_rows=None if edges is None else _merged(*ranges.pieces(edges[:-1])),
+            loads=self._loads(),
             shares=None,
         )
 

@@ -16,6 +16,7 @@ from jaxbatch.casting import checked_cast, is_numeric
 from jaxbatch.errors import DataError
 from jaxbatch.formats.tables.arrow_columns import Leaf, leaves_of
 from jaxbatch.formats.tables.parts import Part
+from jaxbatch.permutation import MAX_SIZE
 from jaxbatch.voting import vote
 
 _ROW_NUMBERS = re.compile(r"__index_level_\d+__")  # how pandas stores an index without a name
@@ -30,6 +31,7 @@ class Field:
         leaves: Where it is in each part.
         filled: Whether `missing` takes the place of a null.
         forced: Whether the user chose its type.
+        lazy: Whether it holds lists of numbers and was given a width, so that it needs no index.
     """
 
     leaf: Leaf
@@ -37,6 +39,7 @@ class Field:
     filled: bool = False
     missing: Any = None
     forced: bool = False
+    lazy: bool = False
 
     @property
     def name(self) -> str:
@@ -99,6 +102,25 @@ def choose_fields(
     if not columns:
         raise DataError(f"{parts[0].name} has no columns that can be read.")
     return columns
+
+
+def with_width(fields: Mapping[str, Field], width: Any) -> dict[str, Field]:
+    """Marks the fields that `width` names or, for a number, all lists whose type has no size."""
+    leaves = {name: field.leaf for name, field in fields.items()}
+    lists = [n for n, leaf in leaves.items() if leaf.kind == "numbers" and leaf.depth == 1]
+    lists = [name for name in lists if not leaves[name].tensor]
+    if isinstance(width, Mapping):
+        chosen = [arguments.choice("list of numbers in width", name, lists) for name in width]
+    else:
+        chosen = [name for name in lists if leaves[name].size is None]
+    for own in width.values() if isinstance(width, Mapping) else [width]:
+        arguments.integer("width", own, 1, MAX_SIZE)
+    if not chosen:
+        raise ValueError(
+            f"width is for lists of numbers that differ in length, and it applies to none of "
+            f"{arguments.listed(fields)}. Leave it out."
+        )
+    return {name: dataclasses.replace(own, lazy=name in chosen) for name, own in fields.items()}
 
 
 def _by_name(part: Part, fields: Sequence[str] | None) -> dict[str, Leaf]:

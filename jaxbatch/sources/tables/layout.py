@@ -1,6 +1,7 @@
 """Where a table's rows lie: in parts, in their groups, and in the blocks that are cached."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,12 @@ import numpy as np
 from jaxbatch.columns.blocks import Blocks
 from jaxbatch.formats.tables.parts import LoadedPart, Part
 from jaxbatch.limits import usable_cores
-from jaxbatch.offsets import Numbers, Offsets
+from jaxbatch.offsets import Numbers, Offsets, part_of
 from jaxbatch.sources.tables.fields import Field
 from jaxbatch.storage.buffers import bytes_in
 from jaxbatch.storage.cache import Cache, Key
 from jaxbatch.storage.spans import Spans
-from jaxbatch.storage.stored_file import FileRead, read_all
+from jaxbatch.storage.stored_file import read_spans
 from jaxbatch.threads import MAX_THREADS, check_cancelled
 
 _MOST_DECODERS = 8
@@ -51,9 +52,19 @@ class Layout:
         self.files: list[Any] = [part.file for part in parts]
         self.file_keys = [part.file.key if part.file else str(at) for at, part in enumerate(parts)]
 
+    def locate(self, group: int) -> tuple[int, int]:
+        """Returns a group's part, and its number there."""
+        part = int(part_of(self.part_groups.edges, np.array(group)))
+        return part, group - int(self.part_groups.edges[part])
+
+    def fetched(self, fields: Sequence[Field], group: int) -> AbstractContextManager[None]:
+        """Wraps one thread's reads of some fields in a group, which are then fetched together."""
+        number, own = self.locate(group)
+        return self.parts[number].fetched(own, [field.leaves[number] for field in fields])
+
     def pieces(self, field: Field, group: int) -> Iterator[tuple[int, Numbers, Any, Finder]]:
         """Yields each block of a group, with its rows and its Arrow array."""
-        number, own = (int(found[0]) for found in self.part_groups.locate(np.array([group])))
+        number, own = self.locate(group)
         part, leaf, passed = self.parts[number], field.leaves[number], 0
 
         def find(values: np.ndarray) -> int:
@@ -122,8 +133,15 @@ class TableBlocks(Blocks):
 
     def copy_from_files(self, blocks: Numbers, spans: Spans, out: np.ndarray) -> None:
         """Like `copy`, for spans of the files that these blocks come from."""
-        by_part, buffer = spans.by_part(self._layout.part_of_block[blocks]), bytes_in(out).data
-        read_all(FileRead(self._layout.files[part], buffer, own) for part, own in by_part)
+        layout = self._layout
+        read_spans(
+            layout.files, layout.part_of_block[blocks], spans, bytes_in(out).data, self.cache
+        )
+
+    def in_group(self, group: int) -> list[int]:
+        """Returns those of a group's blocks that go through the cache."""
+        blocks = range(*self._layout.groups.edges[group : group + 2])
+        return [block for block in blocks if self._offsets is None or self._offsets[block] < 0]
 
     def persists(self, block: int) -> bool:
         return self._layout.parts[self._layout.part_of_block[block]].file is not None

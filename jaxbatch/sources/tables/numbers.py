@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Int32
+from jaxtyping import Bool, Int32
 
 from jaxbatch.casting import checked_cast
 from jaxbatch.columns.blocks import BlockColumn
@@ -15,14 +15,18 @@ from jaxbatch.columns.ragged import Packed
 from jaxbatch.errors import DataError
 from jaxbatch.formats.tables.arrow_columns import null_mask, plain_values, rows_of, unnest
 from jaxbatch.offsets import Numbers, Offsets
-from jaxbatch.progress import Progress
 from jaxbatch.sources.tables.fields import Field
 from jaxbatch.sources.tables.layout import Layout, TableBlocks
+from jaxbatch.sources.tables.stretches import StretchBlocks, Stretches
+from jaxbatch.storage.buffers import bytes_in
+from jaxbatch.storage.cache import Key
+from jaxbatch.storage.sharing import Piece, shared_map
 from jaxbatch.storage.spans import Spans
 from jaxbatch.threads import thread_map
 
 UNKNOWN, VARIES = -1, -2  # in place of an inner list's size
 _NONE = np.zeros(0, np.int64)
+_RUN_ROWS, _RUN_GROUPS, _RUNS_AT_ONCE = 2**18, 16, 8
 
 
 class NumberIndex(NamedTuple):
@@ -57,41 +61,98 @@ class NumberIndex(NamedTuple):
         )
 
 
+class LazyLists(Column):
+    """Lists of numbers that have no index, since each block holds the lengths of its own."""
+
+    def __init__(self, layout: Layout, field: Field) -> None:
+        super().__init__((layout.rows.total, None), np.dtype(field.leaf.dtype))
+        self._layout, self._field = layout, field
+        self.blocks = StretchBlocks(layout, field, "table lists", self._flatten)
+
+    def take(self, rows: Numbers, out: np.ndarray | None = None) -> Packed:
+        return self.take_with_nulls(rows)[0]
+
+    def take_with_nulls(self, rows: Numbers) -> tuple[Packed, Bool[np.ndarray, " n"]]:
+        """Also marks the rows that have a null which nothing fills. Those come out empty."""
+        data, sizes, nulls = self.blocks.read(rows)
+        return Packed.end_to_end(data.view(self.dtype), sizes // self.dtype.itemsize), nulls
+
+    def _flatten(self, rows: Numbers, array: Any) -> Stretches:
+        values, index = _decode(self._layout, self._field, rows, array, measure=False)
+        nulls = np.zeros(len(rows), bool)
+        nulls[index.nulls] = True
+        return bytes_in(values), np.maximum(index.lengths, 0) * np.int64(values.itemsize), nulls
+
+
 def indexes_of(layout: Layout, fields: Sequence[Field]) -> list[NumberIndex]:
     """Asks each file's statistics, then the cache, and only then reads the fields."""
     parts = range(len(layout.parts))
-    known = {(field.name, part): _known(layout, field, part) for field in fields for part in parts}
-    unknown = [[field for field in fields if known[field.name, part] is None] for part in parts]
-    part_of_group = np.arange(len(parts)).repeat(layout.part_groups.counts).tolist()
-    groups = [group for group, part in enumerate(part_of_group) if unknown[part]]
-    by_block: dict[tuple[str, int], NumberIndex] = {}
+    stated = [{field.name: _stated(layout, field, part) for field in fields} for part in parts]
+    unknown = [[field for field in fields if own[field.name] is None] for own in stated]
+    runs = [(part, run) for part in parts if unknown[part] for run in _runs_of_groups(layout, part)]
+    at_once = max(min(len(runs), layout.threads, _RUNS_AT_ONCE), 1)
 
-    def scan(group: int) -> None:
-        for field in unknown[part_of_group[group]]:
-            blocks = _blocks(layout, field)
+    def key(part: int, run: list[int]) -> Key | None:
+        place = layout.file_keys[part], layout.locate(run[0])[1], len(run)
+        return layout.files[part] and ("table index", *place, *(f.key for f in unknown[part]))
+
+    def scan(number: int) -> Piece:
+        part, run = runs[number]
+        scan_group = functools.partial(_scan, layout, unknown[part])
+        groups = thread_map(scan_group, run, layout.threads // at_once)
+        firsts = Offsets(layout.group_rows[run]).edges[:-1]
+        joined = (NumberIndex.joined(own, firsts) for own in zip(*groups, strict=True))
+        return {
+            f"{at} {n}": np.array(a) for at, i in enumerate(joined) for n, a in i._asdict().items()
+        }
+
+    keys, sizes = [key(*run) for run in runs], [int(layout.group_rows[r].sum()) for _, r in runs]
+    pieces = shared_map(
+        scan, keys, layout.cache, threads=at_once, title="Indexing rows", sizes=sizes
+    )
+    # By field and then by first row.
+    found = {
+        field.name: {
+            int(first): index
+            for first, own in zip(layout.rows.edges, stated, strict=False)
+            if (index := own[field.name]) is not None
+        }
+        for field in fields
+    }
+    for (part, run), piece in zip(runs, pieces, strict=True):
+        first = int(layout.blocks.edges[layout.groups.edges[run[0]]])
+        for at, field in enumerate(unknown[part]):
+            found[field.name][first] = NumberIndex(
+                *(piece[f"{at} {n}"] for n in NumberIndex._fields)
+            )
+    return [
+        NumberIndex.joined([own[first] for first in sorted(own)], np.array(sorted(own)))
+        for own in found.values()
+    ]
+
+
+def _runs_of_groups(layout: Layout, part: int) -> list[list[int]]:
+    """Cuts a part's groups into the runs that are indexed and kept together, alike everywhere."""
+    groups = np.arange(*layout.part_groups.edges[part : part + 2])
+    groups = groups[layout.group_rows[groups] > 0].tolist()
+    step = min(max(_RUN_ROWS * len(groups) // layout.rows.counts[part], 1), _RUN_GROUPS)
+    return [groups[at : at + step] for at in range(0, len(groups), step)]
+
+
+def _scan(layout: Layout, fields: Sequence[Field], group: int) -> list[NumberIndex]:
+    """Returns each field's index in a group, and keeps the blocks that it had to decode."""
+    indexes = []
+    with layout.fetched(fields, group):
+        for field in fields:
+            blocks, own, firsts = number_blocks(layout, field), [], []
             for block, rows, array, find in layout.pieces(field, group):
                 values, index = _decode(layout, field, rows, array)
-                by_block[field.name, block] = index._replace(offsets=np.array([at := find(values)]))
+                own.append(index._replace(offsets=np.array([at := find(values)])))
+                firsts.append(rows[0])
                 if at < 0 and blocks.persists(block):
                     layout.cache.put_aside(blocks.key(block), values.copy())
-                bar.update(len(rows))
-
-    total = sum(len(own) * rows for own, rows in zip(unknown, layout.rows.counts, strict=True))
-    with Progress(total=int(total), desc="Indexing columns") as bar:
-        thread_map(scan, groups, layout.threads)
-    for part, own in enumerate(unknown):
-        blocks = range(*layout.first_blocks[part : part + 2])
-        firsts = layout.blocks.edges[blocks] - layout.rows.edges[part]
-        for field in own:
-            index = NumberIndex.joined(
-                [by_block.pop((field.name, block)) for block in blocks], firsts
-            )
-            known[field.name, part] = index
-            if layout.files[part] is not None:
-                arrays = {name: np.array(value) for name, value in index._asdict().items()}
-                layout.cache.put_aside(("table index", layout.file_keys[part], field.key), arrays)
-    each: Any = [[known[field.name, part] for part in parts] for field in fields]
-    return [NumberIndex.joined(own, layout.rows.edges[:-1]) for own in each]
+            indexes.append(NumberIndex.joined(own, np.array(firsts) - firsts[0]))
+    return indexes
 
 
 def number_column(layout: Layout, field: Field, index: NumberIndex) -> PinnedColumn:
@@ -101,7 +162,7 @@ def number_column(layout: Layout, field: Field, index: NumberIndex) -> PinnedCol
         column = _stored(layout, field, index, (), None)
     else:
         width, has_gaps = int(lengths.max()), lengths.min() < 0
-        varies = width < 0 or lengths.min(where=lengths >= 0, initial=width) < width
+        varies = field.lazy or width < 0 or lengths.min(where=lengths >= 0, initial=width) < width
         row_shape = field.leaf.tensor or (width, *frame)
         if varies or has_gaps:
             column = _stored(
@@ -127,7 +188,7 @@ def _stored(
     if layout.is_loaded:
         take = functools.partial(_from_memory, layout, field, shape, lengths)
         return ComputedColumn((rows, *[None] * (lengths is not None), *shape), dtype, take, lengths)
-    blocks = _blocks(layout, field, index.offsets)
+    blocks = number_blocks(layout, field, index.offsets)
     if lengths is None:
         return BlockColumn((rows, *shape), dtype, layout.blocks.counts, blocks)
     starts = Offsets(lengths).edges
@@ -162,17 +223,22 @@ def _without_gaps(lists: Column, row_shape: tuple[int, ...], missing: Any) -> Co
     return column
 
 
-def _blocks(layout: Layout, field: Field, offsets: Numbers | None = None) -> TableBlocks:
+def number_blocks(layout: Layout, field: Field, offsets: Numbers | None = None) -> TableBlocks:
+    """Returns the blocks of an indexed field, which hold only its values."""
+
     def encode(rows: Numbers, array: Any, _: object) -> np.ndarray:
-        return _decode(layout, field, rows, array)[0].copy()
+        return _decode(layout, field, rows, array, measure=False)[0].copy()
 
     return TableBlocks(layout, field, "table numbers", encode, offsets)
 
 
 def _decode(
-    layout: Layout, field: Field, rows: Numbers, array: Any
+    layout: Layout, field: Field, rows: Numbers, array: Any, measure: bool = True
 ) -> tuple[np.ndarray, NumberIndex]:
-    """Returns the values of these rows end to end, in the field's type, and their index."""
+    """Returns the values of these rows end to end, in the field's type, and their index.
+
+    Its `is_wide` takes a pass over the values, and is false unless it is to `measure` that.
+    """
     dtype = np.dtype(field.leaf.dtype)
     levels, leaves = unnest(array, field.leaf)
     given = plain_values(leaves)
@@ -199,23 +265,23 @@ def _decode(
         nulls = np.union1d(nulls, np.flatnonzero(lengths < 0))
     inner = [_size(level.lengths) for level in levels[1:]]
     inner += [UNKNOWN] * (field.leaf.depth - 1 - len(inner))
-    is_wide = dtype.kind in "iu" and values.size > 0 and _is_wide(dtype, values.min(), values.max())
+    is_wide = measure and dtype.kind in "iu" and values.size > 0
+    is_wide = is_wide and _is_wide(dtype, values.min(), values.max())
     return values, NumberIndex(is_wide, np.array(inner, np.int64), nulls, lengths, _NONE)
 
 
-def _known(layout: Layout, field: Field, number: int) -> NumberIndex | None:
-    """Returns a part's index, if its statistics or the cache can tell."""
+def _stated(layout: Layout, field: Field, number: int) -> NumberIndex | None:
+    """Returns a part's index, if its statistics can tell."""
     part, own, dtype = layout.parts[number], field.leaves[number], field.leaf.dtype
-    if not field.leaf.depth and own.dtype is not None and dtype is not None:
+    is_fixed = not field.leaf.depth or (field.leaf.depth == 1 and bool(own.size))
+    if is_fixed and own.dtype is not None and dtype is not None:
         bounds = part.bounds(own) if np.can_cast(own.dtype, dtype) else None
         if bounds is not None:
             is_wide = dtype.kind in "iu" and _is_wide(dtype, *bounds)
+            lengths = np.full(part.groups.sum() * field.leaf.depth, own.size or 0, np.int32)
             offsets = np.full(layout.first_blocks[number + 1] - layout.first_blocks[number], -1)
-            return NumberIndex(is_wide, _NONE, _NONE, np.zeros(0, np.int32), offsets)
-    if part.file is None:
-        return None
-    arrays = layout.cache.peek(("table index", layout.file_keys[number], field.key))
-    return None if arrays is None else NumberIndex(**arrays)
+            return NumberIndex(is_wide, _NONE, _NONE, lengths, offsets)
+    return None
 
 
 def _size(lengths: Numbers) -> int:

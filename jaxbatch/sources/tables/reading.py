@@ -1,7 +1,7 @@
 """Makes a column of each of a table's fields, and refuses the nulls in them."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,22 @@ from jaxbatch.columns.pinned import PinnedColumn
 from jaxbatch.errors import DataError
 from jaxbatch.formats.tables.arrow_columns import Leaf
 from jaxbatch.formats.tables.parts import Part
-from jaxbatch.offsets import Numbers, part_of
+from jaxbatch.offsets import Numbers, grouped, part_of
+from jaxbatch.sources.core.description import Load
 from jaxbatch.sources.core.probing import Scan
 from jaxbatch.sources.core.runs import Runs, column_runs
 from jaxbatch.sources.tables.fields import Field
 from jaxbatch.sources.tables.layout import Layout
-from jaxbatch.sources.tables.numbers import VARIES, NumberIndex, indexes_of, number_column
+from jaxbatch.sources.tables.numbers import (
+    VARIES,
+    LazyLists,
+    NumberIndex,
+    indexes_of,
+    number_blocks,
+    number_column,
+)
 from jaxbatch.sources.tables.objects import ObjectColumn, nulls_in
-from jaxbatch.storage.cache import Cache
+from jaxbatch.storage.cache import Cache, Key
 
 _SCAN_ROWS = 2**16
 _MOST_NAMED = 100  # columns in one message
@@ -32,6 +40,7 @@ class TableColumn(Column):
         nulls: The stored rows with a null that nothing fills, or `None` if only a read can tell.
         is_numeric: Whether it is a field for the device.
         pinned: What keeps its numbers in memory, if it has numbers.
+        blocks: What the cache keeps of it.
     """
 
     def __init__(self, table: "TableReader", field: Field, index: NumberIndex | None) -> None:
@@ -39,12 +48,16 @@ class TableColumn(Column):
         self.nulls: Numbers | None = None
         self.is_numeric, self.pinned = False, None
         if index is not None:
-            is_wide = bool(index.is_wide) and not field.forced
+            is_wide = bool(index.is_wide) and not (field.forced or field.lazy)
             if not leaf.depth or not (is_wide or VARIES in index.inner):
                 self.is_numeric, self.nulls = leaf.kind == "numbers" and not is_wide, index.nulls
                 self.pinned = number_column(table.layout, field, index)
-        stored: Column = ObjectColumn(table.layout, field) if self.pinned is None else self.pinned
-        if self.pinned is not None and leaf.kind == "numbers" and not self.is_numeric:
+                self.blocks = number_blocks(table.layout, field, index.offsets)
+        stored: Any = self.pinned
+        if stored is None:
+            stored = (LazyLists if field.lazy else ObjectColumn)(table.layout, field)
+            self.is_numeric, self.blocks = field.lazy, stored.blocks
+        elif leaf.kind == "numbers" and not self.is_numeric:
             stored = DecodedColumn(stored, lambda values: values.astype(object))
         super().__init__((table.size, *stored.shape[1:]), stored.dtype)
         self._stored, order = stored, table.order
@@ -53,15 +66,8 @@ class TableColumn(Column):
         )
 
     def take(self, rows: Numbers, out: np.ndarray | None = None) -> Any:
-        stored = rows if self._table.order is None else self._table.order[rows]
-        values = self._stored.take(stored, out)
-        if self.nulls is None and not self.field.filled:
-            is_null = nulls_in(values)
-        elif self.nulls is not None and self.nulls.size:
-            is_null = self.nulls[part_of(self.nulls, stored)] == stored
-        else:
-            return values
-        if is_null.any():
+        values, is_null = self._take_with_nulls(rows, out)
+        if is_null is not None and is_null.any():
             raise DataError(self._table.null_message(self.field.name, int(rows[is_null.argmax()])))
         return values
 
@@ -76,9 +82,22 @@ class TableColumn(Column):
             return self.nulls if order is None else np.flatnonzero(np.isin(order, self.nulls))
         found = [np.zeros(0, np.int64)]
         for rows in (scan := Scan(range(0 if self.field.filled else len(self)))):
-            scan.note({"": (values := self.take_unchecked(rows))})
-            found.append(rows[nulls_in(values)])
+            values, is_null = self._take_with_nulls(rows)
+            scan.note({"": values})
+            found.append(rows[is_null])
         return np.concatenate(found)
+
+    def _take_with_nulls(self, rows: Numbers, out: np.ndarray | None = None) -> tuple[Any, Any]:
+        """Also marks the rows with a null that nothing fills, or gives `None` if there are none."""
+        stored = rows if self._table.order is None else self._table.order[rows]
+        if isinstance(self._stored, LazyLists):
+            return self._stored.take_with_nulls(stored)
+        values = self._stored.take(stored, out)
+        if self.nulls is None:
+            return values, None if self.field.filled else nulls_in(values)
+        return values, self.nulls[
+            part_of(self.nulls, stored)
+        ] == stored if self.nulls.size else None
 
 
 class TableReader:
@@ -92,7 +111,11 @@ class TableReader:
         self.layout = Layout(parts, cache)
         self.order: Numbers | None = getattr(parts[0], "order", None)
         self.size = self.layout.rows.total if self.order is None else len(self.order)
-        numbers = {name: field for name, field in fields.items() if _has_numbers(field.leaf)}
+        numbers = {
+            name: field
+            for name, field in fields.items()
+            if _has_numbers(field.leaf) and (self.layout.is_loaded or not field.lazy)
+        }
         indexes = dict(zip(numbers, indexes_of(self.layout, [*numbers.values()]), strict=True))
         self.columns = {n: TableColumn(self, field, indexes.get(n)) for n, field in fields.items()}
 
@@ -106,6 +129,14 @@ class TableReader:
             if files + sum(column.nbytes for column in numbers) > layout.cache.budget.size:
                 return False
         return layout.is_loaded or all(column.fits for column in numbers)
+
+    def loads(self, names: Sequence[str], rows: Numbers) -> Iterator[tuple[Load, Numbers]]:
+        """Yields a load of these fields for each group that holds some of the rows."""
+        layout = self.layout
+        for group, places in grouped(layout.group_of_block[part_of(layout.blocks.edges, rows)]):
+            run = functools.partial(self._load, names, group)
+            keys = functools.partial(self._keys, names, group)
+            yield Load(layout.cache, group, int(layout.group_rows[group]), run, keys), places
 
     def runs(self, name: str) -> Runs:
         """Returns every row's value, with a few at a time in memory."""
@@ -123,7 +154,7 @@ class TableReader:
         """Returns the first rows in which each numeric column has a null, with one reason each."""
         blamed: dict[int, str] = {}
         for name in sorted(names, key=repr):
-            if (column := self.columns[name]).is_numeric:
+            if (column := self.columns[name]).is_numeric and column.nulls is not None:
                 blamed |= dict.fromkeys(column.null_rows()[:_MOST_FAULTS].tolist(), name)
         return {row: self.null_message(blamed[row], row) for row in sorted(blamed)}
 
@@ -141,6 +172,24 @@ class TableReader:
             f"missing={{{', '.join(shown)}}}, choose other columns with fields, or pass "
             'on_error="mask" to the loader to skip such rows.'
         )
+
+    def _cached(self, names: Sequence[str]) -> list[TableColumn]:
+        """Returns those of the columns that have not wholly moved into memory."""
+        columns = (self.columns[name] for name in names)
+        return [c for c in columns if c.pinned is None or c.pinned.in_memory() is None]
+
+    def _keys(self, names: Sequence[str], group: int) -> Iterator[Key]:
+        return (c.blocks.key(b) for c in self._cached(names) for b in c.blocks.in_group(group))
+
+    def _load(self, names: Sequence[str], group: int) -> None:
+        has, missing = self.layout.cache.has, []
+        for column in self._cached(names):
+            if not all(has(column.blocks.key(block)) for block in column.blocks.in_group(group)):
+                missing.append(column.field)
+        with self.layout.fetched(missing, group):
+            for column in self._cached(names):  # which also marks those that are there as used
+                if blocks := column.blocks.in_group(group):
+                    column.blocks.load(blocks)
 
     @functools.cached_property
     def _fillings(self) -> dict[str, str]:
