@@ -1,13 +1,16 @@
 """Copies rows of different lengths into an array of one width."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Shaped
 
-from jaxbatch.columns.ragged import Packed, Ragged, frame_layout, with_time
+from jaxbatch.columns.column import Column
+from jaxbatch.columns.ragged import Packed, Ragged, Shape, frame_layout, with_time
 from jaxbatch.offsets import Numbers
 from jaxbatch.storage.buffers import aligned_empty
+from jaxbatch.storage.spans import Spans
 
 # A gather costs a few ns a frame. It beats copying each row if frames are this large or this few.
 _LARGE_FRAME_BYTES, _FEW_FRAMES = 64, 512
@@ -23,6 +26,24 @@ class Places(NamedTuple):
     counts: Numbers
 
 
+class Unread(Ragged):
+    """Arrays that are still in a `column` of their frames, from `starts` on.
+
+    Padding reads each straight to its place, which saves a copy. Any other use first reads them.
+    """
+
+    def __init__(self, column: Column, starts: Numbers, lengths: Numbers, row_shape: Shape) -> None:
+        self.column, self.starts, self.lengths = column, starts, lengths
+        self.row_shape, self.dtype = row_shape, column.dtype
+
+    @functools.cached_property
+    def arrays(self) -> list[np.ndarray]:  # type: ignore[override]
+        """Each array."""
+        counts = self.lengths * frame_layout(self.row_shape)[0]
+        frames = self.column.read(self.starts, counts)
+        return Packed.within(frames, counts.cumsum() - counts, self.lengths, self.row_shape).arrays
+
+
 def pad(
     ragged: Ragged, places: Places, rows: int, width: int, fill: Shaped[np.ndarray, ""]
 ) -> Shaped[np.ndarray, "rows ..."]:
@@ -35,6 +56,9 @@ def pad(
     axis, timed = ragged.axis, out.swapaxes(1, ragged.axis + 1)
     timed[:, places.counts.min() if one_each else 0 :] = fill
     offsets = 0 * places.slots if places.offsets is None else places.offsets
+    if isinstance(ragged, Unread) and ragged.dtype == out.dtype:
+        _read_into(ragged, places._replace(offsets=offsets), width, out)
+        return out
     columns = (column.tolist() for column in (places.slots, offsets, places.starts, places.counts))
     for array, slot, offset, start, count in zip(ragged.arrays, *columns, strict=True):
         frames = array.swapaxes(0, axis) if axis else array
@@ -74,6 +98,15 @@ def _windows(values: Shaped[np.ndarray, " total"], starts: Numbers, width: int) 
     tail = np.append(values[last:], np.zeros(width, values.dtype))
     out[late] = _windows(tail, starts[late] - last, width)
     return out
+
+
+def _read_into(ragged: Unread, places: Places, width: int, out: np.ndarray) -> None:
+    count, frame = frame_layout(ragged.row_shape)
+    lines = np.arange(count)
+    starts = (ragged.starts + places.starts)[:, None] + ragged.lengths[:, None] * lines
+    targets = (places.slots * count * width + places.offsets)[:, None] + width * lines
+    spans = Spans(starts.reshape(-1), targets.reshape(-1), places.counts.repeat(count))
+    ragged.column.read_spans(spans, out.reshape(len(out) * count * width, *frame))
 
 
 def _can_gather(ragged: Packed, width: int, fill: Shaped[np.ndarray, ""]) -> bool:

@@ -78,7 +78,7 @@ class Collator:
             rows, keys = rows[rows >= 0], keys[rows >= 0]
         if not rows.size:
             return {}
-        request = Request(rows.astype(np.int64), keys, self._wanted, is_retry)
+        request = Request(rows.astype(np.int64), keys, self._wanted, is_retry, may_defer=True)
         return self._schema.check(fetch_rows(self._source, request))
 
     def collate(self, fields: Fields, slots: Slots, widths: Widths) -> Collated:

@@ -50,7 +50,7 @@ class Workers:
 
     def __init__(self, source: Description, prefetch: int, workers: Any, processes: bool) -> None:
         self.count = self._usual = _count_workers(source, prefetch, workers, processes)
-        self.own_rows = processes and getattr(source, "caches_rows", False) and self.count > 1
+        self.own_rows = processes and source.caches_rows and self.count > 1
         # A remote source already asks for many ranges at once.
         is_fixed = processes or source.serial or source.bottleneck == "latency" or not prefetch
         self._adapts = workers is None and not is_fixed

@@ -154,6 +154,7 @@ class Audio(DecodedSource):
             faults=self._index.faults,
             bottleneck="latency" if inner.bottleneck == "latency" else "cpu",
             serial=False,
+            caches_rows=True,
             exact=False,
         )
         axes, width = {"audio": 0, **inner.time_axes}, inner.width

@@ -7,15 +7,19 @@ import numpy as np
 
 from jaxbatch import arguments
 from jaxbatch.columns.column import ArrayColumn
+from jaxbatch.columns.files import FileColumn
+from jaxbatch.columns.padding import Unread
 from jaxbatch.columns.pinned import RowColumn
-from jaxbatch.columns.ragged import Shape, format_shape, without_time
+from jaxbatch.columns.ragged import Shape, format_shape, frame_layout, without_time
 from jaxbatch.errors import DataError, SourceError
+from jaxbatch.formats.arrays.npy import NpyHeader
 from jaxbatch.formats.sequences import features, frame_labels
 from jaxbatch.formats.sequences.features import NamedFiles
 from jaxbatch.progress import Progress
 from jaxbatch.sources.core.base import BaseSource
 from jaxbatch.sources.core.fingerprints import digest
 from jaxbatch.sources.core.lengths import as_lengths
+from jaxbatch.sources.core.protocol import Fields, Request
 from jaxbatch.sources.core.runs import Runs, column_runs
 from jaxbatch.sources.file_labels import Class, classes_by_folder
 from jaxbatch.storage.cache import Cache, CacheDir
@@ -50,8 +54,9 @@ class NpyFolder(BaseSource):
         tolerance: By how many frames labels and features may differ. Both are cut to the shorter.
         skip_lines: The lines above the labels in each file, such as a header.
         encoding: That of the text files without a byte-order mark, by default UTF-8.
-        cache_bytes: Rows are kept from their first read on, until they fill this many bytes. By
-            default, all sources share a quarter of the process's memory.
+        cache_bytes: If all rows fit in this many bytes, each is kept once it is read. If not, only
+            those that had to be fetched or converted are, until they fill it. By default, all
+            sources share a quarter of the process's memory.
         cache_dir, storage_options: Where remote files are kept, and fsspec's options.
 
     Attributes:
@@ -119,6 +124,7 @@ class NpyFolder(BaseSource):
             shapes["labels"] = (None,), np.dtype(np.int32), self._read_labels
         # The labels are small, so they are the first to ask for memory.
         columns = {name: self._column(*shapes[name]) for name in reversed(shapes)}
+        self._in_files = None if columns["features"].fits else self._frames_in_files()
         super().__init__(
             {
                 **dict(reversed(columns.items())),
@@ -133,6 +139,17 @@ class NpyFolder(BaseSource):
 
     def __len__(self) -> int:
         return len(self._names)
+
+    def fetch(self, request: Request) -> Fields:
+        """Leaves the features in their files for now, if they do not fit in memory."""
+        rows, stored = request.rows, self._in_files
+        is_sound = not self._faults or self._faults.keys().isdisjoint(rows.tolist())
+        if stored is None or not (request.may_defer and request.wants("features") and is_sound):
+            return super().fetch(request)
+        lengths = self._lengths[rows].astype(np.int64)
+        others = [name for name in self._columns if name != "features" and request.wants(name)]
+        unread = Unread(stored, stored.extents.edges[rows], lengths, self._shape)
+        return {"features": unread} | self._take_columns(others, rows)
 
     def runs(self, key: str) -> Runs | None:
         """Gives each row's `"label"`, if the folders are classes."""
@@ -245,6 +262,28 @@ class NpyFolder(BaseSource):
     ) -> RowColumn:
         threads = MAX_THREADS if self._remote else 1
         return RowColumn((len(self), *shape), dtype, self._lengths, read, self._cache, threads)
+
+    def _frames_in_files(self) -> FileColumn | None:
+        """Returns each row's frames as an extent, if all lie in local files just as they are."""
+        (lines, frame), rows = frame_layout(self._shape), len(self)
+        good = {row: header for row, header in self._headers.items() if row not in self._faults}
+
+        def is_plain(row: int, header: NpyHeader) -> bool:
+            is_whole = lines == 1 or header.shape[self._axis] == self._lengths[row]
+            return is_whole and header.dtype == self._dtype and not header.fortran
+
+        if (
+            self._remote
+            or self._stride > 1
+            or not (good and all(map(is_plain, good, good.values())))
+        ):
+            return None
+        offsets, counts, numbers = np.zeros((3, rows), np.int64)
+        offsets[[*good]], numbers[[*good]] = [h.offset for h in good.values()], range(len(good))
+        counts[[*good]] = self._lengths[[*good]]
+        files = [self._files.file(self._names[row]) for row in good]
+        layout = offsets, counts * lines, frame, self._dtype
+        return FileColumn(files, *layout, self._cache, file_numbers=numbers)
 
     def _read_features(self, row: int) -> np.ndarray:
         stop = self._kept_frames(row)

@@ -21,7 +21,6 @@ from jaxbatch.storage.stamps import Inode, Stamp
 from jaxbatch.threads import check_cancelled
 
 _OWN_CACHE_BYTES = 2**24  # for the headers that a library reads from a remote file, bit by bit
-_SHORT_BYTES = 2**14  # For a longer span, the copy takes longer than the call that reads it.
 _NO_INODE = Inode(0, 0, [0])
 
 
@@ -118,19 +117,20 @@ def read_spans(
 ) -> None:
     """Like `read_all`, for spans of bytes that each lie in the file of that number.
 
-    A local file from which many short spans are read is mapped, for as long as no read has to wait
-    for the disk. A map would wait for one page after another.
+    A local file that is read often is mapped, for as long as no read has to wait for the disk: a
+    map would wait for one page after another. With `exact_ranges` none is, since such rows are
+    files that take far longer to decode.
     """
     maps, mapped, faults = cache.local_maps, [], disk_faults()
 
     def find(number: int, reads: int) -> Region | None:
-        if reads == 1 or (file := files[number]).is_remote:
+        if (file := files[number]).is_remote:
             return None
         if region := maps.find(file, reads, _mapped):
             mapped.append(file)
         return region
 
-    if spans.counts.sum() < _SHORT_BYTES * len(numbers):
+    if not exact_ranges:
         numbers, spans = maps.gather(find, numbers, spans, buffer)
     for file in mapped:
         file.check()

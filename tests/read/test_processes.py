@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
+from PIL import Image
 
 import jaxbatch as jb
 from tests.helpers import plain, python_command, rows_of, run_python
@@ -181,3 +183,22 @@ def test_workers_end_when_their_parent_is_killed():
         finally:
             parent.kill()
     wait_until_gone(pids)
+
+
+@pytest.mark.parametrize("kind", ["pictures", "recordings"])
+def test_processes_together_keep_as_many_rows_as_one_would(tmp_path, kind):
+    rng = np.random.default_rng(0)
+    for row in range(40):  # of 12 kB each, once decoded
+        if kind == "pictures":
+            pixels = rng.integers(256, size=(64, 64, 3), dtype=np.uint8)
+            Image.fromarray(pixels).save(tmp_path / f"{row}.png")
+        else:
+            soundfile.write(tmp_path / f"{row}.flac", rng.random(6000) - 0.5, 8000, "PCM_16")
+    make, size = (jb.Images, 64) if kind == "pictures" else (jb.Audio, 8000)
+    source = make(tmp_path, size, label=None, cache_bytes=800_000)  # half holds 32 rows
+    expected = [*map(plain, jb.Loader(source, 12).stream(0, 12))]
+    with jb.Loader(source, 12, workers=2, processes=True) as loader:
+        batches = list(loader)
+        for path in tmp_path.iterdir():
+            path.unlink()
+        assert [*map(plain, [*batches, *loader, *loader])] == expected

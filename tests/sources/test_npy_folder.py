@@ -416,3 +416,29 @@ def test_a_remote_folder_is_fetched_once_and_an_outage_is_no_bad_file(
 def test_a_list_of_urls_is_refused_without_showing_them():
     with pytest.raises(ValueError, match=r"but got a list\.$"):
         jb.NpyFolder(["http://me:password@127.0.0.1/features"])
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"buckets": 2},
+        {"buckets": [5], "too_long": "crop"},
+        {"buckets": [6], "too_long": "drop", "padding_side": "left"},
+        {"pack": 12},
+    ],
+)
+def test_files_that_are_read_straight_into_a_batch_give_the_same_one(tmp_path, axis, options):
+    rng = np.random.default_rng(0)
+    arrays = [rng.random((n, 2, 3), np.float32) for n in rng.integers(10, size=45)]
+    arrays = [np.ascontiguousarray(np.moveaxis(array, 0, axis)) for array in arrays]
+    for number, array in enumerate(arrays):
+        np.save(tmp_path / f"{number:02}.npy", array)
+    source, expected = (
+        jb.NpyFolder(tmp_path, axis=axis, cache_bytes=0),
+        jb.Sequences(arrays, axis=axis),
+    )
+    for ours, theirs in (source, expected), (jb.concat([source] * 2), jb.concat([expected] * 2)):
+        # Enough steps for the files to be mapped.
+        batches = [jb.Loader(own, 16, **options).stream(0, 60) for own in (ours, theirs)]
+        assert [*map(plain, batches[0])] == [*map(plain, batches[1])]

@@ -63,12 +63,14 @@ class Request(NamedTuple):
         fields: The fields that are needed, or `None` for all. A source may return others too, and
             passes over a name that it does not have.
         is_retry: Whether these rows failed before, so that an outage should be looked for.
+        may_defer: Whether a variable-length field may be read later, as it is padded.
     """
 
     rows: Rows
     keys: UInt32[np.ndarray, "n 2"]
     fields: frozenset[str] | None = None
     is_retry: bool = False
+    may_defer: bool = False
 
     @classmethod
     def of(cls, rows: Rows, fields: Iterable[str] | None = None, epoch: int = 0) -> Self:
