@@ -9,7 +9,7 @@ import jax
 
 import jaxbatch as jb
 from benchmarks.loaders import CACHES, WORKLOADS, consume, written
-from benchmarks.processes import in_new_process, peak_bytes
+from benchmarks.processes import in_new_process, peak_own_bytes
 from benchmarks.timing import Result, Settings, Target, race
 
 
@@ -55,4 +55,4 @@ def _cold_start(name: str, folder: Path, cache: dict[str, int]) -> tuple[float, 
     consume([next(batches)])
     first = time.perf_counter() - began
     consume(batches)
-    return first, peak_bytes()
+    return first, peak_own_bytes()

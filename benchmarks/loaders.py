@@ -31,7 +31,7 @@ from benchmarks.workloads.tokens import Tokens
 
 WORKLOADS = {kind.name: kind for kind in (Bytes, Sequences, Images, Tokens)}
 CACHES = {"": {}, ", cache off": {"cache_bytes": 0}}
-OURS = {f"jaxbatch{label}": cache for label, cache in CACHES.items()}
+OURS = "jaxbatch"
 
 _PROCESSES, _TRIES, _COPIES = 5, 3, 64
 _TURNS = 5  # the length of a process's one timing, in the other suites' turns
@@ -39,7 +39,7 @@ _NEAR_THE_BEST = 2
 
 
 def run(settings: Settings, name: str) -> Iterator[Result]:
-    kind, contenders = WORKLOADS[name], list(OURS)
+    kind, contenders = WORKLOADS[name], [OURS]
     for label, peer in PEERS.items():
         if absent := [module for module in peer.needs if not importlib.util.find_spec(module)]:
             yield Missing(
@@ -53,9 +53,7 @@ def run(settings: Settings, name: str) -> Iterator[Result]:
     result = Race(f"The {name} workload, {rows:,} rows, batch {kind.batch}", "jaxbatch", timings)
     yield result
 
-    best = {
-        c: min(result.ratio(label) for label in _of(c, timings)) for c in contenders[len(OURS) :]
-    }
+    best = {c: min(result.ratio(label) for label in _of(c, timings)) for c in contenders[1:]}
     yield Target(f"{name}: against the hand-written loop", best.pop(BY_HAND), "x", kind.over_hand)
     if best:
         peer = min(best, key=best.__getitem__)
@@ -122,8 +120,8 @@ def _time_ways(
 ) -> dict[str, tuple[Timing, str | None]]:
     """Times the ways in `only`. Without it, times all and gives a digest of each one's rows."""
     ways: dict[str, Epochs]
-    if contender in OURS:
-        loader = kind.loader(folder, **OURS[contender])
+    if contender == OURS:
+        loader = kind.loader(folder)
         ways, rows = {contender: lambda: loader}, len(loader.source)
     else:
         data = kind(folder)

@@ -34,5 +34,10 @@ def peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
+def peak_own_bytes() -> int:
+    """Leaves out the pages of files that are still mapped, which are the system's cache."""
+    return peak_bytes() - (status_bytes("RssFile") if sys.platform == "linux" else 0)
+
+
 def status_bytes(name: str) -> int:
     return int(Path("/proc/self/status").read_text().split(f"{name}:")[1].split()[0]) * 1024

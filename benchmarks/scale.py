@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 
 import jaxbatch as jb
-from benchmarks.processes import in_new_process, peak_bytes
+from benchmarks.processes import in_new_process, peak_own_bytes
 from benchmarks.timing import Result, Settings, Target, compilations, race
 
 FILES, BATCH = 200, 256
@@ -45,4 +45,4 @@ def _stream(folder: str, steps: int) -> tuple[int, float]:
             for batch in loader.stream(start, start + steps):
                 step(batch).block_until_ready()
             loader.state_dict()
-    return peak_bytes(), later["count"]
+    return peak_own_bytes(), later["count"]

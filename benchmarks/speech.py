@@ -17,7 +17,7 @@ from benchmarks.workloads import speech
 
 Epoch = Callable[[], Iterable]
 
-FIRST, LATER, UNCACHED = "jaxbatch, first epoch", "jaxbatch, later epochs", "jaxbatch, cache off"
+FIRST, LATER = "jaxbatch, first epoch", "jaxbatch, later epochs"
 _FIELDS = ("audio", "length", "label")
 _MOST_ROUNDS, _CHECKED_BATCHES = 3, 4
 
@@ -29,17 +29,16 @@ def run(settings: Settings) -> Iterator[Result]:
 
 
 def measure(folder: Path, settings: Settings) -> Iterator[Result]:
-    def new_loader(**options: int) -> jb.Loader:
-        source = jb.Audio(folder, speech.RATE, **options)
+    def new_loader() -> jb.Loader:
+        source = jb.Audio(folder, speech.RATE)
         return jb.Loader(source, jb.Budget(speech.BUDGET, multiple_of=1))
 
-    cached, uncached = new_loader(), new_loader(cache_bytes=0)
+    cached = new_loader()
     # PyTorch is given the very batches that jaxbatch plans, at no cost.
     plan = [(batch.index.tolist(), batch["audio"].shape[1]) for batch in cached]
     contenders: dict[str, Epoch] = {
         FIRST: new_loader,  # which lists the folder, reads the headers and plans
         LATER: lambda: cached,
-        UNCACHED: lambda: uncached,
     }
     try:
         peer, epoch = _best_pytorch(folder, plan, cached)
@@ -57,10 +56,10 @@ def measure(folder: Path, settings: Settings) -> Iterator[Result]:
             timings[name].later_compilations += int(seen["count"])
     clips = sum(row >= 0 for rows, _ in plan for row in rows)
     yield Race(f"The speech workload, {clips:,} clips, batches of 60 s", FIRST, timings)
-    for name, least in {FIRST: 1.5, LATER: 1.5, UNCACHED: None}.items() if peer else ():
+    for name in (FIRST, LATER) if peer else ():
         theirs = timings[f"{peer}, {'first epoch' if name == FIRST else 'later epochs'}"]
         title = f"speech: {name.removeprefix('jaxbatch, ')}, against PyTorch"
-        yield Target(title, theirs.median / timings[name].median, "x", least=least)
+        yield Target(title, theirs.median / timings[name].median, "x", least=1.5)
 
 
 def _best_pytorch(folder: Path, plan: list, ours: jb.Loader) -> tuple[str, Epoch]:

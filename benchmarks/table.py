@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import jaxbatch as jb
-from benchmarks.processes import in_new_process, peak_bytes, status_bytes
+from benchmarks.processes import in_new_process, peak_own_bytes, status_bytes
 from benchmarks.table_peers import BATCH, CLASSES, WIDTH, grain_streams, hugging_face_streams
 from benchmarks.timing import Missing, Result, Settings, Target, race
 from benchmarks.workloads.tokens import token_lengths
@@ -130,10 +130,10 @@ def _width(folder: Path, settings: Settings) -> Target:
 def _start(paths: list[Path], cache: Path, steps: int, options: dict) -> tuple[float, int]:
     """Returns the seconds to the first batch, and the memory that `steps` batches add."""
     jax.block_until_ready(jb.Loader(jb.Table({"x": [[1], []]}), 1)[0])  # imports, and starts JAX
-    before, began = status_bytes("VmRSS"), time.perf_counter()
+    before, began = status_bytes("RssAnon"), time.perf_counter()
     with _loader(paths, cache, **options) as loader:
         jax.block_until_ready(loader[0])
         seconds = time.perf_counter() - began
         for _ in loader.stream(1, steps):
             pass
-    return seconds, peak_bytes() - before
+    return seconds, peak_own_bytes() - before

@@ -1,4 +1,4 @@
-"""Records that wait, on threads, and records of pure Python work, on processes."""
+"""Records that wait, records of pure Python work, and the user's share of a large batch."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -17,6 +17,7 @@ BATCH = 64
 def run(settings: Settings) -> Iterator[Result]:
     yield from _waiting(settings)
     yield from _working(settings)
+    yield from _large_batches(settings)
 
 
 def _waiting(settings: Settings) -> Iterator[Result]:
@@ -31,7 +32,7 @@ def _waiting(settings: Settings) -> Iterator[Result]:
             return np.full(256, row, np.int32)
 
     rates = {}
-    for workers in 1, 32:
+    for workers in 1, 32, None:
         loader = jb.Loader(jb.Records(Remote()), BATCH, workers=workers)
         loader.specs  # noqa: B018
         began = time.perf_counter()
@@ -68,6 +69,22 @@ def _working(settings: Settings) -> Iterator[Result]:
         yield (result := race(title, "jaxbatch", contenders, settings, batches=len(ours)))
     if ratios := [result.ratio(name) for name in contenders if name.startswith("PyTorch")]:
         yield Target("Python records: against PyTorch at its best", min(ratios), "x", least=1)
+
+
+def _large_batches(settings: Settings) -> Iterator[Result]:
+    """On a CPU the transfer copies nothing, so all that is left is the loader's own time."""
+    pictures = np.ones((max(round(4096 * settings.scale), 64), 224, 224, 3), np.uint8)
+    for rows in len(pictures) // 32, len(pictures) // 2:
+        with jb.Loader({"image": pictures}, rows, workers=usable_cores()) as loader:
+            batches, seconds = loader.stream(0), []
+            for _ in range(30):
+                began = time.thread_time()
+                next(batches)["image"].block_until_ready()
+                seconds.append(time.thread_time() - began)
+        name = (
+            f"The user's thread: CPU time for a batch of {rows * pictures[0].nbytes / 1e6:.0f} MB"
+        )
+        yield Target(name, np.mean(seconds[10:]) * 1e6, " µs")
 
 
 def _total(arrays: Iterable[jax.Array]) -> int:

@@ -29,7 +29,8 @@ def test_the_runner_writes_tables_json_and_a_chart(tmp_path):
     races = [result for result in results if result["kind"] == "race"]
     assert all(f"### {result['title']}" in done.stdout for result in races)
     contenders = {name for result in races for name in result["timings"]}
-    assert {"jaxbatch", "jaxbatch, cache off", "By hand: aligned", "Grain: 0 threads"} <= contenders
+    assert {"jaxbatch", "By hand: aligned", "Grain: 0 threads"} <= contenders
+    assert "| flat, later epochs: against NumPy: a memory map" in done.stdout
     assert "PyTorch: 0 workers" in contenders or "| PyTorch on tokens | missing |" in done.stdout
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 

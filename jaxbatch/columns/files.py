@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxbatch.columns.column import Column, joined_blocks, scatter, slowest
-from jaxbatch.offsets import Numbers, Offsets, grouped, part_of
+from jaxbatch.offsets import Numbers, Offsets, grouped
 from jaxbatch.storage.buffers import bytes_in
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.spans import Spans
@@ -147,10 +147,6 @@ class WindowColumn(Column):
         # Where each part would end if its windows began at `stride` times their number.
         self._ends = self.windows.edges[:-1] * stride + sizes
 
-    def parts_of(self, rows: Numbers) -> Numbers:
-        """Returns the part that each window lies in."""
-        return np.zeros_like(rows) if len(self._ends) == 1 else part_of(self.windows.edges, rows)
-
     def filled(self, rows: Numbers, parts: Numbers) -> Numbers:
         """Returns how many values of each window are real, given the part that it lies in."""
         return np.minimum(self._ends[parts] - rows * self._stride, self.shape[1])
@@ -159,8 +155,7 @@ class WindowColumn(Column):
         out, width = self.empty(len(rows), out), self.shape[1]
         order = rows.argsort()  # in which they are quicker to find
         rows = rows[order]
-        parts = self.parts_of(rows)
-        own = rows - self.windows.edges[parts]
+        parts, own = self.windows.locate(rows)
         starts, counts = self._parts.edges[parts] + own * self._stride, self.filled(rows, parts)
         if np.count_nonzero(counts - width):
             out[order[counts < width]] = 0

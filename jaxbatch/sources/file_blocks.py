@@ -84,7 +84,7 @@ class FileBlocks(BaseSource):
         row_count(self)
 
     def fetch(self, request: Request) -> Fields:
-        files = self._blocks.parts_of(request.rows)
+        files = self._blocks.windows.locate(request.rows)[0]
         lengths = self._blocks.filled(request.rows, files).astype(np.int32)
         return super().fetch(request) | {"label": self._labels[files], "length": lengths}
 

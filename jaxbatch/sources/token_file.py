@@ -85,7 +85,7 @@ class TokenFile(BaseSource):
         )
 
     def fetch(self, request: Request) -> Fields:
-        counts = self._rows.filled(request.rows, self._rows.parts_of(request.rows))
+        counts = self._rows.filled(request.rows, self._rows.windows.locate(request.rows)[0])
         return super().fetch(request) | {"token_count": counts.astype(np.int32)}
 
     def locate(self, row: int) -> tuple[str, int]:

@@ -114,43 +114,32 @@ def test_a_view_that_is_kept_of_a_batch_never_changes(transform):
 
 
 @pytest.mark.slow
-@on_one_cpu
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators have other rules")
-def test_large_results_do_not_fault_at_every_page():
-    code = """
-        import resource
-        import jax.numpy as jnp, numpy as np, jaxbatch as jb
-
-        def faults_by(stop):
-            for x in loader.stream(stop=stop):
-                x.block_until_ready()
-            return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-
-        widen = lambda batch: jnp.broadcast_to(batch["x"], (2**20,))
-        loader = jb.Loader({"x": np.arange(500)}, 1, transform=widen)
-        before = faults_by(100)
-        print((faults_by(500) - before) // 400)
-    """
-    assert int(run_python(code)) < 50  # of the 1,024 pages in a result
-
-
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arguments", "steps", "most"),
+    [
+        # A result has 1,024 pages.
+        ('{"x": np.arange(500)}, 1, transform=lambda b: jnp.broadcast_to(b["x"], 2**20)', 200, 50),
+        # Each of a batch's results has 32.
+        ('jb.TokenFile(".", 1024, dtype="u2", cache_bytes=0), 32, transform=jb.lm_inputs', 1000, 5),
+    ],
+    ids=["4 MiB", "128 KiB"],
+)
 @on_one_cpu
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators have other rules")
-def test_results_of_128_kib_do_not_fault_either(tmp_path):
-    np.zeros(10**7, np.uint16).tofile(path := tmp_path / "train.bin")
+def test_results_do_not_fault_at_every_page(tmp_path, arguments, steps, most):
+    np.zeros(10**7, np.uint16).tofile(tmp_path / "a.bin")
     code = f"""
-        import resource
-        import jax, jaxbatch as jb
+        import os, resource
+        import jax, jax.numpy as jnp, numpy as np, jaxbatch as jb
 
         def faults_by(stop):
             for batch in loader.stream(stop=stop):
                 jax.block_until_ready(batch)
             return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
-        source = jb.TokenFile({str(path)!r}, 1024, dtype="uint16", cache_bytes=0)
-        loader = jb.Loader(source, 32, transform=jb.lm_inputs)
-        before = faults_by(1000)
-        print((faults_by(3000) - before) // 2000)
+        os.chdir({str(tmp_path)!r})
+        loader = jb.Loader({arguments})
+        before = faults_by({steps})
+        print((faults_by({3 * steps}) - before) // {2 * steps})
     """
-    assert int(run_python(code)) < 5  # of the 32 pages in each of a batch's results
+    assert int(run_python(code)) < most
