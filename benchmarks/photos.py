@@ -23,7 +23,7 @@ from jaxbatch.sources.core.protocol import Request
 CACHED, UNCACHED = "jaxbatch, from memory", "jaxbatch, cache off"
 _MOST_ROUNDS = 2  # a round takes about a quarter of a minute
 _TRIAL_BATCHES = 6 * CORES  # which each of the worker counts divides
-_TINY_COUNT, _TINY_SIDE = 8192, 16
+_TINY_COUNT, _TINY_SIDE = 2**15, 16
 _FOLDERS, _FILES_IN_FOLDER = 100, 1300  # a tenth of ImageNet
 
 

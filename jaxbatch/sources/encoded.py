@@ -3,7 +3,7 @@
 import hashlib
 import io
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -91,6 +91,7 @@ class EncodedField:
     Attributes:
         name: The field. A Hugging Face column `audio` has `audio/bytes`, and `audio/path` for the
             rows where that is `None`.
+        of_files: Whether the rows are those of `Files`, so that one can be found and left unread.
     """
 
     def __init__(
@@ -117,7 +118,7 @@ class EncodedField:
         path = self.name.removesuffix("bytes") + "path"
         self._holders = encoded + [path] * (self.name.endswith("/bytes") and path in names)
         self._others = frozenset(names) - set(encoded)
-        self._of_files = self.name == "data" and self._has_stored_files()
+        self.of_files = self.name == "data" and self._has_stored_files()
 
     def files(self, request: Request, read: bool = False) -> list[Encoded]:
         """Returns each row's file. Those of a folder are left unread, unless asked to `read`."""
@@ -133,12 +134,14 @@ class EncodedField:
         if any(file.store for file in unread.values()):  # their source has a cache for them
             fetched = self.files(request.take(np.array([*files])), read=True)
             return {at: file.read() for at, file in zip(files, fetched, strict=True)}
-        sizes = [file.stamp.size for file in unread.values()]
-        buffer, reads, start = aligned_empty((sum(sizes),), np.dtype(np.uint8)).data, [], 0
-        for (at, file), size in zip(unread.items(), sizes, strict=True):
-            contents[at], start = buffer[start : start + size], start + size
-            reads.append(FileRead(file, contents[at], [(0, 0, size)]))
-        read_all(reads)
+        size = sum(file.stamp.size for file in unread.values())
+
+        def reads(room: memoryview) -> Iterator[FileRead]:
+            for at, file in unread.items():
+                contents[at], room = room[: file.stamp.size], room[file.stamp.size :]
+                yield FileRead(file, contents[at], [(0, 0, file.stamp.size)])
+
+        read_all(reads(aligned_empty((size,), np.dtype(np.uint8)).data))
         return contents
 
     def others(self, request: Request) -> Fields:
@@ -151,11 +154,11 @@ class EncodedField:
         self, request: Request, read: bool = False
     ) -> tuple[list[Encoded], Fields]:
         """Does both in one read."""
-        holders = [STORED_FILE, *[self.name] * read] if self._of_files else self._holders
+        holders = [STORED_FILE, *[self.name] * read] if self.of_files else self._holders
         fields = fetch_rows(
             self._inner, request._replace(fields=self._wanted(request).union(holders))
         )
-        if self._of_files:
+        if self.of_files:
             stored, contents = fields[STORED_FILE].tolist(), fields[holders[-1]].tolist()
             files = [*map(Encoded, [repr(file.path) for file in stored], contents)]
         else:

@@ -1,6 +1,7 @@
 """A source of decoded, cropped and resized pictures."""
 
 import dataclasses
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ from jaxtyping import Int32
 from jaxbatch import arguments
 from jaxbatch.columns.pinned import SlabCache
 from jaxbatch.formats.images import pictures
-from jaxbatch.formats.images.crops import AREA, RATIO, Crop
+from jaxbatch.formats.images.crops import AREA, RATIO, Crop, IntegerBox
 from jaxbatch.formats.images.pictures import Pixels
 from jaxbatch.formats.images.resizing import resize_into
 from jaxbatch.sources.core.description import Description
@@ -27,12 +28,14 @@ from jaxbatch.sources.encoded import (
 )
 from jaxbatch.sources.file_labels import Class, FileKind, Label
 from jaxbatch.storage.buffers import aligned_empty
-from jaxbatch.storage.cache import ENTRY_BYTES, Cache, CacheDir
+from jaxbatch.storage.cache import ENTRY_BYTES, Cache, CacheDir, Key
 from jaxbatch.storage.listing import Paths, StorageOptions
 from jaxbatch.threads import check_cancelled
 
 _ENTRY_VERSION = 1  # of a picture in `cache_dir`. Raise it with any change to the pixels.
 _MOST_NOTED_ROWS = 2**25
+# The objects for more local files would outlive Python's young collections, and bring on full ones.
+_FILES_AT_ONCE = 100
 
 
 class Images(DecodedSource):
@@ -124,9 +127,12 @@ class Images(DecodedSource):
         shape = len(request.rows), self._crop.height, self._crop.width, self._channels
         out = aligned_empty(shape, np.dtype(np.uint8))
         with self._turns.taken(len(out)):
-            keys, files, fields = self._find(request)
-            self._fill(out, request, keys, files)
-        return {"image": out, **fields}
+            if not self._field.of_files or self._inner.description.bottleneck == "latency":
+                return {"image": out, **self._fill(out, request)}
+            for start in range(0, len(out), _FILES_AT_ONCE):
+                part = slice(start, start + _FILES_AT_ONCE)
+                self._fill(out[part], request.take(part)._replace(fields=frozenset()))
+        return {"image": out, **self._field.others(request)}
 
     def describe(self) -> Description:
         """Keeps all that is known of the other fields."""
@@ -157,29 +163,38 @@ class Images(DecodedSource):
         keys = [file.key for file in files] if rows_vary else rows
         return keys, dict(zip(missing, files, strict=True)), fields
 
-    def _fill(
-        self, out: np.ndarray, request: Request, keys: Sequence[Hashable], files: dict[int, Encoded]
-    ) -> None:
-        """Crops each row's picture into `out`: from memory, from `cache_dir` or from its file."""
+    def _fill(self, out: np.ndarray, request: Request) -> Fields:
+        """Crops each picture into `out`, and returns the other fields that are wanted.
+
+        A picture comes from memory, or else from `cache_dir`, or else from its file.
+        """
+        keys, files, fields = self._find(request)
         crop, folder, inner = self._crop, self._folder, self._inner.description
         held, room = self._kept.arrays, self._kept.room - ENTRY_BYTES
-        rngs = generators(request, inner.random_stages) if crop.kind == "random" else None
+        is_random = crop.kind == "random"
+        rngs = generators(request, inner.random_stages) if is_random else itertools.repeat(None)
         entries = self._entries(files)
         saved = {at for at, entry in entries.items() if folder.has(entry)}
         data = self._field.contents(request, {at: f for at, f in files.items() if at not in saved})
         sound, slots = self._sound(request)
-        notes = sound[slots].tolist()
-        for at, key in enumerate(keys):
+        rows = zip(keys, rngs, *sound[slots].T.tolist(), strict=False)
+        for at, (key, rng, version, height, width) in enumerate(rows):
             check_cancelled()
+            box = None
             if (pixels := held.get(key)) is None:
-                file, (version, height, width) = files[at], notes[at]
+                file = files[at]
                 is_sound = version == _version(file)
-                if rngs and is_sound and not entries and height * width * self._channels > room:
-                    # Nothing will keep it, so the rows below the crop need no decoding.
-                    box = crop.random_box(height, width, rngs[at])
-                    top = pictures.decode(data[at], file.name, self._channels, crop.spare, box[3])
-                    resize_into(out[at], top.pixels, box)
-                    continue
+                if rng and is_sound and height * width * self._channels > room:
+                    # Memory will not keep it, so only the crop's rows are needed.
+                    box = crop.random_box(height, width, rng)
+                    if not entries:
+                        top = pictures.decode(
+                            data[at], file.name, self._channels, crop.spare, box[3]
+                        )
+                        resize_into(out[at], top.pixels, box)
+                        continue
+                    if self._crop_saved(out[at], entries[at], width, box):
+                        continue
                 if at not in saved or (pixels := folder.peek(entries[at])) is None:
                     if at in saved:  # but damaged, or just evicted
                         data |= self._field.contents(request, {at: file})
@@ -187,14 +202,23 @@ class Images(DecodedSource):
                     # Remote files are smaller and dearer, so the first epoch leaves them the room.
                     if entries and (is_sound or inner.bottleneck != "latency"):
                         folder.put(entries[at], pixels, persist=True, no_evict=True)
-                    sound[slots[at]] = _version(file), *pixels.shape[:2]
+                sound[slots[at]] = _version(file), *pixels.shape[:2]
                 if pixels.nbytes <= room:
                     self._kept.put(key, pixels)
-            if rngs:
-                height, width, _ = pixels.shape
-                resize_into(out[at], pixels, crop.random_box(height, width, rngs[at]))
-            else:
+            if rng is None:
                 out[at] = pixels
+            else:
+                height, width, _ = pixels.shape
+                resize_into(out[at], pixels, box or crop.random_box(height, width, rng))
+        return fields
+
+    def _crop_saved(self, out: Pixels, entry: Key, width: int, box: IntegerBox) -> bool:
+        """Reads just the box's rows from `cache_dir`. Returns whether they were there."""
+        left, top, right, bottom = box
+        band = np.empty((bottom - top, width, self._channels), np.uint8)
+        if found := self._folder.copy_parts(entry, [(top * band[0].size, band.data.cast("B"))]):
+            resize_into(out, band, (left, 0, right, len(band)))
+        return found
 
     def _decoded(self, data: Contents, name: str) -> Pixels:
         """Does all the work that is the same in every epoch."""
@@ -206,7 +230,7 @@ class Images(DecodedSource):
         resize_into(out, pixels, crop.fixed_box(whole))
         return out
 
-    def _entries(self, files: Mapping[int, Encoded]) -> dict[int, tuple[str, ...]]:
+    def _entries(self, files: Mapping[int, Encoded]) -> dict[int, Key]:
         """Returns the keys of the files' pictures in `cache_dir`, if there is one."""
         if not self._folder.has_folder:
             return {}
@@ -215,7 +239,7 @@ class Images(DecodedSource):
     def _sound(self, request: Request) -> tuple[Int32[np.ndarray, "rows 3"], Rows]:
         """Returns a table of the files that are known to be sound, and the rows' places in it.
 
-        It has the version, height and width of those that this process has decoded whole, and
+        It has the version, height and width of those that this process has had whole, and
         zeros for the others. Where rows cannot be noted, it is a blank one for this read.
         """
         table, rows = None, request.rows

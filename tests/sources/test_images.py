@@ -2,6 +2,7 @@ import io
 import pickle
 import sys
 import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -133,6 +134,12 @@ def test_batches_depend_on_neither_cache_nor_workers(folder, crop):
         assert epochs(pickle.loads(pickle.dumps(source)), 3) == expected
 
 
+def test_a_long_read_gives_what_its_rows_give_alone(folder):
+    source, rows = jb.Images(folder, 8, crop="random", cache_bytes=5000), np.arange(250) * 5 % 6
+    for name, values in source.read(rows).items():
+        np.testing.assert_array_equal(values, read_all(source)[name][rows])
+
+
 def test_crops_are_new_each_epoch_and_the_same_on_resuming(folder):
     def loader(size=8, **options):
         return jb.Loader(jb.Images(folder, size, crop="random", **options), 5, order="sequential")
@@ -201,6 +208,15 @@ def test_a_named_cache_dir_keeps_pictures_for_later_runs(folder, tmp_path, decod
     entry = max(cache.glob("*/*"), key=lambda path: path.stat().st_size)
     entry.write_bytes(bytes([entry.read_bytes()[0] ^ 1]) + entry.read_bytes()[1:])
     assert [run(cache_dir=cache) for _ in range(2)] == [(expected, 1), (expected, 0)]
+
+
+def test_a_cache_dir_may_be_damaged_or_emptied_during_a_run(folder, tmp_path):
+    source = jb.Images(folder, 50, crop="random", cache_bytes=0, cache_dir=tmp_path / "cache")
+    expected = epochs(jb.Images(folder, 50, crop="random"))
+    assert epochs(source) == expected
+    for spoil in (lambda path: path.write_bytes(bytes(path.stat().st_size)), Path.unlink):
+        assert len([*map(spoil, list(tmp_path.glob("cache/*/*")))]) == 6
+        assert epochs(source) == expected
 
 
 def test_a_kept_picture_serves_no_other_file_or_settings(folder, tmp_path):

@@ -9,6 +9,8 @@ import numpy as np
 from jaxbatch import arguments
 from jaxbatch.formats.images.resizing import MAX_SIDE, Box
 
+IntegerBox = tuple[int, int, int, int]
+
 AREA, RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
 _TRIES = 10
 
@@ -58,9 +60,7 @@ class Crop(NamedTuple):
         y = max(bottom - top - scale * self.height, 0) / 2
         return left + x, top + y, right - x, bottom - y
 
-    def random_box(
-        self, height: int, width: int, rng: np.random.Generator
-    ) -> tuple[int, int, int, int]:
+    def random_box(self, height: int, width: int, rng: np.random.Generator) -> IntegerBox:
         """Draws an area, and a ratio on a log scale, until a box of that shape fits.
 
         Failing that, it is the largest box in the middle whose ratio is allowed.

@@ -27,8 +27,8 @@ _OWN, _OTHER = np.uint32(0xCA01F9DD), np.uint32(0x4973F715)
 _enabled = False
 
 
-def generators(request: Request, stage: int) -> list[np.random.Generator]:
-    """Returns generators that draw as each row's `request.generator` does, but cannot `spawn`.
+def generators(request: Request, stage: int) -> Iterator[np.random.Generator]:
+    """Yields generators that draw as each row's `request.generator` does, but cannot `spawn`.
 
     Nearly all of the time to make one goes on hashing its seed, which this does for all at once.
     """
@@ -41,7 +41,8 @@ def generators(request: Request, stage: int) -> list[np.random.Generator]:
         pool[others] = mixed ^ (mixed >> 16)
     halves = _hashed(np.concatenate([pool, pool]), _OUT).T
     states = np.ascontiguousarray(halves, "<u4").view("<u8").astype(np.uint64)
-    return [np.random.Generator(np.random.PCG64(_HashedSeed(state))) for state in states]  # type: ignore[arg-type]
+    seeds: Iterator[Any] = map(_HashedSeed, states)
+    return map(np.random.Generator, map(np.random.PCG64, seeds))
 
 
 def enable() -> None:
