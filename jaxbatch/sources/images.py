@@ -145,6 +145,7 @@ class Images(DecodedSource):
             fingerprint=lambda: digest([fingerprint_of(inner), settings]),
             bottleneck="latency" if inner.bottleneck == "latency" else "cpu",
             serial=False,
+            caches_rows=True,
             random_stages=inner.random_stages + (self._crop.kind == "random"),
             exact=False,
         )
