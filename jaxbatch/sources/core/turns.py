@@ -16,6 +16,13 @@ _QUICK_SECONDS = 80e-6  # for a row. Below this, four threads on two cores were 
 _CONTENTION = 3  # how many times as much processor time a quick row may take among other threads
 _MOST_PATIENCE = 64
 
+_thread = threading.local()  # `waited` is the seconds for which it has waited for turns
+
+
+def working_time() -> float:
+    """Like `time.perf_counter`, but it stands still while this thread waits for a turn."""
+    return time.perf_counter() - getattr(_thread, "waited", 0.0)
+
 
 class Turns:
     """Tries turns if reads take little processor time, and keeps to them while they are quick.
@@ -43,8 +50,10 @@ class Turns:
 
     @contextlib.contextmanager
     def _alone(self, quick: float) -> Iterator[None]:
+        asked = working_time()
         with holding(self._lock):
             began, is_fair = time.perf_counter(), not self._together
+            _thread.waited = began - asked
             if began >= self._together_until:  # or turns ended while this thread waited for one
                 yield
                 if (seconds := time.perf_counter() - began) < quick:

@@ -13,6 +13,7 @@ def read(monkeypatch):
     clock.thread_time, clock.perf_counter = lambda: clock.worked, lambda: clock.now
     monkeypatch.setattr(turns, "time", clock)
     monkeypatch.setattr(turns, "threading", types.SimpleNamespace(Lock=lambda: lock, get_ident=int))
+    monkeypatch.setattr(turns, "_thread", threading.local())
     shared = turns.Turns()
 
     def read(work, wait=0, error=None):
@@ -22,6 +23,7 @@ def read(monkeypatch):
                 raise error
             return lock.locked()
 
+    read.clock = clock
     return read
 
 
@@ -36,6 +38,17 @@ def test_reads_that_wait_or_are_slower_seldom_take_one(read, work, wait):
     for _ in range(10_000):
         read(20)
     assert read(20)
+
+
+def test_the_wait_for_a_turn_is_no_working_time(read, monkeypatch):
+    def after_a_wait(lock):
+        read.clock.now += 5
+        return lock
+
+    monkeypatch.setattr(turns, "holding", after_a_wait)
+    began = turns.working_time()
+    assert [read(20, wait=10) for _ in range(3)] == [False, True, True]
+    assert turns.working_time() - began == pytest.approx(90e-6)
 
 
 def test_a_read_that_fails_ends_its_turn(read):
