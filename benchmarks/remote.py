@@ -29,8 +29,8 @@ DELAY, SHARDS, OURS = 0.02, 8, "jaxbatch"
 PEERS = {"table": ["Hugging Face"], "photos": ["WebDataset", "Hugging Face"]}
 WORKERS = {"table": (0, 2), "photos": (2, 4)}
 WINDOWS = {"table": 10, "photos": 2}  # as many rows as the peers' buffers hold
-_IMPORTS = {
-    "table": ["pyarrow.compute", "jaxbatch.sources.tables.labels"],
+_IMPORTS = {  # pyarrow imports pandas on first use, if it is installed, as Hugging Face has it
+    "table": ["pyarrow.compute", "jaxbatch.sources.tables.labels", "pandas"],
     "photos": ["cv2", "simplejpeg", "PIL.Image", "jaxbatch.sources.images"],
 }
 _MOST_ROUNDS = 5
@@ -120,7 +120,8 @@ def first_epoch(data: Data, peer: str, workers: int = 0) -> tuple[float, int]:
     with tempfile.TemporaryDirectory() as scratch:
         if peer == OURS:
             for module in "aiohttp", "fsspec.implementations.http", *_IMPORTS[data.workload]:
-                importlib.import_module(module)
+                with contextlib.suppress(ImportError):
+                    importlib.import_module(module)
             began = time.perf_counter()
             batches: Iterable = loader(data.workload, source(data, scratch))
         else:

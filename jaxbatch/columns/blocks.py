@@ -5,7 +5,7 @@ import contextlib
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -87,9 +87,10 @@ class Blocks:
                         missing[self.group_of(block)].append(block)
             thread_map(lambda own: self._load(own, wanted), missing.values(), self.threads)
 
-    def load(self, blocks: Iterable[int]) -> None:
+    def load(self, blocks: list[int]) -> None:
         """Brings some blocks of one group into the cache, if they are not there."""
-        self._load(list(blocks), collections.defaultdict(tuple))
+        if blocks:
+            self._load(blocks, collections.defaultdict(tuple))
 
     def _load(self, blocks: list[int], wanted: Mapping[int, Sequence[Destination]]) -> None:
         """Loads the group that these blocks are in, and copies what is wanted of them."""

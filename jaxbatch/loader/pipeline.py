@@ -1,6 +1,7 @@
 """Builds the stages from a step to a batch, and checks that all processes build the same ones."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import typing
@@ -77,10 +78,18 @@ class Pipeline:
             self.timeline = self._first_timeline()
             if shapes.axes:  # Fail now if every row has a bad length, rather than mask them all.
                 first_results(self._read_one, probe_rows(source))
-        self._processes = read_options.processes
+        in_blocks = isinstance(ordering.order, BlockShuffle) and description.loads is not None
+        self._looks_ahead, self._processes = in_blocks and self.prefetch > 0, read_options.processes
+        waits = description.bottleneck
+        if self._looks_ahead and waits == "latency" and not self._processes:
+            # The readers find their blocks in the cache, and only copy unless they decode or map.
+            waits = "cpu" if description.random_stages or not description.exact else "memory"
         self._reader = Reader(self.collator, mask)
         self.prefetcher = Prefetcher(
-            self._reader, description, self._slot_bytes(), *read_options[:3]
+            self._reader,
+            dataclasses.replace(description, bottleneck=waits),
+            self._slot_bytes(),
+            *read_options[:3],
         )
         self.transfer = Transfer(
             description, schema, shapes, self.collator, self.placement, transform
@@ -101,8 +110,7 @@ class Pipeline:
     ) -> Generator[Read, None, None]:
         """Yields this host's share of the steps from `start` up to `stop`."""
         plans = timeline.plans(start, stop, self.placement.slots)
-        in_blocks = isinstance(self.ordering.order, BlockShuffle) and self.description.loads
-        if not (in_blocks and ahead and self.prefetch):
+        if not (ahead and self._looks_ahead):
             return self.prefetcher.reads(plans, ahead=ahead, wait=wait)
         coming = timeline.plans(start, stop, self.placement.slots)
         own = Lookahead(self.description, coming, start, self._processes)

@@ -14,6 +14,7 @@ from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
 
 import numpy as np
 
+from jaxbatch.limits import usable_cores
 from jaxbatch.offsets import part_of
 from jaxbatch.plan.slots import Steps
 from jaxbatch.plan.timeline import MAX_STEP
@@ -26,6 +27,7 @@ from jaxbatch.threads import MAX_THREADS, Pool, check_cancelled, wait_for
 # used so far, up to this.
 _STREAM_BYTES = 2**26
 _CACHE_SHARE = 0.9  # The rest is for footers, and for loads that are larger than was thought.
+_MOST_DECODERS, _NAME = 8, "jaxbatch-fetch"
 _MOST_ROWS = 2**21  # that are planned ahead
 
 
@@ -59,6 +61,8 @@ class Lookahead:
         self._bytes_a_weight: dict[Cache, float] = {}  # as in the latest load
         self._used = 0.0  # the bytes that have been let go
         self._changed = threading.Condition()
+        self._fetchers = Pool(MAX_THREADS, _NAME)
+        self._decoders = Pool(min(usable_cores(), _MOST_DECODERS), _NAME)
 
     def limit(self) -> int:
         """Returns the first step that must not be read yet."""
@@ -68,8 +72,9 @@ class Lookahead:
         self, reads: Generator[Read, None, None], wait: Callable[[], bool]
     ) -> Generator[Read, None, None]:
         """Yields the loop's reads, which must keep to `limit`. `wait` is as for those."""
-        with Pool(1 + MAX_THREADS, "jaxbatch-fetch") as pool, contextlib.closing(reads):
-            pool.submit(self._drive, pool)
+        # Each pool ends before those that it gives work to.
+        with self._decoders, self._fetchers, Pool(1, _NAME) as driver, contextlib.closing(reads):
+            driver.submit(self._drive)
             while True:
                 while self._limit <= self._step:
                     if wait():
@@ -83,11 +88,11 @@ class Lookahead:
                         self._step = read.batches[-1].step + 1
                 yield read
 
-    def _drive(self, pool: Pool) -> None:
+    def _drive(self) -> None:
         """Begins each load when its turn comes. After an error, the readers are on their own."""
         try:
             for plan in self._plans:
-                self._begin_all(self._needs_of(plan), pool)
+                self._begin_all(self._needs_of(plan))
                 with self._changing():
                     self._frontier = stop = plan.first + len(plan.shapes)
                 rows = min(_MOST_ROWS, self._source.size)
@@ -108,7 +113,7 @@ class Lookahead:
         ]
         return sorted(needs, key=lambda need: need.first)
 
-    def _begin_all(self, needs: list[_Need], pool: Pool) -> None:
+    def _begin_all(self, needs: list[_Need]) -> None:
         cache, room, reach = None, 0.0, 0.0  # kept from load to load, since taking stock is slow
         for need in needs:
             check_cancelled()
@@ -125,7 +130,7 @@ class Lookahead:
             if need.size <= room:  # or it would evict what this very step needs
                 with self._changing():
                     self._running.append(need)
-                pool.submit(self._run, need)
+                self._fetchers.submit(self._run, need, need.load.run)
             room, reach = room - need.size, reach - need.size
 
     def _may_begin(self, need: _Need, room: float, reach: float, is_due: bool) -> bool:
@@ -158,16 +163,19 @@ class Lookahead:
             ahead += need.size * (need.first > step)
         return room, max(in_use, min(self._used, _STREAM_BYTES)) - ahead
 
-    def _run(self, need: _Need) -> None:
-        cache, _, weight, run, keys = need.load
-        try:
-            run()
+    def _run(self, need: _Need, stage: Callable[[], Callable[[], None] | None]) -> None:
+        cache, _, weight, _, keys = need.load
+        # An error is left for the read that needs those rows, which meets it again.
+        with contextlib.suppress(Exception):
+            if (rest := stage()) is not None:
+                with self._changed:
+                    self._decoders.submit(self._run, need, rest)
+                return
             if all(sizes := [*map(cache.size_of, keys())]):
                 need.size = max(sum(sizes), 1)
                 self._bytes_a_weight[cache] = need.size / weight
-        finally:  # An error is left for the read that needs those rows, which meets it again.
-            with self._changing():
-                need.is_done = True
+        with self._changing():
+            need.is_done = True
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:

@@ -32,6 +32,7 @@ ENTRY_BYTES = 256  # what Python spends on an entry besides its contents
 # The cache thrashes once it has loaded this many blocks again, for this many times the bytes used.
 _LEAST_RELOADS, _LEAST_RATIO = 64, 8
 _MOST_REMEMBERED = 2**18
+_MANY_READS, _READ_BYTES = 16, 2**14  # A read from the folder costs as much as this many bytes.
 
 
 class Cache:
@@ -209,7 +210,16 @@ class Cache:
             key = key_of(part)
             if key in entries and (value := self.budget.recall(self._account, key)) is not None:
                 return Region.of(bytes_of(value))
-            return maps.find(key, reads, folder.mapped) if folder else None
+            if folder is None:
+                return None
+            if (region := maps.find(key, reads, folder.mapped)) is not None:
+                return region
+            if reads < _MANY_READS or not 0 < folder.size_of(key) <= reads * _READ_BYTES:
+                return None
+            # This one read pays for a map or, if the process has no more, for reading all of it.
+            if (region := maps.find(key, 0, folder.mapped)) is not None:
+                return region
+            return None if (value := folder.read(key)) is None else Region.of(bytes_of(value))
 
         parts, left = maps.gather(find, parts, spans, buffer)
         self._thrashing.used += int(spans.counts.sum() - left.counts.sum())

@@ -88,6 +88,11 @@ def unnest(array: Any, leaf: Leaf) -> tuple[list[Level], Any]:
             array = array.view(pa.list_(kind.field(0)))
         elif types.is_struct(kind):  # `flatten` passes a struct's nulls on to its members
             array = array.flatten()[kind.get_field_index(members.pop(0))]
+        elif type(kind) in _LISTS[:2] and len(array) and not array.null_count:
+            # Arrow's functions would each give up the GIL, which costs more than they do.
+            offsets = array.offsets.to_numpy().astype(np.int64)
+            levels.append(Level(np.diff(offsets), null_mask(array)))
+            array = array.values.slice(offsets[0], offsets[-1] - offsets[0])
         elif isinstance(kind, _LISTS):
             lengths = pc.list_value_length(array).fill_null(0).to_numpy()
             levels.append(Level(lengths.astype(np.int64), null_mask(array)))

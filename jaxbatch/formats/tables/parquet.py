@@ -104,8 +104,7 @@ class ParquetPart(BinaryPart):
             yield batch.column(0)
         footer.idle_readers.append(reader)
 
-    @contextlib.contextmanager
-    def fetched(self, group: int, leaves: Sequence[Leaf]) -> Iterator[None]:
+    def fetched(self, group: int, leaves: Sequence[Leaf]) -> contextlib.AbstractContextManager[Any]:
         chunks = []  # the first byte and the size of each
         for leaf in leaves:
             if self.file.is_remote and leaf.name not in self.constants:
@@ -114,14 +113,11 @@ class ParquetPart(BinaryPart):
                 start = min(chunk.data_page_offset, chunk.dictionary_page_offset or math.inf)
                 chunks.append((start, chunk.total_compressed_size))
         chunks = [(at, size) for at, size in sorted(chunks) if 0 < at < at + size <= self.file.size]
-        if 0 < sum(size for _, size in chunks) <= _REMOTE_READ_BYTES:
-            starts, sizes = np.array(chunks).T
-            data = np.split(self.file.read_ranges(starts, sizes), sizes.cumsum()[:-1])
-            _fetched.chunks = dict(zip(starts.tolist(), data, strict=True))
-        try:
-            yield
-        finally:
-            _fetched.chunks = {}
+        if not 0 < sum(size for _, size in chunks) <= _REMOTE_READ_BYTES:
+            return contextlib.nullcontext()
+        starts, sizes = np.array(chunks).T
+        data = np.split(self.file.read_ranges(starts, sizes), sizes.cumsum()[:-1])
+        return _reading_from(dict(zip(starts.tolist(), data, strict=True)))
 
     def bounds(self, leaf: Leaf) -> tuple[Any, Any] | None:
         if leaf.name in self.constants:
@@ -153,6 +149,15 @@ class ParquetPart(BinaryPart):
             return _Footer(footer, _FOOTER_GROWTH * footer.serialized_size, [])
 
         return self._footers.get(("footer",), parse)
+
+
+@contextlib.contextmanager
+def _reading_from(chunks: dict[int, np.ndarray]) -> Iterator[None]:
+    _fetched.chunks = chunks
+    try:
+        yield
+    finally:
+        _fetched.chunks = {}
 
 
 def _check_values(footer: Any, groups: list[Any]) -> None:

@@ -53,7 +53,7 @@ class Part(abc.ABC):
         """Yields the column that holds a leaf, in Arrow arrays of any size."""
 
     def fetched(self, group: int, leaves: Sequence[Leaf]) -> contextlib.AbstractContextManager[Any]:
-        """Wraps one thread's reads of these leaves, and may fetch them in a single request."""
+        """May fetch these leaves now, in one request. The result wraps a thread's reads of them."""
         return contextlib.nullcontext()
 
     def bounds(self, leaf: Leaf) -> tuple[Any, Any] | None:

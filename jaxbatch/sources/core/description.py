@@ -29,14 +29,15 @@ class Load(NamedTuple):
     Attributes:
         name: Tells it from the other loads of its cache.
         weight: A measure of its size, such as its rows, to compare it with those.
-        run: Puts what is missing into `cache`.
+        run: Puts what is missing into `cache`. It may only fetch, and return a function that does
+            the rest, which takes a core and no waiting.
         keys: Gives the entries that it has put there.
     """
 
     cache: Cache
     name: Hashable
     weight: int
-    run: Callable[[], object]
+    run: Callable[[], Callable[[], None] | None]
     keys: Callable[[], Iterable[Key]]
 
 

@@ -58,7 +58,7 @@ class Layout:
         return part, group - int(self.part_groups.edges[part])
 
     def fetched(self, fields: Sequence[Field], group: int) -> AbstractContextManager[None]:
-        """Wraps one thread's reads of some fields in a group, which are then fetched together."""
+        """May fetch some fields of a group now. The result wraps a thread's reads of them."""
         number, own = self.locate(group)
         return self.parts[number].fetched(own, [field.leaves[number] for field in fields])
 

@@ -1,7 +1,8 @@
 """Makes a column of each of a table's fields, and refuses the nulls in them."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -181,15 +182,20 @@ class TableReader:
     def _keys(self, names: Sequence[str], group: int) -> Iterator[Key]:
         return (c.blocks.key(b) for c in self._cached(names) for b in c.blocks.in_group(group))
 
-    def _load(self, names: Sequence[str], group: int) -> None:
-        has, missing = self.layout.cache.has, []
-        for column in self._cached(names):
-            if not all(has(column.blocks.key(block)) for block in column.blocks.in_group(group)):
-                missing.append(column.field)
-        with self.layout.fetched(missing, group):
-            for column in self._cached(names):  # which also marks those that are there as used
-                if blocks := column.blocks.in_group(group):
-                    column.blocks.load(blocks)
+    def _load(self, names: Sequence[str], group: int) -> Callable[[], None]:
+        has, columns = self.layout.cache.has, self._cached(names)
+        blocks = [(column.blocks, column.blocks.in_group(group)) for column in columns]
+        lacking = [not all(map(has, map(own.key, numbers))) for own, numbers in blocks]
+        fetched = self.layout.fetched(
+            [c.field for c in itertools.compress(columns, lacking)], group
+        )
+
+        def decode() -> None:
+            with fetched:
+                for own, numbers in blocks:  # which also marks those that are there as used
+                    own.load(numbers)
+
+        return decode
 
     @functools.cached_property
     def _fillings(self) -> dict[str, str]:
