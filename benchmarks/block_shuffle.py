@@ -1,4 +1,4 @@
-"""What `BlockShuffle` reads, and what it costs a model on data that is sorted by label."""
+"""What `BlockShuffle` reads on one host and on 8, and what it costs in accuracy and padding."""
 
 import tempfile
 from collections.abc import Iterator
@@ -11,8 +11,10 @@ import numpy as np
 
 import jaxbatch as jb
 from benchmarks.timing import Missing, Result, Settings, Target
+from tests.helpers import Sized
+from tests.hosts import fetching
 
-CLASSES, FEATURES, CHUNK, BATCH = 10, 1024, 256, 128
+CLASSES, FEATURES, CHUNK, BATCH, HOSTS = 10, 1024, 256, 128, 8
 
 
 def run(settings: Settings) -> Iterator[Result]:
@@ -41,6 +43,35 @@ def run(settings: Settings) -> Iterator[Result]:
         yield Target(f"Accuracy after an epoch, {name}", accuracies[name], "%")
     loss = accuracies["full shuffle"] - accuracies["BlockShuffle"]
     yield Target(f"Lost with windows of {order.window} blocks", loss, " points", most=1)
+    yield from _fetched_by_hosts(settings.scale)
+    yield from _padding_in_lanes(settings.scale)
+
+
+def _fetched_by_hosts(scale: float) -> Iterator[Result]:
+    """Counts all that real processes fetch from opening the data to the end of its first epoch."""
+    with tempfile.TemporaryDirectory() as folder:
+        table, tars = Path(folder, "table"), Path(folder, "tars")
+        rows = {
+            table: fetching.write_table(table, 8, 16, max(round(1000 * scale), 4)),
+            tars: fetching.write_tars(tars, 64, max(round(100 * scale), 4)),
+        }
+        jobs = [(*pair, lanes) for pair in rows.items() for lanes in (1, HOSTS)]
+        for (data, _, lanes), share in zip(jobs, fetching.fetched(jobs, HOSTS), strict=True):
+            name = f"Fetched by {HOSTS} hosts with lanes={lanes}, over the {data.name}"
+            yield Target(name, share, "x", most=1.3 if lanes > 1 else None)
+
+
+def _padding_in_lanes(scale: float) -> Iterator[Result]:
+    rng, blocks = np.random.default_rng(0), max(round(800 * scale), 8)
+    for spread in (0, 0.3):
+        medians = rng.lognormal(4.5, spread, blocks).repeat(CHUNK)
+        source = Sized((medians * rng.lognormal(0, 0.7, len(medians))).clip(1, 1024))
+        for lanes in (1, HOSTS):
+            loader = jb.Loader(source, 256, order=jb.BlockShuffle(CHUNK, 64, lanes))
+            for _ in loader:
+                pass
+            name = f"Padding with lanes={lanes}, where blocks differ by lognormal(0, {spread})"
+            yield Target(name, 100 * loader.stats.padding, "%")
 
 
 def _bytes_read(data: dict[str, np.ndarray], order: jb.BlockShuffle) -> Iterator[Result]:

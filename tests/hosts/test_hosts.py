@@ -8,7 +8,7 @@ import pytest
 
 import jaxbatch as jb
 from tests.helpers import slow_pad, write_samples
-from tests.hosts import cluster, worker
+from tests.hosts import cluster, fetching, worker
 
 pytestmark = pytest.mark.slow
 
@@ -163,6 +163,15 @@ def test_processes_that_differ_are_all_told_at_the_start(reports):
         if "batches/few/interleaved" in report:
             assert "batch_size is 10, which the 4 devices" in size
             assert size.endswith("use 8 or 12.")
+
+
+def test_with_lanes_two_hosts_fetch_the_data_about_once(tmp_path):
+    pytest.importorskip("aiohttp")
+    tars, table = tmp_path / "tars", tmp_path / "table"
+    samples, rows = fetching.write_tars(tars, 16, 33), fetching.write_table(table, 2, 16, 301)
+    *shared, alone = fetching.fetched([(tars, samples, 4), (table, rows, 2), (table, rows, 1)], 2)
+    assert max(shared) < 1.3
+    assert alone > 1.9
 
 
 def test_what_is_not_a_sharding_is_refused():
