@@ -1,10 +1,7 @@
 """Columns whose rows come in blocks that are costly to get, such as compressed chunks."""
 
 import collections
-import contextlib
 import functools
-import threading
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -12,6 +9,7 @@ import numpy as np
 from jaxbatch.columns.column import Column
 from jaxbatch.errors import DataError, SourceError
 from jaxbatch.offsets import Numbers, Offsets
+from jaxbatch.read_lock import ReadLock
 from jaxbatch.storage.buffers import bytes_in
 from jaxbatch.storage.cache import Cache, Key, copy_parts
 from jaxbatch.storage.cache_folder import Destination
@@ -20,10 +18,7 @@ from jaxbatch.storage.stored_file import StoredFile, unchanged
 from jaxbatch.threads import MAX_THREADS, check_cancelled, holding, thread_map
 
 _ROUND_BYTES = 2**27  # of the blocks that are fetched from a remote store at once
-_MANY_READS = 16
-_SLOW_READ_SECONDS = 5e-5  # A few kilobytes from the page cache take a third of this.
-_SLOW_TURNS = 8  # in a row, since any one turn may be held up
-_PAUSE_RATIO = 200  # to the last turn, so that taking turns again costs little
+_read_lock = ReadLock(50e-6)  # A few kilobytes from the page cache take a third of this.
 
 
 class Blocks:
@@ -143,32 +138,3 @@ class BlockColumn(Column):
         if isinstance(self.block_rows, int):
             return Offsets([len(self)]).split(self.block_rows).edges
         return Offsets(np.asarray(self.block_rows)).edges
-
-
-class ReadLock:
-    """Lets one thread at a time do many short reads, unless such reads have lately been slow.
-
-    From the page cache, a read takes less time than passing the GIL to another thread, so threads
-    that interleave are slower than one. From a disk, they are faster.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._slow_turns, self._paused_until = 0, 0.0
-
-    @contextlib.contextmanager
-    def held_for(self, reads: int) -> Iterator[None]:
-        """Wraps that many reads."""
-        if reads < _MANY_READS or time.monotonic() < self._paused_until:
-            yield
-            return
-        with self._lock:
-            start = time.monotonic()
-            yield
-            took = time.monotonic() - start
-            self._slow_turns = self._slow_turns + 1 if took > reads * _SLOW_READ_SECONDS else 0
-            if self._slow_turns == _SLOW_TURNS:
-                self._slow_turns, self._paused_until = 0, start + _PAUSE_RATIO * took
-
-
-_read_lock = ReadLock()

@@ -2,7 +2,6 @@
 
 import operator
 import threading
-import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from jaxbatch.plan.slots import Slots, Steps
 from jaxbatch.read.bad_rows import RowError, salvage
 from jaxbatch.read.bookkeeping import ROWS, Bookkeeping, pack
 from jaxbatch.read.collation import Collated, Collator
+from jaxbatch.read_lock import working_time
 from jaxbatch.sources.core.protocol import Fields
 from jaxbatch.storage.buffers import aligned_empty
 
@@ -57,14 +57,14 @@ class Reader(NamedTuple):
 
     def read(self, steps: Steps) -> Read:
         """Runs a task."""
-        began, error = time.perf_counter(), None
+        began, error = working_time(), None
         batches = self._read_together(steps) if len(steps.shapes) > 1 else []
         try:
             for at in range(len(batches), len(steps.shapes)):
                 batches.append(self._read_alone(steps.part(at, at + 1)))
         except Exception as failure:
             error = failure
-        return Read(batches, time.perf_counter() - began, error)
+        return Read(batches, working_time() - began, error)
 
     def filler(self, shape: BatchShape, slots: Slots) -> HostBatch:
         """Returns a batch of slots that hold no row."""

@@ -13,11 +13,11 @@ from jaxbatch.formats.images import pictures
 from jaxbatch.formats.images.crops import AREA, RATIO, Crop, IntegerBox
 from jaxbatch.formats.images.pictures import Pixels
 from jaxbatch.formats.images.resizing import resize_into
+from jaxbatch.read_lock import ReadLock
 from jaxbatch.sources.core.description import Description
 from jaxbatch.sources.core.fingerprints import digest, fingerprint_of
 from jaxbatch.sources.core.protocol import Fields, Request, Rows
 from jaxbatch.sources.core.seeding import generators
-from jaxbatch.sources.core.turns import Turns
 from jaxbatch.sources.custom import SourceLike
 from jaxbatch.sources.encoded import (
     Contents,
@@ -34,6 +34,7 @@ from jaxbatch.threads import check_cancelled
 
 _ENTRY_VERSION = 1  # of a picture in `cache_dir`. Raise it with any change to the pixels.
 _MOST_NOTED_ROWS = 2**25
+_QUICK_SECONDS = 80e-6  # for a picture. Below this, four threads on two cores were slower than one.
 # The objects for more local files would outlive Python's young collections, and bring on full ones.
 _FILES_AT_ONCE = 100
 
@@ -95,7 +96,7 @@ class Images(DecodedSource):
             raise ValueError(f"channels must be 3 for RGB or 1 for grey, but it is {channels}.")
         pictures.check_installed()
         self._memory = Cache(cache_bytes, False)
-        self._kept, self._turns = SlabCache(self._memory), Turns()
+        self._kept, self._lock = SlabCache(self._memory), ReadLock(_QUICK_SECONDS)
         self._folder = Cache(0, False if cache_dir is None else cache_dir)
         self._settings = digest(
             [_ENTRY_VERSION, self._crop, self._channels, pictures.decoder_versions()]
@@ -126,7 +127,7 @@ class Images(DecodedSource):
             return self._field.others(request)
         shape = len(request.rows), self._crop.height, self._crop.width, self._channels
         out = aligned_empty(shape, np.dtype(np.uint8))
-        with self._turns.taken(len(out)):
+        with self._lock.held_for(len(out)):
             if not self._field.of_files or self._inner.description.bottleneck == "latency":
                 return {"image": out, **self._fill(out, request)}
             for start in range(0, len(out), _FILES_AT_ONCE):

@@ -1,7 +1,7 @@
 """Has threads take turns at reads that are too quick to gain from running together.
 
-A small picture lets go of Python's lock several times, each for a microsecond or two. To hand the
-lock to another thread takes longer than that, so two threads would be slower than one.
+A read from the page cache, or a tiny picture's decoding, lets go of the GIL for a few microseconds.
+To hand it to another thread takes longer than that, so two threads would be slower than one.
 """
 
 import contextlib
@@ -12,8 +12,8 @@ from typing import Any
 
 from jaxbatch.threads import holding
 
-_QUICK_SECONDS = 80e-6  # for a row. Below this, four threads on two cores were slower than one.
-_CONTENTION = 3  # how many times as much processor time a quick row may take among other threads
+_MANY_READS = 16
+_CONTENTION = 3  # how many times as much processor time a quick read may take among other threads
 _MOST_PATIENCE = 64
 
 _thread = threading.local()  # `waited` is the seconds for which it has waited for turns
@@ -24,25 +24,31 @@ def working_time() -> float:
     return time.perf_counter() - getattr(_thread, "waited", 0.0)
 
 
-class Turns:
+class ReadLock:
     """Tries turns if reads take little processor time, and keeps to them while they are quick.
 
     After a slow turn, such as one that waited for a disk, threads run together for a while: twice
     as long after each that follows.
+
+    Args:
+        quick_seconds: The time for one read below which threads lose by running together.
     """
 
-    def __init__(self) -> None:
-        self._lock, self._is_light = threading.Lock(), False
+    def __init__(self, quick_seconds: float) -> None:
+        self._quick_seconds, self._lock, self._is_light = quick_seconds, threading.Lock(), False
         self._together: set[int] = set()  # the threads that are reading out of turn
         self._together_until, self._patience = 0.0, 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Turns, ()
+        return ReadLock, (self._quick_seconds,)
 
     @contextlib.contextmanager
-    def taken(self, rows: int) -> Iterator[None]:
-        """Surrounds a read of this many rows."""
-        quick, worked = rows * _QUICK_SECONDS, time.thread_time()
+    def held_for(self, reads: int) -> Iterator[None]:
+        """Wraps that many reads."""
+        if reads < _MANY_READS:
+            yield
+            return
+        quick, worked = reads * self._quick_seconds, time.thread_time()
         is_due = self._is_light and time.perf_counter() >= self._together_until
         with self._alone(quick) if is_due else self._beside_others():
             yield

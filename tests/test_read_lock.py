@@ -3,21 +3,26 @@ import types
 
 import pytest
 
-from jaxbatch.sources.core import turns
+from jaxbatch import read_lock
 
 
 @pytest.fixture
 def read(monkeypatch):
-    """Does a read of one row by a false clock, and tells whether it shut other threads out."""
+    """Does 16 reads, which are quick if they take under 80 µs, by a false clock.
+
+    Returns whether they shut other threads out.
+    """
     clock, lock = types.SimpleNamespace(worked=0.0, now=0.0), threading.Lock()
     clock.thread_time, clock.perf_counter = lambda: clock.worked, lambda: clock.now
-    monkeypatch.setattr(turns, "time", clock)
-    monkeypatch.setattr(turns, "threading", types.SimpleNamespace(Lock=lambda: lock, get_ident=int))
-    monkeypatch.setattr(turns, "_thread", threading.local())
-    shared = turns.Turns()
+    monkeypatch.setattr(read_lock, "time", clock)
+    monkeypatch.setattr(
+        read_lock, "threading", types.SimpleNamespace(Lock=lambda: lock, get_ident=int)
+    )
+    monkeypatch.setattr(read_lock, "_thread", threading.local())
+    shared = read_lock.ReadLock(5e-6)
 
     def read(work, wait=0, error=None):
-        with shared.taken(1):
+        with shared.held_for(16):
             clock.worked, clock.now = clock.worked + work / 1e6, clock.now + (work + wait) / 1e6
             if error:
                 raise error
@@ -45,10 +50,10 @@ def test_the_wait_for_a_turn_is_no_working_time(read, monkeypatch):
         read.clock.now += 5
         return lock
 
-    monkeypatch.setattr(turns, "holding", after_a_wait)
-    began = turns.working_time()
+    monkeypatch.setattr(read_lock, "holding", after_a_wait)
+    began = read_lock.working_time()
     assert [read(20, wait=10) for _ in range(3)] == [False, True, True]
-    assert turns.working_time() - began == pytest.approx(90e-6)
+    assert read_lock.working_time() - began == pytest.approx(90e-6)
 
 
 def test_a_read_that_fails_ends_its_turn(read):
