@@ -24,6 +24,8 @@ class Placement:
         mesh: The sharding's mesh if it spans several processes, and otherwise `None`.
         spans_cpus: Whether it spans several processes, and its devices are CPUs.
         traced: Whether the loader is made inside `jit` or `grad`, whose tracers it may then use.
+        takes_host_arrays: Whether a jitted call may as well be given NumPy arrays. They go to one
+            device, and no explicit axis makes the sharding a part of their type.
         on_one_cpu: Whether JAX's only device is a CPU, and there is no sharding or such trace.
     """
 
@@ -32,6 +34,9 @@ class Placement:
         self.traced = is_tracing()
         platforms = [device.platform for device in jax.devices()]
         self.on_one_cpu = platforms == ["cpu"] and sharding is None and not self.traced
+        is_typed = isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes
+        is_split = sharding is not None and sharding.num_devices > 1
+        self.takes_host_arrays = not (is_typed or is_split or self.traced)
         self.mesh: Mesh | None = None
         self.spans_cpus = False
         self._slots: dict[int, Rows] = {}

@@ -63,8 +63,8 @@ class Transfer:
     """Turns a `HostBatch` into what the loader yields.
 
     `start` begins to copy a batch to the devices, and the jitted call runs when the batch is due.
-    A small batch is copied by that call. A single CPU device needs no copy, so there `start`
-    dispatches the call itself.
+    A small batch for one device is copied by that call. A single CPU device needs no copy, so there
+    `start` dispatches the call itself.
 
     Attributes:
         counted: The value of `Batch.counted`.
@@ -161,10 +161,9 @@ class Transfer:
             return lambda: result
         self.check_types()
         # Only the copy begins now. An early call would hold up the user's step until that is done.
-        placement, size = self._placement, sum(array.nbytes for array in arrays)
-        needs_put = placement.mesh is not None or placement.traced or debugging
-        if needs_put or size >= _EARLY_COPY_BYTES:
-            arrays = placement.put(arrays, host.shape.rows)
+        is_small = sum(array.nbytes for array in arrays) < _EARLY_COPY_BYTES
+        if debugging or not (is_small and self._placement.takes_host_arrays):
+            arrays = self._placement.put(arrays, host.shape.rows)
         return functools.partial(self._call_when_due, context, arrays)
 
     def _call_when_due(self, context: _Context, arrays: Sequence[Any]) -> Any:
@@ -190,8 +189,6 @@ class Transfer:
 
         if context.debugging:  # JAX then runs the user's own code op by op, to find a NaN say
             return _Call(_jit(transform, sharding, self._is_plain))
-        if sharding is not None and isinstance(arrays[0], np.ndarray):
-            arrays = jax.device_put(arrays, sharding)  # With explicit axes, it is part of the type.
         program = jax.make_jaxpr(transform)(*arrays)
         # An effect, such as printing or reading a `jax.Ref`, must wait until its batch is due.
         is_early = self._placement.on_one_cpu and context.mesh.empty and not program.effects

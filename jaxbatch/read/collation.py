@@ -183,7 +183,10 @@ class Collator:
         varying = {name: axis for name, axis in axes.items() if name not in steady}
         remedy = "If they are meant to differ, give lengths or width as a dict by field."
         if varying and (fixed := [name for name in (one, other) if name in steady]):
-            remedy = f"If {fixed[0]!r} has one shape in all rows, pass axis={varying}. {remedy}"
+            remedy = (
+                f"If {fixed[0]!r} has one shape in all rows, pass axis={varying}, or give a Table "
+                f"a width for only those fields. {remedy}"
+            )
         return DataError(
             f"{self._source.description.name_of(int(rows[at]))} has length "
             f"{fields[one].lengths[at]:,} in {one!r}, but {fields[other].lengths[at]:,} in "

@@ -137,7 +137,7 @@ class _Queue:
     def submit(self, task: Task) -> None:
         steps, parts = task
         self.next_step, self.pool.most = steps.first + len(steps.shapes), self._workers.count
-        read = _Pending([], SharedStep(steps.edges[-1]) if parts else None)
+        read = _Pending([], SharedStep(steps.slots) if parts else None)
         self.pending.append(read)  # first, so that Ctrl-C here cancels its calls
         if not parts:
             read.calls.append(self.pool.submit(self._run, steps))

@@ -129,8 +129,8 @@ class SharedStep:
     takes no memory.
     """
 
-    def __init__(self, slots: int) -> None:
-        self._slots, self._lock = slots, threading.Lock()
+    def __init__(self, slots: Slots) -> None:
+        self._rows, self._lock = slots.rows, threading.Lock()
         self._arrays: dict[str | None, np.ndarray] = {}  # the fields, and the bookkeeping
 
     def add(self, part: Read, places: slice | Numbers) -> Read:
@@ -139,7 +139,7 @@ class SharedStep:
             for name, array in [*batch.fields.items(), (None, batch.bookkeeping)]:
                 with self._lock:
                     if name not in self._arrays:
-                        shape = self._slots, *array.shape[1:]
+                        shape = len(self._rows), *array.shape[1:]
                         self._arrays[name] = aligned_empty(shape, array.dtype)
                 self._arrays[name][places] = array
             batch.fields.update(dict.fromkeys(batch.fields))  # which frees their memory
@@ -151,11 +151,13 @@ class SharedStep:
         if errors := [part.error for part in parts if part.error is not None]:
             return Read([], seconds, errors[0])
         batches = [part.batches[0] for part in parts]
+        masked = [error for batch in batches for error in batch.errors]
+        masked.sort(key=lambda error: (self._rows == error.row).argmax())  # as one worker has them
         whole = batches[0]._replace(
             fields={name: self._arrays[name] for name in batches[0].fields},
             bookkeeping=self._arrays[None],
             used=sum(batch.used for batch in batches),
             too_long=sum(batch.too_long for batch in batches),
-            errors=tuple(error for batch in batches for error in batch.errors),
+            errors=tuple(masked),
         )
         return Read([whole], seconds)

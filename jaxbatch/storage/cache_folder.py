@@ -96,7 +96,13 @@ class CacheFolder:
     def mapped(self, key: Key) -> Region | None:
         """Verifies and maps an entry. Raises `OSError` or `ValueError` unless it is sound."""
         with self._opened(key) as entry:
-            if (region := Region.mapped(entry.descriptor, entry.size)) is not None:
+            version = _version(os.fstat(entry.descriptor))
+
+            def check() -> None:
+                if _version(os.stat(entry.path)) != version:
+                    raise ValueError("The entry has changed.")
+
+            if (region := Region.mapped(entry.descriptor, entry.size, check)) is not None:
                 entry.read(0, entry.size)
             return region
 
@@ -223,7 +229,7 @@ class _Entry:
     """
 
     def __init__(self, path: str, seed: int) -> None:
-        self.descriptor, self._seed = os.open(path, READ_FLAGS), seed
+        self.path, self.descriptor, self._seed = path, os.open(path, READ_FLAGS), seed
 
     def __enter__(self) -> "_Entry":
         size = os.lseek(self.descriptor, 0, os.SEEK_END)
@@ -246,6 +252,10 @@ class _Entry:
         if zlib.crc32(data[:size], before) != int.from_bytes(data[-4:], "little") ^ self._seed:
             raise ValueError("The entry is damaged.")
         return data[start - first * _PAGE : stop - first * _PAGE]
+
+
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def bytes_of(value: bytes | np.ndarray) -> memoryview:

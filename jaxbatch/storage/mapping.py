@@ -22,6 +22,8 @@ from jaxbatch.limits import usable_memory
 from jaxbatch.offsets import Numbers, sorted_by_part
 from jaxbatch.storage.spans import Spans
 
+Check = Callable[[], None]
+
 _FEWEST_SPANS = 32  # that make up for the fixed cost of a gather
 _READS_TO_MAP = 16  # which cost about as much as mapping a file does
 _SPANS_A_CALL = 1024  # the kernel's limit
@@ -30,12 +32,16 @@ _MAPPED_SHARE = 0.5  # of the process's memory. More would not stay in the page 
 
 
 class Region:
-    """Bytes at an address, which stay there for as long as this does."""
+    """Bytes at an address, which stay there for as long as this does.
 
-    __slots__ = ("_owner", "address", "size")
+    Attributes:
+        check: For a file, raises `OSError` or `ValueError` unless it is as it was when mapped.
+    """
 
-    def __init__(self, address: int, size: int, owner: object) -> None:
-        self.address, self.size, self._owner = address, size, owner
+    __slots__ = ("_owner", "address", "check", "size")
+
+    def __init__(self, address: int, size: int, owner: object, check: Check | None = None) -> None:
+        self.address, self.size, self._owner, self.check = address, size, owner, check
 
     @classmethod
     def of(cls, buffer: bytes | memoryview) -> "Region":
@@ -44,13 +50,13 @@ class Region:
         return cls(array.ctypes.data, array.size, array)
 
     @classmethod
-    def mapped(cls, descriptor: int, size: int) -> "Region | None":
+    def mapped(cls, descriptor: int, size: int, check: Check) -> "Region | None":
         """Maps the start of an open file, unless the process has mapped as much as it should."""
         if _Map.count >= _MOST_MAPS or _Map.total + size > _MAPPED_SHARE * usable_memory():
             return None
         # Python's own `mmap` would hold a descriptor for each map.
         address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
-        return None if address == -1 else cls(address, size, _Map(address, size))
+        return None if address == -1 else cls(address, size, _Map(address, size), check)
 
 
 class _Map:
@@ -130,7 +136,11 @@ class Maps:
         if left.size:
             found = found.take(np.delete(np.arange(len(parts)), left))
         if _copy(found, buffer):
-            return parts[left], spans.take(left)
+            with contextlib.suppress(OSError, ValueError):
+                for region in regions:  # afterwards, since a cut file's last page reads as zeros
+                    if region and region.check:
+                        region.check()
+                return parts[left], spans.take(left)
         self.clear()
         return parts, spans
 

@@ -121,19 +121,13 @@ def read_spans(
     map would wait for one page after another. With `exact_ranges` none is, since such rows are
     files that take far longer to decode.
     """
-    maps, mapped, faults = cache.local_maps, [], disk_faults()
+    maps, faults = cache.local_maps, disk_faults()
 
     def find(number: int, reads: int) -> Region | None:
-        if (file := files[number]).is_remote:
-            return None
-        if region := maps.find(file, reads, _mapped):
-            mapped.append(file)
-        return region
+        return None if (file := files[number]).is_remote else maps.find(file, reads, _mapped)
 
     if not exact_ranges:
         numbers, spans = maps.gather(find, numbers, spans, buffer)
-    for file in mapped:
-        file.check()
     reads = (FileRead(files[number], buffer, own) for number, own in spans.by_part(numbers))
     if read_all(reads, cache, exact_ranges=exact_ranges) or disk_faults() > faults:
         maps.clear()
@@ -168,7 +162,7 @@ def read_all(
 def _mapped(file: StoredFile) -> Region | None:
     with io.FileIO(file.path) as opened:
         local.check_unchanged(file.path, file.stamp, file.inode, opened.fileno())
-        return Region.mapped(opened.fileno(), file.size)
+        return Region.mapped(opened.fileno(), file.size, file.check)
 
 
 @contextlib.contextmanager

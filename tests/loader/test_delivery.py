@@ -1,3 +1,4 @@
+import contextlib
 import threading
 
 import jax
@@ -35,22 +36,22 @@ def test_an_accelerator_gets_batches_before_they_are_due(prefetch, ahead, monkey
     assert seen == [(step, min(step + 1 + ahead, 8)) for step in range(8)]
 
 
+@pytest.mark.parametrize("within", [False, True])
 @pytest.mark.parametrize("axis", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
-@pytest.mark.parametrize(("size", "puts"), [(2**10, 0), (2**20, 3)])
-def test_only_a_large_batch_is_copied_by_a_call_of_its_own(monkeypatch, axis, size, puts):
+@pytest.mark.parametrize("size", [2**10, 2**20])
+def test_a_small_batch_for_one_device_needs_no_copy_of_its_own(monkeypatch, within, axis, size):
     x = np.random.default_rng(0).integers(256, size=(16, size // 4), dtype=np.uint8)
     mesh = sharding_for(4).mesh.update(axis_types=(axis,))
     sharding, copies, put = jax.NamedSharding(mesh, jax.P("data")), [], jax.device_put
-    loader = jb.Loader(
-        {"x": x}, 4, order="sequential", sharding=sharding, transform=lambda b: b["x"] // 2
-    )
-    loader[0]
+    options = {"order": "sequential", "sharding": sharding, "transform": lambda b: b["x"] // 2}
     monkeypatch.setattr(jax, "device_put", lambda *args: copies.append(args) or put(*args))
-    batches = list(loader.stream(1, 4))
-    assert len(copies) == puts
+    with jax.set_mesh(mesh) if within else contextlib.nullcontext():
+        batches = list(jb.Loader({"x": x}, 4, **options))
+    is_direct = size < 2**20 and mesh.size == 1 and not mesh.explicit_axes
+    assert len(copies) == (0 if is_direct else 4)
     assert all(batch.sharding.is_equivalent_to(sharding, 2) for batch in batches)
-    assert jax.typeof(batches[0]) == jax.typeof(put(x[:4], sharding))
-    np.testing.assert_array_equal(np.concatenate(batches), x[4:] // 2)
+    assert jax.typeof(batches[0]).sharding.spec == jax.typeof(put(x[:4], sharding)).sharding.spec
+    np.testing.assert_array_equal(np.concatenate(batches), x // 2)
 
 
 def test_an_error_in_an_early_copy_waits_for_its_own_step(monkeypatch):

@@ -105,10 +105,16 @@ def test_a_mapped_file_that_changes_stops_the_run(tmp_path, array, change):
         array.read(ORDER)
 
 
-def test_a_mapped_entry_that_is_cut_is_made_again(tmp_path, table):
+@pytest.mark.parametrize("damage", ["empty", "cut in its last page", "overwrite"])
+def test_a_mapped_entry_that_is_damaged_is_made_again(tmp_path, table, damage):
     read_often(table)
     for entry in tmp_path.glob("cache/*/*"):
-        os.truncate(entry, 0)
+        if damage == "overwrite":
+            with open(entry, "r+b") as file:
+                file.write(b"damage")
+            os.utime(entry, (1, 1))  # A file system's clock may not have ticked.
+        else:
+            os.truncate(entry, 0 if damage == "empty" else min(entry.stat().st_size, 17_000))
     read_often(table)
 
 
