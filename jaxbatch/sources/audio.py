@@ -153,6 +153,7 @@ class Audio(DecodedSource):
             fingerprint=lambda: digest([fingerprint_of(inner), field, self.rate, lengths]),
             faults=self._index.faults,
             bottleneck="latency" if inner.bottleneck == "latency" else "cpu",
+            loads=self._loads_unless(lambda row: (row, 0) in self._kept.arrays),
             serial=False,
             caches_rows=True,
             exact=False,

@@ -11,8 +11,9 @@ import numpy as np
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
 from jaxbatch.sources.core.base import BaseSource, DerivedSource, fetch_rows, original_of
+from jaxbatch.sources.core.description import Load, Loads
 from jaxbatch.sources.core.probing import first_results, probe_rows
-from jaxbatch.sources.core.protocol import Fields, Request
+from jaxbatch.sources.core.protocol import Fields, Request, Rows
 from jaxbatch.sources.custom import SourceLike, as_source
 from jaxbatch.sources.file_labels import FileKind
 from jaxbatch.sources.files import STORED_FILE, Files
@@ -62,6 +63,18 @@ class DecodedSource(DerivedSource):
     def skipped(self) -> Mapping[str, str]:
         """The reason for each path in the folder that was left out."""
         return getattr(self.source, "skipped", {})
+
+    def _loads_unless(self, is_kept: Callable[[int], bool]) -> Loads | None:
+        """Returns the `loads` of the encoded files, but for the rows that it keeps decoded."""
+        if (inner := self._inner.description.loads) is None:
+            return None
+
+        def loads(rows: Rows) -> Iterator[tuple[Load, Rows]]:
+            places = np.flatnonzero([not is_kept(row) for row in rows.tolist()])
+            for load, at in inner(rows[places]) if places.size else ():
+                yield load, places[at]
+
+        return loads
 
 
 def source_or_folder(data: SourceLike | Paths, kind: FileKind, **listing: Any) -> BaseSource:

@@ -145,6 +145,7 @@ class Images(DecodedSource):
             runs=lambda key: None if key in ("image", field) else inner.runs(key),
             fingerprint=lambda: digest([fingerprint_of(inner), settings]),
             bottleneck="latency" if inner.bottleneck == "latency" else "cpu",
+            loads=self._loads_unless(lambda row: row in self._kept.arrays),
             serial=False,
             caches_rows=True,
             random_stages=inner.random_stages + (self._crop.kind == "random"),

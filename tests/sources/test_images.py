@@ -325,3 +325,19 @@ def test_a_missing_decoder_names_the_extra(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "simplejpeg", None)
     with pytest.raises(ImportError, match="the extra 'images'"):
         jb.Images(folder, 8)
+
+
+def test_pictures_that_are_kept_decoded_are_not_fetched_ahead_again(web, tmp_path):
+    rng = np.random.default_rng(0)
+    for shard in range(8):
+        with tarfile.open(web.folder / f"{shard}.tar", "w") as archive:
+            for row in range(20):
+                pixels = rng.integers(256, size=(100, 100, 3), dtype=np.uint8)
+                Image.fromarray(pixels).save(path := tmp_path / f"{shard}-{row}.png")
+                archive.add(path, path.name)
+    samples = jb.Tars(f"{web.url}/{{0..7}}.tar", counts=20, cache_bytes=2**21, cache_dir=False)
+    loader = jb.Loader(jb.Images(samples, 8), 8, order=jb.BlockShuffle(window=1))
+    assert sorted(rows_of(loader)) == list(range(160))
+    sent = web.sent
+    assert sorted(rows_of(loader)) == list(range(160))
+    assert web.sent == sent
