@@ -9,6 +9,7 @@ are kept to the steps whose blocks are there, or they would evict each other's.
 import collections
 import contextlib
 import dataclasses
+import os
 import threading
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
 
@@ -74,9 +75,11 @@ class Lookahead:
         """Yields the loop's reads, which must keep to `limit`. `wait` is as for those."""
         # Each pool ends before those that it gives work to.
         with self._decoders, self._fetchers, Pool(1, _NAME) as driver, contextlib.closing(reads):
-            driver.submit(self._drive)
+            driving, process = driver.submit(self._drive), os.getpid()
             while True:
                 while self._limit <= self._step:
+                    if os.getpid() != process:
+                        driver.result(driving)  # which says that a fork has left the threads behind
                     if wait():
                         self._wait_until(lambda: self._limit > self._step)
                     else:

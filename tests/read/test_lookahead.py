@@ -137,6 +137,28 @@ def test_with_ten_times_the_cache_each_block_is_fetched_once_an_epoch(data, cach
     assert not [t for t in threading.enumerate() if t.name.startswith("jaxbatch")]
 
 
+def test_an_indexed_table_is_fetched_once_an_epoch_too(web):
+    data = Table(web)
+    source = jb.Table(f"{web.url}/{{0..1}}.parquet", cache_bytes=tenth(web), cache_dir=False)
+    with loader_of(source, buckets=[WIDTH]) as loader:
+        data.fetched()
+        assert sorted(check(loader)) == list(range(len(VALUES)))
+    assert set(data.fetched().values()) == {1}
+
+
+def test_indexed_tars_are_fetched_by_the_block_and_not_by_the_sample(web, monkeypatch):
+    monkeypatch.setattr("jaxbatch.sources.tars._BLOCK_BYTES", 2**20)
+    for shard in range(2):
+        members = {f"{n}.npy": npy(np.full(2**13, 320 * shard + n, "i4")) for n in range(320)}
+        write_tar(web.folder / f"{shard}.tar", members)
+    source = jb.Tars(f"{web.url}/{{0..1}}.tar", cache_bytes=2**23, cache_dir=False)
+    with loader_of(source) as loader:
+        web.requests, web.sent = [], 0
+        assert all((batch["npy"][:, -1] == batch.index).all() for batch in loader)
+    assert len(web.requests) < 40
+    assert web.sent < 13 * tenth(web)  # Neighbouring blocks share some of the cache's.
+
+
 def test_the_next_window_comes_while_this_one_is_used(data):
     with loader_of(data.open(), prefetch=1, workers=1) as loader:
         steps = WINDOW * ROWS // BATCH

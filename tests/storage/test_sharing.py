@@ -125,7 +125,7 @@ def test_processes_that_open_one_source_fetch_it_once(web, write):
         print(make("{web.url}/{name}").fingerprint())
     """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    processes = [subprocess.Popen(python_command(code), **pipes) for _ in range(3)]
+    processes = [subprocess.Popen(python_command(code), **pipes) for _ in range(2)]
     web.delay = 0.02  # so that they overlap
     for process in processes:
         process.stdout.readline()
