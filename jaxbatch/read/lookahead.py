@@ -58,6 +58,8 @@ class Lookahead:
         self._frontier = start  # all before it have had their loads begun
         self._limit = start  # all before it have had them finished
         self._held: dict[tuple[Cache, Hashable], _Need] = {}
+        # The rows so far of each load in the latest plan that too few rows need.
+        self._too_few: dict[tuple[Cache, Hashable], np.ndarray] = {}
         self._running: collections.deque[_Need] = collections.deque()  # by first step
         self._bytes_a_weight: dict[Cache, float] = {}  # as in the latest load
         self._used = 0.0  # the bytes that have been let go
@@ -109,11 +111,17 @@ class Lookahead:
         assert self._source.loads is not None
         slots, segments = np.nonzero(plan.slots.rows >= 0)
         steps, rows = part_of(np.array(plan.edges), slots), plan.slots.rows[slots, segments]
-        needs = [
-            _Need(load, plan.first + int(steps[at.min()]), plan.first + int(steps[at.max()]))
-            for load, at in (self._source.loads(rows.astype(np.int64)) if rows.size else ())
-            if load.cache.has_folder or not self._processes
-        ]
+        needs, earlier, self._too_few = [], self._too_few, {}
+        for load, at in self._source.loads(rows.astype(np.int64)) if rows.size else ():
+            if self._processes and not load.cache.has_folder:
+                continue
+            if load.least and (key := load[:2]) not in self._held:
+                wanted = np.union1d(earlier.get(key, rows[:0]), rows[at])
+                if len(wanted) < load.least:
+                    self._too_few[key] = wanted
+                    continue
+            first, last = (plan.first + int(steps[place]) for place in (at.min(), at.max()))
+            needs.append(_Need(load, first, last))
         return sorted(needs, key=lambda need: need.first)
 
     def _begin_all(self, needs: list[_Need]) -> None:
@@ -167,7 +175,7 @@ class Lookahead:
         return room, max(in_use, min(self._used, _STREAM_BYTES)) - ahead
 
     def _run(self, need: _Need, stage: Callable[[], Callable[[], None] | None]) -> None:
-        cache, _, weight, _, keys = need.load
+        cache, _, weight, _, keys, _ = need.load
         # An error is left for the read that needs those rows, which meets it again.
         with contextlib.suppress(Exception):
             if (rest := stage()) is not None:

@@ -17,7 +17,7 @@ from jaxbatch.sources.core.fingerprints import digest
 from jaxbatch.sources.core.protocol import Rows
 from jaxbatch.sources.core.runs import Runs, check_plannable, column_runs
 from jaxbatch.storage.cache import Cache, CacheDir
-from jaxbatch.storage.listing import StorageOptions
+from jaxbatch.storage.listing import StorageOptions, portable_name
 
 _REBUILT = ("_reader", "_labels", "_columns")  # a worker gets these from the cache
 
@@ -175,7 +175,7 @@ class Table(BaseSource):
         """Depends on the size, classes and lengths, and on the first and last row.
 
         So the rows may move to another format or other files, if their names sort as text does.
-        With a `width`, each file's rows and size stand in for the lengths and the last row.
+        With a `width`, each file's name, rows and size stand in for the lengths and last row.
         """
         parts: list[object] = [len(self), ascii(self.classes), *self._mark]
         ends = np.array([0, len(self) - 1] if self._width is None else [0])
@@ -184,6 +184,7 @@ class Table(BaseSource):
             parts += [name, column.lengths, column.take_unchecked(ends)]
         if self._width is not None:
             parts += [[int(p.groups.sum()), p.file and p.file.size] for p in self._parts]
+            parts += [portable_name(path).split("/")[-1] for path in self.files]
         return digest([*parts, None if self._label is None else self._labels.numbers])
 
     def describe(self) -> Description:

@@ -20,10 +20,11 @@ from jaxbatch.sources.core.runs import Runs, column_runs
 from jaxbatch.sources.derived.row_map import Names
 from jaxbatch.storage.cache import Cache, CacheDir, Key
 from jaxbatch.storage.finding import find_files
-from jaxbatch.storage.listing import Paths, StorageOptions
+from jaxbatch.storage.listing import Paths, StorageOptions, portable_name
 from jaxbatch.threads import MAX_THREADS, thread_map
 
 _BLOCK_BYTES = 2**22  # how much of a shard `BlockShuffle` keeps together
+_LEAST_SHARE = 0.25  # of a block of large samples that must be wanted, for all to be fetched
 _HEAD_SAMPLES = 8  # from which the fields are learned, given `counts`
 _INDEX_BYTES = 2**29  # of the shards that were indexed last, given `counts`
 
@@ -142,11 +143,13 @@ class Tars(BaseSource):
     def fingerprint(self) -> str:
         """Depends on the samples' names and labels, and their members' extensions and sizes.
 
-        With `counts`, it depends on those of the first samples, and on each shard's count and size.
+        With `counts`, it depends on those of the first samples, and on each shard's count, size
+        and file name.
         """
         known = self._known
         facts = [known.names, known.labels, list(known.places)]
-        shards = [self._offsets.counts, [shard.size for shard in self._shards]] * self._is_lazy
+        files = [[shard.size, portable_name(shard.path).split("/")[-1]] for shard in self._shards]
+        shards = [self._offsets.counts, files] * self._is_lazy
         return digest([*facts, *(places[:, 1] for places in known.places.values()), *shards])
 
     def _head(self) -> tar.TarIndex:
@@ -206,17 +209,21 @@ class Tars(BaseSource):
         for number, places in grouped(part_of(self._load_edges, rows)):
             first, stop = self._load_edges[number : number + 2].tolist()
             run, keys = partial(self._load, first, stop), partial(self._keys, first, stop)
-            yield Load(self._cache, number, stop - first, run, keys), places
+            # Indexing or inflating a shard takes all of it, however few rows are wanted.
+            is_optional = self._known.by_ranges and not self._lacks_index(first)
+            least = int((stop - first) * _LEAST_SHARE) * is_optional
+            yield Load(self._cache, number, stop - first, run, keys, least), places
+
+    def _lacks_index(self, row: int) -> bool:
+        shard = int(part_of(self._offsets.edges, np.array(row)))
+        key = tar.index_key(self._shards[shard])
+        return self._is_lazy and not (self._indexed.has((shard,)) or self._cache.has(key))
 
     def _load(self, first: int, stop: int) -> None:
         """Brings these rows of one shard into the cache, as indexing it does too."""
-        shard = int(part_of(self._offsets.edges, np.array(first)))
-        if self._is_lazy:
-            is_new = not self._cache.has(tar.index_key(self._shards[shard]))
-            is_new &= not self._indexed.has((shard,))
-            self._samples_of([shard])
-            if is_new:
-                return
+        if self._lacks_index(first):
+            self._holder_of(stop - 1)
+            return
         data, start, end = self._extent(first, stop)
         data.load(start, end)
 
@@ -235,6 +242,6 @@ def _checked_counts(counts: Any, shards: int) -> list[int]:
     if len(each) != shards:
         raise ValueError(
             f"counts has {len(each):,} numbers, but there are {shards:,} shards. Give one number "
-            "for each, in the order of their names, or one for all."
+            "for each, in the order of the paths, or one for all."
         )
     return [arguments.integer("Each of counts", count, 1, MAX_SIZE) for count in each]

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import os
 import re
 import threading
 
@@ -12,7 +13,7 @@ import pytest
 
 import jaxbatch as jb
 from jaxbatch.errors import SourceError
-from tests.helpers import plain, prefetch_threads
+from tests.helpers import plain, prefetch_threads, run_python
 from tests.servers import Reply
 from tests.sources.test_tars import npy, write_tar
 
@@ -157,6 +158,49 @@ def test_indexed_tars_are_fetched_by_the_block_and_not_by_the_sample(web, monkey
         assert all((batch["npy"][:, -1] == batch.index).all() for batch in loader)
     assert len(web.requests) < 40
     assert web.sent < 13 * tenth(web)  # Neighbouring blocks share some of the cache's.
+
+
+@pytest.mark.parametrize("counts", [None, 40])
+def test_a_sparse_subset_of_large_samples_fetches_only_those(web, counts):
+    for shard in range(8):
+        write_tar(web.folder / f"{shard}.tar", {f"{n}.npy": npy(np.zeros(3000)) for n in range(40)})
+    options = {"counts": counts, "cache_bytes": 2**22, "cache_dir": False}
+    source = jb.subset(jb.Tars(f"{web.url}/{{0..7}}.tar", **options), range(0, 320, 20))
+    with loader_of(source) as loader:
+        list(loader)  # which indexes the shards, given counts
+        web.sent = 0
+        list(loader.stream(stop=12 * len(loader)))
+    assert web.sent <= 11 * len(source) * len(npy(np.zeros(3000)))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_loop_that_waits_for_its_blocks_says_when_it_was_forked(web):
+    Tars(web)
+    code = f"""
+        import os, signal, threading, jaxbatch as jb
+        from jaxbatch.read.lookahead import Lookahead
+
+        def plans():  # which never come
+            threading.Event().wait()
+            yield
+
+        source = jb.Tars("{web.url}/00.tar", counts={ROWS}).description
+        reads = Lookahead(source, plans(), 0, False).beside((r for r in ()), lambda: waits)
+        waits = False
+        next(reads)
+        if not os.fork():
+            signal.alarm(60)
+            waits = True
+            try:
+                next(reads)
+            except RuntimeError as error:
+                print(error, flush=True)
+            os._exit(0)
+        os.wait()
+        os._exit(0)
+    """
+    assert "before the process was forked" in run_python(code)
 
 
 def test_the_next_window_comes_while_this_one_is_used(data):

@@ -293,3 +293,17 @@ def test_a_width_by_field_and_lists_of_a_fixed_size_need_only_footers(tmp_path, 
 def test_bad_widths(table, options, message):
     with pytest.raises(ValueError, match=message):
         jb.Table(table, **options)
+
+
+def test_with_a_width_a_type_that_is_too_narrow_stops_even_a_run_that_masks(tmp_path):
+    pq.write_table(pa.table({"v": [[1]] * 15 + [[300]]}), tmp_path / "a.parquet", row_group_size=8)
+    source = jb.Table(tmp_path / "a.parquet", width=2, dtypes={"v": "uint8"})
+    with pytest.raises(SourceError, match=r"holds 300 in row 15 .* does not fit uint8"):
+        list(jb.Loader(source, 4, on_error="mask"))
+
+
+def test_with_a_width_the_fingerprint_notices_swapped_files(tmp_path):
+    for number in range(3):
+        pq.write_table(pa.table({"v": [[number]]}), tmp_path / f"{number}.parquet")
+    one, other = ([tmp_path / f"{n}.parquet" for n in order] for order in ("012", "021"))
+    assert jb.Table(one, width=1).fingerprint() != jb.Table(other, width=1).fingerprint()

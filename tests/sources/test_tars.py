@@ -365,7 +365,11 @@ def test_with_counts_later_samples_are_held_to_the_first(tmp_path):
     odd = {13: {"npy": npy(np.zeros(3, "i2"))}, 14: {"npy": npy(np.ones(2) / 2)}, 15: {"cls": b"?"}}
     write_counted(tmp_path, odd=odd | {30: {"png": b""}})
     source = jb.Tars(tmp_path, counts=[12, 12, 7])
-    faults = [r"shape \(3,\), not \(2,\)", "holds float64, not int16", "whole number"]
+    faults = [
+        r"shape \(3,\), not \(2,\).*leave out counts",
+        "holds float64, not int16",
+        "whole number",
+    ]
     for row, fault in enumerate(faults, 13):
         with pytest.raises(jb.DataError, match=rf"'s{row}\.\w+' in '.*1\.tar' .*{fault}"):
             source.read([0, row])
@@ -378,13 +382,22 @@ def test_with_counts_later_samples_are_held_to_the_first(tmp_path):
 
 def test_with_counts_arrays_that_differ_in_size_need_a_width(tmp_path):
     write_counted(tmp_path, odd={row: {"npy": npy(np.arange(row % 5))} for row in range(31)})
-    source = jb.map_rows(jb.Tars(tmp_path, counts=[12, 12, 7]), lambda row, _: row, width=4)
+    with pytest.warns(UserWarning, match="'npy' arrays .* batches will lack that field"):
+        samples = jb.Tars(tmp_path, counts=[12, 12, 7])
+    source = jb.map_rows(samples, lambda row, _: row, width=4)
     assert jb.Loader(source, 14, order="sequential")[1]["npy"][0].tolist() == [0, 1, 2, 3]
 
 
 def test_with_counts_a_state_notices_other_shards(tmp_path):
     write_counted(tmp_path)
     state = jb.Loader(jb.Tars(tmp_path, counts=[12, 12, 7]), 4).state_dict()
+    swapped = [tmp_path / f"{shard}.tar" for shard in (0, 2, 1)]
+    write_counted(tmp_path, (12, 12, 12))
+    alike = jb.Tars(tmp_path, counts=12)
+    assert len({os.path.getsize(path) for path in swapped}) == 1
+    assert jb.Tars(swapped, counts=12).fingerprint() != alike.fingerprint()
+    moved = shutil.copytree(tmp_path, tmp_path.with_name(tmp_path.name + "-moved"))
+    assert jb.Tars(moved, counts=12).fingerprint() == alike.fingerprint()
     write_counted(tmp_path, odd={30: {"txt": bytes(20_000)}})
     with pytest.raises(ValueError, match="other data"):
         jb.Loader(jb.Tars(tmp_path, counts=[12, 12, 7]), 4).load_state_dict(state)

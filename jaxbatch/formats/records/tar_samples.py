@@ -21,6 +21,11 @@ from jaxbatch.storage.stored_file import StoredFile
 from jaxbatch.voting import Vote, vote
 
 _LARGE_BYTES = 2**14
+_FIX_IT = "Fix the sample."
+_LIKE_THE_FIRST = (
+    "With counts, every array must be like those of the first samples. If they are meant to "
+    "differ, leave out counts."
+)
 _SAMPLE_BYTES = 128  # what Python spends on a name, and on what is known about its members
 
 
@@ -36,6 +41,7 @@ class Samples:
         places: By extension, each member's offset in its shard and its size, or -1 twice.
         faults: What is wrong with each sample whose label or array cannot be used, by row.
         row_bytes: The size of an average sample.
+        by_ranges: Whether a remote sample that is not in the cache is fetched by itself.
         nbytes: The memory that this object takes.
     """
 
@@ -76,7 +82,10 @@ class Samples:
         )
         self.faults: dict[int, str] = {}
         self.labels: np.ndarray | None = None
-        self._is_model = is_model
+        # A large sample is worth a request. A small one is fetched with its neighbours.
+        is_plain = all(index.inflated_size is None for index in indexes)
+        self.by_ranges = self.row_bytes >= _LARGE_BYTES and is_plain
+        self._is_model, self._has_model = is_model, model is not None
         # By extension, the shape and type of the arrays, or `None` if they stay on the host.
         self._forms: dict[str, tuple[Shape, np.dtype] | None] = model._forms if model else {}
         self._data = [
@@ -105,7 +114,6 @@ class Samples:
 
     def _columns_of(self, indexes: Sequence[tar.TarIndex]) -> dict[str, Column]:
         """Makes a column of each extension's members."""
-        # A large sample is worth a request. A small one is fetched with its neighbours.
         shards = [own.column(exact_ranges=self.row_bytes >= _LARGE_BYTES) for own in self._data]
         data, columns = concatenate(shards), {}
         firsts = Offsets([*map(len, shards)]).edges[:-1].repeat(self.offsets.counts)
@@ -167,7 +175,13 @@ class Samples:
         if extension not in self._forms:
             usual = _usual_shape(list(shapes.values()))
             self._forms[extension] = None
-            if usual is not None and not (self._is_model and None in usual):
+            if usual is not None and self._is_model and None in usual:
+                warn(
+                    f"The {extension!r} arrays in {self.paths[0]!r} differ in size, and with "
+                    "counts their lengths are not known, so batches will lack that field. Leave "
+                    "out counts, or pass the field on with jb.map_rows and a width."
+                )
+            elif usual is not None:
                 common = np.result_type(*set(dtypes.values()))
                 self._forms[extension] = usual, common.newbyteorder("=")
         if (form := self._forms[extension]) is None:
@@ -176,20 +190,23 @@ class Samples:
         axis = shape.index(None) if None in shape else None
         lengths = None if axis is None else np.zeros(len(members), np.int64)
         unfit = {own for own in set(dtypes.values()) if not np.can_cast(own, dtype)}
+        remedy = _LIKE_THE_FIRST if self._has_model or self._is_model else _FIX_IT
         for row, own in shapes.items():
             if (own if axis is None else without_time(own, axis)) != shape:
-                self._blame(row, extension, f"has shape {own}, not {format_shape(shape)}")
+                self._blame(row, extension, f"has shape {own}, not {format_shape(shape)}", remedy)
             elif dtypes[row] in unfit:
-                self._blame(row, extension, f"holds {np.dtype(dtypes[row]).name}, not {dtype}")
+                self._blame(
+                    row, extension, f"holds {np.dtype(dtypes[row]).name}, not {dtype}", remedy
+                )
             elif lengths is not None and axis is not None:
                 lengths[row] = own[axis]
         stack = functools.partial(_stacked, members, shape, dtype, lengths)
         return ComputedColumn((len(members), *shape), dtype, stack, lengths)
 
-    def _blame(self, row: int, extension: str, fault: str) -> None:
+    def _blame(self, row: int, extension: str, fault: str, remedy: str = _FIX_IT) -> None:
         path, name = self.locate(row)
         fault = fault if self.places[extension][row, 0] >= 0 else "is missing"
-        self.faults[row] = f"{f'{name}.{extension}'!r} in {path!r} {fault}. Fix the sample."
+        self.faults[row] = f"{f'{name}.{extension}'!r} in {path!r} {fault}. {remedy}"
 
     def _texts(self, extension: str, members: Column, rows: Numbers) -> np.ndarray:
         texts = members.take(rows)

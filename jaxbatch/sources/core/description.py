@@ -32,6 +32,7 @@ class Load(NamedTuple):
         run: Puts what is missing into `cache`. It may only fetch, and return a function that does
             the rest, which takes a core and no waiting.
         keys: Gives the entries that it has put there.
+        least: How many rows must need it. Fewer are cheaper to fetch one by one.
     """
 
     cache: Cache
@@ -39,6 +40,7 @@ class Load(NamedTuple):
     weight: int
     run: Callable[[], Callable[[], None] | None]
     keys: Callable[[], Iterable[Key]]
+    least: int = 0
 
 
 # Takes rows, and gives each load that they need with the places of the rows that need it.

@@ -12,7 +12,7 @@ from jaxbatch.columns.blocks import BlockColumn
 from jaxbatch.columns.column import Column, ComputedColumn, ListColumn, scatter
 from jaxbatch.columns.pinned import PinnedColumn
 from jaxbatch.columns.ragged import Packed
-from jaxbatch.errors import DataError
+from jaxbatch.errors import DataError, SourceError
 from jaxbatch.formats.tables.arrow_columns import null_mask, plain_values, rows_of, unnest
 from jaxbatch.offsets import Numbers, Offsets
 from jaxbatch.sources.tables.fields import Field
@@ -78,7 +78,10 @@ class LazyLists(Column):
         return Packed.end_to_end(data.view(self.dtype), sizes // self.dtype.itemsize), nulls
 
     def _flatten(self, rows: Numbers, array: Any) -> Stretches:
-        values, index = _decode(self._layout, self._field, rows, array, measure=False)
+        try:
+            values, index = _decode(self._layout, self._field, rows, array, measure=False)
+        except DataError as error:  # Its type is too narrow. Masking would hide the whole block.
+            raise SourceError(str(error)) from None
         nulls = np.zeros(len(rows), bool)
         nulls[index.nulls] = True
         return bytes_in(values), np.maximum(index.lengths, 0) * np.int64(values.itemsize), nulls
