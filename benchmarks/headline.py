@@ -55,11 +55,11 @@ def run(settings: Settings, name: str) -> Iterator[Result]:
         for _ in range(1, min(settings.rounds, _MOST_ROUNDS)):
             for way in (*sorted(best), OURS):
                 trials[way].append(in_new_process(_trial, name, way, folder, settings))
-        yield from _results(name, trials, best)
+        yield from _results(name, trials)
         yield from in_new_process(_costs, name, folder, trials[OURS][0].rows, settings)
 
 
-def _results(name: str, trials: dict[str, list[Trial]], best: set[str]) -> Iterator[Result]:
+def _results(name: str, trials: dict[str, list[Trial]]) -> Iterator[Result]:
     _, digest, rows = trials[OURS][0]
     for way, own in trials.items():
         if any(trial.digest != digest for trial in own):
@@ -67,8 +67,7 @@ def _results(name: str, trials: dict[str, list[Trial]], best: set[str]) -> Itera
     for at, (epochs, least) in enumerate(zip(EPOCHS, JOBS[name].least, strict=True)):
         timings = {way: Timing(0, [t.seconds[at] for t in own]) for way, own in trials.items()}
         yield (race := Race(f"Past the cache: {name}, {epochs} of {rows:,} rows", OURS, timings))
-        if best:
-            peer = min(best, key=race.ratio)
+        if peer := min(trials.keys() - {OURS}, key=race.ratio, default=None):
             yield Target(f"{name}, {epochs}: against {peer}", race.ratio(peer), "x", least)
 
 
@@ -95,6 +94,7 @@ def _prepared(name: str, way: str, folder: Path) -> Iterator[Iterator[Iterable]]
     """Yields endless epochs. Libraries are imported and JAX has started, but no file is open."""
     job = JOBS[name]
     jax.block_until_ready(jb.Loader({"x": [1]}, 1, sharding=_sharding())[0])
+    np.empty(2**25 - 2**17, np.uint8)  # which spares results page faults, as a loader does
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["JAXBATCH_CACHE_DIR"] = scratch
         epochs = (_ours if way == OURS else job.peers[way])(job, folder, Path(scratch))
