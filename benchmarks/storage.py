@@ -1,5 +1,6 @@
 """Shuffled epochs over files that do not fit in memory: compressed ones, and on a cold disk."""
 
+import gc
 import os
 import statistics
 import tempfile
@@ -84,14 +85,19 @@ def cold(x: np.ndarray, folder: Path, rounds: int) -> Iterator[Result]:
         return
     np.save(path := folder / "x.npy", x)
     _sync(path)
-    loader = jb.Loader(jb.Arrays(path, cache_bytes=0), BATCH)
-    steps = min(COLD_STEPS, len(loader))
+
+    def new_loader() -> jb.Loader:
+        return jb.Loader(jb.Arrays(path, cache_bytes=0), BATCH)
+
+    steps = min(COLD_STEPS, len(loader := new_loader()))
     plan = [np.asarray(batch.index) for batch in loader.stream(0, steps)]
     _check(loader, x)
     ours, theirs = [], []
     for _ in range(rounds):
+        loader = new_loader()
         evict(path)
         ours.append(_time(loader.stream(0, steps)))
+        del loader
         evict(path)
         theirs.append(_time(_one_at_a_time(path, path.stat().st_size - x.nbytes, plan)))
     took, plain = statistics.median(ours), statistics.median(theirs)
@@ -101,7 +107,8 @@ def cold(x: np.ndarray, folder: Path, rounds: int) -> Iterator[Result]:
 
 
 def evict(path: Path) -> None:
-    """Drops a file from the page cache."""
+    """Drops a file from the page cache, which keeps it for as long as any source has it mapped."""
+    gc.collect()
     with open(path, "rb") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
