@@ -4,9 +4,11 @@ Run as a script, it keeps JAX's collectives on that address too, and then runs a
 """
 
 import contextlib
+import faulthandler
 import functools
 import os
 import runpy
+import signal
 import socket
 import subprocess
 import sys
@@ -43,10 +45,15 @@ def started(script, *args, processes=1, devices=1):
 def run(script, *args, **sizes):
     """Returns what the first process printed, once all have ended well."""
     with started(script, *args, **sizes) as processes:
-        outputs = [process.communicate(timeout=240)[0] for process in processes]
+        try:
+            outputs = [process.communicate(timeout=240)[0] for process in processes]
+        except subprocess.TimeoutExpired:
+            for process in processes:  # which then print where each of their threads is
+                process.send_signal(signal.SIGABRT)
+            outputs = [process.communicate(timeout=30)[0] for process in processes]
         for process in processes:
             process.errors.seek(0)
-        errors = "".join(process.errors.read()[-4000:] for process in processes)
+        errors = "".join(process.errors.read()[-8000:] for process in processes)
         assert not any(process.returncode for process in processes), errors
     return outputs[0]
 
@@ -66,5 +73,6 @@ if __name__ == "__main__":
 
     gloo = _jax.make_gloo_tcp_collectives
     _jax.make_gloo_tcp_collectives = functools.partial(gloo, hostname="127.0.0.1")
+    faulthandler.enable()
     del sys.argv[0]
     runpy.run_path(sys.argv[0], run_name="__main__")
