@@ -92,8 +92,6 @@ def _gather(mesh: Mesh, mine: Shaped[Any, "*shape"]) -> dict[int, Shaped[np.ndar
     each, everywhere = (NamedSharding(devices, PartitionSpec(axis)) for axis in ("devices", None))
     spread = jax.make_array_from_callback((mesh.size, *mine.shape), each, lambda _: mine[None])
     with jax.set_mesh(devices):
-        copies = jax.jit(lambda x: x, out_shardings=everywhere)(jax.block_until_ready(spread))
-    # Reading waits for only one device, and on CPUs a transfer beside a collective can hang.
-    gathered = np.asarray(jax.block_until_ready(copies))
+        gathered = np.asarray(jax.jit(lambda x: x, out_shardings=everywhere)(spread))
     processes = (device.process_index for device in devices.devices)
     return dict(sorted(zip(processes, gathered, strict=True), key=lambda pair: pair[0]))

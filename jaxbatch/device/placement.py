@@ -94,8 +94,9 @@ class Placement:
         Its first run gives up on a process that is late, as one with a cold cache is at step 0.
         """
         if self.reconciles:
-            zeros = self.put(np.zeros(len(self._mine), np.int32), self._parts)
-            jax.block_until_ready(self.reconcile(jax.block_until_ready(zeros)))
+            jax.block_until_ready(
+                self.reconcile(self.put(np.zeros(len(self._mine), np.int32), self._parts))
+            )
 
     def gather(self, tree: Any) -> Any:
         """Returns the whole of each array on the host. All processes must call this together."""

@@ -1,5 +1,6 @@
 """Runs in each of two processes with two devices, and notes what happens in which order."""
 
+import contextlib
 import threading
 import time
 from unittest import mock
@@ -35,19 +36,23 @@ def with_one_late(call, late, folder):
     """
     folder.mkdir(exist_ok=True)
     go, come, warned, was_there = folder / "go", folder / "come", [""], []
-    if jax.process_index() == late:
-        while not go.exists():
-            time.sleep(0.01)
-        come.touch()
-        call()
-        return None
-    with (
-        mock.patch.object(collectives, "_WARN_AFTER", 0.05),
-        mock.patch.object(collectives, "warn", lambda text: (warned.append(text), go.touch())),
-        noting(collectives, "_gather", lambda: (was_there.append(come.exists()), go.touch())),
-    ):
-        call()
-    return warned[-1], was_there
+    is_late = jax.process_index() == late
+    with contextlib.ExitStack() as patches:
+        if is_late:
+            while not go.exists():
+                time.sleep(0.01)
+            come.touch()
+        else:
+            for patch in (
+                mock.patch.object(collectives, "_WARN_AFTER", 0.05),
+                mock.patch.object(collectives, "warn", lambda t: (warned.append(t), go.touch())),
+                noting(
+                    collectives, "_gather", lambda: (was_there.append(come.exists()), go.touch())
+                ),
+            ):
+                patches.enter_context(patch)
+        call()  # On CPUs, JAX 0.12.1 hangs if processes trace a collective from different lines.
+    return None if is_late else (warned[-1], was_there)
 
 
 def order_of_events(platform):
