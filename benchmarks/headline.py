@@ -23,6 +23,7 @@ from benchmarks.headline_jobs import JOBS, Job
 from benchmarks.loaders import consume
 from benchmarks.processes import in_new_process
 from benchmarks.timing import Missing, Race, Result, Settings, Target, Timing, time_turn
+from tests.devices import sharding_for
 
 OURS = "jaxbatch"
 EPOCHS = ("first epoch", "later epochs")
@@ -93,7 +94,7 @@ def _checksums(job: Job, batch: Iterable[jax.Array]) -> np.ndarray:
 def _prepared(name: str, way: str, folder: Path) -> Iterator[Iterator[Iterable]]:
     """Yields endless epochs. Libraries are imported and JAX has started, but no file is open."""
     job = JOBS[name]
-    jax.block_until_ready(jb.Loader({"x": [1]}, 1, sharding=_sharding())[0])
+    jax.block_until_ready(jb.Loader({"x": [1]}, 1, sharding=sharding_for(1))[0])
     np.empty(2**25 - 2**17, np.uint8)  # which spares results page faults, as a loader does
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["JAXBATCH_CACHE_DIR"] = scratch
@@ -113,15 +114,11 @@ def _ours(job: Job, folder: Path, scratch: Path) -> Iterator[Iterable | None]:
     def transform(batch: jb.Batch) -> tuple:
         return *job.transform(batch), batch.valid
 
-    options = {"transform": transform, "sharding": _sharding(), **job.options}
+    options = {"transform": transform, "sharding": sharding_for(1), **job.options}
     with jb.Loader(source, job.batch, **options) as loader:
         batches = loader.stream(0)
         while True:
             yield (next(batches) for _ in range(len(loader)))
-
-
-def _sharding() -> jax.NamedSharding:
-    return jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "data"), jax.P("data"))
 
 
 def _costs(name: str, folder: Path, rows: int, settings: Settings) -> list[Result]:

@@ -23,6 +23,7 @@ from benchmarks import table
 from benchmarks.processes import in_new_process
 from benchmarks.timing import Missing, Race, Result, Settings, Target, Timing
 from benchmarks.workloads import photos
+from tests.devices import sharding_for
 from tests.servers import WebServer
 
 DELAY, SHARDS, OURS = 0.02, 8, "jaxbatch"
@@ -111,12 +112,12 @@ def loader(workload: str, source: jb.Source, **options: Any) -> jb.Loader:
     def transform(batch: jb.Batch) -> tuple:
         return batch[field], batch["label"], batch.valid
 
-    return jb.Loader(source, batch, transform=transform, sharding=_sharding(), **options)
+    return jb.Loader(source, batch, transform=transform, sharding=sharding_for(1), **options)
 
 
 def first_epoch(data: Data, peer: str, workers: int = 0) -> tuple[float, int]:
     """Returns the seconds from the URLs to the last batch, and a checksum. Imports are left out."""
-    jax.block_until_ready(jb.Loader({"x": [1]}, 1, sharding=_sharding())[0])
+    jax.block_until_ready(jb.Loader({"x": [1]}, 1, sharding=sharding_for(1))[0])
     with tempfile.TemporaryDirectory() as scratch:
         if peer == OURS:
             for module in "aiohttp", "fsspec.implementations.http", *_IMPORTS[data.workload]:
@@ -192,10 +193,6 @@ def _fetched(data: Data, sent: Callable[[], int]) -> Iterator[Result]:
                 before = sent()
                 jax.block_until_ready(list(own))
                 yield count(f"in {epoch} epoch with no folder")
-
-
-def _sharding() -> jax.NamedSharding:
-    return jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "data"), jax.P("data"))
 
 
 def _serve(folder: Path) -> str:

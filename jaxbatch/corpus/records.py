@@ -15,7 +15,8 @@ from jaxbatch.corpus.recipe import FORMATS
 from jaxbatch.corpus.text_formats import Record
 from jaxbatch.errors import DataError
 from jaxbatch.progress import Progress
-from jaxbatch.storage.listing import File, Paths, is_pattern, list_files, spelled_out
+from jaxbatch.storage.file_table import File
+from jaxbatch.storage.listing import Paths, is_pattern, list_files, spelled_out
 from jaxbatch.storage.splits import check_one_split
 from jaxbatch.storage.stored_file import StoredFile
 from jaxbatch.storage.text import checked_encoding, open_text

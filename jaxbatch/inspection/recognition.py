@@ -18,7 +18,8 @@ from jaxbatch.sources.table import Table
 from jaxbatch.sources.tars import Tars
 from jaxbatch.sources.token_file import TokenFile
 from jaxbatch.sources.token_shards import TokenShards
-from jaxbatch.storage.listing import File, list_files
+from jaxbatch.storage.file_table import File
+from jaxbatch.storage.listing import list_files
 from jaxbatch.storage.splits import split_words, splits_among
 
 MEDIA = {"images": Images.KIND, "audio": Audio.KIND}

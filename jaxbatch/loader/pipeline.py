@@ -78,6 +78,7 @@ class Pipeline:
             self.timeline = self._first_timeline()
             if shapes.axes:  # Fail now if every row has a bad length, rather than mask them all.
                 first_results(self._read_one, probe_rows(source))
+        self.placement.connect()
         in_blocks = isinstance(ordering.order, BlockShuffle) and description.loads is not None
         self._looks_ahead, self._processes = in_blocks and self.prefetch > 0, read_options.processes
         waits = description.bottleneck
@@ -172,7 +173,6 @@ class Pipeline:
             raise
         if mesh is not None:
             _agree(mesh, facts)
-            self.placement.connect()
 
     @functools.cached_property
     def identities(self) -> list[SavedSource]:

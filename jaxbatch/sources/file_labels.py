@@ -14,9 +14,9 @@ from jaxtyping import Int32
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
+from jaxbatch.storage.file_table import FileTable
 from jaxbatch.storage.finding import sort_classes
 from jaxbatch.storage.listing import (
-    FileTable,
     Listing,
     Paths,
     StorageOptions,

@@ -8,18 +8,16 @@ import stat
 import struct
 import unicodedata
 from collections import deque
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int64
 
 from jaxbatch.errors import DataError
-from jaxbatch.offsets import Numbers
 from jaxbatch.storage import remote_listing
+from jaxbatch.storage.file_table import File, FileTable
 from jaxbatch.storage.remote import Outage
 from jaxbatch.storage.remote import StorageOptions as StorageOptions
-from jaxbatch.storage.stamps import Inode, Stamp
 from jaxbatch.storage.stored_file import StoredFile
 from jaxbatch.storage.urls import expand_ranges, is_url, shown
 from jaxbatch.threads import thread_map
@@ -42,22 +40,11 @@ _BROKEN_LINK = "a broken link"
 _STATUS = struct.Struct("4q")  # a file's size, and the times and number of its inode
 
 
-class File(NamedTuple):
-    """A regular file."""
-
-    name: str  # below the root, with "/" between folders, and the same on every system
-    path: str  # absolute, as the operating system spells it, or a URL without its secrets
-    size: int
-    real: str  # the same for all links to one file
-    linked: bool  # whether a link leads to it
-    stored: StoredFile
-
-
 class Listing(NamedTuple):
     """The files in order of name, and the reason for each path that was passed over."""
 
     root: str
-    table: "FileTable"
+    table: FileTable
     skipped: dict[str, str]
     folders: Sequence[str] = ()  # the names of those directly below the root, even if empty
     named: Collection[str] = ()  # the paths that were given or matched, not found in a folder
@@ -175,87 +162,6 @@ def is_pattern(path: str) -> bool:
 def is_hidden(name: str) -> bool:
     """Says whether a listing passes over a file or folder of this name."""
     return name.startswith(".") or name.lower() in _CLUTTER
-
-
-class FileTable(Sequence[StoredFile]):
-    """Listed files as columns, which take a sixth of the memory of an object for each.
-
-    A file is plain if it is local, no link leads to it, and its name is the rest of its path.
-
-    Args:
-        prefixes: What comes before the name in a plain file's path, and in its real path.
-        statuses: What `_STATUS` holds for each file. Of those that are not plain, only the size.
-        others: The files that are not plain, by number.
-
-    Attributes:
-        names: Each file's name below the root.
-        sizes: Each file's bytes.
-    """
-
-    def __init__(
-        self,
-        prefixes: tuple[str, str],
-        names: Iterable[str],
-        statuses: Int64[np.ndarray, "files 4"],
-        others: dict[int, File],
-    ) -> None:
-        self._prefixes, self._statuses, self._others = prefixes, statuses, others
-        self.names, self.sizes = tuple(names), statuses[:, 0].copy()
-        self._samples = np.zeros(len(statuses), np.int64)
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def __getitem__(self, number: int) -> StoredFile:  # type: ignore[override]
-        return self._stored(number, *self._statuses[number].tolist())
-
-    def take(self, numbers: Numbers) -> Iterator[StoredFile]:
-        """Yields some of the files."""
-        return map(self._stored, numbers.tolist(), *self._statuses[numbers].T.tolist())
-
-    def path(self, number: int) -> str:
-        """Returns a file's path."""
-        if number in self._others:
-            return self._others[number].path
-        return self._prefixes[0] + self.names[number].replace("/", os.sep)
-
-    def file(self, number: int) -> File:
-        """Returns all that is known of a file."""
-        if number in self._others:
-            return self._others[number]
-        name, stored = self.names[number], self[number]
-        stored.inode = stored.inode._replace(sample=[0])  # so that it can outlive the table
-        real = self._prefixes[1] + name.replace("/", os.sep)
-        return File(name, stored.path, stored.size, real, False, stored)
-
-    def subset(self, numbers: Numbers) -> "FileTable":
-        """Returns the table of these files, in this order."""
-        odd = np.flatnonzero(np.isin(numbers, list(self._others)))
-        others = {at: self._others[numbers.item(at)] for at in odd.tolist()}
-        names = np.array(self.names, object)[numbers]
-        return FileTable(self._prefixes, names, self._statuses[numbers], others)
-
-    def sorted(self) -> "FileTable":
-        """Returns the table in order of name, and then of path."""
-        keys: Sequence[str] = self.names
-        if shared := {file.name for file in self._others.values()}:
-            keys = [f"{n}\0{self.path(at)}" if n in shared else n for at, n in enumerate(keys)]
-        return self.subset(np.array(sorted(range(len(keys)), key=keys.__getitem__), np.int64))
-
-    def perhaps_repeated(self) -> list[int]:
-        """Returns the numbers of all files that could be the same as another."""
-        prefix, reals = self._prefixes[1], {file.real for file in self._others.values()}
-        names = {real.removeprefix(prefix).replace(os.sep, "/") for real in reals}
-        listed = enumerate(self.names if names else ())
-        return [at for at, name in listed if name in names or at in self._others]
-
-    def _stored(
-        self, number: int, size: int, modified: int, touched: int, inode: int
-    ) -> StoredFile:
-        if number in self._others:
-            return self._others[number].stored
-        sample = self._samples[number : number + 1]  # a view, so that checks fill it
-        return StoredFile(self.path(number), Stamp(size, modified), Inode(touched, inode, sample))
 
 
 class _Found:

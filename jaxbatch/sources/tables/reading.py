@@ -96,9 +96,9 @@ class TableColumn(Column):
         values = self._stored.take(stored, out)
         if self.nulls is None:
             return values, None if self.field.filled else nulls_in(values)
-        return values, self.nulls[
-            part_of(self.nulls, stored)
-        ] == stored if self.nulls.size else None
+        if not self.nulls.size:
+            return values, None
+        return values, self.nulls[part_of(self.nulls, stored)] == stored
 
 
 class TableReader:
