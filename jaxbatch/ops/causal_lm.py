@@ -12,10 +12,11 @@ from jaxbatch.ops.inputs import INT32_RANGE, as_integers
 from jaxbatch.ops.token_fields import columns, ids_field, is_flat, real_tokens, token_field
 
 _LOSS_MASKS = ("loss_mask", "assistant_masks", "completion_mask")  # ours, transformers' and TRL's
+_COMPANIONS = ("labels", "attention_mask", "segment_ids", "position_ids", *_LOSS_MASKS)
 
 
 def lm_inputs(
-    batch: Any, *, eos_id: int | None = None, ignore_index: int = -100
+    batch: Any, *, field: str = "input_ids", eos_id: int | None = None, ignore_index: int = -100
 ) -> dict[str, Shaped[Array, "batch time"]]:
     """Expands a `Batch` from a `TokenFile`, or from any source of `input_ids`, padded or packed.
 
@@ -23,6 +24,8 @@ def lm_inputs(
         batch: The fields `loss_mask`, `assistant_masks` and `completion_mask` are 0 where a token
             may not be a label. A field `labels` is taken as Hugging Face has it: not shifted, and
             negative where a token is no label.
+        field: The field of ids. Another, such as `chosen`, takes only the masks and labels that
+            have its name in front, as in `chosen_loss_mask`.
         eos_id: A token that ends a sequence, so that the next one starts a new segment.
         ignore_index: The label where there is nothing to predict.
 
@@ -36,33 +39,38 @@ def lm_inputs(
     >>> inputs["labels"].tolist(), inputs["position_ids"].tolist()
     ([[6, 7, -100, 9, -100, -100]], [[0, 1, 2, 0, 1, 0]])
     """
-    if (name := ids_field(batch, flat=True)) is None:
+    if not isinstance(field, str) or (name := ids_field(batch, field, flat=True)) is None:
         raise TypeError(
-            "lm_inputs takes a Batch of a jb.TokenFile, or of a source whose field 'input_ids' "
-            f"holds a list of ids for each row, but it got {batch!r:.200}."
+            f"lm_inputs takes a Batch of a jb.TokenFile, or of a source whose field {field!r} "
+            f"holds a list of ids for each row, but it got {batch!r:.200}. If another field holds "
+            "the ids, pass its name as field=."
         )
     if eos_id is not None:
         eos_id = arguments.integer("eos_id", eos_id, 0, INT32_RANGE[1])
     ignore_index = arguments.integer("ignore_index", ignore_index, *INT32_RANGE)
-    return _lm_inputs(batch, name, eos_id, ignore_index)
+    return _lm_inputs(batch, field, name, eos_id, ignore_index)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _lm_inputs(batch: Any, name: str, eos_id: int | None, ignore_index: int) -> dict[str, Array]:
-    ids, real = as_integers(name, batch[name]), real_tokens(batch, name)
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _lm_inputs(
+    batch: Any, field: str, name: str, eos_id: int | None, ignore_index: int
+) -> dict[str, Array]:
+    own = {kind: _companions(batch, field, name, kind) for kind in _COMPANIONS}
+    mask = own["attention_mask"][0]
+    ids, real = as_integers(name, batch[name]), real_tokens(batch, name, mask)
     restarts = []  # each marks tokens that are not of one segment with the token before
-    if (packed_ids := token_field(batch, "segment_ids", name)) is not None:
+    if (packed_ids := token_field(batch, own["segment_ids"][0], name)) is not None:
         real &= packed_ids != 0
         restarts.append(packed_ids != _previous(packed_ids))
-    elif (given_positions := token_field(batch, "position_ids", name)) is not None:
+    elif (given_positions := token_field(batch, own["position_ids"][0], name)) is not None:
         restarts.append(given_positions == 0)
     if eos_id is not None:
         restarts.append(_previous((ids == eos_id) & real))
     starts = functools.reduce(jnp.logical_or, restarts, jnp.zeros_like(real))
 
-    targets, wanted = _targets(batch, name, ids)
+    targets, wanted = _targets(batch, name, ids, own)
     labels = jnp.where(wanted & real & _previous(real) & ~starts, targets, ignore_index)
-    if is_flat(batch, name) and not restarts and "attention_mask" not in batch:
+    if is_flat(batch, name) and not restarts and mask not in batch:
         segments, positions = jnp.ones_like(ids), columns(ids)  # no need to scan along time
     else:
         segments, positions = _number_segments(real, starts)
@@ -80,13 +88,36 @@ def _lm_inputs(batch: Any, name: str, eos_id: int | None, ignore_index: int) -> 
     return inputs | {"labels": jnp.concatenate([labels[..., 1:], labels[..., :1]], axis=-1)}
 
 
-def _targets(batch: Any, name: str, ids: Array) -> tuple[Array, Array]:
+def _companions(batch: Any, field: str, name: str, kind: str) -> list[str]:
+    """Returns the ids' fields of a kind, such as their loss masks, or else the name for one.
+
+    Args:
+        field, name: What the caller calls the ids, and what they were loaded as.
+    """
+    if batch.padding and batch.padding.packed and kind in ("segment_ids", "position_ids"):
+        return [kind]  # the loader's, which hold for all fields
+    # `input_ids` has `loss_mask`, and likewise TRL's `chosen_input_ids` has `chosen_loss_mask`.
+    owners = ["input_ids" if is_flat(batch, own) else own for own in (field, name)]
+    prefixes = [own.removesuffix("input_ids") for own in owners if own.endswith("input_ids")]
+    names = dict.fromkeys(prefix + kind for prefix in [*prefixes, *(f"{own}_" for own in owners)])
+    if found := [own for own in names if own in batch]:
+        return found
+    is_unclaimed = kind in batch and "input_ids" not in batch and not is_flat(batch, "tokens")
+    if is_unclaimed and batch[kind].shape == batch[name].shape and kind != name:
+        raise ValueError(
+            f"Field {kind!r} goes with 'input_ids', which this batch lacks, so it may be meant for "
+            f"{field!r}. If it is, name it '{field}_{kind}'. If not, rename it or leave it out."
+        )
+    return [next(iter(names))]
+
+
+def _targets(batch: Any, name: str, ids: Array, own: dict[str, list[str]]) -> tuple[Array, Array]:
     """Returns what is to be predicted in each token's place, and whether anything is."""
     targets, wanted = ids, jnp.ones_like(ids, bool)
-    if (labels := token_field(batch, "labels", name)) is not None:
-        targets = as_integers("labels", labels)
+    if (labels := token_field(batch, own["labels"][0], name)) is not None:
+        targets = as_integers(own["labels"][0], labels)
         wanted = targets >= 0
-    for mask in filter(batch.__contains__, _LOSS_MASKS):
+    for mask in (mask for kind in _LOSS_MASKS for mask in own[kind] if mask in batch):
         if (loss_mask := token_field(batch, mask, name)) is None:
             raise ValueError(
                 f"Field {mask!r} must have a value for each token of {name!r}, but it has one "

@@ -9,15 +9,15 @@ from jaxtyping import Array, Bool, Int32, Shaped
 from jaxbatch.ops.padding import length_mask
 
 
-def ids_field(batch: Any, *, flat: bool = False) -> str | None:
+def ids_field(batch: Any, field: str = "input_ids", *, flat: bool = False) -> str | None:
     """Returns the field of a `Batch` that holds token ids. With `flat`, a `TokenFile`'s counts.
 
-    If `input_ids` is a loaded field under a second name, it is that field, whose mask is known.
+    If `field` is a loaded field under a second name, it is that field, whose mask is known.
     `jit` gives each leaf a tracer of its own, so this must be called before it.
     """
     if not hasattr(batch, "mask_of"):
         return None
-    name = "tokens" if flat and is_flat(batch, "tokens") else "input_ids"
+    name = "tokens" if flat and field == "input_ids" and is_flat(batch, "tokens") else field
     if name not in batch or batch[name].ndim != batch.bookkeeping.ndim:
         return None
     loaded = dict(batch.padding.axes if batch.padding else batch.counted)
@@ -49,9 +49,9 @@ def token_field(batch: Any, name: str, ids: str) -> Shaped[Array, "batch time"] 
     return batch[name]
 
 
-def real_tokens(batch: Any, ids: str) -> Bool[Array, "batch time"]:
-    """Marks the tokens that are neither the loader's padding nor the records' own."""
-    real, given = _unpadded(batch, ids), token_field(batch, "attention_mask", ids)
+def real_tokens(batch: Any, ids: str, mask: str = "attention_mask") -> Bool[Array, "batch time"]:
+    """Marks the tokens that are neither the loader's padding nor the records' own, in `mask`."""
+    real, given = _unpadded(batch, ids), token_field(batch, mask, ids)
     if real is None and given is not None:
         real = _first(batch, given.shape[-1], ids)
     if real is None or real.shape != batch[ids].shape:
@@ -60,7 +60,7 @@ def real_tokens(batch: Any, ids: str) -> Bool[Array, "batch time"]:
         raise ValueError(
             f"Field {ids!r} of shape {batch[ids].shape} was made after loading, so its padding is "
             "not known. Keep the rows, and give batch.replace their mask too, as in "
-            f"attention_mask=batch.mask_of(name){lengths}."
+            f"{mask}=batch.mask_of(name){lengths}."
         )
     return real if given is None else real & (given != 0)
 

@@ -254,6 +254,50 @@ def test_ids_of_fixed_size_beside_padded_ones_of_their_width():
     assert_same(jb.lm_inputs(renamed)["attention_mask"], batch.mask)
 
 
+@pytest.mark.parametrize(
+    ("field", "mark", "options"),
+    [
+        ("chosen", "chosen_loss_mask", {"buckets": [8, 16]}),
+        ("chosen", "chosen_labels", {"buckets": [16], "padding_side": "left"}),
+        ("chosen_input_ids", "chosen_labels", {"buckets": 1}),
+    ],
+)
+def test_a_named_field_takes_its_own_marks_and_no_others(field, mark, options):
+    labels = [np.where(m, i.astype(int), -100) for i, m in zip(IDS, MAY_BE_LABEL, strict=True)]
+    fields = {field: IDS, mark: labels if "labels" in mark else MAY_BE_LABEL}
+    nothing = [0 * ids for ids in IDS]  # as long as the field's rows, so they would fit
+    fields |= dict.fromkeys(["input_ids", "loss_mask", "labels", "attention_mask"], nothing)
+    fields |= {"segment_ids": nothing, "rejected": IDS[::-1], "rejected_loss_mask": nothing[::-1]}
+    for batch in jb.Loader(jb.Sequences(fields), 7, **options):
+        for row, found in zip(batch.index, by_token(jb.lm_inputs(batch, field=field)), strict=True):
+            tokens = slow_inputs([(IDS[row], MAY_BE_LABEL[row])])
+            padding = [PADDING] * (len(found) - len(tokens))
+            assert found == (padding + tokens if "padding_side" in options else tokens + padding)
+        rejected = jb.lm_inputs(batch, field="rejected")
+        assert (rejected["labels"] == -100).all()
+        assert_same(rejected["attention_mask"], batch.mask_of("rejected"))
+        if options["buckets"] != 1:  # listed widths hold for every field
+            assert batch["rejected"].shape == batch[field].shape
+
+
+def test_a_named_field_is_packed_and_keeps_its_mask_under_another_name():
+    masks = [[0, 0, 1], [0, 1]]
+    expected = jb.lm_inputs(loaded({"input_ids": CHOSEN, "loss_mask": masks}, pack=6))
+    batch = loaded({"chosen": CHOSEN, "chosen_loss_mask": masks}, pack=6)
+    assert_same(jb.lm_inputs(batch, field="chosen"), expected)
+    assert_same(jb.lm_inputs(batch.replace(input_ids=batch["chosen"])), expected)
+
+
+def test_a_named_field_refuses_a_mask_that_is_misaligned_or_has_no_owner():
+    with pytest.raises(ValueError, match="'chosen_loss_mask' must have a value for each token"):
+        jb.lm_inputs(loaded({"chosen": CHOSEN, "chosen_loss_mask": OTHERS}), field="chosen")
+    batch = loaded({"ids": CHOSEN, "loss_mask": CHOSEN})
+    with pytest.raises(ValueError, match="name it 'ids_loss_mask'"):
+        jb.lm_inputs(batch, field="ids")
+    with pytest.raises(TypeError, match=r"whose field 'chosen' .* pass its name as field="):
+        jb.lm_inputs(batch, field="chosen")
+
+
 def test_bad_input():
     batch = first_batch({"input_ids": [[5, 6]]})
     for wrong in (dict(batch.items()), jb.Loader({"input_ids": [1]}, 1)[0]):
