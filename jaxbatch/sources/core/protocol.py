@@ -64,6 +64,8 @@ class Request(NamedTuple):
             passes over a name that it does not have.
         is_retry: Whether these rows failed before, so that an outage should be looked for.
         may_defer: Whether a variable-length field may be read later, as it is padded.
+        in_part: Whether only a stretch of a long row is needed, so that deferring saves the rest.
+        once: Whether this is a pass over all rows, so that caching them would be a waste.
     """
 
     rows: Rows
@@ -71,6 +73,8 @@ class Request(NamedTuple):
     fields: frozenset[str] | None = None
     is_retry: bool = False
     may_defer: bool = False
+    in_part: bool = False
+    once: bool = False
 
     @classmethod
     def of(cls, rows: Rows, fields: Iterable[str] | None = None, epoch: int = 0) -> Self:
