@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Shaped
 
-from jaxbatch.columns.column import Column
-from jaxbatch.columns.ragged import Packed, Ragged, Shape, frame_layout, with_time
+from jaxbatch.columns.column import Column, ListColumn, scatter
+from jaxbatch.columns.pinned import PinnedColumn
+from jaxbatch.columns.ragged import Interleaved, Packed, Ragged, Shape, frame_layout, with_time
 from jaxbatch.offsets import Numbers
 from jaxbatch.storage.buffers import aligned_empty
 from jaxbatch.storage.spans import Spans
@@ -32,6 +33,8 @@ class Unread(Ragged):
     Padding reads each straight to its place, which saves a copy. Any other use first reads them.
     """
 
+    is_unread = True
+
     def __init__(self, column: Column, starts: Numbers, lengths: Numbers, row_shape: Shape) -> None:
         self.column, self.starts, self.lengths = column, starts, lengths
         self.row_shape, self.dtype = row_shape, column.dtype
@@ -44,6 +47,15 @@ class Unread(Ragged):
         return Packed.within(frames, counts.cumsum() - counts, self.lengths, self.row_shape).arrays
 
 
+def unread(column: Column, rows: Numbers) -> Unread | None:
+    """Returns some rows without reading them, if the column can later give a stretch of each."""
+    if isinstance(column, PinnedColumn) and column.lengths is not None and not column.fits:
+        column = column.column
+    if not isinstance(column, ListColumn):
+        return None
+    return Unread(column.values, *column.ranges_of(rows), column.shape[1:])
+
+
 def pad(
     ragged: Ragged, places: Places, rows: int, width: int, fill: Shaped[np.ndarray, ""]
 ) -> Shaped[np.ndarray, "rows ..."]:
@@ -53,16 +65,9 @@ def pad(
     if one_each and isinstance(ragged, Packed) and _can_gather(ragged, width, fill):
         _gather(ragged, places, width, out)
         return out
-    axis, timed = ragged.axis, out.swapaxes(1, ragged.axis + 1)
-    timed[:, places.counts.min() if one_each else 0 :] = fill
+    out.swapaxes(1, ragged.axis + 1)[:, places.counts.min() if one_each else 0 :] = fill
     offsets = 0 * places.slots if places.offsets is None else places.offsets
-    if isinstance(ragged, Unread) and ragged.dtype == out.dtype:
-        _read_into(ragged, places._replace(offsets=offsets), width, out)
-        return out
-    columns = (column.tolist() for column in (places.slots, offsets, places.starts, places.counts))
-    for array, slot, offset, start, count in zip(ragged.arrays, *columns, strict=True):
-        frames = array.swapaxes(0, axis) if axis else array
-        timed[slot, offset : offset + count] = frames[start : start + count]
+    _copy(ragged, [places.slots, offsets, places.starts, places.counts], width, out)
     return out
 
 
@@ -100,13 +105,32 @@ def _windows(values: Shaped[np.ndarray, " total"], starts: Numbers, width: int) 
     return out
 
 
+def _copy(ragged: Ragged, places: list[Numbers], width: int, out: np.ndarray) -> None:
+    """Copies each sequence's frames. `places` has the four arrays of a `Places`."""
+    if isinstance(ragged, Interleaved):
+        for part, at in ragged.parts:
+            _copy(part, [own[at] for own in places], width, out)
+    elif isinstance(ragged, Unread):
+        _read_into(ragged, Places(*places), width, out)
+    else:
+        axis, timed = ragged.axis, out.swapaxes(1, ragged.axis + 1)
+        columns = (own.tolist() for own in places)
+        for array, slot, offset, start, count in zip(ragged.arrays, *columns, strict=True):
+            frames = array.swapaxes(0, axis) if axis else array
+            timed[slot, offset : offset + count] = frames[start : start + count]
+
+
 def _read_into(ragged: Unread, places: Places, width: int, out: np.ndarray) -> None:
     count, frame = frame_layout(ragged.row_shape)
     lines = np.arange(count)
     starts = (ragged.starts + places.starts)[:, None] + ragged.lengths[:, None] * lines
     targets = (places.slots * count * width + places.offsets)[:, None] + width * lines
     spans = Spans(starts.reshape(-1), targets.reshape(-1), places.counts.repeat(count))
-    ragged.column.read_spans(spans, out.reshape(len(out) * count * width, *frame))
+    frames = out.reshape(len(out) * count * width, *frame)
+    if ragged.dtype == out.dtype:
+        ragged.column.read_spans(spans, frames)
+    else:
+        scatter(ragged.column.read(spans.starts, spans.counts), spans, frames)
 
 
 def _can_gather(ragged: Packed, width: int, fill: Shaped[np.ndarray, ""]) -> bool:

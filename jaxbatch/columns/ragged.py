@@ -1,6 +1,7 @@
 """Rows that differ in length, on their way from a column to the loader that pads them."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 from jaxtyping import Shaped
 
 from jaxbatch.errors import DataError
-from jaxbatch.offsets import Numbers
+from jaxbatch.offsets import Numbers, Offsets
 
 Shape = tuple[int | None, ...]  # None stands for the time axis
 
@@ -26,6 +27,7 @@ class Ragged:
     """
 
     is_flat = False  # whether `padding.windows` can copy it
+    is_unread = False  # whether `arrays` would first have to read some
 
     def __init__(
         self, arrays: Sequence[Any], lengths: Numbers, row_shape: Shape, dtype: np.dtype
@@ -165,6 +167,24 @@ class Packed(Ragged):
         return self.buffers[0].frames if self._is_compact else super().frames()
 
 
+class Interleaved(Ragged):
+    """The arrays of several `parts`, each with their places. Those that are unread stay so."""
+
+    is_unread = True
+
+    def __init__(
+        self, parts: list[tuple[Ragged, Numbers]], lengths: Numbers, dtype: np.dtype
+    ) -> None:
+        self.parts, self.lengths, self.dtype = parts, lengths, dtype
+        self.row_shape = parts[0][0].row_shape
+
+    @functools.cached_property
+    def arrays(self) -> list[Any]:  # type: ignore[override]
+        """Each array."""
+        arrays = [array for part, _ in self.parts for array in part.arrays]
+        return [arrays[at] for at in np.concatenate([own for _, own in self.parts]).argsort()]
+
+
 def interleaved(name: str, parts: list[tuple[Any, Numbers]], dtype: np.dtype) -> Ragged:
     """Joins several `Ragged`s, each of which comes with the places of its arrays."""
     reads, places = zip(*parts, strict=True)
@@ -173,6 +193,8 @@ def interleaved(name: str, parts: list[tuple[Any, Numbers]], dtype: np.dtype) ->
     if len({read.row_shape for read in reads}) > 1:  # only a bad or an empty row leads here
         return Ragged.of(name, [row for read in reads for row in read], first.axis).take(order)
     lengths = np.concatenate([read.lengths for read in reads])
+    if any(read.is_unread for read in reads):
+        return Interleaved(parts, lengths[order], dtype)
     if not all(isinstance(read, Packed) for read in reads):
         arrays = [array for read in reads for array in read.arrays]
         return Ragged(arrays, lengths, first.row_shape, dtype).take(order)
@@ -182,12 +204,17 @@ def interleaved(name: str, parts: list[tuple[Any, Numbers]], dtype: np.dtype) ->
 
 def joined(parts: list[dict[str, Any]]) -> dict[str, Any]:
     """Concatenates the fields of several reads."""
-    return {
-        name: Ragged.of(name, [row for part in parts for row in part[name]], first.axis)
-        if isinstance(first, Ragged)
-        else np.concatenate([part[name] for part in parts])
-        for name, first in (parts[0] if parts else {}).items()
-    }
+
+    def join(name: str, reads: list[Any]) -> Any:
+        if not isinstance(reads[0], Ragged):
+            return np.concatenate(reads)
+        if not any(read.is_unread for read in reads):
+            return Ragged.of(name, [row for read in reads for row in read], reads[0].axis)
+        edges = itertools.pairwise(Offsets([*map(len, reads)]).edges)
+        placed = [(read, np.arange(*ends)) for read, ends in zip(reads, edges, strict=True)]
+        return interleaved(name, placed, np.result_type(*{read.dtype for read in reads}))
+
+    return {name: join(name, [part[name] for part in parts]) for name in parts[0]} if parts else {}
 
 
 def frame_layout(row_shape: Shape) -> tuple[int, tuple[int, ...]]:

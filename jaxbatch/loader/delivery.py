@@ -33,7 +33,7 @@ class Stats:
         transferring: The seconds of handing batches to JAX, with compiling `transform`.
         cells: The rows or, for a variable-length source, the frames or tokens that had room.
         used: Those of them that held data.
-        truncated: The rows that were truncated or cropped for being too long.
+        truncated: The rows that lost tokens or frames for being too long.
         dropped: The rows that were left out for being too long. Those whose lengths are known
             beforehand count at each epoch's first step, on every host.
     """

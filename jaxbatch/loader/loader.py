@@ -49,8 +49,9 @@ class Loader:
         pack: A width. Whole sequences then share rows of that width, in place of buckets.
         max_segments: The most sequences in a packed row. It fixes the shape of `batch.index`, which
             otherwise depends on the data.
-        too_long: For a sequence longer than the widest width, whether to `"raise"`, `"truncate"`
-            it, `"crop"` it at a place that changes each epoch, or `"drop"` it.
+        too_long: For a sequence longer than the widest width, whether to `"raise"`, `"split"` it
+            into several, `"truncate"` it, `"keep_end"`, `"crop"` it at a place that changes each
+            epoch, or `"drop"` it.
         padding_side: Whether the padding goes on the `"right"` or, for generation, on the `"left"`.
         transform: A pure function of a `Batch`. The loader jits it and yields its result.
         sharding: How the batch axis lies on devices. Each process reads only its own rows, and
@@ -170,6 +171,8 @@ class Loader:
 
     def drawn(self, step: int) -> tuple[int, ...]:
         """Returns how many rows each of a mixture's sources has given before a step.
+
+        Each piece of a row that is split counts as one.
 
         >>> Loader(jb.mix([{"x": [1, 2]}, {"x": [3]}], [3, 1]), 4).drawn(10**9)
         (3000000000, 1000000000)

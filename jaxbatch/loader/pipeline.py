@@ -205,7 +205,9 @@ class Pipeline:
                 )
             return ordering._replace(runs=runs_of(self.source, order.key))
         if isinstance(order, BlockShuffle):
-            means = [int(own.sum(dtype=np.int64)) / len(own) for own in self.shapes.lengths or ()]
+            pieces = self.shapes.pieces()
+            count = self.description.size if pieces is None else int(pieces.sum(dtype=np.int64))
+            means = [int(own.sum(dtype=np.int64)) / count for own in self.shapes.lengths or ()]
             size = self.collator.slot_bytes(means or self.shapes.shapes[-1].widths)
             return ordering._replace(row_bytes=size)
         return ordering

@@ -82,6 +82,11 @@ def predict(fn: Callable[[Any], Any], loader: Loader, *, per_token: Any = None) 
             f"{type(loader).__name__}."
         )
     pipeline = pipeline_of(loader)
+    if pipeline.shapes.pieces() is not None:
+        raise ValueError(
+            'predict gives one result for each row, and too_long="split" cuts these rows into '
+            'pieces. Loop over the loader, and place each piece by batch.index and batch["start"].'
+        )
     order = pipeline.ordering.order
     if not isinstance(order, BlockShuffle):  # only a shuffle puts rows of one length together
         order = "shuffle" if len(pipeline.shapes.shapes) > 1 else "sequential"

@@ -78,6 +78,11 @@ def _room_for_rows(shapes: Shapes, rows: int) -> Room:
             f"resident() needs one sequence a row and one width, and this loader {kind}. Make it "
             "with buckets=1, or loop over it on the host."
         )
+    if shapes.pieces() is not None:
+        raise ValueError(
+            'resident() holds whole rows, and too_long="split" cuts these into pieces. Use "crop", '
+            "or loop over the loader on the host."
+        )
     crop, room = shapes.options.too_long == "crop", []
     if shapes.lengths is None and crop:
         raise ValueError('resident() with too_long="crop" needs lengths. Give the source them.')
@@ -102,8 +107,7 @@ def _allocate(pipeline: Pipeline, room: Room) -> Fields:
         name: ((frames.get(name, rows), *(s for s in shape if s is not None)), schema.dtypes[name])
         for name, shape in schema.shapes.items()
     }
-    for names in pipeline.collator.length_fields:
-        kinds |= dict.fromkeys(names, ((rows,), np.dtype(np.int32)))
+    kinds |= dict.fromkeys(pipeline.collator.added, ((rows,), np.dtype(np.int32)))
     size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in kinds.values())
     if size > (free := _free_bytes(pipeline.placement.sharding)):
         raise ValueError(

@@ -14,7 +14,7 @@ from jaxbatch.plan.mixture.run import PlainSchedule, Run, RunSource
 from jaxbatch.plan.mixture.stages import Stage
 from jaxbatch.plan.shapes import BatchShape, Shapes
 from jaxbatch.plan.timeline import Position
-from jaxbatch.sources.core.fingerprints import differing_fields, sample_of
+from jaxbatch.sources.core.fingerprints import differing_fields, digest, sample_of
 
 
 def match(saved: Sequence[SavedSource], now: Sequence[SavedSource]) -> list[int | None]:
@@ -79,7 +79,9 @@ def from_plain(state: State, place: int, pipeline: Pipeline, mixer: Mixer) -> Ru
     alone, queue = run.epoch_of(state.step).schedule, run.queues.get(0)
     if queue is None or not isinstance(alone, PlainSchedule) or alone.plain is None:
         raise ValueError(f"Source {place} is the state's, so give it a weight above 0.")
-    if (alone.plain.name, alone.plain.members.size) != (saved["order"], queue.members.size):
+    then, now = alone.plain.members, queue.members
+    is_cut_alike = then.size == now.size and digest([then.starts]) == digest([now.starts])
+    if alone.plain.name != saved["order"] or not is_cut_alike:
         raise _other_order(place)
     position = state.position_in(alone.plain)
     if position.slots and alone.batch_size is None:
@@ -143,6 +145,6 @@ def _are_alike(one: SavedSource, other: SavedSource) -> bool:
 def _other_order(place: int | None) -> ValueError:
     return ValueError(
         f"Source {place} has other lengths, blocks or dropped rows than when the state was saved, "
-        "so its cursor would point at other rows. Give the source, the order and max_width as "
-        "they were."
+        "or its rows are split at another width, so its cursor would point at other rows. Give the "
+        "source, the order and max_width as they were."
     )

@@ -74,7 +74,7 @@ class Schedule(BaseSchedule):
         self._shapes, self._seed, dropped = shapes, ordering.seed, shapes.dropped()
         self.dropped = 0 if dropped is None else int(dropped.sum())
         edges = ordering.order.edges(source) if isinstance(ordering.order, BlockShuffle) else None
-        self.members = members(source, dropped, shapes.lengths, edges)
+        self.members = members(source, shapes, edges)
         order = _make_order(ordering, source, shapes, self.members)
         self.name, self.most_rows = order.name, shapes.shapes[0].rows
         self.lanes = ordering.lanes(shapes)
@@ -104,10 +104,13 @@ class Schedule(BaseSchedule):
         ]
         at, places, edges = held_slots((shape.rows for shape in shapes), held)
         draws = self.grouping.draws_in(number, batches, at, places, skip).reshape(-1)
-        slots = Slots.empty(len(at), self.grouping.segments)
+        starts = self.members.starts
+        slots = Slots.empty(len(at), self.grouping.segments, starts is not None)
         real = slice(None) if draws.min() >= 0 else np.flatnonzero(draws >= 0)
         members = self.order.rows(number, draws[real])
         slots.rows.reshape(-1)[real] = rows = self.members.rows(number, members)
+        if slots.starts is not None and starts is not None:
+            slots.starts.reshape(-1)[real] = starts[members]
         # Repeats of a row get keys of their own, or they would all be augmented alike.
         examples = draws[real] if self.order.repeats else members if self.members.repeats else rows
         keys = slots.keys.reshape(-1, 2)

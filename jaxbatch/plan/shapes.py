@@ -15,9 +15,10 @@ from jaxbatch.permutation import MAX_SIZE
 from jaxbatch.plan import least_padding
 from jaxbatch.sources.core.description import Description
 from jaxbatch.sources.core.fingerprints import digest
-from jaxbatch.sources.core.lengths import Lengths
+from jaxbatch.sources.core.lengths import Lengths, Tiled, tally
 
 _COST_SCALE = 16  # costs are whole numbers, so that every machine chooses the same shapes
+_TOO_LONG = ("raise", "truncate", "keep_end", "crop", "split", "drop")
 Widths = least_padding.Widths
 Axes = tuple[tuple[str, ...], ...]  # the fields that lie along each length axis
 
@@ -161,6 +162,13 @@ class Shapes:
         too_long = _is_too_long(self.lengths, self.shapes[-1].widths)
         return too_long if too_long.any() else None
 
+    def pieces(self) -> Lengths | None:
+        """Returns how many pieces `too_long="split"` makes of each row, if it splits any."""
+        if not self.lengths or self.options.too_long != "split":
+            return None
+        counts = _pieces(self.lengths[0], self.shapes[-1].widths[0])
+        return counts if counts.max() > 1 else None
+
     def lengths_digest(self) -> str:
         """Returns a hash of all the lengths."""
         return digest(map(np.asarray, self.lengths) if self.lengths else [None])
@@ -191,10 +199,10 @@ def settle_shapes(source: Description, batch_size: int | Budget, options: ShapeO
     by_name = [options.max_width, source.width, *(buckets if listed else ())]
     axes = _axes(source, [value for value in by_name if isinstance(value, Mapping)])
     by_field = len(axes) > 1 or any(isinstance(value, Mapping) for value in by_name)
-    if len(axes) > 1 and (options.pack is not None or options.too_long == "crop"):
+    if len(axes) > 1 and (options.pack is not None or options.too_long in ("crop", "split")):
         raise ValueError(
-            f"{arguments.listed(fields)} differ in length, so they cannot be packed or cropped "
-            'together. Use buckets, with too_long="truncate" or too_long="drop".'
+            f"{arguments.listed(fields)} differ in length, so they cannot be packed or cropped or "
+            'split together. Use buckets, with too_long="truncate", "keep_end" or "drop".'
         )
 
     def per_axis(name: str, value: Any, low: int) -> Widths:
@@ -217,10 +225,10 @@ def settle_shapes(source: Description, batch_size: int | Budget, options: ShapeO
         usable = _usable_lengths(source, usable, limits, options) if lengths else usable
         cost_of = None if budget is None else budget.costs
         widths = least_padding.best_widths(usable, buckets, multiple, limits, cost_of)
-    if not lengths and (options.pack is not None or len(widths) > 1):
+    if not lengths and (options.pack is not None or len(widths) > 1 or options.too_long == "split"):
         raise ValueError(
-            f"Packing and buckets need every row's length, and this {source.kind} has only a "
-            "width. Give it lengths instead."
+            f"Splitting, packing and buckets need every row's length, and this {source.kind} has "
+            "only a width. Give it lengths instead."
         )
     rows: list[Any] = [batch_size if budget is None else budget.rows(sum(own)) for own in widths]
     shapes = Shapes(tuple(map(BatchShape, rows, widths)), options, axes, lengths or None, by_field)
@@ -228,26 +236,39 @@ def settle_shapes(source: Description, batch_size: int | Budget, options: ShapeO
         for own, width in zip(lengths, widths[-1], strict=True):
             if count := int((own > width).sum()):
                 row = int(own.argmax())
-                raise too_long_error(source, row, int(own[row]), width, count - 1, budget)
+                raise too_long_error(source, shapes, row, int(own[row]), width, count - 1, budget)
     return shapes
 
 
 def too_long_error(
-    source: Description, row: int, length: int, width: int, others: int = 0, budget: Any = None
+    source: Description,
+    shapes: Shapes,
+    row: int,
+    length: int,
+    width: int,
+    others: int = 0,
+    budget: Budget | None = None,
 ) -> DataError:
     """Returns the error for a row that does not fit the widest batch."""
     more = f", and so do {others:,} other rows" if others else ""
     room = f" (a batch of {budget!r} has at least {budget.multiple_of} rows)" if budget else ""
+    is_one = len(shapes.axes) == 1
+    ways = ['"truncate"', '"keep_end"', *['"crop"'] * is_one]
+    if shapes.packed:
+        remedy = 'Give the loader too_long="split", which loses no token. Or allow a larger width'
+    else:
+        remedy = f"Allow a larger width{room}"
+        ways += ['"split"'] * (is_one and bool(shapes.lengths))
     return DataError(
         f"{source.name_of(row)} has length {length:,}, which exceeds the width {width:,}{more}. "
-        f'Allow a larger width{room}, or give the loader too_long="truncate", "crop" or "drop".'
+        f'{remedy}, or give the loader too_long={", ".join(ways)} or "drop".'
     )
 
 
 def _checked(source: Description, batch_size: int | Budget, options: ShapeOptions) -> ShapeOptions:
     """Refuses options that clash, and returns them with plain integers."""
     given = options.given()
-    arguments.choice("too_long", options.too_long, ("raise", "truncate", "crop", "drop"))
+    arguments.choice("too_long", options.too_long, _TOO_LONG)
     arguments.choice("padding_side", options.padding_side, ("right", "left"))
     if not source.time_axes and (given or isinstance(batch_size, Budget)):
         raise ValueError(
@@ -285,12 +306,26 @@ def _axes(source: Description, widths: list[Mapping[str, Any]]) -> Axes:
 def _usable_lengths(
     source: Description, lengths: Sequence[Lengths], limits: Widths, options: ShapeOptions
 ) -> Sequence[Lengths]:
-    """Leaves out the rows that will be dropped, and the bad ones whose length is not known."""
+    """Leaves out the rows that will be dropped, and the bad ones whose length is not known.
+
+    Rows that will be split give their pieces' lengths, in any order.
+    """
     ignored = lengths[0] < 0
     ignored[[row for row in source.faults if not any(own[row] for own in lengths)]] = True
     if options.too_long == "drop":
         ignored = ignored | _is_too_long(lengths, limits)
-    return [own[~ignored] for own in lengths] if ignored.any() and not ignored.all() else lengths
+    if ignored.any() and not ignored.all():
+        lengths = [own[~ignored] for own in lengths]
+    if options.too_long != "split" or lengths[0].max() <= limits[0]:
+        return lengths
+    values, counts = tally(lengths[0])
+    whole = _pieces(values, limits[0]) - 1  # the pieces before each row's last
+    values = np.concatenate([values - whole * limits[0], limits])
+    return [Tiled(values, np.ones_like(values), np.append(counts, counts @ whole)).as_array()]
+
+
+def _pieces(lengths: Lengths, width: int) -> Lengths:
+    return np.maximum(-(-lengths // width), 1)
 
 
 def _is_too_long(lengths: Sequence[Lengths], widths: Widths) -> Bool[np.ndarray, " rows"]:

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Bool, Int32, UInt32
+from jaxtyping import Bool, Int32, UInt8, UInt32
 
 from jaxbatch.offsets import Offsets, part_of
-from jaxbatch.plan.shapes import BatchShape
+from jaxbatch.permutation import fold
+from jaxbatch.plan.shapes import BatchShape, Shapes
 from jaxbatch.sources.core.protocol import Rows
 
 Held = Callable[[int], Rows]  # takes the rows of a batch, and gives the slots that this host holds
@@ -20,28 +21,51 @@ class Slots(NamedTuple):
     Attributes:
         rows: The source's rows, with -1 for none.
         keys: Each source row's random key. A slot's own key is that of its first row.
+        starts: If long rows are split, where in its row each piece begins.
     """
 
     rows: Int32[np.ndarray, "slots segments"]
     keys: UInt32[np.ndarray, "slots segments 2"]
+    starts: Int32[np.ndarray, "slots segments"] | None = None
 
     @classmethod
-    def empty(cls, count: int, segments: int) -> Self:
-        """Returns `count` slots of filler."""
-        return cls(
-            np.full((count, segments), -1, np.int32), np.zeros((count, segments, 2), np.uint32)
-        )
+    def empty(cls, count: int, segments: int, split: bool = False) -> Self:
+        """Returns `count` slots of filler, which have `starts` if rows are `split`."""
+        rows, keys = np.full((count, segments), -1, np.int32), np.zeros((count, segments, 2), "u4")
+        return cls(rows, keys, np.zeros_like(rows) if split else None)
+
+    @classmethod
+    def joined(cls, parts: Iterable["Slots"]) -> Self:
+        """Returns one part's slots after another's."""
+        return cls(*(np.concatenate(own) for own in zip(*parts, strict=True) if own[0] is not None))
+
+    def own_keys(self) -> UInt32[np.ndarray, "slots 2"]:
+        """Returns each slot's key. The pieces of a row are read with one, but each gets its own."""
+        keys = self.keys[:, 0]
+        if self.starts is None:
+            return keys
+        starts = self.starts[:, 0] * (self.rows.max(axis=1) >= 0)
+        return np.where(starts[:, None] > 0, np.stack(fold(tuple(keys.T), starts), axis=1), keys)
 
     def without(self, lost: Bool[np.ndarray, "slots ..."]) -> Self:
         """Empties these slots or segments. A slot that is left with no row loses its key too."""
         rows = np.where(lost.reshape(len(lost), -1), -1, self.rows)
-        return type(self)(rows, self.keys * (rows.max(axis=1) >= 0)[:, None, None])
+        return self._replace(rows=rows, keys=self.keys * (rows.max(axis=1) >= 0)[:, None, None])
 
     def take(self, places: Any) -> Self:
         """Returns the slots that a slice or an array chooses."""
+        starts = None if self.starts is None else self.starts[places]
         if isinstance(places, slice):
-            return type(self)(self.rows[places], self.keys[places])
-        return type(self)(self.rows.take(places, axis=0), self.keys.take(places, axis=0))
+            return type(self)(self.rows[places], self.keys[places], starts)
+        return type(self)(self.rows.take(places, axis=0), self.keys.take(places, axis=0), starts)
+
+    def buckets(self, shapes: Shapes) -> UInt8[np.ndarray, " slots"]:
+        """Returns the narrowest shape that each slot's one row or piece fits in."""
+        rows = self.rows[:, 0]
+        lengths = [own[rows.clip(0)] for own in shapes.lengths or ()]
+        if self.starts is not None:
+            lengths = [own - self.starts[:, 0] for own in lengths]
+        return shapes.bucket_of(lengths) * (rows >= 0)
 
 
 class Steps(NamedTuple):

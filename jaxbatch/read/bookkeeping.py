@@ -21,7 +21,7 @@ def pack(slots: Slots, steps: Sequence[int]) -> Int32[np.ndarray, "steps slots c
     """Lays out the slots of some steps that have equally many."""
     columns = np.empty((len(slots.rows), ROWS.start + slots.rows.shape[1]), np.int32)
     # As one 64-bit item, a key is copied several times as fast.
-    columns[:, KEY].view(np.int64)[...] = np.ascontiguousarray(slots.keys[:, 0]).view(np.int64)
+    columns[:, KEY].view(np.int64)[...] = np.ascontiguousarray(slots.own_keys()).view(np.int64)
     columns[:, ROWS] = slots.rows
     by_step = columns.reshape(len(steps), -1, columns.shape[1])
     by_step[:, :, STEP] = np.array([step if step <= MAX_SIZE else -1 for step in steps])[:, None]

@@ -47,7 +47,10 @@ class Collator:
         self._too_long, self._left = shapes.options.too_long, shapes.options.padding_side == "left"
         self._wanted = frozenset(schema.shapes)
         self.length_fields = [shapes.length_fields(axis) for axis in range(len(shapes.axes))]
-        own = ["start"] * (self._too_long == "crop")
+        own = ["start"] * (self._too_long in ("crop", "keep_end", "split") and len(shapes.axes) < 2)
+        pairs = zip(shapes.lengths or (), shapes.shapes[-1].widths, strict=False)
+        self._cuts = self._too_long != "drop" and any(own.max() > width for own, width in pairs)
+        self._adds_start = bool(own)
         self.added = [*(name for names in self.length_fields for name in names), *own]
         self.unzeroed = () if shapes.packed or self._left else schema.flat
         for name in [*own, *["segment_ids", "position_ids"] * shapes.packed]:
@@ -78,7 +81,9 @@ class Collator:
             rows, keys = rows[rows >= 0], keys[rows >= 0]
         if not rows.size:
             return {}
-        request = Request(rows.astype(np.int64), keys, self._wanted, is_retry, may_defer=True)
+        # A retry reads at once, since only then can `fetch_rows` tell a bad row from an outage.
+        how = {"may_defer": True, "in_part": self._cuts and not is_retry}
+        request = Request(rows.astype(np.int64), keys, self._wanted, is_retry, **how)
         return self._schema.check(fetch_rows(self._source, request))
 
     def collate(self, fields: Fields, slots: Slots, widths: Widths) -> Collated:
@@ -97,7 +102,7 @@ class Collator:
         rows = slots.rows.reshape(real.shape)[real].astype(np.int64)
         lengths = [self._lengths(axis, fields, rows, w) for axis, w in enumerate(widths)]
         too_long: Any = None
-        if self._too_long != "raise":
+        if self._too_long not in ("raise", "split"):
             over = np.logical_or.reduce([own > w for own, w in zip(lengths, widths, strict=True)])
             too_long = _spread(over, real).reshape(len(real), -1).any(axis=1)
             if self._too_long == "drop" and over.any():
@@ -108,7 +113,7 @@ class Collator:
         for axis, width in enumerate(widths):
             places = self._places(lengths[axis], slots, real, width)
             dense |= dict.fromkeys(self.length_fields[axis], places.counts.astype(np.int32))
-            if self._too_long == "crop":
+            if self._adds_start:
                 dense["start"] = places.starts.astype(np.int32)
             for name in self._shapes.axes[axis]:
                 out[name] = self._padded(name, fields[name], places, len(real), width)
@@ -148,7 +153,12 @@ class Collator:
     ) -> Places:
         at, counts = np.nonzero(real)[0], np.minimum(lengths, width)
         starts, offsets = np.zeros_like(counts), None
-        if self._too_long == "crop":
+        if slots.starts is not None:
+            starts = slots.starts.reshape(real.shape)[real].astype(np.int64)
+            counts = np.minimum(lengths - starts, width)
+        elif self._too_long == "keep_end":
+            starts = lengths - counts
+        elif self._too_long == "crop":
             high, low = slots.keys[at, 0].T
             starts = crop_starts((high, low), (lengths - counts).astype(np.uint32)).astype(np.int64)
         if self._shapes.packed:
@@ -174,7 +184,8 @@ class Collator:
                     f"{claim[at]} according to {where}. Make them agree."
                 )
         if self._too_long == "raise" and lengths.max() > width:
-            raise too_long_error(source, int(rows[lengths.argmax()]), int(lengths.max()), width)
+            row = int(rows[lengths.argmax()])
+            raise too_long_error(source, self._shapes, row, int(lengths.max()), width)
         return lengths
 
     def _misaligned(self, fields: Fields, rows: Rows, one: str, other: str) -> DataError:

@@ -136,7 +136,7 @@ class Mixer:
     def _members(self, place: int, shapes: Shapes) -> Members:
         source, order = self.parts[place].source.description, self.ordering.order
         edges = order.edges(source) if isinstance(order, BlockShuffle) else None
-        return Members(source, shapes.dropped(), shapes.lengths, edges)
+        return Members(source, shapes, edges)
 
     def _queue(self, first: int, members: Members, number: int, window: int) -> Queue:
         seed = seed_of(self.ordering.seed, number)

@@ -123,15 +123,15 @@ class Queue:
             units[places] = self.order.rows(number, positions[places])
         return units
 
-    def rows(self, rounds: Rows, units: Rows) -> tuple[Rows | slice, Rows | int, Rows]:
-        """Lists the source rows in some units, as each one's unit, its segment, and the row."""
+    def members_in(self, rounds: Rows, units: Rows) -> tuple[Rows | slice, Rows | int, Rows]:
+        """Lists the members in some units, as each one's unit, its segment, and the member."""
         if self.packing is None:
-            return slice(None), 0, self.members.rows(0, units)
+            return slice(None), 0, units
         rounds = rounds[:1] if rounds.min() == rounds.max() else rounds
         key = round_keys(seed_key(self.seed, Use.POOLS), rounds) if self._shuffled else None
         members = self.packing.sequences(units, key)
         at, segments = np.nonzero(members >= 0)
-        return at, segments, self.members.rows(0, members[at, segments])
+        return at, segments, members[at, segments]
 
     def rows_before(self, draw: int) -> int:
         """Returns how many rows the draws before this one hold."""
@@ -147,16 +147,13 @@ class Queue:
         last, rows = np.arange(self.size - count, self.size), self.packing.counts()
         return sum(int(rows[self.order.rows(round_, last)].sum()) for round_ in rounds)
 
-    def draw_of(self, row: int, round_: int) -> int | None:
-        """Returns the draw of a round that holds one of the source's own rows, if any does."""
-        kept, number = self.members.kept, round_ % ROUNDS
-        if kept is not None and row not in kept:
-            return None
-        unit = row if kept is None else int(kept.searchsorted(row))
+    def draw_of(self, member: int, round_: int) -> int:
+        """Returns the draw of a round that holds a member."""
+        unit, number = member, round_ % ROUNDS
         for start in range(0, self.size, _SEARCHED_UNITS) if self.packing else ():
             units = np.arange(start, min(start + _SEARCHED_UNITS, self.size))
-            at, _, rows = self.rows(np.array([number]), units)
-            if (found := units[at][rows == row]).size:
+            at, _, members = self.members_in(np.array([number]), units)
+            if (found := units[at][members == member]).size:
                 unit = int(found[0])
                 break
         return round_ * self.size + self.order.position_of(number, unit)
@@ -177,6 +174,7 @@ class Queues(dict[int, Queue]):
     def __init__(self, queues: Mapping[int, Queue]) -> None:
         super().__init__(queues)
         self.segments = max(own.packing.segments if own.packing else 1 for own in queues.values())
+        self._split = any(own.members.starts is not None for own in queues.values())
         self._seed_keys = {
             use: {number: np.concatenate(seed_key(own.seed, use)) for number, own in queues.items()}
             for use in (Use.ORDER, Use.ROW_KEYS)
@@ -184,7 +182,7 @@ class Queues(dict[int, Queue]):
 
     def slots(self, count: int, draws: Sequence[Draws]) -> Slots:
         """Returns `count` slots with the rows and keys of these draws, and filler elsewhere."""
-        slots = Slots.empty(count, self.segments)
+        slots = Slots.empty(count, self.segments, self._split)
         if not draws:
             return slots
         queues = [self[own.number] for own in draws]
@@ -209,9 +207,11 @@ class Queues(dict[int, Queue]):
             ordered = shuffled[part]
             if not is_shuffle[number]:
                 ordered = queue.ordered(rounds[part], units[part])
-            at, segments, found = queue.rows(rounds[part], ordered)
+            at, segments, members = queue.members_in(rounds[part], ordered)
             cells.append(own.places[at] * self.segments + segments)
-            rows.append(found)
+            rows.append(queue.members.rows(0, members))
+            if slots.starts is not None and queue.members.starts is not None:
+                slots.starts.reshape(-1)[cells[-1]] = queue.members.starts[members]
             runs.append(run[part][at])
         firsts = np.array([queue.first for queue in queues])[owners]
         cell, row, run = map(np.concatenate, (cells, rows, runs))

@@ -118,10 +118,12 @@ class MixedSchedule(BaseSchedule):
 
         first = draw_at(self._stretch(epoch, steps[0])[1].start)
         rounds = range(first // queue.size, draw_after(steps[-1]) // queue.size + 1)
-        if (rounds.stop - rounds.start - 1) * _SEARCH_COST > len(steps) * self.most_rows:
+        members = queue.members.of_row(row)
+        searches = (rounds.stop - rounds.start) * len(members) - 1
+        if searches * _SEARCH_COST > len(steps) * self.most_rows:
             return None
-        draws = (queue.draw_of(row, round_) for round_ in rounds)
-        wanted = (draw for draw in draws if draw is not None and draw >= first)
+        draws = (queue.draw_of(member, round_) for round_ in rounds for member in members)
+        wanted = (draw for draw in draws if draw >= first)
         places = (bisect.bisect_right(steps, draw, key=draw_after) for draw in wanted)
         return (self._stretch(epoch, steps[at])[0] for at in places if at < len(steps))
 
@@ -172,9 +174,7 @@ class InterleavedSchedule(MixedSchedule):
             slots = self._slots(epoch, steps[0], at * size + places)
             return Steps(steps[0], [shapes[0]] * len(steps), slots, edges)
         slots = self._slots(epoch, steps[0], np.arange(len(steps) * size))
-        rows = slots.rows[:, 0]
-        needs = self._shapes.bucket_of([own[rows.clip(0)] for own in self._shapes.lengths or ()])
-        widest = np.where(rows < 0, 0, needs).reshape(-1, size).max(axis=1).tolist()
+        widest = slots.buckets(self._shapes).reshape(-1, size).max(axis=1).tolist()
         return Steps(
             steps[0], [shapes[own] for own in widest], slots.take(at * size + places), edges
         )

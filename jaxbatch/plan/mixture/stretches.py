@@ -93,8 +93,7 @@ class BucketedSchedule(MixedSchedule):
             shapes += own
             step = whole.stop
         edges = Offsets([len(held(shape.rows)) for shape in shapes]).edges
-        slots = Slots(*map(np.concatenate, zip(*parts, strict=True)))
-        return Steps(steps.start, shapes, slots, edges.tolist())
+        return Steps(steps.start, shapes, Slots.joined(parts), edges.tolist())
 
     def cursors_at(self, epoch: Epoch, step: int) -> tuple[Cursor, ...] | None:
         if self._missing:
@@ -187,8 +186,7 @@ class BucketedSchedule(MixedSchedule):
                 np.where(offsets < -2 * max(len(own), _MIN_ROWS * self.lanes // 2), -1, spread)
             )
         slots = self.queues.slots(count + 1, draws)
-        rows = slots.rows[:count, 0]
-        buckets = self._shapes.bucket_of([own[rows] for own in self._shapes.lengths or ()])
+        buckets = slots.buckets(self._shapes)[:count]
         lanes = None if self.lanes == 1 else self._lanes_of(epoch, positions)
         batches = self._batches(buckets, np.concatenate(times), lanes, steps)
         return Stretch(steps, slots, np.array(self._costs)[buckets], turns, batches)

@@ -10,7 +10,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int64
+from jaxtyping import Int64
 
 from jaxbatch.offsets import Offsets, part_of
 from jaxbatch.plan.orders import Members
@@ -98,19 +98,14 @@ class RepeatedMembers(Members):
     """
 
     def __init__(
-        self,
-        counts: tuple[int, ...],
-        source: Description,
-        dropped: Bool[np.ndarray, " rows"] | None,
-        lengths: Sequence[Lengths] | None,
-        edges: Rows | None,
+        self, counts: tuple[int, ...], source: Description, shapes: Shapes, edges: Rows | None
     ) -> None:
         assert source.shares is not None
         firsts, sizes = source.shares.firsts, [len(own) for own in source.shares.sources]
         if edges is not None:  # no block spans two sources
             edges = np.unique([*edges, *firsts, *np.add(firsts[:-1], sizes).clip(max=source.size)])
-        super().__init__(source, dropped, lengths, edges)
-        drawn, self.quotas = [], []
+        super().__init__(source, shapes, edges)
+        dropped, drawn, self.quotas = shapes.dropped(), [], []
         for part, (span, count) in enumerate(zip(sizes, counts, strict=True)):
             first, laid_out = firsts[part], (firsts[part + 1] - firsts[part]) // span
             kept = None if dropped is None else np.flatnonzero(~dropped[first : first + span])

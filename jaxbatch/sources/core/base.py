@@ -12,6 +12,7 @@ import numpy as np
 from jaxbatch import arguments
 from jaxbatch.casting import is_numeric
 from jaxbatch.columns.column import Column, Lengths, slowest
+from jaxbatch.columns.padding import unread
 from jaxbatch.columns.ragged import format_shape
 from jaxbatch.errors import DataError, SourceError
 from jaxbatch.sources.core.description import Description, with_time_axes
@@ -57,7 +58,11 @@ class BaseSource:
         Several threads may call it at once, and nothing may write to what it has returned. A field
         whose type is not numeric is a host field. Text and bytes are arrays of Python objects.
         """
-        return self._take_columns([*filter(request.wants, self._columns)], request.rows)
+        names, columns = [*filter(request.wants, self._columns)], self._columns
+        if not request.in_part:
+            return self._take_columns(names, request.rows)
+        later = {name: unread(columns[name], request.rows) for name in names}
+        return later | self._take_columns([n for n in names if later[n] is None], request.rows)
 
     def describe(self) -> Description:
         """Works out `description`, from the columns and the constructor's facts."""
