@@ -22,7 +22,7 @@ HEADLINE = {
 SUITES = {
     **HEADLINE,
     **{name: f"loaders:{name}" for name in ("bytes", "sequences", "images", "tokens")},
-    **{name: name for name in ("photos", "speech", "table", "flat", "storage", "remote")},
+    **{name: name for name in ("photos", "speech", "table", "flat", "text", "storage", "remote")},
     "block_shuffle": "block_shuffle",
     "workers": "workers",
     "growth": "growth",

@@ -19,7 +19,8 @@ import jaxbatch as jb
 from benchmarks.processes import in_new_process, peak_bytes
 from benchmarks.synthetic_corpus import write_corpus, write_tokenizer
 from benchmarks.timing import Missing, Race, Result, Settings, Target, Timing, race
-from jaxbatch.corpus import instances, masked_job, tokenizer
+from jaxbatch.corpus import instances, masked_job
+from jaxbatch.formats.text import tokenizer
 from jaxbatch.formats.tokens.shard_format import DATASETS
 
 Row = tuple[np.ndarray, int, np.ndarray, np.ndarray]

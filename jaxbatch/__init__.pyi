@@ -49,6 +49,7 @@ from .sources.table import Table as Table
 from .sources.tars import Tars as Tars
 from .sources.token_file import TokenFile as TokenFile
 from .sources.token_shards import TokenShards as TokenShards
+from .sources.tokenized import tokenize as tokenize
 from .sources.windows import Windows as Windows
 from .statistics.mean_std import mean_std as mean_std
 

@@ -25,6 +25,7 @@ from PIL import Image
 import jaxbatch as jb
 from tests.devices import copies_to_devices, sharding_for
 from tests.helpers import plain, rows_of, write_files, write_shard
+from tests.texts import reference_encoder, sentences, write_json_lines, write_tokenizer
 
 RNG = np.random.default_rng(0)
 FIXED = RNG.integers(1, 256, (23, 48), np.uint8)
@@ -107,6 +108,20 @@ def table(folder):
 
 
 @case
+def table_with_json(folder):
+    write_json_lines(folder / "a.jsonl", [{"x": row.tolist()} for row in RAGGED])
+    return lambda **cache: jb.Table(folder / "a.jsonl", dtypes={"x": "u2"}, **cache), "x", RAGGED
+
+
+@case
+def tokenize(folder):
+    model, texts = write_tokenizer(folder / "model"), sentences(23, longest=6)
+    path = write_json_lines(folder / "a.jsonl", [{"text": text} for text in texts])
+    rows = [*map(np.uint16, map(reference_encoder(model), texts))]
+    return lambda **cache: jb.tokenize(jb.Table(path), model, eos=False, **cache), "input_ids", rows
+
+
+@case
 def tars(folder):
     with tarfile.open(folder / "a.tar", "w") as archive:
         for name, row in zip(NAMES, FIXED, strict=True):
@@ -168,7 +183,7 @@ def derived(folder):
 
 def test_every_source_has_a_case():
     classes = [value for name in jb.__all__ if isinstance(value := getattr(jb, name), type)]
-    names = {c.__name__.lower() for c in classes if hasattr(c, "fetch")}
+    names = {c.__name__.lower() for c in classes if hasattr(c, "fetch")} | {"tokenize"}
     assert names == {name.partition("_with_")[0].replace("_", "") for name in CASES} - {"derived"}
 
 

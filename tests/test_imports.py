@@ -20,7 +20,7 @@ FORMAT_LIBRARIES = {
     "soundfile",
     "soxr",
 }
-FORMAT_LIBRARIES |= {"miniaudio", "cftime", "dateutil"}
+FORMAT_LIBRARIES |= {"miniaudio", "cftime", "dateutil", "tokenizers", "jinja2", "huggingface_hub"}
 # The way that a batch goes. Each folder may import those before it.
 WAY = ["storage", "columns", "formats", "sources", "plan", "read", "ops", "device", "loader"]
 
@@ -33,7 +33,7 @@ def before(folder):
 ALLOWED = {
     **dict.fromkeys(BASE, HOST),
     "progress": {"tqdm"},
-    "storage": HOST | {"fsspec", "aiohttp", "yarl", "huggingface_hub"},
+    "storage": HOST | {"fsspec", "aiohttp", "yarl", "huggingface_hub", "backports", "compression"},
     "columns": HOST | {"storage"},
     "formats": HOST | before("formats") | FORMAT_LIBRARIES,
     "sources": HOST | before("sources") | {"h5py", "pyarrow"},
@@ -45,7 +45,7 @@ ALLOWED = {
     "pickles": DEVICE | {"storage", "formats"},
     "statistics": DEVICE | set(WAY),
     "inspection": HOST | set(WAY) | {"statistics", "h5py", "matplotlib"},
-    "corpus": HOST | before("plan") | {"h5py", "pyarrow", "tokenizers"},
+    "corpus": HOST | before("plan") | {"h5py"},
     "cli": BASE | {"__version__", "corpus", "inspection"},
     "graph": DEVICE - BASE | {"arguments"},
     "mini_tf": DEVICE | {"graph", "storage"},

@@ -22,8 +22,8 @@ from jaxbatch.corpus.parsing import RecordTable, parse
 from jaxbatch.corpus.recipe import CONTEXTS, Recipe
 from jaxbatch.corpus.records import Corpus
 from jaxbatch.corpus.text_formats import Record
-from jaxbatch.corpus.tokenizer import Tokenizer, load_tokenizer
 from jaxbatch.errors import DataError
+from jaxbatch.formats.text.tokenizer import Tokenizer, load_tokenizer
 from jaxbatch.progress import Progress
 from jaxbatch.storage.listing import StrPath
 

@@ -15,8 +15,8 @@ from numpy.lib import format as npy_format
 
 from jaxbatch.corpus.job import Outcome, Pass, Task, add_path_to_disk_errors
 from jaxbatch.corpus.parsing import parse_text
-from jaxbatch.corpus.tokenizer import unpack
 from jaxbatch.errors import DataError
+from jaxbatch.formats.text.tokenizer import unpack
 from jaxbatch.storage.atomic import replacing
 
 _NAME = re.compile(r"part_\d+\.shard(\d+)\.npy")
@@ -80,7 +80,7 @@ class FlatJob:
 
     @property
     def _dtype(self) -> np.dtype:
-        return np.dtype("<u2" if unpack(self.tokenizer).vocab_size <= 2**16 else "<u4")
+        return unpack(self.tokenizer).dtype
 
 
 def _tokenize(tokenizer: bytes, column: str, dtype: np.dtype, task: Task) -> list[Outcome]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from jaxbatch.corpus.parsing import RecordColumn, RecordTable
 from jaxbatch.corpus.recipe import Recipe
-from jaxbatch.corpus.tokenizer import Tokenizer
+from jaxbatch.formats.text.tokenizer import Tokenizer
 
 Item = TypeVar("Item")
 Instance = dict[str, Any]  # the arguments of `ShardWriter.add`

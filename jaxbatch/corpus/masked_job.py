@@ -15,8 +15,8 @@ from jaxbatch.corpus.instances import Instance, InstanceBuilder, RandomChoices, 
 from jaxbatch.corpus.job import Outcome, Pass, Task, add_path_to_disk_errors
 from jaxbatch.corpus.parsing import parse
 from jaxbatch.corpus.recipe import Recipe
-from jaxbatch.corpus.tokenizer import Tokenizer, unpack
 from jaxbatch.errors import DataError
+from jaxbatch.formats.text.tokenizer import Tokenizer, unpack
 from jaxbatch.formats.tokens.shard_writer import ShardWriter
 from jaxbatch.storage.atomic import replacing
 

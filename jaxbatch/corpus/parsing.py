@@ -83,7 +83,7 @@ def _is_table(entry: dict[str, Any]) -> bool:
 def _checked(record: Record) -> str:
     text = record.text
     if text is None:
-        raise DataError(f"it has over {MAX_CHARACTERS:,} characters. Split it.")
+        raise DataError(record.fault or f"it has over {MAX_CHARACTERS:,} characters. Split it.")
     if not _is_unicode(text):
         raise DataError(
             f"it has bytes that are not text in the file's encoding. {ENCODING_ADVICE}."

@@ -1,12 +1,9 @@
 """Turns a corpus into shards or token files: a pass to count and hash it, then those that write."""
 
 import dataclasses
-import hashlib
-import json
 import os
 import sys
-import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,11 +16,13 @@ from jaxbatch.corpus.instances import InstanceBuilder
 from jaxbatch.corpus.job import Job
 from jaxbatch.corpus.masked_job import MaskedJob
 from jaxbatch.corpus.recipe import DEV_SHARE, MAX_BAD_SHARE, Recipe, share
-from jaxbatch.corpus.records import Corpus
-from jaxbatch.corpus.tokenizer import load_tokenizer
+from jaxbatch.corpus.records import Corpus, SourceCorpus
 from jaxbatch.corpus.writing import RankWriter, pool
 from jaxbatch.errors import DataError
+from jaxbatch.formats.text.tokenizer import load_tokenizer
 from jaxbatch.permutation import MAX_SEED, MAX_SIZE
+from jaxbatch.sources.core.protocol import Source
+from jaxbatch.sources.custom import SourceLike, as_source
 from jaxbatch.storage.listing import StrPath
 from jaxbatch.terminal import escaped
 
@@ -40,7 +39,7 @@ class Summary(NamedTuple):
 
 
 def prepare(
-    inputs: StrPath | Iterable[StrPath],
+    inputs: StrPath | Iterable[StrPath] | SourceLike,
     out: StrPath,
     *,
     tokenizer: Any,
@@ -67,14 +66,14 @@ def prepare(
     error and skipped.
 
     Args:
-        inputs: Files or folders of Parquet, or of JSON lines or plain text, gzipped or not.
+        inputs: Any source with text, or files or folders of tables, JSON lines or plain text.
         out: The folder to write to.
         tokenizer: A `tokenizer.json`, a name on the Hugging Face Hub, or a `tokenizers.Tokenizer`.
         flat: Whether to write token files for `TokenFile`, rather than masked-LM shards.
         eos: The token after each document in a flat file, by default the tokenizer's own.
         format: `"jsonl"`, `"lines"`, `"paragraphs"`, `"documents"` or `"parquet"`. `"auto"` looks
             at each file.
-        column: The text's key in JSON lines, or its column in Parquet.
+        column: The text's field, key or column.
         encoding: That of the files without a byte-order mark, by default UTF-8.
         epochs: The training shards to write, each with its own cells and masks.
         seed: Decides the dev split, the cells, the contexts and the masks.
@@ -108,8 +107,14 @@ def prepare(
         workers = 1 if executor is None else _EXECUTOR_WORKERS
     workers = arguments.integer("workers", workers, 1, 1_024)
 
-    inputs = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
-    _check_apart(inputs, Path(out))
+    source, paths = None, list[StrPath]()
+    if isinstance(inputs, Source | Mapping):
+        if format != "auto" or encoding is not None:
+            raise ValueError("format and encoding are for files. With a source, leave them out.")
+        source = as_source(inputs)
+    else:
+        paths += [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+    _check_apart(paths, Path(out))
     encoder = load_tokenizer(tokenizer)
     before = read_config(Path(out))
     earlier = before.get("files", ()) if before.get("format_version") in (1, 2) else ()
@@ -120,7 +125,11 @@ def prepare(
         # This refuses an unsuitable tokenizer before the corpus is read.
         InstanceBuilder(encoder, instance_recipe)
         separator = None
-    corpus = Corpus(inputs, format, encoding, column=column, separator=separator, earlier=earlier)
+    corpus = (
+        Corpus(paths, format, encoding, column=column, separator=separator, earlier=earlier)
+        if source is None
+        else SourceCorpus(source, column, separator)
+    )
     if corpus.passed_over:
         names = arguments.listed(corpus.passed_over, 3)
         print(escaped(f"Not documents, and so passed over: {names}"), file=sys.stderr)
@@ -144,7 +153,7 @@ def prepare(
         "records": records,
         "dev_records": shuffled.dev_records,
         "corpus_sha256": corpus_hash,
-        "tokenizer_sha256": hashlib.sha256(zlib.decompress(encoder.packed)).hexdigest(),
+        "tokenizer_sha256": encoder.hashes.saved,
     }
     # These count only where they change the files, so that a rerun keeps the ones that are right.
     unusual = {} if column == "text" else {"column": column}
@@ -152,7 +161,7 @@ def prepare(
     folder = OutputFolder(Path(out), job, job.shuffled_version, settings | unusual | revision)
     dev: DevSplit = shuffled
     if not _was_shuffled(folder, before, corpus_hash, dev_share):
-        dev, vocabulary = hashed, json.dumps(sorted(encoder.tokens.items())).encode()
+        dev = hashed
         if dev.dev_records == records and dev_share < 1:
             raise DataError(
                 f"All {records:,} of the records fell to dev, which leaves none to train on. Add "
@@ -161,7 +170,7 @@ def prepare(
         settings |= {
             "dev_share": dev_share,
             "dev_records": dev.dev_records,
-            "vocabulary_sha256": hashlib.sha256(vocabulary).hexdigest(),
+            "vocabulary_sha256": encoder.hashes.vocabulary,
         }
         folder = OutputFolder(Path(out), job, VERSION, settings | unusual | revision)
     folder.claim()

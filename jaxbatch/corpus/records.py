@@ -15,6 +15,8 @@ from jaxbatch.corpus.recipe import FORMATS
 from jaxbatch.corpus.text_formats import Record
 from jaxbatch.errors import DataError
 from jaxbatch.progress import Progress
+from jaxbatch.sources.core.base import BaseSource
+from jaxbatch.sources.core.passes import check_fields
 from jaxbatch.storage.file_table import File
 from jaxbatch.storage.listing import Paths, is_pattern, list_files, spelled_out
 from jaxbatch.storage.splits import check_one_split
@@ -23,14 +25,16 @@ from jaxbatch.storage.text import checked_encoding, open_text
 from jaxbatch.storage.urls import shown
 
 _PART_CHARACTERS = 400_000_000  # about 100 million tokens
-_JSON_NAME = re.compile(r"\.(json|jsonl|ndjson)(\.gz)?$", re.IGNORECASE)
-_TABLE_NAME = re.compile(r"\.[ct]sv(\.gz)?$", re.IGNORECASE)
+_JSON_NAME = re.compile(r"\.(json|jsonl|ndjson)(\.gz|\.zst)?$", re.IGNORECASE)
+_TABLE_NAME = re.compile(r"\.(parquet|arrow|feather)$", re.IGNORECASE)
+_CSV_NAME = re.compile(r"\.[ct]sv(\.gz)?$", re.IGNORECASE)
 _NOTES_NAME = re.compile(
     r"readme(([._-][a-z]+)*\.(md|markdown|rst|txt))?|licen[cs]e(\.(md|rst|txt))?"
     r"|citation\.cff|dataset_infos?\.json",
     re.IGNORECASE,
 )
-_JSON_START = re.compile(r'\{\s*"')
+_JSON_START, _JSON_ARRAY = re.compile(r'\{\s*"'), re.compile(r"\s*\[\s*\{")
+_TABLE = "parquet"  # the format of all that `Table` reads
 
 
 class Survey(NamedTuple):
@@ -48,7 +52,7 @@ class Corpus:
     there is nothing else.
 
     Args:
-        column: The text's column in a Parquet file.
+        column: The text's column in a table.
         separator: For flat files, the token that ends a document. Every record must then be text,
             and `"auto"` reads plain text as `"documents"`, not as `"lines"`.
         earlier: For a folder of version 1 or 2, the names of its files. Its records stay as they
@@ -98,8 +102,7 @@ class Corpus:
     def survey(self, dev: HashSplit, progress: bool) -> Survey:
         """Counts and hashes the records, and adds each to `dev`."""
         count, digest, part_starts, size = 0, hashlib.sha256(), [0], 0
-        records = (record for file in self._files for record in self._checked_records(file))
-        hidden = None if progress else True
+        records, hidden = self._counted_records(), None if progress else True
         for record in Progress(records, desc="Counting", unit=" records", disable=hidden):
             if size >= _PART_CHARACTERS:
                 part_starts.append(count)
@@ -115,10 +118,14 @@ class Corpus:
         for file in self._files:
             file.check()
 
-    def _checked_records(self, file: StoredFile) -> Iterator[Record]:
+    def _counted_records(self) -> Iterator[Record]:
+        for file in self._files:
+            yield from self._checked(file.path, self._records(file, self._format_of(file)))
+
+    def _checked(self, path: str, records: Iterator[Record]) -> Iterator[Record]:
         """Yields a file's records, and then raises if all were bad, so that no file is lost."""
         problem, usable = None, False
-        for record in self._records(file, self._format_of(file)):
+        for record in records:
             try:
                 if not usable:
                     (parse if self._separator is None else parse_text)(record, self._column)
@@ -128,26 +135,26 @@ class Corpus:
             yield record
         if problem and not usable:
             raise DataError(
-                f"{file.path!r} has no record that can be used. Mend it, choose another format, or "
+                f"{path!r} has no record that can be used. Mend it, choose another format, or "
                 f"leave it out. The first was {problem}"
             )
 
     def _format_of(self, file: StoredFile) -> str:
         if self._format != "auto":
             return self._format
-        if file.path.lower().endswith(".parquet"):
-            return "parquet"
-        if _TABLE_NAME.search(file.path) and (self._plain, self._column) != ("lines", "text"):
-            raise DataError(
-                f"{file.path!r} is a table, and all its columns would be taken for text. Save it "
-                "as Parquet or JSON lines, or set format to 'lines'."
-            )
+        wants_column = (self._plain, self._column) != ("lines", "text")
+        if _TABLE_NAME.search(file.path) or (wants_column and _CSV_NAME.search(file.path)):
+            return _TABLE
+        if _JSON_NAME.search(file.path):
+            with open_text(file, self._encoding, "surrogateescape") as stream:
+                if _JSON_ARRAY.match(stream.read(2**12)):
+                    return _TABLE
         first = next((record.text or "" for record in self._records(file, "lines")), "")
         return "jsonl" if _JSON_NAME.search(file.path) or _JSON_START.match(first) else self._plain
 
     def _records(self, file: StoredFile, format: str) -> Iterator[Record]:
-        if format == "parquet":
-            yield from text_formats.parquet_column(file, self._column)
+        if format == _TABLE:
+            yield from text_formats.table_column(file, self._column, self._encoding)
             return
         # A byte that does not decode then spoils only its own record.
         with open_text(file, self._encoding, "surrogateescape") as stream:
@@ -158,6 +165,23 @@ class Corpus:
                 yield from text_formats.paragraphs(file.path, stream)
             else:
                 yield from text_formats.lines(file.path, stream, format == "jsonl")
+
+
+class SourceCorpus(Corpus):
+    """The text in a field of any source."""
+
+    def __init__(self, source: BaseSource, column: str, separator: str | None) -> None:
+        if check_fields(source, [column]) != [column]:
+            raise ValueError(f"column must name a field of text, but {column!r} has members.")
+        self._source, self._column, self._separator = source, column, separator
+        self.paths = [f"the {source.description.kind}"]
+        self._files, self.names, self.passed_over = [], [], []
+
+    def __iter__(self) -> Iterator[Record]:
+        return text_formats.source_column(self._source, self.paths[0], self._column)
+
+    def _counted_records(self) -> Iterator[Record]:
+        return self._checked(self.paths[0], iter(self))
 
 
 def _check_splits(inputs: list[str], files: list[File]) -> None:
@@ -175,4 +199,4 @@ def _check_splits(inputs: list[str], files: list[File]) -> None:
 
 
 def _may_be_one_document(name: str) -> bool:
-    return not (_JSON_NAME.search(name) or name.lower().endswith(".parquet"))
+    return not (_JSON_NAME.search(name) or _TABLE_NAME.search(name))

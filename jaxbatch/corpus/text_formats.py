@@ -1,12 +1,17 @@
-"""Cuts one file into records: its lines, its paragraphs, its whole text or a Parquet column."""
+"""Cuts one file into records: its lines, its paragraphs, its whole text or a table's column."""
 
 import itertools
 import re
-from collections.abc import Iterator
-from typing import IO, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import IO, Any, NamedTuple
+
+import numpy as np
 
 from jaxbatch import arguments
-from jaxbatch.errors import DataError, SourceError, extra
+from jaxbatch.errors import DataError, extra
+from jaxbatch.sources.core.base import BaseSource
+from jaxbatch.sources.core.passes import pieces_of, sound_rows
+from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.stored_file import StoredFile
 
 MAX_CHARACTERS = 4_000_000
@@ -14,8 +19,8 @@ MAX_CHARACTERS = 4_000_000
 _PIECE_CHARACTERS = 2**14
 # Tokenizers begin a token at a lone space or line break, so a cut before one changes no token.
 _UP_TO_A_CUT = [re.compile(r"(?s).*\w(?= \w)"), re.compile(r"(?s).*\S(?=\s\S)")]
-_PARQUET_ROWS, _PARQUET_BUFFER = 256, 2**22
-_PACKED_NAME = re.compile(r"\.(zstd?|xz|bz2|lz4|zip|7z|tar|tgz|tar\.gz)$", re.IGNORECASE)
+_TABLE_ROWS = 256
+_PACKED_NAME = re.compile(r"\.(xz|bz2|lz4|zip|7z|tar|tgz|tar\.gz)$", re.IGNORECASE)
 _START_CHARACTERS, _CONTROL_SHARE = 4_096, 0.02  # random bytes have a share of 0.09
 _CONTROL = re.compile(r"[\x00-\x07\x0e-\x1a\x1c-\x1f]")
 _UNREADABLE = re.compile(r"[\x00\udc80-\udcff]")  # a zero byte, or one that did not decode
@@ -27,9 +32,10 @@ class Record(NamedTuple):
     path: str
     line: int
     is_json: bool
-    text: str | None  # None if it is too long
+    text: str | None  # None if it is too long, or has a fault
     starts: bool = True  # its document
     ends: bool = True
+    fault: str | None = None  # why its row cannot be read
 
     def report(self, cause: object) -> str:
         return f"{self.path}:{self.line}: bad record: {cause}"
@@ -42,8 +48,8 @@ def check_text(path: str, file: IO[str]) -> None:
     controls = len(_CONTROL.findall(start)) if _UNREADABLE.search(start) else 0
     if _PACKED_NAME.search(path) or controls > max(_CONTROL_SHARE * len(start), 1):
         raise DataError(
-            f"{path!r} is not text: it begins {start[:12]!a}. Unpack it, since only gzip is read "
-            "as it is, or leave it out."
+            f"{path!r} is not text: it begins {start[:12]!a}. Unpack it, since only gzip and "
+            "Zstandard are read as they are, or leave it out."
         )
 
 
@@ -79,32 +85,48 @@ def documents(path: str, file: IO[str], separator: str | None, inline: bool) -> 
             text, first, starts = text[cut:], first + text.count("\n", 0, cut), False
 
 
-def parquet_column(file: StoredFile, column: str) -> Iterator[Record]:
+def table_column(file: StoredFile, column: str, encoding: str | None) -> Iterator[Record]:
     """Yields the strings of a column, numbering the rows from 1. A null is a blank."""
     with extra("tables", f"Reading {file.path!r}"):
-        import pyarrow.parquet
-    try:
-        with file.open() as stream:
-            table = pyarrow.parquet.ParquetFile(stream, buffer_size=_PARQUET_BUFFER)
-            texts = [field.name for field in table.schema_arrow if _is_text(field.type)]
-            if column not in texts:
-                raise DataError(
-                    f"{file.path!r} has no column of text named {column!r}. Set column to one of "
-                    f"those that it has: {arguments.listed(texts) or 'none'}."
-                )
-            batches = table.iter_batches(_PARQUET_ROWS, columns=[column], use_threads=False)
-            rows = (text for batch in batches for text in batch.column(column).to_pylist())
-            for row, text in enumerate(rows, 1):
-                if text and not text.isspace():
-                    yield Record(
-                        file.path, row, False, None if len(text) > MAX_CHARACTERS else text
-                    )
-    except SourceError:
-        raise
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        from jaxbatch.formats.tables.arrow_columns import leaves_of, unnest
+        from jaxbatch.formats.tables.csv_header import CsvOptions
+        from jaxbatch.sources.tables.opening import open_file
+
+    part = open_file(file, [column], CsvOptions(encoding=encoding, texts=[column]), Cache())
+    texts = {own.name: own for own in leaves_of(part.schema) if own.contents == "text"}
+    if column not in texts:
+        others = arguments.listed(getattr(part, "columns", texts)) or "none"
         raise DataError(
-            f"{file.path!r} is not a whole Parquet file ({error}). Download or save it again."
-        ) from error
+            f"{file.path!r} has no column of text named {column!r}. Set column to one of those "
+            f"that it has: {others}."
+        )
+    part.piece_rows = _TABLE_ROWS
+    arrays = (own for group in range(len(part.groups)) for own in part.pieces(group, texts[column]))
+    with part.reading():
+        values = (text for own in arrays for text in unnest(own, texts[column])[1].to_pylist())
+        yield from _rows(file.path, enumerate(values), part.faults)
+
+
+def source_column(source: BaseSource, name: str, column: str) -> Iterator[Record]:
+    """Yields the text in a field of any source, numbering the rows from 1."""
+    for ends in itertools.pairwise(pieces_of(source).edges.tolist()):
+        faults, rows = dict[int, str](), np.arange(*ends)
+        values = dict.fromkeys(rows.tolist())
+        for sound, fields in sound_rows(source, rows, [column], faults):
+            values |= zip(sound.tolist(), fields[column], strict=True)
+        yield from _rows(name, values.items(), faults)
+
+
+def _rows(
+    path: str, values: Iterable[tuple[int, Any]], faults: Mapping[int, str]
+) -> Iterator[Record]:
+    for row, value in values:
+        text = value.decode("utf-8-sig", "surrogateescape") if isinstance(value, bytes) else value
+        if row in faults or not isinstance(text, str | None):
+            fault = faults.get(row, f"it holds {value!r:.80}, which is not text.")
+            yield Record(path, row + 1, False, None, fault=fault)
+        elif text and not text.isspace():
+            yield Record(path, row + 1, False, None if len(text) > MAX_CHARACTERS else str(text))
 
 
 def _parts(file: IO[str], separator: str | None, inline: bool) -> Iterator[tuple[str, bool]]:
@@ -119,10 +141,6 @@ def _parts(file: IO[str], separator: str | None, inline: bool) -> Iterator[tuple
         yield part, ends
         ahead, at_line_start, at_end = ahead[len(part) :], part.endswith("\n"), ends
     yield "", True
-
-
-def _is_text(kind: object) -> bool:
-    return re.match(r"(dictionary<values=)?(large_)?string", str(kind)) is not None
 
 
 def _lines(file: IO[str]) -> Iterator[tuple[int, str | None]]:

@@ -17,8 +17,8 @@ from jaxbatch.corpus.folder import OutputFolder, ShardSummary
 from jaxbatch.corpus.job import Job, OpenFile, Pass, make_tasks
 from jaxbatch.corpus.records import Corpus
 from jaxbatch.corpus.text_formats import Record
-from jaxbatch.corpus.tokenizer import use_one_thread
 from jaxbatch.errors import DataError
+from jaxbatch.formats.text.tokenizer import use_one_thread
 from jaxbatch.progress import Progress
 from jaxbatch.terminal import escaped
 from jaxbatch.threads import result_of

@@ -131,7 +131,12 @@ def label_of_blocks(files: Sequence[File]) -> str:
 
 def is_text(name: str) -> bool:
     """Whether a file is named as one that `jaxbatch prepare` reads."""
-    return name.lower().removesuffix(".gz").endswith((".txt", ".jsonl", ".ndjson"))
+    return (
+        name.lower()
+        .removesuffix(".gz")
+        .removesuffix(".zst")
+        .endswith((".txt", ".jsonl", ".ndjson"))
+    )
 
 
 def _of_file(file: File) -> str | None:
@@ -258,7 +263,7 @@ def _unknown(path: str, files: Sequence[File], annotated: str | None = None) -> 
             "classes, pass --label folder."
         )
     elif any(is_text(file.name) for file in files):
-        remedy = f"{PREPARE} Then inspect OUT."
+        remedy = f"{PREPARE} Then inspect OUT. For the columns of JSON, pass --kind table."
     else:
         remedy = "Unpack an archive first. For another format, write a jb.Records."
     return ValueError(

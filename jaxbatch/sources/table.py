@@ -1,4 +1,4 @@
-"""A source over Parquet, Arrow and CSV files, data frames and Hugging Face data sets."""
+"""A source over Parquet, Arrow, CSV and JSON files, data frames and Hugging Face data sets."""
 
 import dataclasses
 import functools
@@ -14,7 +14,7 @@ from jaxbatch.errors import extra
 from jaxbatch.sources.core.base import BaseSource
 from jaxbatch.sources.core.description import Description, with_time_axes
 from jaxbatch.sources.core.fingerprints import digest
-from jaxbatch.sources.core.protocol import Rows
+from jaxbatch.sources.core.protocol import Fields, Request, Rows
 from jaxbatch.sources.core.runs import Runs, check_plannable, column_runs
 from jaxbatch.storage.cache import Cache, CacheDir
 from jaxbatch.storage.listing import StorageOptions, portable_name
@@ -29,9 +29,9 @@ class Table(BaseSource):
     `outer/inner`. Text, bytes, dates and integers that need 64 bits are host fields.
 
     Args:
-        data: Parquet, Arrow, CSV or TSV: a file, a pattern, a folder, a URL or a list of these. Or
-            a `save_to_disk` folder, an Arrow table, a pandas or Polars frame, or a Hugging Face
-            data set.
+        data: Parquet, Arrow, CSV, TSV or JSON: a file, a pattern, a folder, a URL or a list of
+            these. Or a `save_to_disk` folder, an Arrow table, a pandas or Polars frame, or a
+            Hugging Face data set.
         fields: The columns to read. By default, all that have any value.
         label: A column whose values are numbered, as the field `label`. It takes that column's
             place, unless `fields` names the column too.
@@ -46,7 +46,7 @@ class Table(BaseSource):
         dtypes: A numeric type or `str` to convert to, by field.
         separator, decimal, skip_lines, names, encoding: For CSV, where the defaults do not do: the
             character between cells, the decimal mark, the count of lines above the header, the
-            column names of a file without a header, and the encoding.
+            column names of a file without a header, and the encoding, which JSON takes too.
         quoted: For CSV, whether quotes enclose cells. If `False`, they are plain text.
         cache_bytes: The most memory that decoded columns take. By default, all sources share a
             quarter of the process's memory.
@@ -57,7 +57,8 @@ class Table(BaseSource):
         fields: The name of each field.
         files: The path of each file.
         classes: The name of each number in `label`, or `None`.
-        faults: The reason for each row with a null among its numbers, up to 1,000 a column.
+        faults: The reason for each broken line of JSON, and for each row with a null among its
+            numbers, up to 1,000 a column.
 
     >>> table = Table({"ids": [[5], [6, 7, 8]], "mood": ["sad", "glad"]}, label="mood")
     >>> batch = jb.Loader(table, 2, order="sequential")[0]
@@ -161,6 +162,22 @@ class Table(BaseSource):
 
     def __len__(self) -> int:
         return self._size
+
+    def fetch(self, request: Request) -> Fields:
+        if not request.once:
+            return super().fetch(request)
+        wanted = [*filter(request.wants, self._plain)]
+        fields = {n: self._reader.columns[n].take(request.rows, once=True) for n in wanted}
+        has_label = self._label is not None and request.wants("label")
+        return fields | ({"label": self._labels.numbers[request.rows]} if has_label else {})
+
+    def version(self) -> str | None:
+        """Returns a string that changes with any value in the rows, if the files can tell."""
+        if not all(keys := [part.key for part in self._parts]):
+            return None
+        constants = [dict(part.constants) for part in self._parts]
+        fields = [field.key for field in self._fields.values()]
+        return digest([keys, constants, fields, self._label, ascii(self.classes)])
 
     def runs(self, key: str) -> Runs | None:
         """Returns a column that has one value a row, without reading the others."""

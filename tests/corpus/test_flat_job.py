@@ -52,7 +52,7 @@ def reference(source):
     return source.compile() if hasattr(source, "compile") else source
 
 
-def test_text_json_lines_and_parquet_give_the_same_tokens(tmp_path, flat):
+def test_text_tables_and_sources_give_the_same_tokens(tmp_path, flat):
     write_lines(tmp_path / "a.jsonl", [{"body": text} for text in [None, *DOCUMENTS, ""]])
     write_lines(tmp_path / "lines", DOCUMENTS)
     (tmp_path / "a.gz").write_bytes(gzip.compress("\r\n[SEP]\r\n".join(DOCUMENTS).encode()))
@@ -60,9 +60,15 @@ def test_text_json_lines_and_parquet_give_the_same_tokens(tmp_path, flat):
     for name, column in {"a": body, "b": body.dictionary_encode()}.items():
         table = pyarrow.table({"id": range(62), "body": column})
         pyarrow.parquet.write_table(table, tmp_path / f"{name}.parquet", row_group_size=25)
-    for name in ("a.jsonl", "lines", "a.gz", "a.parquet", "b.parquet"):
+    packed = pyarrow.compress((tmp_path / "a.jsonl").read_bytes(), "zstd", asbytes=True)
+    (tmp_path / "a.jsonl.zst").write_bytes(packed)
+    table.to_pandas().to_json(tmp_path / "a.json", orient="records", indent=1)
+    table.to_pandas().to_csv(tmp_path / "a.csv")
+    names = ["a.jsonl", "lines", "a.gz", "a.parquet", "b.parquet", "a.jsonl.zst", "a.json", "a.csv"]
+    sources = {"table": jb.Table(table, missing={"body": ""}), "dict": {"body": DOCUMENTS}}
+    for name, corpus in ({name: tmp_path / name for name in names} | sources).items():
         format = "lines" if name == "lines" else "auto"
-        train, dev = flat(tmp_path / name, column="body", format=format).shards
+        train, dev = flat(corpus, column="body", format=format).shards
         assert np.load(train.path).tolist() == expected(DOCUMENTS), name
         assert (train.instances, train.tokens) == (60, len(expected(DOCUMENTS)))
         assert (np.load(dev.path).shape, np.load(dev.path).dtype) == ((0,), np.uint16)
@@ -196,15 +202,22 @@ def test_a_wrong_column_or_a_cut_parquet_file_is_named(tmp_path, flat):
     with pytest.raises(jb.DataError, match=r"a\.parquet' has no column of text.*: 'body'"):
         flat(path)
     path.write_bytes(path.read_bytes()[:-5])
-    with pytest.raises(jb.DataError, match=r"a\.parquet' is not a whole Parquet file"):
+    with pytest.raises(jb.DataError, match=r"a\.parquet' is cut off or damaged"):
         flat(path)
 
 
 def test_a_csv_file_is_not_taken_for_text_unasked(tmp_path, flat):
     path = write_lines(tmp_path / "a.csv", ["w1 w2"])
-    with pytest.raises(jb.DataError, match=r"a\.csv' is a table.*set format to 'lines'"):
+    with pytest.raises(jb.DataError, match=r"a\.csv' has no column of text named 'text'"):
         flat(path)
     assert np.load(flat(path, format="lines").shards[0].path).tolist() == expected(["w1 w2"])
+
+
+def test_a_sources_bad_row_is_a_bad_record(flat, corpus, capsys):
+    corpus.write_text(corpus.read_text() + "{\n")
+    summary = flat(jb.Table(corpus))
+    assert (stream(summary.shards[0].path.parent), summary.bad_records) == (expected(DOCUMENTS), 1)
+    assert "Line 61 of" in capsys.readouterr().err
 
 
 def test_a_vocabulary_past_uint16(tmp_path, flat, tokenizer):

@@ -114,12 +114,11 @@ def test_documents_with_words_for_splits_in_their_names(tmp_path, train_shard, n
 
 TEXT = "".join(f'{{"text": "{word} {n**3}"}}\n' for n, word in enumerate(WORDS)).encode()
 UNUSABLE = {
-    "b.jsonl.zst": (pyarrow.compress(TEXT[:20], "zstd", asbytes=True), "is not text"),
-    "zstd": (pyarrow.compress(TEXT, "zstd", asbytes=True), "is not text"),
+    "b.jsonl.zst": (pyarrow.compress(TEXT, "zstd", asbytes=True)[:-9], "cannot be read"),
     "bz2.txt": (bz2.compress(TEXT), "is not text"),
     "xz.jsonl.gz": (gzip.compress(lzma.compress(TEXT)), "is not text"),
     "unfinished.txt": (bytes(9_000), "is not text"),
-    "array.json": (b'[{"text": "w1"}, {"text": "w2"}]', "has no record.*Put one on each line"),
+    "array.json": (b'["w1", "w2"]', "has no record.*Put one on each line"),
     "nested.json": (b'{"data": [{"text": "w1"}]}', "has no record.*'text'"),
     "key.jsonl": (b'{"content": "w1"}\n{"content": "w2"}', "has no record.*'content'"),
     "indented.json": (b'{\n "text": "w1"\n}', "has no record.*not JSON"),

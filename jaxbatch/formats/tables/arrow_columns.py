@@ -1,6 +1,6 @@
 """Takes nested Arrow types and arrays apart, into lists' lengths and plain values."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -71,6 +71,16 @@ def leaves_of(schema: Any) -> list[Leaf]:
     """
     found = (leaf for field in schema for leaf in _leaves(field.type, Leaf((field.name,))))
     return [leaf._replace(number=number) for number, leaf in enumerate(found)]
+
+
+def is_within(name: str, chosen: str) -> bool:
+    """Whether a field is the chosen one, or a member of it."""
+    return name == chosen or name.startswith(chosen + "/")
+
+
+def is_wanted(name: str, fields: Sequence[str] | None) -> bool:
+    """Whether a column or member is one of `fields`, holds one or lies in one. `None` is all."""
+    return fields is None or any(is_within(f, name) or is_within(name, f) for f in fields)
 
 
 def unnest(array: Any, leaf: Leaf) -> tuple[list[Level], Any]:

@@ -32,6 +32,7 @@ class Part(abc.ABC):
         groups: The rows in each group. A group can only be read from its start.
         piece_rows: How many rows of a group are decoded at a time.
         constants: Further columns, with one value each.
+        faults: The reason for each row that is broken as a whole.
     """
 
     name: str
@@ -41,6 +42,12 @@ class Part(abc.ABC):
     file: StoredFile | None = None
     piece_rows = PIECE_ROWS
     constants: Mapping[str, Any] = MappingProxyType({})
+    faults: Mapping[int, str] = MappingProxyType({})
+
+    @property
+    def key(self) -> str | None:
+        """Stands for its rows in the keys of a cache, if they may be kept."""
+        return self.file.key if self.file else None
 
     def add_constants(self, values: Mapping[str, Any]) -> None:
         """Adds those of these columns that it does not have."""

@@ -76,7 +76,7 @@ def spaced_rows(count: int) -> list[int]:
     return list(dict.fromkeys(rows))
 
 
-def first_results(attempt: Callable[[Any], T], rows: Iterable[Any]) -> list[T]:
+def first_results(attempt: Callable[[Any], T], rows: Iterable[Any], most: int = PROBES) -> list[T]:
     """Returns the first few results, or raises the first error if there are none."""
     results, errors = [], []
     for row in rows:
@@ -84,7 +84,7 @@ def first_results(attempt: Callable[[Any], T], rows: Iterable[Any]) -> list[T]:
             results.append(attempt(row))
         except Exception as error:
             errors.append(error)
-        if len(results) == PROBES:
+        if len(results) == most:
             break
     if not results:
         errors[0].add_note(f"None of the {len(errors)} rows tried could be used.")

@@ -18,11 +18,13 @@ from jaxbatch.sources.core.checks import row_count
 from jaxbatch.sources.core.description import Description, default_fill
 from jaxbatch.sources.core.fingerprints import digest, fingerprint_of
 from jaxbatch.sources.core.lengths import as_given, lengths_by_field
+from jaxbatch.sources.core.passes import version_of
 from jaxbatch.sources.core.probing import Probe, groups_of, probe, runs_of
 from jaxbatch.sources.core.protocol import Rows
 from jaxbatch.sources.core.runs import Runs
 from jaxbatch.sources.custom import SourceLike, as_sources
 from jaxbatch.sources.derived.row_map import RowMap, SharedFields
+from jaxbatch.sources.derived.token_fields import with_token_fields_alike
 
 OWN_GROUPS = "group"  # the key of each source's own groups, whatever it calls them
 _OWN_NUMBERS = ("file", OWN_GROUPS)  # keys that each source counts from 0
@@ -34,7 +36,9 @@ def concat(sources: Iterable[SourceLike]) -> "Concatenation":
 
     They must have the same numeric fields and shapes, and the same `classes` and tokenizer if any.
     A field is variable-length if it is so in any source, or if tables hold it as lists of different
-    lengths. Lengths and groups are kept, and so are the host fields that all have.
+    lengths. Lengths and groups are kept, and so are the host fields that all have. Beside sources
+    of `input_ids`, a `TokenFile`'s rows become those too, and plain text gets a `loss_mask` if any
+    other has one.
 
     >>> concat([{"x": [1, 2]}, {"x": [3]}]).read([2, 0])["x"].tolist()
     [3, 1]
@@ -56,6 +60,7 @@ class Concatenation(RowMap):
     """
 
     def __init__(self, parts: list[BaseSource]) -> None:
+        parts = with_token_fields_alike(parts)
         self._offsets = Offsets([len(part) for part in parts])
         self._tokenizers = {k: v for part in parts for k, v in part.description.tokenizers.items()}
         check_one_tokenizer(self._tokenizers)
@@ -77,6 +82,10 @@ class Concatenation(RowMap):
 
     def _locate(self, rows: Rows) -> tuple[Rows, Rows]:
         return self._offsets.locate(rows)
+
+    def version(self) -> str | None:
+        """Returns a string that changes with any value in the rows, if there is one."""
+        return digest(each) if all(each := [*map(version_of, self._parts)]) else None
 
     def describe_parts(self) -> list[Description]:
         """Describes each source, with the time axes that its fields have in the join."""

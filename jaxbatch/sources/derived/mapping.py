@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from jaxbatch import arguments
 from jaxbatch.errors import DataError
 from jaxbatch.sources.core import seeding
 from jaxbatch.sources.core.base import BaseSource, DerivedSource, fetch_rows, original_of
 from jaxbatch.sources.core.description import Description, with_time_axes
 from jaxbatch.sources.core.lengths import Axis, check_no_padding, lengths_or_width
+from jaxbatch.sources.core.passes import each_piece, halved
 from jaxbatch.sources.core.probing import first_results, probe_rows
-from jaxbatch.sources.core.protocol import Fields, Request
+from jaxbatch.sources.core.protocol import Fields, Request, Rows
 from jaxbatch.sources.core.runs import Runs
 from jaxbatch.sources.core.stacking import Record, flatten, numbers_of, stack, time_axes_of
 from jaxbatch.sources.custom import SourceLike, as_source
@@ -38,7 +40,9 @@ def map_rows(
             depends on the seed, the epoch and the example alone. It returns a dict. Several
             threads may call it at once.
         lengths, width, axis, fill: As for `Records`. Without `lengths` or `width`, a
-            variable-length result must be as long as one of the source's fields.
+            variable-length result must be as long as one of the source's fields. With
+            `lengths="measure"`, `fn` is called on every row now. The fields whose length differs
+            between rows are then variable-length, and `rng` must not change those lengths.
 
     >>> words = {"text": ["one", "three"]}
     >>> map_rows(words, lambda row, rng: {"letters": len(row["text"])}).read([0, 1])
@@ -61,7 +65,12 @@ class Mapped(DerivedSource):
         pairs = first_results(self._try, probe_rows(inner))
         records = [result for _, result in pairs]
         self._returned = {name for record in records for name in record}
-        if sizes is not None:
+        self._faults: dict[int, str] = {}
+        if isinstance(lengths, str):
+            arguments.choice("text for lengths", lengths, ("measure",))
+            lengths = self._measured(time_axes_of(records, axis, None), isinstance(axis, Mapping))
+            axes = time_axes_of(records, axis, lengths)
+        elif sizes is not None:
             axes = time_axes_of(records, axis, sizes)
         else:
             found = {name: _followed(name, given.time_axes, pairs) for name in records[0]}
@@ -109,6 +118,7 @@ class Mapped(DerivedSource):
             inner,
             kind="Mapped",
             runs=runs,
+            faults=dict(sorted({**self._faults, **inner.faults}.items())),
             time_axes={},
             lengths=None,
             width=None,
@@ -143,8 +153,34 @@ class Mapped(DerivedSource):
                 )
             yield row, dict(flatten(result))
 
+    def _measured(self, axes: Mapping[str, int], keeps_all: bool) -> dict[str, np.ndarray]:
+        """Returns each row's length in the fields that vary, or in all if none does."""
+
+        def lengths_of(rows: Rows) -> list[list[int]]:
+            results = (result for _, result in self._calls(Request.of(rows)._replace(once=True)))
+            return [[_length(n, own.get(n), axis) for n, axis in axes.items()] for own in results]
+
+        def measure(rows: Rows) -> np.ndarray:
+            found = np.full((len(rows), len(axes)), -1)
+            for own, lengths in halved(lengths_of, rows, self._faults, self._inner):
+                found[own - rows[0]] = lengths
+            return found
+
+        every = np.concatenate(each_piece(self._inner, measure, "Measuring")).T
+        varies = [keeps_all or np.ptp(own[own >= 0]) > 0 for own in every]
+        chosen = zip(axes, every, varies if any(varies) else [True] * len(axes), strict=True)
+        return {name: np.maximum(own, 0) for name, own, is_kept in chosen if is_kept}
+
     def _try(self, row: int) -> tuple[Record, Record]:
         return next(self._calls(Request.of(np.array([row]))))
+
+
+def _length(name: str, value: Any, axis: int) -> int:
+    if (array := numbers_of(name, value)) is None or not array.ndim:
+        raise DataError(
+            f"Field {name!r} was mapped to {value!r:.80}, and not to a list of numbers."
+        )
+    return array.shape[axis] if array.size or array.ndim > 1 else 0
 
 
 def _own(value: Any) -> Any:

@@ -68,7 +68,7 @@ class Mixture(RowMap):
         self, parts: list[BaseSource], weights: Mapping[int, tuple[float, ...]], by_tokens: bool
     ) -> None:
         self._all = Concatenation(parts)
-        super().__init__(parts, self._all._shared)
+        super().__init__(parts := self._all._parts, self._all._shared)
         if "source" in self._all.fields:
             raise ValueError("mix adds the field 'source', which these have. Mix all in one call.")
         self._sizes = sizes = tuple(map(len, parts))

@@ -1,10 +1,11 @@
 """A source of some of another's rows."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int64, Integer
+from jaxtyping import Bool, Int64, Integer
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
@@ -12,28 +13,37 @@ from jaxbatch.sources.core.base import BaseSource, original_of, row_numbers
 from jaxbatch.sources.core.description import Description
 from jaxbatch.sources.core.fingerprints import digest, fingerprint_of
 from jaxbatch.sources.core.lengths import map_lengths
-from jaxbatch.sources.core.protocol import Rows
+from jaxbatch.sources.core.passes import check_fields, each_piece, sound_rows, version_of
+from jaxbatch.sources.core.protocol import Fields, Rows
 from jaxbatch.sources.core.runs import Ranges, Runs
 from jaxbatch.sources.custom import SourceLike, as_source
 from jaxbatch.sources.derived.row_map import RowMap
 
 
-def subset(source: SourceLike, rows: Any) -> "Subset":
+def subset(source: SourceLike, rows: Any, *, fields: Sequence[str] | None = None) -> "Subset":
     """Returns a source of the given rows, numbered from 0 in the order given.
 
     Args:
         source: Any source. Its classes, lengths and groups are kept.
-        rows: Row numbers, or a boolean for each row of the source.
+        rows: Row numbers, or a boolean for each row of the source. Or a function that takes a dict
+            of arrays for many rows, and returns a boolean for each. It is called now, from several
+            threads. A row that cannot be read stays in, for the loader to report or mask.
+        fields: The fields that the function needs, by default all.
 
     >>> subset({"x": [5, 6, 7, 8]}, [3, 0]).read([0, 1])["x"].tolist()
     [8, 5]
+    >>> len(subset({"x": [5, 6, 7, 8]}, lambda columns: columns["x"] > 5))
+    3
     """
-    whole, chosen = as_source(source), np.asarray(rows)
+    whole = as_source(source)
     if (shares := whole.description.shares) and not shares.in_rows:
         raise ValueError(
             "A mixture whose weights change, or whose epoch has more rows than a source may, has "
             "no subsets. Mix subsets instead."
         )
+    if fields is not None and not callable(rows):
+        raise ValueError("fields says what a function needs, but rows is none. Leave it out.")
+    chosen = _chosen_by(rows, whole, fields) if callable(rows) else np.asarray(rows)
     if chosen.dtype == bool:
         if chosen.shape != (len(whole),):
             raise ValueError(
@@ -45,6 +55,26 @@ def subset(source: SourceLike, rows: Any) -> "Subset":
     if not chosen.size:
         raise DataError("rows chooses no row. A source needs at least one.")
     return Subset(whole, Ranges.of(chosen), whole.description.split_by)
+
+
+def _chosen_by(
+    fn: Callable[[Fields], Any], source: BaseSource, fields: Sequence[str] | None
+) -> Bool[np.ndarray, " rows"]:
+    names = None if fields is None else check_fields(source, arguments.distinct("fields", fields))
+
+    def choose(rows: Rows) -> np.ndarray:
+        chosen = np.ones(len(rows), bool)
+        for own, columns in sound_rows(source, rows, names, {}):
+            found = np.asarray(given := fn(columns))
+            if found.dtype != bool or found.shape != own.shape:
+                raise TypeError(
+                    f"The function got {len(own):,} rows, and must return a boolean for each, but "
+                    f"it returned {given!r:.80}."
+                )
+            chosen[own - rows[0]] = found
+        return chosen
+
+    return np.concatenate(each_piece(source, choose, "Choosing rows"))
 
 
 class Subset(RowMap):
@@ -59,6 +89,11 @@ class Subset(RowMap):
         """The whole source."""
         return original_of(self._whole)
 
+    @property
+    def fields(self) -> Sequence[str] | None:
+        """The name of each field, if the whole source lists them."""
+        return getattr(self._whole, "fields", None)
+
     def __len__(self) -> int:
         return len(self._ranges)
 
@@ -68,6 +103,11 @@ class Subset(RowMap):
         for bound in (rows.min(initial=0), rows.max(initial=0)):
             arguments.integer("row", bound, -1, len(self) - 1)
         return np.where(rows < 0, -1, self._ranges.rows(np.maximum(rows, 0)))
+
+    def version(self) -> str | None:
+        """Returns a string that changes with any value in the rows, if there is one."""
+        whole = version_of(self._whole)
+        return whole and digest([whole, self._ranges.starts, self._ranges.offsets.edges])
 
     def cut(self, whole: Ranges) -> Ranges:
         """Takes a number for each of the whole source's rows, and returns those of these rows."""

@@ -14,7 +14,7 @@ import numpy as np
 from jaxbatch import arguments
 from jaxbatch.casting import checked_cast, is_numeric
 from jaxbatch.errors import DataError
-from jaxbatch.formats.tables.arrow_columns import Leaf, leaves_of
+from jaxbatch.formats.tables.arrow_columns import Leaf, is_within, leaves_of
 from jaxbatch.formats.tables.parts import Part
 from jaxbatch.permutation import MAX_SIZE
 from jaxbatch.voting import vote
@@ -55,11 +55,6 @@ class Field:
     def key(self) -> str:
         """All that its decoded values depend on, besides the file."""
         return ascii((self.leaf.path, self.leaf.contents, self.filled, self.missing))
-
-
-def is_within(name: str, chosen: str) -> bool:
-    """Whether a field is the chosen one, or a member of it."""
-    return name == chosen or name.startswith(chosen + "/")
 
 
 def choose_fields(

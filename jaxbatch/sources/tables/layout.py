@@ -50,7 +50,7 @@ class Layout:
         self.part_of_block = self.part_groups.locate(self.group_of_block)[0]
         self.first_blocks = self.groups.edges[self.part_groups.edges].tolist()  # of each part
         self.files: list[Any] = [part.file for part in parts]
-        self.file_keys = [part.file.key if part.file else str(at) for at, part in enumerate(parts)]
+        self.file_keys = [part.key or str(at) for at, part in enumerate(parts)]
 
     def locate(self, group: int) -> tuple[int, int]:
         """Returns a group's part, and its number there."""

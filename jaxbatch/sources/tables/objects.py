@@ -1,6 +1,7 @@
 """A table's fields of text, bytes, or lists that no array can hold."""
 
 import marshal
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from jaxtyping import Bool, Shaped
 from jaxbatch.columns.column import Column, written_to
 from jaxbatch.errors import DataError
 from jaxbatch.formats.tables.arrow_columns import null_mask, python_lists, unnest
-from jaxbatch.offsets import Numbers
+from jaxbatch.offsets import Numbers, grouped, part_of
 from jaxbatch.sources.tables.fields import Field
 from jaxbatch.sources.tables.layout import Layout
 from jaxbatch.sources.tables.stretches import StretchBlocks, Stretches
@@ -30,10 +31,17 @@ class ObjectColumn(Column):
         self._is_text = field.leaf.kind == "text" and not field.leaf.depth
         self.blocks = StretchBlocks(layout, field, "table objects", self._flatten)
 
-    def take(self, rows: Numbers, out: np.ndarray | None = None) -> Shaped[np.ndarray, " n"]:
-        if self._layout.is_loaded:
-            values = np.empty(len(rows), object)
-            for places, array in self._layout.take(self._field, rows):
+    def take(
+        self, rows: Numbers, out: np.ndarray | None = None, once: bool = False
+    ) -> Shaped[np.ndarray, " n"]:
+        """With `once`, it caches nothing if that costs no more: if each group is one block."""
+        layout = self._layout
+        if layout.is_loaded or (once and layout.groups.counts.max() == 1):
+            values, take = (
+                np.empty(len(rows), object),
+                layout.take if layout.is_loaded else self._decoded,
+            )
+            for places, array in take(self._field, rows):
                 values[places] = self._objects(array, rows[places])
         else:
             values = self._cached(rows)
@@ -41,6 +49,14 @@ class ObjectColumn(Column):
             for place in np.flatnonzero(nulls_in(values)).tolist():
                 values[place] = [] if self._field.leaf.depth else self._field.missing
         return written_to(out, values)
+
+    def _decoded(self, field: Field, rows: Numbers) -> Iterator[tuple[Numbers, Any]]:
+        layout = self._layout
+        for block, places in grouped(part_of(layout.blocks.edges, rows)):
+            with layout.fetched([field], group := int(layout.group_of_block[block])):
+                ((_, own, array, _),) = layout.pieces(field, group)
+            is_all = np.array_equal(own, rows[places])
+            yield places, array if is_all else array.take(rows[places] - own[0])
 
     def _cached(self, rows: Numbers) -> Shaped[np.ndarray, " n"]:
         data, sizes, nulls = self.blocks.read(rows)

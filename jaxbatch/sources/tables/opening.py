@@ -1,5 +1,6 @@
 """Finds a table's files, opens each by what it holds, and adds the columns of Hive's folders."""
 
+import functools
 import json
 import os
 import re
@@ -11,13 +12,14 @@ import pyarrow as pa
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
-from jaxbatch.formats.tables import arrow_files
+from jaxbatch.formats.tables import arrow_files, json_files
+from jaxbatch.formats.tables.arrow_columns import is_wanted
 from jaxbatch.formats.tables.csv_files import CsvPart
 from jaxbatch.formats.tables.csv_header import CsvOptions
 from jaxbatch.formats.tables.csv_values import are_codes
+from jaxbatch.formats.tables.json_files import JsonPart
 from jaxbatch.formats.tables.parquet import ParquetPart
 from jaxbatch.formats.tables.parts import FramePart, Part, is_frame
-from jaxbatch.sources.tables.fields import is_within
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.finding import check_not_versioned, find_files
 from jaxbatch.storage.listing import StorageOptions, is_pattern, relative_names
@@ -29,6 +31,8 @@ from jaxbatch.threads import MAX_THREADS, thread_map
 PARQUET, ARROW = (".parquet", ".parq", ".pq"), (".arrow", ".arrows", ".feather", ".ipc")
 TEXT = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
 _STATE, _SPLITS = "state.json", "dataset_dict.json"  # both from `save_to_disk`
+_NOTES = (_STATE, "dataset_info.json", "dataset_infos.json")
+_JSON_LINES = tuple(suffix for suffix in json_files.SUFFIXES if suffix != ".json")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip file or an Excel workbook",
@@ -44,20 +48,18 @@ def open_parts(
     data: Any, fields: Sequence[str] | None, csv: CsvOptions, options: StorageOptions, cache: Cache
 ) -> tuple[list[Part], list[str]]:
     """Returns the parts that have rows, and the `mark` of their order for a fingerprint."""
-
-    def wanted(column: str) -> bool:
-        return fields is None or any(is_within(f, column) or is_within(column, f) for f in fields)
-
     mark: list[str] = []
     if is_frame(data):
-        parts: list[Part] = [FramePart(data, wanted)]
+        parts: list[Part] = [FramePart(data, functools.partial(is_wanted, fields=fields))]
     else:
-        suffixes = (*PARQUET, *ARROW, *TEXT, ".json")
+        suffixes = (*PARQUET, *ARROW, *TEXT, *json_files.SUFFIXES)
         files, given, mark = find_files(
             data, options, suffixes=suffixes, by_number=True, select=_data_files
         )
         most = MAX_THREADS if files[0].is_remote else 1
-        parts = thread_map(lambda file: _open(file, wanted, csv, cache), files, most)
+        parts = thread_map(lambda file: _open(file, fields, csv, cache), files, most)
+        if jsons := [part for part in parts if isinstance(part, JsonPart)]:
+            json_files.open_all(jsons, cache)
         csvs = [part for part in parts if isinstance(part, CsvPart)]
         codes = {name for part in csvs for name in part.codes}
         for one in csvs:
@@ -72,7 +74,7 @@ def open_parts(
 
 def _data_files(path: str, files: list[StoredFile]) -> list[StoredFile]:
     """Returns those of a path's files that hold the table's rows, and not notes or leftovers."""
-    if len(files) == 1 and not files[0].path.endswith(".json"):
+    if len(files) == 1 and os.path.basename(files[0].path) not in (_SPLITS, *_NOTES):
         return files
     shared, names = relative_names(files)
     by_name = dict(zip(names, files, strict=True))
@@ -90,12 +92,14 @@ def _data_files(path: str, files: list[StoredFile]) -> list[StoredFile]:
         return [by_name[name] for name in names]
     check_not_versioned(path, files)
     # Spark and its kin begin the names of what is not data with "_".
-    tables = {n: f for n, f in by_name.items() if not re.search(r"(^|/)_|\.json$", n)}
+    tables = {n: f for n, f in by_name.items() if not re.search(r"(^|/)_", n)}
+    # Beside Parquet or Arrow, JSON is about the data. Beside CSV, JSON lines may as well be it.
+    others = {n: f for n, f in tables.items() if not n.lower().endswith(json_files.SUFFIXES)}
+    if any(name.lower().endswith(TEXT) for name in others):
+        others |= {n: f for n, f in tables.items() if n.lower().endswith(_JSON_LINES)}
+    tables = others or {n: f for n, f in tables.items() if n.rpartition("/")[2] not in _NOTES}
     if not tables:
-        raise DataError(
-            f"{shown(path)!r} names no Parquet, Arrow, CSV or TSV file. For JSON lines, give Table "
-            "the result of pyarrow.json.read_json(path)."
-        )
+        raise DataError(f"{shown(path)!r} names no Parquet, Arrow, CSV, TSV or JSON file of rows.")
     if is_pattern(path):  # A table is as often named by "*.parquet" as by its folder.
         check_one_split(list(tables.values()))
     _check_one_format(shown(path), list(tables))
@@ -104,7 +108,10 @@ def _data_files(path: str, files: list[StoredFile]) -> list[StoredFile]:
 
 def _check_one_format(path: str, names: list[str]) -> None:
     formats = {
-        kind: n for n in names for kind in (PARQUET, ARROW, TEXT) if n.lower().endswith(kind)
+        kind: n
+        for n in names
+        for kind in (PARQUET, ARROW, TEXT, _JSON_LINES)
+        if n.lower().endswith(kind)
     }
     if len(formats) > 1:
         raise DataError(
@@ -124,14 +131,23 @@ def _listed_in(file: StoredFile, pick: Callable[[Any], list[str]]) -> list[str]:
     raise DataError(f"{file.path!r} lists no data, or is damaged. Save the data set again.")
 
 
-def _open(file: StoredFile, wanted: Callable[[str], bool], csv: CsvOptions, cache: Cache) -> Part:
-    name = file.path.lower()
+def open_file(file: StoredFile, fields: Sequence[str], csv: CsvOptions, cache: Cache) -> Part:
+    """Opens one file by itself."""
+    if isinstance(part := _open(file, fields, csv, cache), JsonPart):
+        json_files.open_all([part], cache)
+    return part
+
+
+def _open(file: StoredFile, fields: Sequence[str] | None, csv: CsvOptions, cache: Cache) -> Part:
+    name, wanted = file.path.lower(), functools.partial(is_wanted, fields=fields)
     if file.is_remote and name.endswith(PARQUET):  # saves a request
         return ParquetPart(file, cache)
     start = file.read(0, 32, cache)
     for magic, what in _OTHER_FORMATS.items():
         if start.startswith(magic):
-            raise DataError(f"{file.path!r} is {what}. Table reads Parquet, Arrow, CSV and TSV.")
+            raise DataError(f"{file.path!r} is {what}. Table reads Parquet, Arrow, CSV and JSON.")
+    if name.endswith(json_files.SUFFIXES):
+        return JsonPart(file, fields, csv.encoding, cache)
     if start.startswith((arrow_files.FILE_MAGIC, arrow_files.STREAM_MAGIC)) or name.endswith(ARROW):
         return arrow_files.open_arrow(file, wanted, cache)
     if name.endswith(PARQUET) or (start.startswith(b"PAR1") and not name.endswith(TEXT)):

@@ -66,8 +66,11 @@ class TableColumn(Column):
             stored.lengths if stored.lengths is None or order is None else stored.lengths[order]
         )
 
-    def take(self, rows: Numbers, out: np.ndarray | None = None) -> Any:
-        values, is_null = self._take_with_nulls(rows, out)
+    def take(self, rows: Numbers, out: np.ndarray | None = None, once: bool = False) -> Any:
+        """`once` is as in a `Request`."""
+        if (broken := self._table.broken) and (found := broken.keys() & rows.tolist()):
+            raise DataError(broken[min(found)])
+        values, is_null = self._take_with_nulls(rows, out, once)
         if is_null is not None and is_null.any():
             raise DataError(self._table.null_message(self.field.name, int(rows[is_null.argmax()])))
         return values
@@ -88,12 +91,17 @@ class TableColumn(Column):
             found.append(rows[is_null])
         return np.concatenate(found)
 
-    def _take_with_nulls(self, rows: Numbers, out: np.ndarray | None = None) -> tuple[Any, Any]:
+    def _take_with_nulls(
+        self, rows: Numbers, out: np.ndarray | None = None, once: bool = False
+    ) -> tuple[Any, Any]:
         """Also marks the rows with a null that nothing fills, or gives `None` if there are none."""
         stored = rows if self._table.order is None else self._table.order[rows]
         if isinstance(self._stored, LazyLists):
             return self._stored.take_with_nulls(stored)
-        values = self._stored.take(stored, out)
+        if isinstance(self._stored, ObjectColumn):
+            values = self._stored.take(stored, out, once)
+        else:
+            values = self._stored.take(stored, out)
         if self.nulls is None:
             return values, None if self.field.filled else nulls_in(values)
         if not self.nulls.size:
@@ -106,12 +114,18 @@ class TableReader:
 
     Attributes:
         order: The stored row that each row is, if a data set was shuffled, filtered or selected.
+        broken: The reason for each row that is bad in all fields.
     """
 
     def __init__(self, parts: Sequence[Part], fields: Mapping[str, Field], cache: Cache) -> None:
         self.layout = Layout(parts, cache)
         self.order: Numbers | None = getattr(parts[0], "order", None)
         self.size = self.layout.rows.total if self.order is None else len(self.order)
+        self.broken = {
+            first + row: f"{reason} Mend or remove it."
+            for first, part in zip(self.layout.rows.edges.tolist(), parts, strict=False)
+            for row, reason in part.faults.items()
+        }
         numbers = {
             name: field
             for name, field in fields.items()
@@ -152,12 +166,13 @@ class TableReader:
         return Runs(*map(np.concatenate, zip(*found, strict=True)))
 
     def faults(self, names: Sequence[str]) -> dict[int, str]:
-        """Returns the first rows in which each numeric column has a null, with one reason each."""
+        """Returns the broken rows, and the first in which each numeric column has a null."""
         blamed: dict[int, str] = {}
         for name in sorted(names, key=repr):
             if (column := self.columns[name]).is_numeric and column.nulls is not None:
                 blamed |= dict.fromkeys(column.null_rows()[:_MOST_FAULTS].tolist(), name)
-        return {row: self.null_message(blamed[row], row) for row in sorted(blamed)}
+        nulls = {row: self.null_message(name, row) for row, name in blamed.items()}
+        return dict(sorted((nulls | self.broken).items()))
 
     def row_name(self, row: int) -> str:
         """Names a row for a message."""

@@ -5,6 +5,7 @@ object.
 """
 
 import functools
+import hashlib
 import json
 import os
 import re
@@ -13,12 +14,14 @@ import zlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxbatch import arguments
 from jaxbatch.errors import DataError, extra
-from jaxbatch.storage.text import open_text
+from jaxbatch.formats.tokens.prepared_folder import TokenizerHashes
+from jaxbatch.storage.text import open_text, without_surrogates
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.json)(?<!\.txt)")
-_SURROGATE = re.compile("[\ud800-\udfff]")  # which JSON can spell, but no tokenizer takes
 Spec = dict[str, Any]  # a parsed `tokenizer.json`
 Roles = dict[str, int | None]
 _SPELLINGS = {
@@ -37,6 +40,8 @@ class Tokenizer:
     Attributes:
         packed: The compressed `tokenizer.json`, from which `unpack` builds it in another process.
         tokens: Each id's spelling.
+        declared: The tokens that it marks as special.
+        dtype: The narrowest of `uint16` and `uint32` that holds its ids.
         special: The ids of "pad", "cls", "sep", "mask" and "unk", or `None` for a missing one.
         leading_ids: What the tokenizer's template puts before a text.
         ordinary: The ids that may stand in for a masked token.
@@ -46,14 +51,15 @@ class Tokenizer:
 
     def __init__(self, packed: bytes) -> None:
         self.packed = packed
-        spec = json.loads(zlib.decompress(packed))
+        spec = self._spec()
         self._encode, ids = _build(spec)
         self.tokens = {number: token for token, number in ids.items()}
         self.vocab_size = max(self.tokens) + 1
+        self.dtype = np.dtype("<u2" if self.vocab_size <= 2**16 else "<u4")
         self.leading_ids, self._trailing_ids = self._template()
         self.special = _find_roles(spec, ids, self.leading_ids, self._trailing_ids)
-        self._declared = _declared_special(spec)
-        special = {ids[token] for token in self._declared}
+        self.declared = _declared_special(spec)
+        special = {ids[token] for token in self.declared}
         special |= {number for number in self.special.values() if number is not None}
         self.ordinary = sorted(self.tokens.keys() - special)
         # A single character, such as the "!" that some models pad with, has no other spelling.
@@ -64,6 +70,17 @@ class Tokenizer:
         if reachable:
             self._encode, _ = _build(_with_tokens_hidden(spec, names))
         self.revision = 2 if reachable or self.special != _roles_by_spelling(ids) else 1
+
+    @functools.cached_property
+    def hashes(self) -> TokenizerHashes:
+        """What tells its ids from another tokenizer's."""
+        forms = zlib.decompress(self.packed), json.dumps(sorted(self.tokens.items())).encode()
+        return TokenizerHashes(*(hashlib.sha256(form).hexdigest() for form in forms))
+
+    @functools.cached_property
+    def stand_ins(self) -> dict[str, str]:
+        """What spells each special token for `encode_marked`, and is found in no text."""
+        return _stand_ins([token for token in self.declared if len(token) > 1])
 
     def required(self, role: str) -> int:
         """Returns the id of a special token such as `"cls"`, and raises if there is none."""
@@ -80,20 +97,20 @@ class Tokenizer:
         ids = {token: number for number, token in self.tokens.items()}
         if token is None and len(self._trailing_ids) == 1:
             return self._trailing_ids[0]
-        usual = [name for name in _ENDS_OF_TEXT if name in self._declared]
+        usual = [name for name in _ENDS_OF_TEXT if name in self.declared]
         chosen = usual[0] if token is None and usual else token
         if chosen not in ids:
             problem = "has no usual end-of-text token" if token is None else f"lacks {token!r}"
             raise ValueError(
                 f"The tokenizer {problem}. Set eos to the token that should end a document, such "
-                f"as one of its special ones: {arguments.listed(self._declared) or 'none'}."
+                f"as one of its special ones: {arguments.listed(self.declared) or 'none'}."
             )
         return ids[chosen]
 
     def encode_pieces(self, texts: list[str], starts: list[bool]) -> list[list[int]]:
         """Encodes texts as written. `starts` is false for one that continues a document."""
         # Some tokenizers put a space before a text, so a later piece is encoded after a letter.
-        pieces = [t if t.isascii() else _SURROGATE.sub("\ufffd", t) for t in texts]
+        pieces = [*map(without_surrogates, texts)]
         rows = self.encode_exactly(
             [t if s else "a" + t for t, s in zip(pieces, starts, strict=True)]
         )
@@ -114,8 +131,7 @@ class Tokenizer:
         rows = self.encode_unchecked(texts)
         for row in rows:
             if not self._forbidden.isdisjoint(row):
-                token = self.tokens[min(self._forbidden.intersection(row))]
-                raise DataError(f"the tokenizer turns its text into the special token {token!r}.")
+                raise self._spelled(min(self._forbidden.intersection(row)))
         return rows
 
     def encode_unchecked(self, texts: list[str]) -> list[list[int]]:
@@ -124,6 +140,50 @@ class Tokenizer:
             return [encoding.ids for encoding in self._encode(texts, add_special_tokens=False)]
         except Exception as error:  # the package raises plain ones
             raise DataError(f"the tokenizer failed: {error}") from error
+
+    def encode_arrays(self, texts: list[str]) -> list[np.ndarray]:
+        """Like `encode_exactly`, but twice as fast."""
+        rows = self._arrays(self._encode, texts)
+        if rows and (found := np.isin(ids := np.concatenate(rows), [*self._forbidden])).any():
+            raise self._spelled(int(ids[found.argmax()]))
+        return rows
+
+    def count_within(self, ids: np.ndarray, start: np.ndarray) -> int:
+        """Returns how many of a text's `ids` lie wholly in its `start`, which was encoded alone.
+
+        Not every release of `tokenizers` gives offsets, so it goes by the tokens' spellings.
+        """
+        count = shared_start(ids, start)
+        left = sum(len(self.tokens[number]) for number in start[count:].tolist())
+        while count < len(ids) and (left := left - len(self.tokens[int(ids[count])])) >= 0:
+            count += 1
+        return count
+
+    def encode_marked(self, texts: list[str]) -> list[np.ndarray]:
+        """Encodes texts in which `stand_ins`, and nothing else, become special tokens."""
+        return self._arrays(self._encode_marked, texts)
+
+    @functools.cached_property
+    def _encode_marked(self) -> Callable[..., Any]:
+        return _build(_with_tokens_hidden(self._spec(), self.stand_ins), finds_special=True)[0]
+
+    def _arrays(self, encode: Callable[..., Any], texts: list[str]) -> list[np.ndarray]:
+        try:
+            found = encode(texts, add_special_tokens=False)
+        except Exception as error:
+            if (mended := [*map(without_surrogates, texts)]) != texts:  # slow, so not tried first
+                return self._arrays(encode, mended)
+            raise DataError(f"the tokenizer failed: {error}") from error
+        if found and hasattr(found[0], "ids_dlpack"):
+            return [np.from_dlpack(own.ids_dlpack).astype(self.dtype) for own in found]
+        return [np.array(own.ids, self.dtype) for own in found]
+
+    def _spelled(self, number: int) -> DataError:
+        token = self.tokens[number]
+        return DataError(f"the tokenizer turns its text into the special token {token!r}.")
+
+    def _spec(self) -> Spec:
+        return json.loads(zlib.decompress(self.packed))
 
     def _template(self) -> tuple[list[int], list[int]]:
         """Returns the ids that the tokenizer itself puts before and after a text."""
@@ -139,7 +199,7 @@ class Tokenizer:
             return []
 
 
-def _build(spec: Spec) -> tuple[Callable[..., Any], dict[str, int]]:
+def _build(spec: Spec, finds_special: bool = False) -> tuple[Callable[..., Any], dict[str, int]]:
     """Returns a function that encodes a list of texts, and each token's id."""
     spec = spec | {"padding": None, "truncation": None}
     if "dropout" in spec["model"]:
@@ -147,8 +207,9 @@ def _build(spec: Spec) -> tuple[Callable[..., Any], dict[str, int]]:
     core = _package().Tokenizer.from_str(json.dumps(spec))
     if hasattr(core, "compile"):
         core = core.compile()
-        return functools.partial(core.encode_batch, encode_special_tokens=True), core.get_vocab()
-    core.encode_special_tokens = True
+        encode = functools.partial(core.encode_batch, encode_special_tokens=not finds_special)
+        return encode, core.get_vocab()
+    core.encode_special_tokens = not finds_special
     return core.encode_batch_fast, core.get_vocab()
 
 
@@ -184,8 +245,31 @@ def use_one_thread() -> None:
         _package().set_max_threads(1)
 
 
+def shared_start(one: Any, other: Any) -> int:
+    """Returns the length of the start that two strings, or two arrays, have in common."""
+    size = min(len(one), len(other))
+    if isinstance(one, str):
+        if one[:size] == other[:size]:
+            return size
+        one, other = (np.frombuffer(own[:size].encode("utf-32-le"), "<u4") for own in (one, other))
+    differs = one[:size] != other[:size]
+    return int(differs.argmax()) if differs.any() else size
+
+
+def is_hub_name(source: Any) -> bool:
+    """Whether this names a model on the Hugging Face Hub, and no file."""
+    return (
+        isinstance(source, str) and bool(_HUB_NAME.fullmatch(source)) and not os.path.exists(source)
+    )
+
+
+def package_version() -> str:
+    """Returns the release of `tokenizers`, since another might give other ids."""
+    return _package().__version__
+
+
 def _read(source: str | os.PathLike[str]) -> str:
-    if isinstance(source, str) and _HUB_NAME.fullmatch(source) and not os.path.exists(source):
+    if is_hub_name(source):
         try:
             return _package().Tokenizer.from_pretrained(source).to_str()
         except Exception as error:
@@ -200,11 +284,11 @@ def _read(source: str | os.PathLike[str]) -> str:
 
 
 def _normalized(text: str) -> str:
-    return unicodedata.normalize("NFC", _SURROGATE.sub("\ufffd", text))
+    return unicodedata.normalize("NFC", without_surrogates(text))
 
 
 def _package() -> Any:
-    with extra("tokenizers", "Preparing a corpus"):
+    with extra("tokenizers", "Tokenizing"):
         import tokenizers
     return tokenizers
 
@@ -257,15 +341,18 @@ def _find_roles(
     return roles
 
 
+def _stand_ins(tokens: Collection[str]) -> dict[str, str]:
+    # U+FFFF is reserved for a program's own use, so it is not found in text.
+    return {token: f"\uffff{place}\uffff" for place, token in enumerate(sorted(tokens))}
+
+
 def _with_tokens_hidden(spec: Spec, tokens: Collection[str]) -> Spec:
     """Returns a tokenizer with the same ids, in which no text spells any of `tokens`.
 
     Some models, such as XLM-R's, hold `<s>` as an ordinary piece too. The package's own switch
     for special tokens in text does not reach those.
     """
-    # U+FFFF is reserved for a program's own use, so it is not found in text.
-    names = {token: f"\uffff{place}\uffff" for place, token in enumerate(sorted(tokens))}
-    model = dict(spec["model"])
+    names, model = _stand_ins(tokens), dict(spec["model"])
     if isinstance(model["vocab"], dict):
         model["vocab"] = {names.get(token, token): n for token, n in model["vocab"].items()}
     else:

@@ -1,0 +1,187 @@
+"""A source of another's text or chats as token ids, which one pass makes and the cache keeps."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxbatch.columns.blocks import BlockColumn, Blocks
+from jaxbatch.columns.column import Column, ListColumn
+from jaxbatch.errors import DataError, SourceError
+from jaxbatch.offsets import Offsets
+from jaxbatch.sources.core import passes
+from jaxbatch.sources.core.base import BaseSource, fetch_rows, original_of
+from jaxbatch.sources.core.description import Description, with_time_axes
+from jaxbatch.sources.core.fingerprints import digest, fingerprint_of
+from jaxbatch.sources.core.protocol import Fields, Request
+from jaxbatch.sources.custom import SourceLike, as_source
+from jaxbatch.sources.derived.row_map import RowMap
+from jaxbatch.sources.tokenizing import Tokenizing
+from jaxbatch.storage.cache import Cache, CacheDir, Key
+from jaxbatch.storage.sharing import Piece, shared_map
+
+
+def tokenize(
+    source: SourceLike,
+    tokenizer: Any,
+    *,
+    field: str | Sequence[str] | None = None,
+    eos: str | bool | None = None,
+    chat_template: Any = None,
+    cache_bytes: int | None = None,
+    cache_dir: CacheDir = None,
+) -> "Tokenized":
+    """Returns a source with `input_ids` in place of the text, and the source's other fields.
+
+    It tokenizes all rows now, on all cores, and keeps the ids in the cache's folder. So a killed
+    run goes on, processes that share the folder share the work, and a later run starts at once.
+
+    Args:
+        source: Any source.
+        tokenizer: A name on the Hugging Face Hub, a `tokenizer.json` or its folder, or a tokenizer
+            of `tokenizers` or `transformers`.
+        field: It holds text or messages. By default `text`, `messages`, `completion`, or both
+            `chosen` and `rejected`. The last three follow the field `prompt`, if there is one.
+            Messages and answers add a `loss_mask`. With a list, each field keeps its name, and its
+            mask is `NAME_loss_mask`.
+        eos: The token after a plain text, by default the tokenizer's own, or `False` for none.
+        chat_template: Jinja or its file, by default the tokenizer's own. If it is given, a prompt
+            and an answer in plain text become a chat too.
+        cache_bytes, cache_dir: The memory and the folder that keep the ids. By default, the folder
+            is the source's own.
+    """
+    inner = as_source(source)
+    if inner.description.shares is not None:
+        raise ValueError("A mixture cannot be tokenized. Tokenize each source, and mix those.")
+    cache = Cache(cache_bytes, _folder_of(inner) if cache_dir is None else cache_dir)
+    return Tokenized(Tokenizing(inner, tokenizer, field, eos, chat_template), cache)
+
+
+class Tokenized(BaseSource):
+    """Token ids with known lengths. `tokenize` makes these.
+
+    Attributes:
+        fields: The name of each field.
+        vocab_size: The largest id, plus 1.
+    """
+
+    def __init__(self, work: Tokenizing, cache: Cache) -> None:
+        self._inner, self._work, self._cache = work.source, work, cache
+        self.vocab_size, self._pieces = work.vocab_size, passes.pieces_of(work.source)
+        self._keys = self._piece_keys()
+        indexes = shared_map(
+            self._index,
+            [("token index", key) for key in self._keys],
+            cache,
+            threads=passes.threads_for(self._inner),
+            title="Tokenizing",
+            sizes=self._pieces.counts.tolist(),
+        )
+        self._checksums = [index["checksum"] for index in indexes]
+        self._faults = dict(pair for own in indexes for pair in json.loads(own["faults"].tobytes()))
+        if len(self._faults) == len(self._inner):
+            raise DataError(f"None of the {len(self._inner):,} rows can be used. {self._faults[0]}")
+        columns = {}
+        for output in work.outputs:
+            lengths = np.concatenate([index[f"lengths {output.name}"] for index in indexes])
+            starts = Offsets(lengths).edges
+            for name in filter(work.dtypes.__contains__, (output.name, output.mask)):
+                columns[name] = self._column(name, lengths, starts)
+        self.fields = (*columns, *work.others)
+        super().__init__(columns)
+
+    @property
+    def source(self) -> Any:
+        """The source of the text."""
+        return original_of(self._inner)
+
+    def fetch(self, request: Request) -> Fields:
+        if self._faults and (bad := self._faults.keys() & request.rows.tolist()):
+            raise DataError(self._faults[min(bad)])
+        if not (others := frozenset(filter(request.wants, self._work.others))):
+            return super().fetch(request)
+        found = fetch_rows(self._inner, request._replace(fields=others))
+        return super().fetch(request) | {name: own for name, own in found.items() if name in others}
+
+    def describe(self) -> Description:
+        """Keeps what the source says of its other fields."""
+        inner, others = self._inner.description, self._work.others
+        axes = {name: axis for name, axis in inner.time_axes.items() if name in others}
+        lengths = {name: (inner.lengths or {})[name] for name in axes}
+        lengths |= {name: column.lengths for name, column in self._columns.items()}  # type: ignore[misc]
+        description = dataclasses.replace(
+            inner,
+            kind="Tokenized",
+            runs=lambda key: None if key in self._columns else inner.runs(key),
+            fingerprint=lambda: digest([fingerprint_of(inner), *lengths.values()]),
+            tokenizers={self._work.name: self._work.hashes},
+            faults=dict(sorted({**inner.faults, **self._faults}.items())),
+            block_rows=self._pieces.counts,
+            loads=None,  # which would fetch the text
+            bottleneck=inner.bottleneck if others else "memory",
+            serial=False,
+        )
+        axes |= dict.fromkeys(self._columns, 0)
+        fill = {name: value for name, value in inner.fill.items() if name in others}
+        return with_time_axes(description, axes, lengths, None, fill)
+
+    def _piece_keys(self) -> list[str]:
+        """Names each piece by all that its tokens depend on: its files' versions, or its text."""
+        work, edges = self._work, self._pieces.edges.tolist()
+        version = passes.version_of(self._inner)
+        texts = (
+            [version] * len(edges)
+            if version
+            else passes.each_piece(self._inner, work.hash_of, "Reading")
+        )
+        return [digest([work.key, *own]) for own in zip(texts, edges, edges[1:], strict=False)]
+
+    def _index(self, piece: int) -> Piece:
+        """Tokenizes a piece and keeps its blocks."""
+        blocks, index = self._work.tokens(np.arange(*self._pieces.edges[piece : piece + 2]))
+        for name, block in blocks.items():
+            self._cache.put_aside(self._block_key(name, piece), block)
+        return index
+
+    def _block_key(self, name: str, piece: int) -> Key:
+        return "tokens", self._keys[piece], name
+
+    def _block(self, name: str, piece: int) -> np.ndarray:
+        """Makes a block again that the cache has lost."""
+        blocks, index = self._work.tokens(np.arange(*self._pieces.edges[piece : piece + 2]))
+        if index["checksum"] != self._checksums[piece]:
+            raise SourceError(
+                f"The text from row {self._pieces.edges[piece]:,} on has changed since it was "
+                "tokenized. Restore it, or call tokenize again."
+            )
+        return blocks[name]
+
+    def _column(self, name: str, lengths: np.ndarray, starts: np.ndarray) -> Column:
+        key, load = functools.partial(self._block_key, name), functools.partial(self._block, name)
+        sizes, blocks = np.diff(starts[self._pieces.edges]), _NamedBlocks(self._cache, key, load)
+        values = BlockColumn((int(starts[-1]),), self._work.dtypes[name], sizes, blocks)
+        return ListColumn(values, lengths, starts)
+
+
+class _NamedBlocks(Blocks):
+    """Blocks with keys of their own, so that a piece that is unchanged is found again."""
+
+    def __init__(
+        self, cache: Cache, key: Callable[[int], Key], load_block: Callable[[int], np.ndarray]
+    ) -> None:
+        super().__init__(cache, (), ("tokens",), load_block)
+        self._key = key
+
+    def key(self, block: int) -> Key:
+        return self._key(block)
+
+
+def _folder_of(source: Any) -> CacheDir:
+    """Returns the `cache_dir` of the first source that this one is made of."""
+    if isinstance(cache := getattr(source, "_cache", None), Cache):
+        return cache.folder_root or False
+    inner = source._parts[0] if isinstance(source, RowMap) else getattr(source, "_inner", None)
+    return None if inner is None else _folder_of(inner)

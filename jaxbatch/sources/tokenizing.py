@@ -1,0 +1,162 @@
+"""Reads some of a source's rows, and turns their text or messages into token ids."""
+
+import functools
+import hashlib
+import json
+import os
+import zlib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxbatch.errors import DataError
+from jaxbatch.formats.text import examples
+from jaxbatch.formats.text.chat_template import load_chat_template
+from jaxbatch.formats.text.tokenizer import Tokenizer, load_tokenizer
+from jaxbatch.sources.core import passes
+from jaxbatch.sources.core.base import BaseSource, fetch_rows
+from jaxbatch.sources.core.fingerprints import digest
+from jaxbatch.sources.core.probing import first_results, probe_rows
+from jaxbatch.sources.core.protocol import Fields, Request, Rows
+from jaxbatch.sources.derived.row_map import RowMap
+from jaxbatch.sources.table import Table
+from jaxbatch.storage.sharing import Piece
+
+
+class Tokenizing:
+    """The work of `tokenize`, whose arguments it takes, for any piece of the source.
+
+    Attributes:
+        others: The source's fields that are passed on.
+        dtypes: The type of each field that it makes.
+        key: All that the tokens depend on, besides the text.
+    """
+
+    def __init__(self, source: BaseSource, given: Any, field: Any, eos: Any, template: Any) -> None:
+        self.source, known = source, passes.field_names(source)
+        self.outputs = outputs = examples.outputs_for(field, known)
+        inputs = [own.field for own in outputs] + [examples.PROMPT] * any(
+            o.has_prompt for o in outputs
+        )
+        self._read = passes.check_fields(source, inputs)
+        is_chat = {name: _holds_messages(source, name) for name in inputs}
+        tokenizer = load_tokenizer(given)
+        self.name = str(given) if isinstance(given, str | os.PathLike) else "tokenize's tokenizer"
+        self.hashes, self.vocab_size = tokenizer.hashes, tokenizer.vocab_size
+        self._encoders, self.dtypes = [], dict[str, np.dtype]()
+        for output in outputs:
+            is_pair = output.has_prompt and (template is not None or is_chat[examples.PROMPT])
+            if is_chat[output.field] or is_pair:
+                ending, own = [], load_chat_template(given, tokenizer, template)
+            else:
+                ending, own = _ending(given, tokenizer, eos), None
+            self._encoders.append(examples.ExampleEncoder(tokenizer, ending, own))
+            self.dtypes[output.name] = tokenizer.dtype
+            if own or output.has_prompt:
+                self.dtypes[output.mask] = np.dtype(bool)
+        chats = [encoder.template is not None for encoder in self._encoders]
+        if template is not None and not any(chats):
+            raise ValueError(f"chat_template is for messages, but {inputs[0]!r} holds plain text.")
+        if eos is not None and all(chats):
+            raise ValueError("eos is for plain text. A chat ends as its template says.")
+        self._has_tools = any(chats) and any(n.partition("/")[0] == examples.TOOLS for n in known)
+        self._read += passes.check_fields(source, [examples.TOOLS] * self._has_tools)
+        self.others = [name for name in known if name not in self._read]
+        _check_others(source, self.others, self.dtypes)
+        self.key = digest([outputs, sorted(self._read), *(own.key for own in self._encoders)])
+
+    def hash_of(self, rows: Rows) -> str:
+        """Returns a hash of these rows' text."""
+        hasher = hashlib.sha256()
+        for own, columns in passes.sound_rows(self.source, rows, self._read, {}):
+            values = [own.tolist(), *(list(columns[name]) for name in self._read)]
+            hasher.update(json.dumps(values, default=_plain).encode())
+        return hasher.hexdigest()
+
+    def tokens(self, rows: Rows) -> tuple[dict[str, np.ndarray], Piece]:
+        """Returns each field's values end to end, and the index. A bad row has no tokens."""
+        faults: dict[int, str] = {}
+        parts: dict[str, list[np.ndarray]] = {n: [np.zeros(0, d)] for n, d in self.dtypes.items()}
+        index = {f"lengths {own.name}": np.zeros(len(rows), np.int32) for own in self.outputs}
+        for sound, columns in passes.sound_rows(self.source, rows, self._read, faults):
+            encode = functools.partial(self._encode, columns, sound[0])
+            for good, found in passes.halved(encode, sound, faults, self.source):
+                for name, arrays in found.items():
+                    parts[name] += arrays
+                    if f"lengths {name}" in index:
+                        index[f"lengths {name}"][good - rows[0]] = [*map(len, arrays)]
+        blocks, checksum = {name: np.concatenate(own) for name, own in parts.items()}, 0
+        for array in (*blocks.values(), *index.values()):
+            checksum = zlib.crc32(array.view(np.uint8).data, checksum)
+        reasons = np.frombuffer(json.dumps([*faults.items()]).encode(), np.uint8)
+        return blocks, index | {"checksum": np.array(checksum), "faults": reasons}
+
+    def _encode(self, columns: Fields, first: int, rows: Rows) -> dict[str, list[np.ndarray]]:
+        """Returns each row's arrays, given the `columns` of the rows from `first` on."""
+        some = {name: own[rows[0] - first : rows[-1] + 1 - first] for name, own in columns.items()}
+        found = {}
+        for output, encoder in zip(self.outputs, self._encoders, strict=True):
+            try:
+                prompts = examples.values_of(examples.PROMPT, some) if output.has_prompt else None
+                tools = examples.values_of(examples.TOOLS, some) if self._has_tools else None
+                results = encoder.encode(examples.values_of(output.field, some), prompts, tools)
+            except DataError as error:
+                row = _name_of(self.source, int(rows[0]))
+                raise DataError(f"{output.field!r} in {row} cannot be used: {error}") from error
+            if output.mask in self.dtypes:
+                found[output.name], found[output.mask] = map(list, zip(*results, strict=True))
+            else:
+                found[output.name] = results
+        return found
+
+
+def _ending(given: Any, tokenizer: Tokenizer, eos: Any) -> list[int]:
+    if not isinstance(eos, str | bool | None):
+        raise TypeError(f'eos must be a token, such as "</s>", or False, but it is {eos!r:.80}.')
+    token = eos if isinstance(eos, str) else getattr(given, "eos_token", None)
+    return [] if eos is False else [tokenizer.end_of_text(token)]
+
+
+def _holds_messages(source: BaseSource, field: str) -> bool:
+    """Goes by the first row that can be read. One of the other kind is a bad row."""
+    if passes.check_fields(source, [field]) != [field]:
+        return True
+
+    def read(row: int) -> bool:
+        request = Request.of(np.array([row]), [field])._replace(once=True)
+        if (value := fetch_rows(source, request)[field][0]) is None:
+            raise DataError(f"{field!r} has no value in {_name_of(source, row)}.")
+        return not isinstance(value, str | bytes)
+
+    return first_results(read, probe_rows(source), 1)[0]
+
+
+def _check_others(source: BaseSource, others: list[str], made: Collection[str]) -> None:
+    description = source.description
+    for name in others:
+        if name in made or (name in description.time_axes and description.lengths is None):
+            cause = "tokenize makes one of that name" if name in made else "it has only a width"
+            raise ValueError(
+                f"The field {name!r} cannot be passed on, since {cause}. Leave it out of the "
+                "source, as with fields=[...]."
+            )
+
+
+def _name_of(source: BaseSource, row: int) -> str:
+    """Names a row by its file and line, if it is a table's."""
+    if isinstance(source, RowMap):
+        part, own = source.locate(row)
+        return _name_of(source._parts[part], own)
+    if isinstance(source, Table):
+        return source._reader.row_name(row)
+    return source.description.name_of(row).replace("Row", "row", 1)
+
+
+def _plain(value: Any) -> Any:
+    """Returns what JSON can hold, for a hash."""
+    if isinstance(value, bytes):
+        return {"bytes": value.hex()}
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else repr(value)
