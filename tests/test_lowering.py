@@ -62,6 +62,7 @@ CASES = {
     ),
     "Batch": lambda: (members, tokens()[0]),
     "packed delivery": lambda: (pipeline_of(loader := tokens(pack=32)).transfer.finish, loader[0]),
+    "microbatches": lambda: resident(buckets=1, microbatches=2, transform=members),
     "Resident": lambda: resident(order=jb.Balanced(), buckets=[4], too_long="crop"),
     "resident mixture": lambda: resident(jb.mix([{"x": X}, {"x": X}], [2, 1])),
 }

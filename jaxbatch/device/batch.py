@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Int32, Key, Shaped, UInt32
 
 from jaxbatch import arguments
 from jaxbatch.ops.padding import length_mask
+from jaxbatch.ops.time_sharding import MeshAxes, split
 from jaxbatch.permutation import MAX_SIZE
 from jaxbatch.read.bookkeeping import KEY, ROWS, STEP, Bookkeeping
 
@@ -56,6 +57,8 @@ class Padding(NamedTuple):
 class Batch:
     """A pytree of arrays that all have the batch as their first axis.
 
+    With a loader's `microbatches`, they all have one more axis in front, for `lax.scan`.
+
     >>> batch = jb.Loader({"x": [5, 6, 7]}, 2, order="sequential")[1]
     >>> batch["x"].tolist(), batch.valid.tolist(), batch.index.tolist()
     ([7, 0], [True, False], [2, -1])
@@ -67,6 +70,8 @@ class Batch:
     padding: Padding | None = dataclasses.field(default=None, metadata={"static": True})
     # Each fixed-size field whose rows may end in padding, with the field of its real lengths.
     counted: tuple[tuple[str, str], ...] = dataclasses.field(default=(), metadata={"static": True})
+    # The mesh axes that split time, so that masks and a model's inputs can be split alike.
+    split_over: MeshAxes = dataclasses.field(default=(), metadata={"static": True})
 
     def __getitem__(self, name: str) -> Shaped[Array, "batch ..."]:
         if name not in self.fields:
@@ -133,7 +138,8 @@ class Batch:
         lead = self.bookkeeping.ndim
         counted = (c for c in self.counted if len({s[:lead] for s in shapes.get(c[0], ())}) < 2)
         replaced = (self.replaced or {}) | given or None
-        return Batch(self.fields | fields, self.bookkeeping, replaced, padding, tuple(counted))
+        fields = self.fields | fields
+        return Batch(fields, self.bookkeeping, replaced, padding, tuple(counted), self.split_over)
 
     @property
     def index(self) -> Int32[Array, "batch ..."]:
@@ -155,8 +161,11 @@ class Batch:
         return _rngs(self._columns()) if rngs is None else rngs
 
     @property
-    def step(self) -> Int32[Array, ""]:
-        """The batch's step, as an array, so that using it compiles nothing. -1 from 2**31 on."""
+    def step(self) -> Int32[Array, "..."]:
+        """The batch's step, as an array, so that using it compiles nothing. -1 from 2**31 on.
+
+        A stack of microbatches has one for each.
+        """
         return _step(self._columns())
 
     @property
@@ -186,7 +195,7 @@ class Batch:
         if (mask := self._replaced("mask")) is None:
             lengths = self[self.padding.length_field(name)]
             mask = _mask(lengths, widths[name], self.padding.packed, self.padding.left)
-        return self._where_valid(mask, False)
+        return split(self._where_valid(mask, False), -1, self.split_over)
 
     def mask_for(self, name: str) -> Bool[Array, "batch ..."]:
         """Marks a field's real entries, with the field's rank so that it broadcasts against it.
@@ -207,6 +216,7 @@ class Batch:
             return jnp.expand_dims(self.mask_of(name), others)
         if (counts := dict(self.counted).get(name)) is not None:
             mask = self._where_valid(length_mask(self[counts], field.shape[lead]), False)
+            mask = split(mask, -1, self.split_over)
         else:
             mask = self.index >= 0 if name in axes else self.valid
         return jnp.expand_dims(mask, range(mask.ndim, field.ndim))
@@ -266,13 +276,14 @@ def _step(columns: Bookkeeping) -> Int32[Array, "..."]:
     if (
         isinstance(columns, jax.core.Tracer | np.ndarray)
         or columns.is_fully_addressable
-        or columns.ndim != 2
+        or columns.ndim < 2
+        or columns.addressable_data(0).shape[:-2] != columns.shape[:-2]
     ):
         return _step_of_slots(columns)
-    own = jax.device_get(columns.addressable_data(0))[0, STEP, ...]
+    own = jax.device_get(columns.addressable_data(0))[..., 0, STEP]
     everywhere = jax.NamedSharding(columns.sharding.mesh, jax.P())
     with jax.transfer_guard_host_to_device("allow"):
-        return jax.make_array_from_callback((), everywhere, lambda _: own)
+        return jax.make_array_from_callback(own.shape, everywhere, lambda _: own)
 
 
 @jax.jit

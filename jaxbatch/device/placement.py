@@ -10,6 +10,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jaxtyping import Shaped
 
 from jaxbatch.device.collectives import first_copy
+from jaxbatch.device.layout import Layout
+from jaxbatch.ops.time_sharding import MeshAxes, names_in
 from jaxbatch.plan.shapes import Budget
 from jaxbatch.sources.core.protocol import Rows
 
@@ -21,6 +23,7 @@ class Placement:
     """Where a loader's batches go: to the devices of its `sharding`, or to the default device.
 
     Attributes:
+        sharding: That of a batch's arrays as they are copied, which splits only the rows.
         mesh: The sharding's mesh if it spans several processes, and otherwise `None`.
         spans_cpus: Whether it spans several processes, and its devices are CPUs.
         traced: Whether the loader is made inside `jit` or `grad`, whose tracers it may then use.
@@ -29,8 +32,14 @@ class Placement:
         on_one_cpu: Whether JAX's only device is a CPU, and there is no sharding or such trace.
     """
 
-    def __init__(self, sharding: Sharding | None, batch_size: int | Budget, mask: bool) -> None:
-        self.sharding = None if sharding is None else _of_any_rank(sharding)
+    def __init__(
+        self,
+        sharding: Sharding | None,
+        batch_size: int | Budget,
+        microbatches: int | None,
+        mask: bool,
+    ) -> None:
+        self.sharding, self.layout = _parsed(sharding, microbatches)
         self.traced = is_tracing()
         platforms = [device.platform for device in jax.devices()]
         self.on_one_cpu = platforms == ["cpu"] and sharding is None and not self.traced
@@ -42,9 +51,11 @@ class Placement:
         self._slots: dict[int, Rows] = {}
         self._parts, self._mine, self._reconcile = 1, [0], None
         if not isinstance(self.sharding, NamedSharding):
+            _check_divides(1, microbatches, batch_size)
             return
-        parts = math.prod(self.sharding.mesh.shape[axis] for axis in batch_axes(self.sharding))
-        _check_divides(parts, batch_size)
+        axes = batch_axes(self.sharding)
+        parts = math.prod(self.sharding.mesh.shape[axis] for axis in axes)
+        _check_divides(parts, microbatches, batch_size)
         if self.sharding.is_fully_addressable:
             return
         assert isinstance(self.sharding.mesh, Mesh)
@@ -52,22 +63,23 @@ class Placement:
         self.spans_cpus = self.mesh.devices.flat[0].platform == "cpu"
         holders: dict[int, set[int]] = {}
         device: Any
-        for device, (index,) in self.sharding.devices_indices_map((parts,)).items():
+        lead = () if microbatches is None else (1,)
+        for device, (*_, index) in self.sharding.devices_indices_map((*lead, parts)).items():
             holders.setdefault(index.start or 0, set()).add(device.process_index)
         self._mine = sorted(part for part, held in holders.items() if jax.process_index() in held)
         if not self._mine:
             raise ValueError(f"Process {jax.process_index()} has no device in {sharding}.")
         if mask and any(len(held) > 1 for held in holders.values()):
-            axes = batch_axes(self.sharding)
             copies = tuple(axis for axis in self.mesh.axis_names if axis not in axes)
             self._reconcile = first_copy(self.sharding, copies)
 
     def slots(self, batch_size: int) -> Rows:
         """Returns the slots of a batch that this process's devices hold, in order."""
         if batch_size not in self._slots:
-            _check_divides(self._parts, batch_size)  # a step that is replayed may have another size
-            by_part = np.arange(batch_size).reshape(self._parts, -1)
-            self._slots[batch_size] = by_part[self._mine].reshape(-1)
+            count = self.layout.microbatches
+            _check_divides(self._parts, count, batch_size)  # a replayed step may have another size
+            by_part = np.arange(batch_size).reshape(count or 1, self._parts, -1)
+            self._slots[batch_size] = by_part[:, self._mine].reshape(-1)
         return self._slots[batch_size]
 
     @property
@@ -75,10 +87,10 @@ class Placement:
         """Whether each batch takes a collective, which all processes must then run."""
         return self._reconcile is not None
 
-    def put(self, tree: Any, batch_size: int) -> Any:
-        """Begins to copy this process's slots to its devices."""
+    def put(self, tree: Any) -> Any:
+        """Begins to copy this process's slots, once they are `stacked`, to its devices."""
         if self.mesh is not None:
-            return jax.tree.map(lambda local: self._global(local, batch_size), tree)
+            return jax.tree.map(self._global, tree)
         return jax.device_put(tree, self.sharding)
 
     def reconcile(self, tree: Any) -> Any:
@@ -94,9 +106,8 @@ class Placement:
         Its first run gives up on a process that is late, as one with a cold cache is at step 0.
         """
         if self.reconciles:
-            jax.block_until_ready(
-                self.reconcile(self.put(np.zeros(len(self._mine), np.int32), self._parts))
-            )
+            rows = np.zeros(len(self._mine) * (self.layout.microbatches or 1), np.int32)
+            jax.block_until_ready(self.reconcile(self.put(self.layout.stacked(rows))))
 
     def gather(self, tree: Any) -> Any:
         """Returns the whole of each array on the host. All processes must call this together."""
@@ -106,15 +117,17 @@ class Placement:
                 tree = jax.jit(_same, out_shardings=whole)(tree)
         return jax.tree.map(np.asarray, jax.device_get(tree))
 
-    def _global(self, local: Shaped[np.ndarray, "slots ..."], batch_size: int) -> jax.Array:
-        size = batch_size // self._parts
+    def _global(self, local: Shaped[np.ndarray, "..."]) -> jax.Array:
+        axis, shape = int(self.layout.microbatches is not None), list(local.shape)
+        size = shape[axis] // len(self._mine)
+        shape[axis] = size * self._parts
 
         def part(index: Any) -> np.ndarray:
-            at = self._mine.index((index[0].start or 0) // size) * size
-            return local[at : at + size]
+            at = self._mine.index((index[axis].start or 0) // size) * size
+            return local[(*index[:axis], slice(at, at + size))]
 
         assert self.sharding is not None
-        return jax.make_array_from_callback((batch_size, *local.shape[1:]), self.sharding, part)
+        return jax.make_array_from_callback(tuple(shape), self.sharding, part)
 
 
 def device_dtype(dtype: np.dtype) -> np.dtype:
@@ -131,43 +144,54 @@ def _same(tree: Any) -> Any:
     return tree
 
 
-def _of_any_rank(sharding: Sharding) -> Sharding:
-    """Checks that it splits only the batch axis, and returns one that fits arrays of any rank."""
-    if (
+def _parsed(sharding: Sharding | None, microbatches: int | None) -> tuple[Sharding | None, Layout]:
+    """Checks a loader's sharding. Returns one that splits only the rows, and the layout."""
+    if sharding is None or (
         isinstance(sharding, Sharding)
         and not isinstance(sharding, NamedSharding)
         and sharding.num_devices == 1
     ):
-        return sharding
+        return sharding, Layout(microbatches)
     if not (isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)):
         raise TypeError(
             f"sharding is {sharding!r:.200}, but it must name devices and the batch's axis, as "
             'jax.NamedSharding(mesh, jax.P("data")) does.'
         )
-    if any(sharding.spec[1:]):
+    rows, time, *others = map(names_in, [*sharding.spec, None, None])
+    if microbatches is not None and time and not rows:
         raise ValueError(
-            f"sharding may split only the batch axis, but its spec is {sharding.spec}. Split "
-            "other axes of a field in transform or in your step."
+            f"sharding has the spec {sharding.spec}, but it describes one microbatch, so the batch "
+            'axis comes first, as in jax.P("data"). To split time alone, name a mesh axis of size '
+            "1 there."
         )
-    return sharding.update(spec=PartitionSpec(*sharding.spec[:1]))
-
-
-def _check_divides(devices: int, batch_size: int | Budget) -> None:
-    if isinstance(batch_size, Budget) and batch_size.multiple_of % devices:
+    if any(others):
         raise ValueError(
-            f"The {devices:,} devices along the batch axis must divide the rows of every shape, "
-            f"but batch_size is {batch_size!r}. Use multiple_of={devices}, or a multiple of that."
+            f"sharding may split only the batch axis and then time, but its spec is "
+            f"{sharding.spec}. Split other axes of a field in transform or in your step."
         )
-    if isinstance(batch_size, int) and batch_size % devices:
-        below = batch_size // devices * devices
-        nearest = " or ".join(f"{size:,}" for size in (below, below + devices) if size)
+    spec = PartitionSpec(*[None] * (microbatches is not None), *sharding.spec[:1])
+    parts = math.prod(sharding.mesh.shape[axis] for axis in time)
+    return sharding.update(spec=spec), Layout(microbatches, time, parts)
+
+
+def _check_divides(devices: int, microbatches: int | None, batch_size: int | Budget) -> None:
+    parts = devices * (microbatches or 1)
+    each = [f"{microbatches} microbatches"] * (microbatches is not None)
+    who = " on ".join(each + [f"{devices:,} devices along the batch axis"] * (devices > 1))
+    if isinstance(batch_size, Budget) and batch_size.multiple_of % parts:
         raise ValueError(
-            f"batch_size is {batch_size:,}, which the {devices:,} devices along the batch axis do "
-            f"not divide. It is the size over all of them: use {nearest}."
+            f"The {who} must divide the rows of every shape, but batch_size is {batch_size!r}. "
+            f"Use multiple_of={parts}, or a multiple of that."
+        )
+    if isinstance(batch_size, int) and batch_size % parts:
+        below = batch_size // parts * parts
+        nearest = " or ".join(f"{size:,}" for size in (below, below + parts) if size)
+        raise ValueError(
+            f"batch_size is {batch_size:,}, which the {who} do not divide. It is the size over "
+            f"all of them: use {nearest}."
         )
 
 
-def batch_axes(sharding: NamedSharding) -> tuple[str, ...]:
-    """Returns the mesh axes that split the batch."""
-    axes = sharding.spec[0] if len(sharding.spec) else None
-    return (axes,) if isinstance(axes, str) else tuple(axes or ())
+def batch_axes(sharding: NamedSharding) -> MeshAxes:
+    """Returns the mesh axes that split the rows, in a `Placement`'s sharding."""
+    return names_in(sharding.spec[-1]) if len(sharding.spec) else ()

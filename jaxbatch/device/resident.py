@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Int32, Integer
 
 from jaxbatch import arguments
 from jaxbatch.device.batch import Batch, Padding, pack_bookkeeping
+from jaxbatch.device.layout import Layout
 from jaxbatch.device.placement import batch_axes
 from jaxbatch.device.traced_orders import TracedMixture, TracedOrder
 from jaxbatch.permutation import crop_starts
@@ -27,6 +28,7 @@ class ResidentSettings(NamedTuple):
     counted: tuple[tuple[str, str], ...]
     crop: bool
     sharding: Sharding | None
+    layout: Layout
     finish: Callable[[Batch], Any]
 
 
@@ -80,8 +82,8 @@ class Resident:
 @jax.jit
 def _batch(resident: Resident, step: Integer[Array, ""]) -> Any:
     settings = resident.settings
-    batch, sharding = _gather(resident, step), settings.sharding
-    if isinstance(sharding, NamedSharding):
+    batch = jax.tree.map(settings.layout.stacked, _gather(resident, step))
+    if isinstance(sharding := settings.sharding, NamedSharding):
         batch = _sharded(batch, sharding)
     return settings.finish(batch)
 
@@ -90,7 +92,7 @@ def _sharded(batch: Batch, sharding: NamedSharding) -> Batch:
     """Shards the batch axis. JAX has one call for explicit axes and another for automatic ones."""
     axes, explicit = batch_axes(sharding), sharding.mesh.explicit_axes
     if typed := tuple(axis for axis in axes if axis in explicit):
-        return jax.reshard(batch, sharding.update(spec=PartitionSpec(typed)))
+        return jax.reshard(batch, sharding.update(spec=PartitionSpec(*sharding.spec[:-1], typed)))
     return jax.lax.with_sharding_constraint(batch, sharding) if axes else batch
 
 

@@ -16,6 +16,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jaxbatch.device.batch import Batch, Padding, Remark
 from jaxbatch.device.compiling import cached
+from jaxbatch.device.layout import Layout
 from jaxbatch.device.placement import Placement, device_dtype, is_tracing
 from jaxbatch.ops.segments import ids_and_positions
 from jaxbatch.plan.shapes import BatchShape, Shapes, Widths
@@ -80,7 +81,8 @@ class Transfer:
         placement: Placement,
         transform: Transform,
     ) -> None:
-        self._placement, self._is_plain = placement, transform is None
+        self._placement, self._layout = placement, placement.layout
+        self._is_plain = transform is None and not self._layout.split_over
         self._names = sorted({*schema.shapes, *collator.added})
         self._wide = {
             n: d for n, d in schema.dtypes.items() if d.itemsize >= 8 and d != np.complex64
@@ -97,7 +99,7 @@ class Transfer:
             unzeroed=collator.unzeroed,
         )
         self.counted = tuple(c for c in source.counted_by.items() if set(c) <= schema.shapes.keys())
-        self.finish = functools.partial(_finish, transform)
+        self.finish = functools.partial(self._layout.apply, functools.partial(_finish, transform))
 
     @property
     def batches_ahead(self) -> int:
@@ -136,7 +138,8 @@ class Transfer:
         an earlier trace could be stale: a transform may read values that have changed since, and
         the remark on which fields differ in length belongs to one source.
         """
-        return _expand if self._is_plain and not self._by_field else copy.copy(self.finish)
+        is_shared = self._is_plain and not self._by_field and self._layout == Layout()
+        return _expand if is_shared else copy.copy(self.finish)
 
     def check_types(self) -> None:
         """Raises if JAX would now narrow a field, which it does without checking the values."""
@@ -156,6 +159,8 @@ class Transfer:
             host.shape, host.bookkeeping.shape, mesh, debugging, _SETTINGS(jax.config)
         )
         arrays = [host.bookkeeping, *map(host.fields.__getitem__, self._names)]
+        if self._layout.microbatches is not None:
+            arrays = [*map(self._layout.stacked, arrays)]
         if self._placement.on_one_cpu and (call := self._call_for(context, arrays)).is_early:
             result = call.run(*arrays)
             return lambda: result
@@ -163,7 +168,7 @@ class Transfer:
         # Only the copy begins now. An early call would hold up the user's step until that is done.
         is_small = sum(array.nbytes for array in arrays) < _EARLY_COPY_BYTES
         if debugging or not (is_small and self._placement.takes_host_arrays):
-            arrays = self._placement.put(arrays, host.shape.rows)
+            arrays = self._placement.put(arrays)
         return functools.partial(self._call_when_due, context, arrays)
 
     def _call_when_due(self, context: _Context, arrays: Sequence[Any]) -> Any:

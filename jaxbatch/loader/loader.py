@@ -54,8 +54,10 @@ class Loader:
             epoch, or `"drop"` it.
         padding_side: Whether the padding goes on the `"right"` or, for generation, on the `"left"`.
         transform: A pure function of a `Batch`. The loader jits it and yields its result.
-        sharding: How the batch axis lies on devices. Each process reads only its own rows, and
-            all must make the loader together.
+        sharding: How the batch axis, and then perhaps the time axis, lies on devices. Each process
+            reads only its own rows, and all must make the loader together.
+        microbatches: A count `k`, which makes every array `[k, batch_size / k, ...]`, for
+            `lax.scan`. `transform` and `sharding` then apply to each microbatch.
         prefetch: How many reads the workers run ahead, at least. A read holds one batch, or
             several up to 16 MiB. With 0 nothing is read early, and by default there is no thread.
         workers: How many reads run at once. By default it is chosen from the source and the cores.
@@ -86,6 +88,7 @@ class Loader:
         padding_side: str = "right",
         transform: Callable[[Batch], Any] | None = None,
         sharding: jax.sharding.Sharding | None = None,
+        microbatches: int | None = None,
         prefetch: int = 2,
         workers: int | None = None,
         processes: bool = False,
@@ -107,8 +110,10 @@ class Loader:
         )
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be a function of a Batch, but it is {transform!r}.")
+        if microbatches is not None:
+            microbatches = arguments.integer("microbatches", microbatches, 1, MAX_SIZE)
         self._pipeline = Pipeline(
-            source, batch_size, ordering, shapes, reading, transform, sharding
+            source, batch_size, ordering, shapes, reading, transform, sharding, microbatches
         )
         self._timeline, self._step = self._pipeline.timeline, 0
         self._mid_epoch = False  # whether the next loop goes on from `_step`, wherever that is
@@ -155,8 +160,10 @@ class Loader:
         [2, -1]
         """
         step = arguments.integer("step", step, 0, MAX_STEP - 1)
-        (plan,) = self._timeline_from(step).plans(step, step + 1, np.arange)
-        return plan.slots.rows if self._pipeline.shapes.packed else plan.slots.rows[:, 0]
+        pipeline = self._pipeline
+        (plan,) = self._timeline_from(step).plans(step, step + 1, pipeline.arranged(np.arange))
+        rows = plan.slots.rows if pipeline.shapes.packed else plan.slots.rows[:, 0]
+        return pipeline.placement.layout.stacked(rows)
 
     def steps_of(self, row: int, stop: int, *, start: int = 0) -> list[int]:
         """Returns the steps from `start` up to `stop` whose `rows` hold a row.

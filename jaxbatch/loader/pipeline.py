@@ -23,7 +23,7 @@ from jaxbatch.plan.mixture.run import Run
 from jaxbatch.plan.sampling import Balanced, Weighted
 from jaxbatch.plan.schedule import Ordering, Schedule
 from jaxbatch.plan.shapes import BatchShape, Budget, ShapeOptions, settle_shapes
-from jaxbatch.plan.slots import Slots
+from jaxbatch.plan.slots import Held, Slots, across_microbatches
 from jaxbatch.plan.timeline import MAX_STEP, Timeline
 from jaxbatch.read.collation import Collator
 from jaxbatch.read.lookahead import Lookahead
@@ -63,19 +63,23 @@ class Pipeline:
         read_options: ReadOptions,
         transform: Transform,
         sharding: Any,
+        microbatches: int | None,
     ) -> None:
         self.batch_size, self.prefetch, mask = batch_size, read_options.prefetch, read_options.mask
-        self.placement = Placement(sharding, batch_size, mask)
-        with self.on_all_hosts():
+        self.placement = Placement(sharding, batch_size, microbatches, mask)
+        with self.on_all_hosts() as facts:
+            facts["microbatches"] = microbatches
             self.source = source = as_source(source)
             self.description = description = source.description
             if not mask:
                 _raise_known_faults(description)
             self.schema = schema = Schema(source, device_dtype)
             self.shapes = shapes = settle_shapes(description, batch_size, shape_options)
+            self.placement.layout.check(schema, shapes, transform is not None)
             self.collator = Collator(source, schema, shapes)
             self.ordering = self._with_source_facts(ordering)
             self.timeline = self._first_timeline()
+            self.arranged(np.arange)(shapes.shapes[0].rows)  # for its check
             if shapes.axes:  # Fail now if every row has a bad length, rather than mask them all.
                 first_results(self._read_one, probe_rows(source))
         self.placement.connect()
@@ -100,6 +104,11 @@ class Pipeline:
         """Plans a run over the source's rows as they are numbered, even if it is a mixture."""
         return Timeline({0: Schedule(self.description, self.shapes, ordering)})
 
+    def arranged(self, held: Held) -> Held:
+        """Takes some of a batch's slots, and returns the slots of the plan that fill them."""
+        lanes = self.ordering.lanes(self.shapes)
+        return across_microbatches(held, lanes, self.placement.layout.microbatches)
+
     def reads(
         self,
         timeline: Timeline,
@@ -110,10 +119,11 @@ class Pipeline:
         wait: Callable[[], bool] = lambda: True,
     ) -> Generator[Read, None, None]:
         """Yields this host's share of the steps from `start` up to `stop`."""
-        plans = timeline.plans(start, stop, self.placement.slots)
+        held = self.arranged(self.placement.slots)
+        plans = timeline.plans(start, stop, held)
         if not (ahead and self._looks_ahead):
             return self.prefetcher.reads(plans, ahead=ahead, wait=wait)
-        coming = timeline.plans(start, stop, self.placement.slots)
+        coming = timeline.plans(start, stop, held)
         own = Lookahead(self.description, coming, start, self._processes)
         return own.beside(self.prefetcher.reads(plans, wait=wait, limit=own.limit), wait)
 

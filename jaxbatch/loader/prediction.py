@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -87,6 +88,11 @@ def predict(fn: Callable[[Any], Any], loader: Loader, *, per_token: Any = None) 
             'predict gives one result for each row, and too_long="split" cuts these rows into '
             'pieces. Loop over the loader, and place each piece by batch.index and batch["start"].'
         )
+    if pipeline.placement.layout.microbatches is not None:
+        raise ValueError(
+            "predict calls fn on one batch at a time, so it takes no microbatches. Give it a "
+            "loader without them, whose batch_size is that of one."
+        )
     order = pipeline.ordering.order
     if not isinstance(order, BlockShuffle):  # only a shuffle puts rows of one length together
         order = "shuffle" if len(pipeline.shapes.shapes) > 1 else "sequential"
@@ -126,7 +132,8 @@ def predict(fn: Callable[[Any], Any], loader: Loader, *, per_token: Any = None) 
     if not axes and any(own.any() for step in pieces for p in step[:1] for own in p.padding):
         count, known = len(shapes.axes), (*host.shape.widths, *sizes.values())
         # One token less would leave a slice such as `tokens[:, :length]` as wide as it was.
-        other = _other_widths(known, shapes.options.multiple_of * (2 if counted else 1))
+        multiple = math.lcm(shapes.options.multiple_of, pipeline.placement.layout.time_parts)
+        other = _other_widths(known, multiple * (2 if counted else 1))
         resized = dict(zip(sizes, other[count:], strict=True))
         axes = finder.time_axes(
             (*other[:count], *(resized[own.name] - own.less for own in counted)),
@@ -163,7 +170,7 @@ def _layout(pipeline: Pipeline, host: HostBatch, counted: Sequence[Counted]) -> 
     batch = Batch(lengths, host.bookkeeping, None, pipeline.transfer.padding(host.shape.widths))
     if pipeline.placement.mesh is None:
         return batch
-    return pipeline.placement.reconcile(pipeline.placement.put(batch, host.shape.rows))
+    return pipeline.placement.reconcile(pipeline.placement.put(batch))
 
 
 def _padding(
@@ -193,7 +200,7 @@ def _filler(pipeline: Pipeline, like: BatchShape, widths: Widths, sizes: dict[st
         host.fields | resized, host.bookkeeping, None, transfer.padding(widths), transfer.counted
     )
     with jax.transfer_guard_host_to_device("allow"):
-        return jax.jit(transfer.finish)(pipeline.placement.put(batch, like.rows))
+        return jax.jit(transfer.finish)(pipeline.placement.put(batch))
 
 
 def _check_rows(leaves: list[np.ndarray], rows: int) -> None:

@@ -59,6 +59,7 @@ def load_onto_device(pipeline: Pipeline, timeline: Timeline, report: Report) -> 
         transfer.counted,
         shapes.options.too_long == "crop",
         sharding,
+        pipeline.placement.layout,
         transfer.resident_finish(),
     )
     firsts = [(own.cumsum() - own).astype(np.int32) for own in room]

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Int32, Shaped
 
 from jaxbatch import arguments
 from jaxbatch.ops.inputs import INT32_RANGE, as_integers
+from jaxbatch.ops.time_sharding import on_whole_rows
 from jaxbatch.ops.token_fields import columns, ids_field, is_flat, real_tokens, token_field
 
 _LOSS_MASKS = ("loss_mask", "assistant_masks", "completion_mask")  # ours, transformers' and TRL's
@@ -48,7 +49,7 @@ def lm_inputs(
     if eos_id is not None:
         eos_id = arguments.integer("eos_id", eos_id, 0, INT32_RANGE[1])
     ignore_index = arguments.integer("ignore_index", ignore_index, *INT32_RANGE)
-    return _lm_inputs(batch, field, name, eos_id, ignore_index)
+    return on_whole_rows(_lm_inputs, batch, field, name, eos_id, ignore_index)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
@@ -139,4 +140,5 @@ def _number_segments(
 
 def _previous(x: Shaped[Array, "*batch time"]) -> Shaped[Array, "*batch time"]:
     """Moves each row one place later, with 0 in front."""
-    return jnp.concatenate([jnp.zeros_like(x[..., :1]), x[..., :-1]], axis=-1)
+    # As one op, since JAX 0.10.2 fails to compile a slice of a mask on explicit mesh axes.
+    return jax.lax.pad(x, x.dtype.type(0), [(0, 0, 0)] * (x.ndim - 1) + [(1, -1, 0)])

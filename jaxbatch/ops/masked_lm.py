@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Int, Integer, Shaped
 from jaxbatch import arguments
 from jaxbatch.ops.inputs import INT32_RANGE, as_integers, as_keys, as_rounded
 from jaxbatch.ops.segments import per_position
+from jaxbatch.ops.time_sharding import on_whole_rows
 from jaxbatch.ops.token_fields import columns, ids_field, real_tokens, token_field
 
 
@@ -31,7 +32,8 @@ def mlm_inputs(batch: Any, *, ignore_index: int = -100) -> dict[str, Shaped[Arra
             "mlm_inputs takes a Batch with the field 'input_ids', which holds a list of ids for "
             f"each row, as jb.TokenShards does, but it got {batch!r:.200}."
         )
-    return _mlm_inputs(batch, name, arguments.integer("ignore_index", ignore_index, *INT32_RANGE))
+    ignore_index = arguments.integer("ignore_index", ignore_index, *INT32_RANGE)
+    return on_whole_rows(_mlm_inputs, batch, name, ignore_index)
 
 
 def mask_tokens(

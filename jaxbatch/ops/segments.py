@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int32, Integer
 
 from jaxbatch.ops.inputs import as_integers
+from jaxbatch.ops.time_sharding import joined, names_in
 
 
 def attention_mask(
@@ -52,8 +53,12 @@ def segment_mask(
 
 @functools.partial(jax.jit, static_argnums=1)
 def _segment_mask(ids: Array, causal: bool) -> Array:
-    same = (ids[..., :, None] == ids[..., None, :]) & (ids[..., :, None] != 0)
-    return jnp.tril(same) if causal else same
+    # If time is split over devices, each has its own queries and all the keys.
+    keys = joined(ids, names_in(jax.typeof(ids).sharding.spec[-1]))
+    same = (ids[..., :, None] == keys[..., None, :]) & (ids[..., :, None] != 0)
+    if not causal:
+        return same
+    return same & jnp.expand_dims(jnp.tri(ids.shape[-1], dtype=bool), range(ids.ndim - 1))
 
 
 @jax.jit

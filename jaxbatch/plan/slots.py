@@ -111,6 +111,28 @@ def in_lanes(held: Held, lanes: int) -> Held:
     return held if lanes == 1 else functools.cache(places)
 
 
+def across_microbatches(held: Held, lanes: int, count: int | None) -> Held:
+    """Renumbers the held slots, so that each of `count` microbatches has a part from every lane.
+
+    A host's part of each microbatch then comes from the same lanes.
+
+    >>> across_microbatches(np.arange, 2, 2)(8).tolist()
+    [0, 1, 4, 5, 2, 3, 6, 7]
+    """
+    if lanes == 1 or count is None:
+        return held
+
+    def places(rows: int) -> Rows:
+        if rows % (lanes * count):
+            raise ValueError(
+                f"lanes={lanes} fills equal parts of each of {count} microbatches, so the batch's "
+                f"{rows:,} rows must be a multiple of {lanes * count}. Change one of the three."
+            )
+        return np.arange(rows).reshape(lanes, count, -1).swapaxes(0, 1).reshape(-1)[held(rows)]
+
+    return functools.cache(places)
+
+
 def held_slots(rows: Iterable[int], held: Held) -> tuple[Rows, Rows, list[int]]:
     """Lists the slots that this host holds of batches with these numbers of `rows`.
 

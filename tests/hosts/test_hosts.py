@@ -174,6 +174,14 @@ def test_with_lanes_two_hosts_fetch_the_data_about_once(tmp_path):
     assert alone > 1.9
 
 
+@pytest.mark.parametrize("size", ["1x4", "2x2"])
+def test_microbatches_and_split_time_hold_what_one_device_gets(size, tmp_path):
+    np.save(path := tmp_path / "tokens.npy", np.arange(100) % 11)
+    processes, devices = SIZES[size]
+    printed = cluster.run("tests/hosts/layouts.py", path, processes=processes, devices=devices)
+    assert "checked" in printed
+
+
 def test_what_is_not_a_sharding_is_refused():
     with pytest.raises(TypeError, match=r"jax\.NamedSharding"):
         jb.Loader({"x": [1]}, 1, sharding="data")

@@ -191,6 +191,7 @@ def observe(folder, output):
     if jax.process_count() > 1:
         out["orbax"] = restored_steps(lambda: jb.Loader(Counting(9), 4, sharding=sharding), output)
 
+    third_axis = sharding.update(spec=jax.P(None, None, "data"))
     out["refusals"] = [
         refusal(lambda: loader.load_state_dict(loader.state_dict() | {"step": int(last)})),
         refusal(lambda: jb.Loader({"x": np.arange(9 + last)}, 4, sharding=sharding)),
@@ -198,9 +199,7 @@ def observe(folder, output):
         refusal(lambda: jb.Loader({"x": np.arange(9)}, 4, seed=int(last), sharding=sharding)),
         refusal(lambda: jb.Loader(Counting(2, bad=[0, 1] * last), 4, sharding=sharding)),
         refusal(lambda: jb.Loader({"x": np.arange(9)}, 10, sharding=sharding)),
-        refusal(
-            lambda: jb.Loader({"x": [[1]]}, 4, sharding=sharding.update(spec=jax.P(None, "data")))
-        ),
+        refusal(lambda: jb.Loader({"x": [[1]]}, 4, sharding=third_axis)),
     ]
     return out
 
