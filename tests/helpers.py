@@ -1,3 +1,4 @@
+import json
 import runpy
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import jax
 import numpy as np
 
 import jaxbatch as jb
+from tests.texts import chats, sentences, write_json_lines
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -165,6 +167,12 @@ def write_samples(folder):
     reviews = {"ids": ids, "text": ["so so", "fine"] * 20, "mood": ["sad", "glad"] * 20}
     pq.write_table(pa.table(reviews), folder / "reviews.parquet")
     np.arange(10_000, dtype=np.uint16).tofile(folder / "train.bin")
+    (folder / "web").mkdir()
+    for number in range(2):
+        pages = [{"text": text, "score": rng.random()} for text in sentences(20, number, 99)]
+        lines = "".join(json.dumps(page) + "\n" for page in pages).encode()
+        (folder / "web" / f"{number}.jsonl.zst").write_bytes(pa.compress(lines, "zstd", True))
+    write_json_lines(folder / "chats.jsonl", [{"messages": chat[:3]} for chat in chats(9)])
     return folder
 
 

@@ -118,7 +118,11 @@ def tokenize(folder):
     model, texts = write_tokenizer(folder / "model"), sentences(23, longest=6)
     path = write_json_lines(folder / "a.jsonl", [{"text": text} for text in texts])
     rows = [*map(np.uint16, map(reference_encoder(model), texts))]
-    return lambda **cache: jb.tokenize(jb.Table(path), model, eos=False, **cache), "input_ids", rows
+
+    def make(**cache):
+        return jb.tokenize(jb.Table(path, **cache), model, eos=False, **cache)
+
+    return make, "input_ids", rows
 
 
 @case

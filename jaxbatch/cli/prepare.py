@@ -44,7 +44,7 @@ def add_parser(commands: Any) -> None:
     )
     parser.set_defaults(run=run)
     add = parser.add_argument
-    add("inputs", nargs="+", metavar="INPUT", help="text, JSON lines, Parquet, or folders of them")
+    add("inputs", nargs="+", metavar="INPUT", help="text, JSON, tables, or folders of them")
     add("out", metavar="OUT", help="the folder for config.json, train/ and dev/")
     add(
         "--tokenizer",

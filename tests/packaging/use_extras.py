@@ -71,6 +71,10 @@ def tables():
     table = jb.Table("rows.parquet")
     assert jb.Loader(table, 2, order="sequential")[0]["ids"].tolist() == [[1, 0], [2, 3]]
     assert table[1]["text"] == "b"
+    lines = b'{"m": {"a": 1}}\n' * 300_000 + b'{"m": {"b": 2, "a": 3}}'
+    Path("rows.jsonl.zst").write_bytes(pyarrow.compress(lines, "zstd", True))
+    table = jb.Table("rows.jsonl.zst", missing={"m/b": 0}, cache_dir=False)
+    assert (table[0], table[-1]) == ({"m/a": 1, "m/b": 0}, {"m/a": 3, "m/b": 2})
 
 
 def remote():
@@ -100,6 +104,10 @@ def tokenizers():
     command("prepare", "text.txt", "out", "--tokenizer", "tokenizer.json", "--flat", "--eos=[SEP]")
     assert json.loads(Path("out/config.json").read_text())["vocab_size"] == len(words)
     assert jb.Loader(jb.TokenFile("out/train", 4), 1, order="sequential")[0]["tokens"][0, 0] == 5
+    chats = jb.Records([{"prompt": "some", "completion": "text"}])
+    template = "{% for m in messages %}{{ m.content }} {% endfor %}"
+    row = jb.tokenize(chats, "tokenizer.json", chat_template=template, cache_dir=False)[0]
+    assert (row["input_ids"].tolist(), row["loss_mask"].tolist()) == ([5, 6], [False, True])
 
 
 def orbax():
