@@ -46,6 +46,9 @@ class Unread(Ragged):
         frames = self.column.read(self.starts, counts)
         return Packed.within(frames, counts.cumsum() - counts, self.lengths, self.row_shape).arrays
 
+    def take(self, rows: Numbers) -> "Unread":
+        return Unread(self.column, self.starts[rows], self.lengths[rows], self.row_shape)
+
 
 def unread(column: Column, rows: Numbers) -> Unread | None:
     """Returns some rows without reading them, if the column can later give a stretch of each."""

@@ -184,6 +184,12 @@ class Interleaved(Ragged):
         arrays = [array for part, _ in self.parts for array in part.arrays]
         return [arrays[at] for at in np.concatenate([own for _, own in self.parts]).argsort()]
 
+    def take(self, rows: Numbers) -> "Interleaved":
+        order = np.concatenate([own for _, own in self.parts]).argsort()
+        groups = Offsets([len(part) for part, _ in self.parts]).group(order[rows])
+        parts = [(self.parts[number][0].take(own), at) for number, at, own in groups]
+        return Interleaved(parts, self.lengths[rows], self.dtype)
+
 
 def interleaved(name: str, parts: list[tuple[Any, Numbers]], dtype: np.dtype) -> Ragged:
     """Joins several `Ragged`s, each of which comes with the places of its arrays."""

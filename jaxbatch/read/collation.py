@@ -84,6 +84,12 @@ class Collator:
         # A retry reads at once, since only then can `fetch_rows` tell a bad row from an outage.
         how = {"may_defer": True, "in_part": self._cuts and not is_retry}
         request = Request(rows.astype(np.int64), keys, self._wanted, is_retry, **how)
+        if slots.starts is not None:  # a source that gives whole rows gives each just once
+            pairs = np.column_stack([rows, keys.view(np.int64)]).view("V16")[:, 0]
+            _, firsts, places = np.unique(pairs, return_index=True, return_inverse=True)
+            if len(firsts) < len(rows):
+                fields = self._schema.check(fetch_rows(self._source, request.take(firsts)))
+                return {name: _taken(field, places) for name, field in fields.items()}
         return self._schema.check(fetch_rows(self._source, request))
 
     def collate(self, fields: Fields, slots: Slots, widths: Widths) -> Collated:
@@ -106,7 +112,8 @@ class Collator:
             over = np.logical_or.reduce([own > w for own, w in zip(lengths, widths, strict=True)])
             too_long = _spread(over, real).reshape(len(real), -1).any(axis=1)
             if self._too_long == "drop" and over.any():
-                kept = {} if over.all() else {n: _without(a, over) for n, a in fields.items()}
+                fits = np.flatnonzero(~over)
+                kept = {n: _taken(a, fits) for n, a in fields.items()} if fits.size else {}
                 collated = self.collate(kept, slots.without(too_long), widths)
                 return collated._replace(too_long=too_long)
         out = {}
@@ -205,10 +212,8 @@ class Collator:
         )
 
 
-def _without(field: np.ndarray | Ragged, left_out: Bool[np.ndarray, " n"]) -> object:
-    if isinstance(field, np.ndarray):
-        return field[~left_out]
-    return field.take(np.flatnonzero(~left_out))
+def _taken(field: np.ndarray | Ragged, places: Numbers) -> object:
+    return field[places] if isinstance(field, np.ndarray) else field.take(places)
 
 
 def _spread(array: np.ndarray, real: Bool[np.ndarray, "slots ..."]) -> np.ndarray:

@@ -192,6 +192,15 @@ def test_only_the_piece_is_read_also_through_a_mixture(too_long):
         assert 0 < lists.values.count <= sum(int(batch["length"].sum()) for batch in batches)
 
 
+def test_a_source_of_whole_rows_gives_each_once_for_all_its_pieces():
+    calls = []
+    source = jb.map_rows(numbered([40, 3]), lambda row, _: calls.append(len(row["x"])) or row)
+    loader = splitting(source, 8, pack=WIDTH, prefetch=0)
+    calls.clear()
+    assert sorted(pieces_in([loader[0]])) == slow_pieces(numbered([40, 3]))
+    assert sorted(calls) == [3, 40]
+
+
 def test_damage_costs_only_its_own_piece():
     lengths = [5, 41, 20, 7, 30]
     expected = [piece for piece in slow_pieces(Lists(lengths)) if piece[:2] != (1, 8)]
