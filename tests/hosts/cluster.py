@@ -23,8 +23,9 @@ def started(script, *args, processes=1, devices=1):
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     root = Path(__file__).parents[2]
+    paths = os.pathsep.join([str(root), str(root / "examples")])  # which import each other
     env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
-    env |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": str(root)}
+    env |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": paths}
     if script.startswith("tests/"):  # such a script spends its time compiling tiny programs
         env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     with contextlib.ExitStack() as stack:
