@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import operator
 import os
 import zlib
 from collections.abc import Collection, Mapping
@@ -22,6 +23,8 @@ from jaxbatch.sources.core.protocol import Fields, Request, Rows
 from jaxbatch.sources.derived.row_map import RowMap
 from jaxbatch.sources.table import Table
 from jaxbatch.storage.sharing import Piece
+
+_CALL_CHARACTERS, _ROW_CHARACTERS = 2**21, 2**11  # a row counts for the second, besides its text
 
 
 class Tokenizing:
@@ -81,34 +84,40 @@ class Tokenizing:
         index = {f"lengths {own.name}": np.zeros(len(rows), np.int32) for own in self.outputs}
         for sound, columns in passes.sound_rows(self.source, rows, self._read, faults):
             encode = functools.partial(self._encode, columns, sound[0])
-            for good, found in passes.halved(encode, sound, faults, self.source):
-                for name, arrays in found.items():
-                    parts[name] += arrays
-                    if f"lengths {name}" in index:
-                        index[f"lengths {name}"][good - rows[0]] = [*map(len, arrays)]
+            for call in _calls(sound, columns):
+                for good, found in passes.halved(encode, call, faults, self.source):
+                    for output, (ids, lengths, mask) in zip(self.outputs, found, strict=True):
+                        index[f"lengths {output.name}"][good - rows[0]] = lengths
+                        parts[output.name].append(ids)
+                        if mask is not None:
+                            parts[output.mask].append(mask)
         blocks, checksum = {name: np.concatenate(own) for name, own in parts.items()}, 0
         for array in (*blocks.values(), *index.values()):
             checksum = zlib.crc32(array.view(np.uint8).data, checksum)
         reasons = np.frombuffer(json.dumps([*faults.items()]).encode(), np.uint8)
         return blocks, index | {"checksum": np.array(checksum), "faults": reasons}
 
-    def _encode(self, columns: Fields, first: int, rows: Rows) -> dict[str, list[np.ndarray]]:
-        """Returns each row's arrays, given the `columns` of the rows from `first` on."""
+    def _encode(self, columns: Fields, first: int, rows: Rows) -> list[examples.Encoded]:
+        """Returns each output, given the `columns` of the rows from `first` on."""
         some = {name: own[rows[0] - first : rows[-1] + 1 - first] for name, own in columns.items()}
-        found = {}
+        found = []
         for output, encoder in zip(self.outputs, self._encoders, strict=True):
             try:
                 prompts = examples.values_of(examples.PROMPT, some) if output.has_prompt else None
                 tools = examples.values_of(examples.TOOLS, some) if self._has_tools else None
-                results = encoder.encode(examples.values_of(output.field, some), prompts, tools)
+                found.append(encoder.encode(examples.values_of(output.field, some), prompts, tools))
             except DataError as error:
                 row = _name_of(self.source, int(rows[0]))
                 raise DataError(f"{output.field!r} in {row} cannot be used: {error}") from error
-            if output.mask in self.dtypes:
-                found[output.name], found[output.mask] = map(list, zip(*results, strict=True))
-            else:
-                found[output.name] = results
         return found
+
+
+def _calls(rows: Rows, columns: Fields) -> list[Rows]:
+    """Cuts rows into calls of the tokenizer, which takes many times their text in memory."""
+    texts = [own for own in columns.values() if isinstance(own[0], str | bytes)]
+    sizes = sum(np.fromiter(map(operator.length_hint, own), np.int64) for own in texts)
+    calls = np.cumsum(sizes + np.full(len(rows), _ROW_CHARACTERS)) // _CALL_CHARACTERS
+    return np.split(rows, np.flatnonzero(np.diff(calls)) + 1)
 
 
 def _ending(given: Any, tokenizer: Tokenizer, eos: Any) -> list[int]:

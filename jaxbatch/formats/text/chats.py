@@ -56,9 +56,10 @@ class ChatEncoder:
         rows = self._tokenizer.encode_marked([self._marked(text) for text, _ in found])
         # No token spans a special one, so only the text since the last of those is encoded again.
         leads = [[*self._leads(text, edges)] for text, edges in found]
-        encoded = iter(self._tokenizer.encode_marked([text for own in leads for *_, text in own]))
+        tails = [text for own in leads for *_, text in own]
+        encoded = iter(self._tokenizer.encode_marked(tails).arrays)
         results = []
-        for ids, own in zip(rows, leads, strict=True):
+        for ids, own in zip(rows.arrays, leads, strict=True):
             cuts = []
             for token, count, _ in own:
                 start = np.flatnonzero(ids == self._ids[token])[count - 1] if count else 0

@@ -1,24 +1,24 @@
 """Says which fields make up an example of text, and turns examples into token ids."""
 
 import functools
-import itertools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Bool, Integer
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
 from jaxbatch.formats.text.chat_template import ChatTemplate
 from jaxbatch.formats.text.chats import Chat, ChatEncoder, Tokens, checked_messages
 from jaxbatch.formats.text.tokenizer import Tokenizer, package_version, unpack
+from jaxbatch.offsets import Numbers
 
 PROMPT, TOOLS = "prompt", "tools"
 _ANSWERS = ("completion", "chosen", "rejected")  # which follow a prompt, as TRL names them
 _USUAL = ("text", "messages", "completion", ["chosen", "rejected"])
 _REVISION = 1  # Raise it whenever the same input would give other tokens, since they are cached.
-_CALL_CHARACTERS = 2**21  # `tokenizers` takes many times as much memory
 
 
 class Output(NamedTuple):
@@ -32,6 +32,14 @@ class Output(NamedTuple):
     def mask(self) -> str:
         """The name of its loss mask."""
         return "loss_mask" if self.name == "input_ids" else f"{self.name}_loss_mask"
+
+
+class Encoded(NamedTuple):
+    """The ids of some examples end to end, and which are to be learned if not all are."""
+
+    ids: Integer[np.ndarray, " total"]
+    lengths: Numbers
+    mask: Bool[np.ndarray, " total"] | None = None
 
 
 def outputs_for(field: Any, known: Sequence[str]) -> list[Output]:
@@ -86,40 +94,37 @@ class ExampleEncoder:
 
     def encode(
         self, values: Sequence[Any], prompts: Sequence[Any] | None, tools: Sequence[Any] | None
-    ) -> list[Any]:
-        """Returns each example's `Tokens`, or its ids alone if they are all plain texts.
-
-        A `DataError` gives only the cause.
-        """
+    ) -> Encoded:
+        """Encodes some examples. A `DataError` gives only the cause."""
         if self.template is not None:
             nothing = [None] * len(values)
             found = self._chats.encode([*map(_chat, values, prompts or nothing, tools or nothing)])
         elif prompts is not None:
             found = self._pairs(_texts(prompts), _texts(values))
         else:
-            return [
-                np.concatenate([self._leading, ids, self._ending])
-                for ids in self._ids(_texts(values))
-            ]
+            return self._plain(_texts(values))
         if not all(mask[1:].any() for _, mask in found):  # The first token is never a label.
             raise DataError("it has no token to learn.")
-        return found
+        ids, masks = zip(*found, strict=True)
+        return Encoded(np.concatenate(ids), np.array([*map(len, ids)]), np.concatenate(masks))
+
+    def _plain(self, texts: list[str]) -> Encoded:
+        rows, added = self._tokenizer.encode_arrays(texts), np.append(self._leading, self._ending)
+        stops = rows.lengths.cumsum()
+        each = [stops - rows.lengths] * len(self._leading) + [stops] * len(self._ending)
+        places = np.array(each, np.int64).T.reshape(-1)
+        ids = np.insert(rows.frames(), places, np.tile(added, len(texts)))
+        return Encoded(ids, rows.lengths + len(added))
 
     def _pairs(self, prompts: list[str], answers: list[str]) -> list[Tokens]:
         """Encodes each pair as one text. A token that has some of both is the answer's."""
-        whole = self._ids([*map(str.__add__, prompts, answers)])
-        results = []
-        for both, prompt in zip(whole, self._ids(prompts), strict=True):
+        encode, results = self._tokenizer.encode_arrays, []
+        whole = encode([*map(str.__add__, prompts, answers)])
+        for both, prompt in zip(whole.arrays, encode(prompts).arrays, strict=True):
             ids = np.concatenate([self._leading, both, self._ending])
             given = len(self._leading) + self._tokenizer.count_within(both, prompt)
             results.append((ids, np.arange(len(ids)) >= given))
         return results
-
-    def _ids(self, texts: list[str]) -> list[np.ndarray]:
-        calls = np.cumsum([*map(len, texts)]) // _CALL_CHARACTERS
-        cuts = [0, *(np.flatnonzero(np.diff(calls)) + 1).tolist(), len(texts)]
-        encode = self._tokenizer.encode_arrays
-        return [ids for a, b in itertools.pairwise(cuts) for ids in encode(texts[a:b])]
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:

@@ -6,6 +6,7 @@ object.
 
 import functools
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -17,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from jaxbatch import arguments
+from jaxbatch.columns.ragged import Packed
 from jaxbatch.errors import DataError, extra
 from jaxbatch.formats.tokens.prepared_folder import TokenizerHashes
 from jaxbatch.storage.text import open_text, without_surrogates
@@ -141,11 +143,11 @@ class Tokenizer:
         except Exception as error:  # the package raises plain ones
             raise DataError(f"the tokenizer failed: {error}") from error
 
-    def encode_arrays(self, texts: list[str]) -> list[np.ndarray]:
+    def encode_arrays(self, texts: list[str]) -> Packed:
         """Like `encode_exactly`, but twice as fast."""
         rows = self._arrays(self._encode, texts)
-        if rows and (found := np.isin(ids := np.concatenate(rows), [*self._forbidden])).any():
-            raise self._spelled(int(ids[found.argmax()]))
+        if (found := np.isin(rows.frames(), [*self._forbidden])).any():
+            raise self._spelled(int(rows.frames()[found.argmax()]))
         return rows
 
     def count_within(self, ids: np.ndarray, start: np.ndarray) -> int:
@@ -159,7 +161,7 @@ class Tokenizer:
             count += 1
         return count
 
-    def encode_marked(self, texts: list[str]) -> list[np.ndarray]:
+    def encode_marked(self, texts: list[str]) -> Packed:
         """Encodes texts in which `stand_ins`, and nothing else, become special tokens."""
         return self._arrays(self._encode_marked, texts)
 
@@ -167,7 +169,7 @@ class Tokenizer:
     def _encode_marked(self) -> Callable[..., Any]:
         return _build(_with_tokens_hidden(self._spec(), self.stand_ins), finds_special=True)[0]
 
-    def _arrays(self, encode: Callable[..., Any], texts: list[str]) -> list[np.ndarray]:
+    def _arrays(self, encode: Callable[..., Any], texts: list[str]) -> Packed:
         try:
             found = encode(texts, add_special_tokens=False)
         except Exception as error:
@@ -175,8 +177,11 @@ class Tokenizer:
                 return self._arrays(encode, mended)
             raise DataError(f"the tokenizer failed: {error}") from error
         if found and hasattr(found[0], "ids_dlpack"):
-            return [np.from_dlpack(own.ids_dlpack).astype(self.dtype) for own in found]
-        return [np.array(own.ids, self.dtype) for own in found]
+            rows = [np.from_dlpack(own.ids_dlpack) for own in found]
+            ids = np.concatenate(rows, dtype=self.dtype, casting="unsafe")
+        else:
+            ids = np.fromiter(itertools.chain.from_iterable(own.ids for own in found), self.dtype)
+        return Packed.end_to_end(ids, np.fromiter(map(len, found), np.int64, len(found)))
 
     def _spelled(self, number: int) -> DataError:
         token = self.tokens[number]
