@@ -5,7 +5,7 @@ stretch of the results, which takes no collective.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -49,7 +49,7 @@ class Layout(NamedTuple):
 
         def second_axis(x: Any) -> Any:
             has_time = isinstance(x, jax.Array) and x.ndim > len(lead)
-            fits = has_time and x.shape[: len(lead)] == lead
+            fits = has_time and x.shape[len(lead) - 1] % lead[-1] == 0  # as for a joined pair
             return split(x, len(lead), self.split_over) if fits else x
 
         def field(name: str, of: Batch) -> Any:
@@ -73,7 +73,8 @@ class Layout(NamedTuple):
             return
         cause = f"The {parts:,} devices along the time axis do not divide"
         if odd := [width for own in shapes.shapes for width in own.widths if width % parts]:
-            how = "Make pack a multiple of " if shapes.packed else "Pass multiple_of="
+            is_given = shapes.packed or isinstance(shapes.options.buckets, Collection)
+            how = "Make it a multiple of " if is_given else "Pass multiple_of="
             raise ValueError(f"{cause} the width {odd[0]:,}. {how}{parts}.")
         sizes = {name: own[0] for name, own in schema.shapes.items() if own and own[0] is not None}
         if is_flat(schema.shapes, "tokens") and "tokens" in sizes:

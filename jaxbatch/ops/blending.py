@@ -9,6 +9,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int32, Key, Shaped
 
 from jaxbatch import arguments
 from jaxbatch.ops.inputs import as_exact, as_keys, inexact_type
+from jaxbatch.ops.time_sharding import whole_along
 
 _OWN_STREAM = 0x6D6978  # any number that users are unlikely to fold in
 
@@ -97,8 +98,9 @@ def _cutmix(
     height, width = np.delete(images.shape, [0, axis]).tolist()
     rows, columns = covered(height, centers[:, 0]), covered(width, centers[:, 1])
     box = jnp.expand_dims(rows[:, :, None] & columns[:, None, :], axis)
+    box |= jnp.zeros_like(images, bool)  # which splits it as they are
     pasted = rows.mean(1) * columns.mean(1)
-    return jnp.where(box, images[partners], images), _blend(labels, partners, pasted)
+    return jnp.where(box, _rows(images, partners), images), _blend(labels, partners, pasted)
 
 
 def _draw(
@@ -114,6 +116,7 @@ def _draw(
         return jax.random.uniform(jax.random.fold_in(own, _OWN_STREAM), (*shape, 5), jnp.float32)
 
     uniform = jax.vmap(draw)(key) if key.shape else draw(key, count)
+    uniform, valid = whole_along(uniform, 0), whole_along(valid, 0)  # for the sort
     shares = _symmetric_beta(uniform[:, 3], uniform[:, 4], alpha)
     # The valid rows stand in a ring, in random order, and each takes the next.
     ring, places = jnp.argsort(jnp.where(valid, uniform[:, 0], 2)), jnp.arange(count)
@@ -132,15 +135,21 @@ def _symmetric_beta(u: Array, v: Array, alpha: float) -> Array:
     return (1 + jnp.sin(jnp.arctan(t))) / 2
 
 
+def _rows(x: Array, rows: Array) -> Array:
+    """On an explicit mesh, JAX must be told how the result is split."""
+    sharding = jax.typeof(x).sharding
+    return x.at[rows].get(out_sharding=sharding if sharding.mesh.explicit_axes else None)
+
+
 def _blend(x: Array, partners: Array, shares: Array) -> Array:
     dtype = inexact_type(x)
     shares = shares.reshape(-1, *[1] * (x.ndim - 1))
-    return jnp.where(shares == 0, x, (1 - shares) * x + shares * x[partners]).astype(dtype)
+    return jnp.where(shares == 0, x, (1 - shares) * x + shares * _rows(x, partners)).astype(dtype)
 
 
 def _blend_integers(x: Array, partners: Array, shares: Array) -> Array:
     """Rounds each value's step towards its partner's, since `float32` cannot hold every integer."""
-    others, shares = x[partners], shares.reshape(-1, *[1] * (x.ndim - 1))
+    others, shares = _rows(x, partners), shares.reshape(-1, *[1] * (x.ndim - 1))
     gaps = (jnp.maximum(x, others) - jnp.minimum(x, others)).astype(f"uint{8 * x.itemsize}")
     steps = jnp.minimum(jnp.round(shares * gaps).astype(gaps.dtype), gaps).astype(x.dtype)
     return jnp.where(x < others, x + steps, x - steps)

@@ -1,6 +1,7 @@
 """The inputs and targets of a model that predicts the next token."""
 
 import functools
+import re
 from typing import Any
 
 import jax
@@ -93,15 +94,16 @@ def _companions(batch: Any, field: str, name: str, kind: str) -> list[str]:
     """Returns the ids' fields of a kind, such as their loss masks, or else the name for one.
 
     Args:
-        field, name: What the caller calls the ids, and what they were loaded as.
+        field, name: What the caller calls the ids, and what they were loaded as. Only the first
+            chooses, since `jit` may hide the second.
     """
     if batch.padding and batch.padding.packed and kind in ("segment_ids", "position_ids"):
         return [kind]  # the loader's, which hold for all fields
     # `input_ids` has `loss_mask`, and likewise TRL's `chosen_input_ids` has `chosen_loss_mask`.
-    owners = ["input_ids" if is_flat(batch, own) else own for own in (field, name)]
-    prefixes = [own.removesuffix("input_ids") for own in owners if own.endswith("input_ids")]
-    names = dict.fromkeys(prefix + kind for prefix in [*prefixes, *(f"{own}_" for own in owners)])
-    if found := [own for own in names if own in batch]:
+    owner = "input_ids" if is_flat(batch, field) else field
+    short = re.sub("(input_|(?<=_))ids$", kind, owner)
+    names = [short] * (short != owner) + [f"{owner}_{kind}"]
+    if found := [each for each in names if each in batch]:
         return found
     is_unclaimed = kind in batch and "input_ids" not in batch and not is_flat(batch, "tokens")
     if is_unclaimed and batch[kind].shape == batch[name].shape and kind != name:
@@ -109,7 +111,7 @@ def _companions(batch: Any, field: str, name: str, kind: str) -> list[str]:
             f"Field {kind!r} goes with 'input_ids', which this batch lacks, so it may be meant for "
             f"{field!r}. If it is, name it '{field}_{kind}'. If not, rename it or leave it out."
         )
-    return [next(iter(names))]
+    return names[:1]
 
 
 def _targets(batch: Any, name: str, ids: Array, own: dict[str, list[str]]) -> tuple[Array, Array]:

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, Float32, Float64, Int, Integer
 from jaxbatch import arguments
 from jaxbatch.ops.inputs import as_integers
 from jaxbatch.ops.padding import length_mask
+from jaxbatch.ops.time_sharding import whole_along
 
 # Slaney's mel scale is linear up to 1 kHz, and then rises 27 mels for each factor of 6.4.
 _KNEE_HZ, _KNEE_MELS, _MELS_PER_LOG = 1000.0, 15.0, 27 / math.log(6.4)
@@ -78,7 +79,7 @@ def _log_mel(
     def frames_in(samples: Array | int) -> Array | int:
         return (samples - window % 2) // hop + 1
 
-    lengths = jnp.clip(lengths, 0, audio.shape[-1])
+    audio, lengths = whole_along(audio, -1), jnp.clip(lengths, 0, audio.shape[-1])
     audio = jnp.where(length_mask(lengths, audio.shape[-1]), audio.astype(jnp.float32), 0)
     frames = _frames(audio, int(frames_in(audio.shape[-1])), window, hop)
     hann = np.hanning(window + 1)[:-1].astype(np.float32)

@@ -35,10 +35,21 @@ def joined(x: Shaped[Array, "*shape"], over: MeshAxes) -> Shaped[Array, "*shape"
     return jax.reshard(x, sharding.update(spec=jax.P(*(own or None for own in kept))))
 
 
+def whole_along(x: Shaped[Array, "*shape"], axis: int) -> Shaped[Array, "*shape"]:
+    """Joins one axis, whichever explicit mesh axes split it."""
+    spec = jax.typeof(x).sharding.spec
+    return joined(x, names_in(spec[axis])) if spec else x
+
+
 def on_whole_rows(function: Callable[..., Any], batch: Any, *arguments: Any) -> Any:
     """Calls a function of a `Batch` with time joined, and splits the last axis of its results."""
     if not (over := batch.split_over):
         return function(batch, *arguments)
+    if manual := [name for name in over if name in jax.sharding.get_abstract_mesh().manual_axes]:
+        raise ValueError(
+            f"A model's inputs are made from whole rows, but shard_map splits time over "
+            f"{manual[0]!r}. Make them before it, or in the loader's transform."
+        )
     whole = dataclasses.replace(jax.tree.map(lambda x: joined(x, over), batch), split_over=())
     return jax.tree.map(lambda x: split(x, -1, over), function(whole, *arguments))
 

@@ -202,7 +202,8 @@ def settle_shapes(source: Description, batch_size: int | Budget, options: ShapeO
     if len(axes) > 1 and (options.pack is not None or options.too_long in ("crop", "split")):
         raise ValueError(
             f"{arguments.listed(fields)} differ in length, so they cannot be packed or cropped or "
-            'split together. Use buckets, with too_long="truncate", "keep_end" or "drop".'
+            'split together. Use buckets, with too_long="truncate", "keep_end" or "drop". If one '
+            "is not needed, leave it out of the source."
         )
 
     def per_axis(name: str, value: Any, low: int) -> Widths:

@@ -269,6 +269,11 @@ def summarize_columns(table: Table) -> dict[str, ColumnSummary]:
     }
 
 
+def steps_by_field(table: Table) -> dict[str, tuple[Any, ...]]:
+    """Returns the way from a row to each field's values, as in `Leaf.steps`."""
+    return {name: (own.leaf.path[0], *own.leaf.steps) for name, own in table._fields.items()}
+
+
 def rows_by_file(table: Table) -> Rows:
     """Returns the count of rows in each of a table's `files`."""
     return table._reader.layout.rows.counts

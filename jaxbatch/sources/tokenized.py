@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,12 @@ from jaxbatch.columns.column import Column, ListColumn
 from jaxbatch.errors import DataError, SourceError
 from jaxbatch.offsets import Offsets
 from jaxbatch.sources.core import passes
-from jaxbatch.sources.core.base import BaseSource, fetch_rows, original_of
+from jaxbatch.sources.core.base import BaseSource, check_rows, fetch_rows, original_of
 from jaxbatch.sources.core.description import Description, with_time_axes
 from jaxbatch.sources.core.fingerprints import digest, fingerprint_of
 from jaxbatch.sources.core.protocol import Fields, Request
 from jaxbatch.sources.custom import SourceLike, as_source
-from jaxbatch.sources.derived.row_map import RowMap
-from jaxbatch.sources.tokenizing import Tokenizing
+from jaxbatch.sources.tokenizing import Tokenizing, sources_in
 from jaxbatch.storage.cache import Cache, CacheDir, Key
 from jaxbatch.storage.sharing import Piece, shared_map
 
@@ -47,13 +46,14 @@ def tokenize(
             `chosen` and `rejected`. The last three follow the field `prompt`, if there is one.
             Messages and answers add a `loss_mask`. With a list, each field keeps its name, and its
             mask is `NAME_loss_mask`.
-        eos: The token after a plain text, by default the tokenizer's own, or `False` for none.
+        eos: The token after a plain text, by default the tokenizer's `eos_token`. `False`
+            adds none.
         chat_template: Jinja or its file, by default the tokenizer's own. If it is given, a prompt
             and an answer in plain text become a chat too.
         cache_bytes, cache_dir: The memory and the folder that keep the ids. By default, the folder
             is the source's own.
     """
-    inner = as_source(source)
+    inner = as_source(_with_chats(source))
     if inner.description.shares is not None:
         raise ValueError("A mixture cannot be tokenized. Tokenize each source, and mix those.")
     cache = Cache(cache_bytes, _folder_of(inner) if cache_dir is None else cache_dir)
@@ -71,7 +71,16 @@ class Tokenized(BaseSource):
     def __init__(self, work: Tokenizing, cache: Cache) -> None:
         self._inner, self._work, self._cache = work.source, work, cache
         self.vocab_size, self._pieces = work.vocab_size, passes.pieces_of(work.source)
-        self._keys = self._piece_keys()
+        # A piece is named by all that its tokens depend on: its files' versions, or its text.
+        edges = self._pieces.edges.tolist()
+        self._texts = (
+            [work.version] * (len(edges) - 1)
+            if work.version
+            else passes.each_piece(self._inner, work.hash_of, "Reading")
+        )
+        self._keys = [
+            digest([work.key, *own]) for own in zip(self._texts, edges, edges[1:], strict=False)
+        ]
         indexes = shared_map(
             self._index,
             [("token index", key) for key in self._keys],
@@ -99,8 +108,7 @@ class Tokenized(BaseSource):
         return original_of(self._inner)
 
     def fetch(self, request: Request) -> Fields:
-        if self._faults and (bad := self._faults.keys() & request.rows.tolist()):
-            raise DataError(self._faults[min(bad)])
+        check_rows(self._faults, request.rows)
         if not (others := frozenset(filter(request.wants, self._work.others))):
             return super().fetch(request)
         found = fetch_rows(self._inner, request._replace(fields=others))
@@ -128,20 +136,11 @@ class Tokenized(BaseSource):
         fill = {name: value for name, value in inner.fill.items() if name in others}
         return with_time_axes(description, axes, lengths, None, fill)
 
-    def _piece_keys(self) -> list[str]:
-        """Names each piece by all that its tokens depend on: its files' versions, or its text."""
-        work, edges = self._work, self._pieces.edges.tolist()
-        version = passes.version_of(self._inner)
-        texts = (
-            [version] * len(edges)
-            if version
-            else passes.each_piece(self._inner, work.hash_of, "Reading")
-        )
-        return [digest([work.key, *own]) for own in zip(texts, edges, edges[1:], strict=False)]
-
     def _index(self, piece: int) -> Piece:
-        """Tokenizes a piece and keeps its blocks."""
+        """Tokenizes a piece and keeps its blocks, if it has the text that its key names."""
         blocks, index = self._work.tokens(np.arange(*self._pieces.edges[piece : piece + 2]))
+        if index.pop("text").tobytes().decode() != self._texts[piece]:
+            raise self._changed(piece, index, "first read")
         for name, block in blocks.items():
             self._cache.put_aside(self._block_key(name, piece), block)
         return index
@@ -153,11 +152,15 @@ class Tokenized(BaseSource):
         """Makes a block again that the cache has lost."""
         blocks, index = self._work.tokens(np.arange(*self._pieces.edges[piece : piece + 2]))
         if index["checksum"] != self._checksums[piece]:
-            raise SourceError(
-                f"The text from row {self._pieces.edges[piece]:,} on has changed since it was "
-                "tokenized. Restore it, or call tokenize again."
-            )
+            raise self._changed(piece, index, "tokenized")
         return blocks[name]
+
+    def _changed(self, piece: int, index: Piece, since: str) -> SourceError:
+        faults = [f" {reason}" for _, reason in json.loads(index["faults"].tobytes())]
+        return SourceError(
+            f"The text from row {self._pieces.edges[piece]:,} on has changed since it was {since}, "
+            f"or a read failed only once. Restore it, or call tokenize again.{''.join(faults[:1])}"
+        )
 
     def _column(self, name: str, lengths: np.ndarray, starts: np.ndarray) -> Column:
         key, load = functools.partial(self._block_key, name), functools.partial(self._block, name)
@@ -181,7 +184,18 @@ class _NamedBlocks(Blocks):
 
 def _folder_of(source: Any) -> CacheDir:
     """Returns the `cache_dir` of the first source that this one is made of."""
-    if isinstance(cache := getattr(source, "_cache", None), Cache):
-        return cache.folder_root or False
-    inner = source._parts[0] if isinstance(source, RowMap) else getattr(source, "_inner", None)
-    return None if inner is None else _folder_of(inner)
+    caches = (getattr(own, "_cache", None) for own in sources_in(source))
+    return next((own.folder_root or False for own in caches if isinstance(own, Cache)), None)
+
+
+def _with_chats(source: SourceLike) -> SourceLike:
+    """Keeps a dict's lists of messages as objects, since they are no array."""
+
+    def kept(rows: Any) -> Any:
+        lists = (row for row in rows if isinstance(row, list)) if isinstance(rows, list) else ()
+        has_objects = any(row and isinstance(row[0], Mapping) for row in lists)
+        return np.fromiter(rows, object, len(rows)) if has_objects else rows
+
+    return (
+        {name: kept(rows) for name, rows in source.items()} if isinstance(source, dict) else source
+    )

@@ -1,6 +1,7 @@
 """The mean and deviation of a whole data set, in one pass."""
 
 import contextlib
+import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -71,7 +72,8 @@ def mean_std(
                     f"The loader's transform returns a {type(batch).__name__}, in which filler "
                     "cannot be told from data. Have it return batch.replace(...), or leave it out."
                 )
-            total = _add_batch(total, number, *_read(batch, field, channel_axis))
+            for own in _microbatches(batch):
+                total = _add_batch(total, number, *_read(own, field, channel_axis))
 
     if total is None:
         raise ValueError(
@@ -82,6 +84,13 @@ def mean_std(
         raise ValueError(f"ddof is {ddof}, but each channel has only {total.size} values.")
     shape = () if channel_axis is None else (-1,)
     return total.mean.reshape(shape), np.sqrt(total.squares / (total.size - ddof)).reshape(shape)
+
+
+def _microbatches(batch: Any) -> list[Any]:
+    """Takes a stack apart, so that `channel_axis` means the same with and without one."""
+    if not isinstance(batch, Batch) or batch.bookkeeping.ndim < 3:
+        return [batch]
+    return [jax.tree.map(operator.itemgetter(at), batch) for at in range(len(batch.bookkeeping))]
 
 
 def _add_batch(

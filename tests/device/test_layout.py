@@ -88,5 +88,7 @@ def test_statistics_take_microbatches_and_predict_does_not():
     x = np.random.default_rng(0).random((10, 3))
     loader = jb.Loader({"x": x}, 4, microbatches=2)
     np.testing.assert_allclose(jb.mean_std(loader), [x.mean(0), x.std(0)], rtol=1e-5)
+    loader = jb.Loader({"x": x[..., None].repeat(3, 2)}, 4, microbatches=2)
+    np.testing.assert_allclose(jb.mean_std(loader, channel_axis=1)[0], x.mean(0), rtol=1e-5)
     with pytest.raises(ValueError, match="takes no microbatches"):
         jb.predict(lambda batch: batch["x"], loader)

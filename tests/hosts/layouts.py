@@ -109,6 +109,31 @@ def check_other_fields(mesh):
         assert found.count(axis=1).tolist() == [3, 5, 1, 4, 2]
 
 
+def check_functions(mesh):
+    def transform(batch):
+        keys, labels = batch.rngs, (batch["y"], batch.valid)
+        return {
+            "mixed": jb.mixup(keys, batch["x"], *labels, classes=2),
+            "cut": jb.cutmix(keys, batch["x"], *labels, classes=2),
+            "mels": jb.log_mel(batch["audio"], batch["y"] + 700, rate=16000),
+        }
+
+    data = {"x": RNG.random((8, 4, 4, 1), np.float32), "y": np.arange(8) % 2}
+    data["audio"] = RNG.random((8, 800), np.float32)
+    expected = jax.device_get(jb.Loader(data, 8, transform=transform)[0])
+    sharding = jax.NamedSharding(mesh, jax.P("data", "seq"))
+    with jax.set_mesh(mesh):
+        found = jax.jit(transform)(jb.Loader(data, 8, sharding=sharding)[0])
+        jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, atol=1e-4), found, expected)
+
+        options = {"buckets": [16], "sharding": sharding}
+        pair = jb.Loader(CHATS, 4, transform=lambda b: jnp.vstack([b["input_ids"]] * 2), **options)
+        batch = jb.Loader(CHATS, 4, **options)[0]
+        assert_shards(pair[0], np.tile(np.asarray(batch["input_ids"]), (2, 1)), mesh, "data", "seq")
+        with pytest.raises(ValueError, match="shard_map splits time over 'seq'"):
+            jax.shard_map(jb.lm_inputs, out_specs=sharding.spec)(batch)
+
+
 def check_reads(mesh):
     sharding, last = jax.NamedSharding(mesh, jax.P("data")), jax.process_index() == 1
     options = {"order": jb.BlockShuffle(4, 2, lanes=2), "microbatches": 2}
@@ -131,7 +156,8 @@ def check_refusals(mesh, path):
             jb.Loader(source, batch_size, sharding=jax.NamedSharding(mesh, jax.P(*spec)), **options)
 
     refused("the width 13. Pass multiple_of=2", CHATS, "data", "seq", buckets=1)
-    refused("Make pack a multiple of 2", CHATS, "data", "seq", pack=15)
+    refused("15. Make it a multiple of 2", CHATS, "data", "seq", pack=15)
+    refused("13. Make it a multiple of 2", CHATS, "data", "seq", buckets=[13])
     refused("TokenFile's length, 7", jb.TokenFile(path, 7), "data", "seq")
     refused("second axis of any field", {"x": np.ones((8, 3))}, "data", "seq")
     refused("describes one microbatch", CHATS, None, "data", microbatches=2)
@@ -162,6 +188,7 @@ def main(path):
         check_tokens(flat, Mesh(square, names, (explicit, auto)), None, "seq")
         check_tokens(packed, by_time, 4, None)
         check_other_fields(by_time)
+        check_functions(by_time)
         check_refusals(by_rows, path)
     print("checked")
 

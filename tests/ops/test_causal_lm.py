@@ -280,12 +280,16 @@ def test_a_named_field_takes_its_own_marks_and_no_others(field, mark, options):
             assert batch["rejected"].shape == batch[field].shape
 
 
-def test_a_named_field_is_packed_and_keeps_its_mask_under_another_name():
+def test_a_named_field_is_packed_and_its_name_alone_chooses_its_mask():
     masks = [[0, 0, 1], [0, 1]]
     expected = jb.lm_inputs(loaded({"input_ids": CHOSEN, "loss_mask": masks}, pack=6))
     batch = loaded({"chosen": CHOSEN, "chosen_loss_mask": masks}, pack=6)
     assert_same(jb.lm_inputs(batch, field="chosen"), expected)
-    assert_same(jb.lm_inputs(batch.replace(input_ids=batch["chosen"])), expected)
+    assert_same(
+        jb.lm_inputs(batch.replace(chosen_ids=batch["chosen"]), field="chosen_ids"), expected
+    )
+    renamed = batch.replace(input_ids=batch["chosen"])
+    assert_same(jb.lm_inputs(renamed), jax.jit(jb.lm_inputs)(renamed))
 
 
 def test_a_named_field_refuses_a_mask_that_is_misaligned_or_has_no_owner():

@@ -18,7 +18,7 @@ from tests import texts
 from tests.helpers import ROOT
 from tests.texts import SPECIAL, write_json_lines, write_tokenizer
 
-TEXTS, END = texts.sentences(200), SPECIAL.index("<|endoftext|>")
+TEXTS, END = texts.sentences(200), SPECIAL.index("</s>")
 
 
 @pytest.fixture(autouse=True)
@@ -89,7 +89,22 @@ def test_ids_take_the_place_of_the_text(tmp_path, path, kind, family):
 def test_the_end_token_can_be_chosen(path, folder):
     table = jb.Table(path)
     assert ids_of(jb.tokenize(table, folder, eos=False)) == expected(folder, ending=[])
-    assert ids_of(jb.tokenize(table, folder, eos="</s>")) == expected(folder, ending=[2])
+    assert ids_of(jb.tokenize(table, folder, eos="<s>")) == expected(folder, ending=[1])
+    (folder / "tokenizer_config.json").unlink()
+    assert ids_of(jb.tokenize(table, folder)) == expected(folder, ending=[3])
+
+
+def test_a_config_that_cannot_be_fetched_is_not_taken_for_none(tmp_path, folder, monkeypatch):
+    constants = pytest.importorskip("huggingface_hub.constants")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    (repo := tmp_path / "hub/models--a--b/refs").mkdir(parents=True)
+    (repo / "main").write_text(commit := "0" * 40)
+    saved = shutil.copytree(folder, repo.parent / "snapshots" / commit)
+    assert ids_of(jb.tokenize({"text": TEXTS}, "a/b")) == expected(folder)
+    (saved / "tokenizer_config.json").unlink()
+    with pytest.raises(jb.DataError, match="cannot be reached for the tokenizer_config"):
+        jb.tokenize({"text": TEXTS}, "a/b")
 
 
 def test_each_field_of_a_list_keeps_its_name(folder):
@@ -144,6 +159,31 @@ def test_lost_tokens_are_made_again_unless_the_text_has_changed(tmp_path, folder
     records[5]["text"] = "another"
     with pytest.raises(jb.DataError, match="has changed since it was tokenized"):
         source[0]
+
+
+def test_a_read_that_fails_once_is_not_kept_as_a_bad_row(folder):
+    reads, is_flaky = collections.Counter(), True
+
+    def read(row, rng):
+        reads[n := int(row["n"])] += 1
+        if is_flaky and n == 51 and reads[n] > 1:
+            raise ConnectionError("no route")
+        return {"text": TEXTS[n]}
+
+    source = jb.map_rows({"n": np.arange(200)}, read)
+    with pytest.raises(jb.DataError, match=r"failed only once.*Row 51 .* no route"):
+        jb.tokenize(source, folder)
+    is_flaky = False
+    assert ids_of(jb.tokenize(source, folder)) == expected(folder)
+
+
+def test_a_row_that_a_filter_could_not_read_gives_no_tokens(path, folder):
+    write_json_lines(path, [{"text": "so", "lang": "en"}, {"text": "spam"}])
+    good = jb.subset(jb.Table(path), lambda columns: columns["lang"] == "en")
+    for own in good, jb.tokenize(good, folder):
+        assert list(own.faults) == [1]
+        assert "'lang' has no value in line 2" in own.faults[1]
+    assert own.lengths[1] == 0
 
 
 RUN = """

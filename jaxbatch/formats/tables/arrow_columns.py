@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 from jaxtyping import Bool, Int64
 from pyarrow import types
 
-Kind = Literal["numbers", "times", "text", "bytes", "nulls", "other"]
+Kind = Literal["numbers", "times", "text", "bytes", "objects", "nulls", "other"]
+Step = str | type  # a key, `list` for each item of a list, or `dict` for JSON text
 
 _LISTS = (
     pa.ListType,
@@ -33,6 +34,7 @@ class Leaf(NamedTuple):
         optional: Whether it is half of a Hugging Face picture or sound, of which one may be null.
         tensor: The shape of a tensor that is stored as one flat list.
         size: The length of its outermost lists, if their type states one.
+        steps: The way from the column's value to its own, by which they can be nested again.
     """
 
     path: tuple[str, ...]
@@ -43,6 +45,7 @@ class Leaf(NamedTuple):
     optional: bool = False
     tensor: tuple[int, ...] | None = None
     size: int | None = None
+    steps: tuple[Step, ...] = ()
 
     @property
     def name(self) -> str:
@@ -162,6 +165,8 @@ def _leaves(kind: Any, leaf: Leaf) -> Iterator[Leaf]:
         (inner,) = _leaves(kind.storage_type, leaf._replace(tensor=tuple(kind.shape)))
         in_order = list(kind.permutation or []) == sorted(kind.permutation or [])
         yield inner if in_order else leaf
+    elif isinstance(kind, pa.JsonType):
+        yield leaf._replace(kind="text", steps=(*leaf.steps, dict))
     elif isinstance(kind, pa.BaseExtensionType):
         yield from _leaves(kind.storage_type, leaf)
     elif types.is_dictionary(kind) or types.is_run_end_encoded(kind):
@@ -171,11 +176,14 @@ def _leaves(kind: Any, leaf: Leaf) -> Iterator[Leaf]:
     elif types.is_struct(kind):
         optional = {member.name for member in kind} == {"bytes", "path"}
         for member in kind:
-            path = (*leaf.path, member.name)
-            yield from _leaves(member.type, leaf._replace(path=path, optional=optional))
+            path, steps = (*leaf.path, member.name), (*leaf.steps, member.name)
+            yield from _leaves(
+                member.type, leaf._replace(path=path, optional=optional, steps=steps)
+            )
     elif isinstance(kind, _LISTS):
         size = leaf.size if leaf.depth else getattr(kind, "list_size", None)
-        yield from _leaves(kind.value_type, leaf._replace(depth=leaf.depth + 1, size=size))
+        inner = leaf._replace(depth=leaf.depth + 1, size=size, steps=(*leaf.steps, list))
+        yield from _leaves(kind.value_type, inner)
     elif kind in _TEXT or types.is_time(kind):
         yield leaf._replace(kind="text")
     elif kind in _BYTES or types.is_fixed_size_binary(kind):

@@ -57,6 +57,16 @@ class JsonPart(Part):
     def key(self) -> str:
         return f"{self.file.key} {self._encoding}"
 
+    def leaves(self) -> list[Leaf]:
+        """JSON has no bytes, so those are the objects that stay whole. A chat may lack tools."""
+        return [
+            leaf._replace(
+                kind="objects" if leaf.kind == "bytes" else leaf.kind,
+                optional=leaf.optional or leaf.path == (json_values.TOOLS,),
+            )
+            for leaf in super().leaves()
+        ]
+
     def arrays(self, group: int, leaf: Leaf) -> Iterator[Any]:
         if (block := self._cache.peek(self._key(group))) is None:
             block = self._parse_again(group)
@@ -64,7 +74,7 @@ class JsonPart(Part):
         kind = self.schema.field(name).type
         # A group knows only the keys and types of its own rows.
         column = table[name] if name in table.column_names else pa.nulls(self.groups[group])
-        column = column.cast(kind)
+        column = column.cast(kind, safe=False)  # which lets a large integer become a float
         return iter(getattr(column, "chunks", [column]))
 
     def row_name(self, row: int) -> str:
@@ -139,7 +149,8 @@ class JsonPart(Part):
                     f"{self.name} holds one object. {_AS_ROWS} If it is one row, call the file "
                     ".jsonl. If it is no data, leave it out."
                 )
-            rows = len(faults) if 0 in faults else rows  # as for an object over many lines
+            if 0 in faults and 2 * len(faults) > rows:  # as for an object over many lines
+                rows = len(faults)
         if len(faults) > _MOST_BROKEN or len(faults) == rows > 0:
             raise DataError(
                 f"{self.name} is not a JSON table. {next(iter(faults.values()))} {_AS_ROWS}"

@@ -2,11 +2,15 @@
 
 Python's parser decides what a line means. Arrow's is several times as fast and releases the GIL, so
 it gets the lines that are sound and have the types of earlier ones.
+
+Columns would change a chat's calls of tools: their keys' order, their numbers' types, and which
+keys they have. So each message or tool stays whole, as the bytes that `marshal` makes of it.
 """
 
 import contextlib
 import itertools
 import json
+import marshal
 import reprlib
 from collections.abc import Sequence
 from types import NoneType
@@ -22,6 +26,7 @@ from jaxbatch.offsets import Numbers
 from jaxbatch.storage.text import ENCODING_ADVICE, without_surrogates
 
 DECODER = json.JSONDecoder(strict=False)  # which allows a tab in a string
+TOOLS, MARSHAL_VERSION = "tools", 4
 _HEAD_LINES, _MOST_KEYS, _MOST_DEPTH = 64, 1000, 32
 _KINDS = {
     str: "text",
@@ -111,6 +116,8 @@ def _by_arrow(lines: Lines, like: Any, fields: Sequence[str] | None) -> Any:
     leaves = leaves_of(like)
     if any(leaf.kind == "nulls" and leaf.depth for leaf in leaves):  # which Arrow miscounts
         return None
+    if any(leaf.kind == "bytes" for leaf in leaves):
+        return None
     is_closed = fields is not None and {leaf.name for leaf in leaves} == {*fields}
     parsing = pyarrow.json.ParseOptions(like, False, "ignore" if is_closed else "infer")
     reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1)
@@ -160,7 +167,10 @@ def _rows(
         if list in kinds:
             lengths = np.array([len(value or ()) for value in values])
             inner = [*itertools.chain.from_iterable(filter(None, values))]
-            items = column(inner, places.repeat(lengths), path)
+            if _stay_whole(inner, field, fields):
+                items = pa.array([marshal.dumps(own, MARSHAL_VERSION) for own in inner])
+            else:
+                items = column(inner, places.repeat(lengths), path)
             return pa.ListArray.from_arrays(np.append(0, lengths.cumsum()), items, mask=nulls)
         found = members(values, places, path)
         if not found:
@@ -188,6 +198,15 @@ def _rows(
     except RecursionError:
         raise DataError(f"{name} has lists that are nested too deeply. Leave them out.") from None
     return JsonRows(table, unit, places, faults, _keys(values[:_HEAD_LINES]))
+
+
+def _stay_whole(items: list[Any], field: str, fields: Sequence[str] | None) -> bool:
+    """Whether these items of lists are messages or tools, of which `fields` names no member."""
+    if any(own.startswith(f"{field}/") for own in fields or ()):
+        return False
+    objects = (own for own in items if type(own) is dict)
+    messages = (own for own in objects if "content" in own or "tool_calls" in own)
+    return any(objects) if field == TOOLS else any("role" in own for own in messages)
 
 
 def _plain(values: list[Any], field: str, name: str) -> Any:

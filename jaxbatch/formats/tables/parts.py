@@ -13,7 +13,7 @@ from jaxtyping import Int64
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
-from jaxbatch.formats.tables.arrow_columns import Leaf
+from jaxbatch.formats.tables.arrow_columns import Leaf, leaves_of
 from jaxbatch.offsets import Offsets
 from jaxbatch.storage.spans import Spans
 from jaxbatch.storage.stored_file import StoredFile
@@ -48,6 +48,10 @@ class Part(abc.ABC):
     def key(self) -> str | None:
         """Stands for its rows in the keys of a cache, if they may be kept."""
         return self.file.key if self.file else None
+
+    def leaves(self) -> list[Leaf]:
+        """Returns the leaves of its schema."""
+        return leaves_of(self.schema)
 
     def add_constants(self, values: Mapping[str, Any]) -> None:
         """Adds those of these columns that it does not have."""

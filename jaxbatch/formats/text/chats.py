@@ -20,6 +20,8 @@ _BREAK, _REPLY = "\ufffe", "\ufdd2"
 _RESERVED = re.compile(f"[{OPENS}{CLOSES}{_BREAK}{_REPLY}\uffff\ud800-\udfff]")
 _TAGS = re.compile(f"[{OPENS}{CLOSES}]")
 _NEVER = "(?!)"
+_THOUGHT = re.compile("(</?think>)")  # Templates look for these in a reply.
+_LINE = re.compile(r"\s*.*\S")
 
 Tokens = tuple[np.ndarray, np.ndarray]  # ids, and whether each is to be learned
 
@@ -61,9 +63,11 @@ class ChatEncoder:
         results = []
         for ids, own in zip(rows.arrays, leads, strict=True):
             cuts = []
-            for token, count, _ in own:
+            for at, (token, count, _) in enumerate(own):
                 start = np.flatnonzero(ids == self._ids[token])[count - 1] if count else 0
-                cuts.append(start + self._tokenizer.count_within(ids[start:], next(encoded)))
+                # A token that has some of a reply, at either end, is the reply's.
+                within = self._tokenizer.count_within(ids[start:], next(encoded), at % 2 == 1)
+                cuts.append(start + within)
             mask = np.zeros(len(ids), bool)
             for start, stop in zip(cuts[::2], cuts[1::2], strict=True):
                 mask[start:stop] = True
@@ -72,7 +76,7 @@ class ChatEncoder:
 
     def _text_and_edges(self, chat: Chat) -> tuple[str, list[int]]:
         """Returns a chat's text, and where each reply to learn begins and ends in it."""
-        messages, tools = self._escaped(chat.messages), self._escaped(chat.tools)
+        messages, tools = [*map(self._message, chat.messages)], self._escaped(chat.tools)
         text = self._template.render(messages, tools)
         replies = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
         if tags := [tag.start() for tag in _TAGS.finditer(text)]:
@@ -87,7 +91,10 @@ class ChatEncoder:
     def _reply(self, text: str, messages: list[Any], tools: Any, at: int, least: int) -> list[int]:
         """Returns where message `at` begins and ends in `text`, which is not before `least`."""
         # What changes when the reply does is its body.
-        in_parts = any(isinstance(message.get("content"), list) for message in messages)
+        contents = (
+            own.get("content") for own in (messages[at], *messages) if own["role"] != "tool"
+        )
+        in_parts = isinstance(next(filter(None, contents), ""), list)
         body = [{"type": "text", "text": _REPLY}] if in_parts else _REPLY
         blank = {"role": "assistant", "content": body}
         other = self._template.render([*messages[:at], blank, *messages[at + 1 :]], tools)
@@ -103,7 +110,19 @@ class ChatEncoder:
             stop = inside[0]  # A call of a tool may have an end token of its own.
         elif ending := self._ending.match(text, stop):
             stop = ending.end()
+        else:
+            stop += self._closing([*messages[:at], blank], tools, text[stop:])
         return [self._header_end(text, messages[:at], tools, least, start), stop]
+
+    def _closing(self, messages: list[Any], tools: Any, rest: str) -> int:
+        """Returns how much of the `rest` after a body would also close it as the last message.
+
+        That ends with its first special token, or else with its first line.
+        """
+        last = self._template.render(messages, tools).partition(_REPLY)[2]
+        shared = rest[: shared_start(rest, last)]
+        found = self._special.search(shared) or _LINE.match(shared)
+        return found.end() if found else 0
 
     def _header_end(self, text: str, earlier: list[Any], tools: Any, least: int, body: int) -> int:
         """Returns where a model that was given the `earlier` messages would begin to write."""
@@ -136,6 +155,14 @@ class ChatEncoder:
     def _marked(self, text: str) -> str:
         stand_ins = self._tokenizer.stand_ins
         return self._special.sub(lambda found: stand_ins[found[0]], text).replace(_BREAK, "")
+
+    def _message(self, message: Mapping[str, Any]) -> dict[str, Any]:
+        """Escapes a message, but for the marks around the assistant's thought."""
+        escaped, content = self._escaped(message), message.get("content")
+        if message["role"] == "assistant" and isinstance(content, str) and "think>" in content:
+            parts = enumerate(_THOUGHT.split(content))
+            escaped["content"] = "".join(own if at % 2 else self._escaped(own) for at, own in parts)
+        return escaped
 
     def _escaped(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -1,6 +1,7 @@
 """Says which fields make up an example of text, and turns examples into token ids."""
 
 import functools
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,10 +16,11 @@ from jaxbatch.formats.text.chats import Chat, ChatEncoder, Tokens, checked_messa
 from jaxbatch.formats.text.tokenizer import Tokenizer, package_version, unpack
 from jaxbatch.offsets import Numbers
 
-PROMPT, TOOLS = "prompt", "tools"
-_ANSWERS = ("completion", "chosen", "rejected")  # which follow a prompt, as TRL names them
-_USUAL = ("text", "messages", "completion", ["chosen", "rejected"])
-_REVISION = 1  # Raise it whenever the same input would give other tokens, since they are cached.
+MESSAGES, PROMPT, TOOLS = "messages", "prompt", "tools"
+RIVALS = {"chosen": "rejected", "rejected": "chosen"}
+_ANSWERS = ("completion", *RIVALS)  # which follow a prompt, as TRL names them
+_USUAL = ("text", MESSAGES, "completion", [*RIVALS])
+_REVISION = 2  # Raise it whenever the same input would give other tokens, since they are cached.
 
 
 class Output(NamedTuple):
@@ -61,15 +63,6 @@ def outputs_for(field: Any, known: Sequence[str]) -> list[Output]:
     ]
 
 
-def values_of(field: str, columns: Mapping[str, Any]) -> list[Any]:
-    """Returns each row's value. A table has a list of messages as a field for each member."""
-    if field in columns:
-        return list(columns[field])
-    members = {n[len(field) + 1 :]: own for n, own in columns.items() if n.startswith(f"{field}/")}
-    rows = zip(*members.values(), strict=True)
-    return [_objects(dict(zip(members, row, strict=True))) for row in rows]
-
-
 class ExampleEncoder:
     """Pickles without the built tokenizer.
 
@@ -93,12 +86,16 @@ class ExampleEncoder:
         }
 
     def encode(
-        self, values: Sequence[Any], prompts: Sequence[Any] | None, tools: Sequence[Any] | None
+        self,
+        values: Sequence[Any],
+        prompts: Sequence[Any] | None,
+        tools: Sequence[Any] | None,
+        rivals: Sequence[Any] | None,
     ) -> Encoded:
         """Encodes some examples. A `DataError` gives only the cause."""
         if self.template is not None:
-            nothing = [None] * len(values)
-            found = self._chats.encode([*map(_chat, values, prompts or nothing, tools or nothing)])
+            others = (own or [None] * len(values) for own in (prompts, tools, rivals))
+            found = self._chats.encode([*map(_chat, values, *others)])
         elif prompts is not None:
             found = self._pairs(_texts(prompts), _texts(values))
         else:
@@ -146,46 +143,55 @@ def _texts(values: Sequence[Any]) -> list[str]:
         raise DataError(f"its bytes are not UTF-8 ({error}).") from None
 
 
-def _chat(value: Any, prompt: Any, tools: Any) -> Chat:
-    """Text stands for one message. An answer that begins with its own prompt needs no other."""
-    is_text = prompt is not None and isinstance(value, str)
-    answer = [{"role": "assistant", "content": value}] if is_text else checked_messages(value)
-    if prompt is None or (answer and answer[0]["role"] != "assistant"):
-        given = []
-    elif isinstance(prompt, str):
-        given = [{"role": "user", "content": prompt}]
-    else:
-        given = checked_messages(prompt)
-    if isinstance(tools, str):
-        try:
-            tools = json.loads(tools or "null")
-        except ValueError as error:
-            raise DataError(f"its {TOOLS!r} are not JSON ({error}).") from None
-    return Chat([*given, *answer], len(given), tools if np.size(tools) else None)
+def _chat(value: Any, prompt: Any, tools: Any, rival: Any) -> Chat:
+    """Puts an answer after its prompt. The messages that it shares with its `rival` are given."""
+    messages, given = _joined(prompt, value)
+    if rival is not None:
+        pairs = zip(messages, _joined(prompt, rival)[0], strict=False)
+        shared = [*itertools.takewhile(lambda pair: _is_same(*pair), pairs)]
+        replies = [at for at, own in enumerate(messages) if own["role"] == "assistant"]
+        given = max(given, min(len(shared), max(replies, default=0)))
+    return Chat(messages, given, _tools(tools))
 
 
-def _objects(members: dict[str, Any]) -> list[dict[str, Any]]:
-    """Takes a list for each member, by its path, and returns an object for each place in them."""
-    lists = {
-        path: own.tolist() if isinstance(own, np.ndarray) else own for path, own in members.items()
-    }
-    if not all(isinstance(own, list) for own in lists.values()):
-        raise DataError(f"it holds an object with {arguments.listed(members)}, and no list.")
-    count = max(map(len, lists.values()))
-    return [_object({p: own[at] for p, own in lists.items() if own}) for at in range(count)]
+def _tools(value: Any) -> list[Any] | None:
+    """Takes a list of objects. It, or each of them, may be JSON text."""
+    value = _parsed(value or "null", TOOLS) if isinstance(value, str) else value
+    if isinstance(value, list | tuple | np.ndarray):
+        tools = [_parsed(own, TOOLS) if isinstance(own, str) else own for own in value]
+        if all(isinstance(own, Mapping) for own in tools):
+            return tools or None
+    if value is not None:
+        raise DataError(f"its {TOOLS} are {value!r:.80}, and not a list of objects.")
+    return None
 
 
-def _object(members: dict[str, Any]) -> dict[str, Any]:
-    """Leaves out nulls, which stand for keys that only other rows have."""
-    found: dict[str, Any] = {}
-    inner: dict[str, dict[str, Any]] = {}
-    for path, value in members.items():
-        name, is_nested, rest = path.partition("/")
-        if value is not None and is_nested:
-            found[name] = inner.setdefault(name, {})
-            inner[name][rest] = value
-        elif value is not None:
-            found[name] = value
-    for name, own in inner.items():
-        found[name] = _objects(own) if name in ("tool_calls", "content") else _object(own)
-    return found
+def _joined(prompt: Any, answer: Any) -> tuple[list[Any], int]:
+    """Returns a chat's messages, and how many are its prompt. Text stands for one message."""
+    if isinstance(answer, str):
+        reply = [{"role": "assistant", "content": answer}]
+        answer = _parsed(answer, MESSAGES) if prompt is None else reply
+    answer = checked_messages(answer)
+    is_whole = bool(answer) and answer[0]["role"] not in ("assistant", "tool")
+    if prompt is None or (is_whole and isinstance(prompt, str)):
+        return answer, 0
+    is_text = isinstance(prompt, str)
+    given = [{"role": "user", "content": prompt}] if is_text else checked_messages(prompt)
+    # The answer may have its prompt already, perhaps after a system message.
+    for start in {0, int(answer[0]["role"] == "system")} if is_whole else ():
+        if start + len(given) <= len(answer) and all(map(_is_same, given, answer[start:])):
+            return answer, start + len(given)
+    return [*given, *answer], len(given)
+
+
+def _is_same(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """Compares two messages, in which a null stands for a key that only others have."""
+    plain = functools.partial(json.dumps, sort_keys=True, default=repr)
+    return all(plain(one.get(key)) == plain(other.get(key)) for key in one.keys() | other.keys())
+
+
+def _parsed(text: str, what: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise DataError(f"its {what} are text, but not JSON ({error}).") from None

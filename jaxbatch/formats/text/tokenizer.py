@@ -150,15 +150,17 @@ class Tokenizer:
             raise self._spelled(int(rows.frames()[found.argmax()]))
         return rows
 
-    def count_within(self, ids: np.ndarray, start: np.ndarray) -> int:
-        """Returns how many of a text's `ids` lie wholly in its `start`, which was encoded alone.
+    def count_within(self, ids: np.ndarray, start: np.ndarray, partly: bool = False) -> int:
+        """Returns how many of a text's `ids` lie wholly, or `partly`, in its `start`.
 
-        Not every release of `tokenizers` gives offsets, so it goes by the tokens' spellings.
+        That was encoded alone. Not every release of `tokenizers` gives offsets, so it goes by the
+        tokens' spellings.
         """
         count = shared_start(ids, start)
         left = sum(len(self.tokens[number]) for number in start[count:].tolist())
-        while count < len(ids) and (left := left - len(self.tokens[int(ids[count])])) >= 0:
-            count += 1
+        while count < len(ids) and left > 0:
+            left -= len(self.tokens[int(ids[count])])
+            count += partly or left >= 0
         return count
 
     def encode_marked(self, texts: list[str]) -> Packed:

@@ -211,6 +211,12 @@ def fetch_rows(source: BaseSource, request: Request) -> Fields:
     return fields
 
 
+def check_rows(faults: Mapping[int, str], rows: Rows) -> None:
+    """Raises for the first of these rows that is known to be bad."""
+    if faults and (bad := faults.keys() & rows.tolist()):
+        raise DataError(faults[min(bad)])
+
+
 def original_of(source: BaseSource) -> Any:
     """Returns the source as its user knows it, which is their own object if it wraps one."""
     return getattr(source, "_original", source)

@@ -1,7 +1,7 @@
 """A source of some of another's rows."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,12 @@ from jaxtyping import Bool, Int64, Integer
 
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
-from jaxbatch.sources.core.base import BaseSource, original_of, row_numbers
+from jaxbatch.sources.core.base import BaseSource, check_rows, original_of, row_numbers
 from jaxbatch.sources.core.description import Description
 from jaxbatch.sources.core.fingerprints import digest, fingerprint_of
 from jaxbatch.sources.core.lengths import map_lengths
 from jaxbatch.sources.core.passes import check_fields, each_piece, sound_rows, version_of
-from jaxbatch.sources.core.protocol import Fields, Rows
+from jaxbatch.sources.core.protocol import Fields, Request, Rows
 from jaxbatch.sources.core.runs import Ranges, Runs
 from jaxbatch.sources.custom import SourceLike, as_source
 from jaxbatch.sources.derived.row_map import RowMap
@@ -27,7 +27,7 @@ def subset(source: SourceLike, rows: Any, *, fields: Sequence[str] | None = None
         source: Any source. Its classes, lengths and groups are kept.
         rows: Row numbers, or a boolean for each row of the source. Or a function that takes a dict
             of arrays for many rows, and returns a boolean for each. It is called now, from several
-            threads. A row that cannot be read stays in, for the loader to report or mask.
+            threads. A row that cannot be read for it stays in as a bad row.
         fields: The fields that the function needs, by default all.
 
     >>> subset({"x": [5, 6, 7, 8]}, [3, 0]).read([0, 1])["x"].tolist()
@@ -43,7 +43,8 @@ def subset(source: SourceLike, rows: Any, *, fields: Sequence[str] | None = None
         )
     if fields is not None and not callable(rows):
         raise ValueError("fields says what a function needs, but rows is none. Leave it out.")
-    chosen = _chosen_by(rows, whole, fields) if callable(rows) else np.asarray(rows)
+    unjudged: dict[int, str] = {}
+    chosen = _chosen_by(rows, whole, fields, unjudged) if callable(rows) else np.asarray(rows)
     if chosen.dtype == bool:
         if chosen.shape != (len(whole),):
             raise ValueError(
@@ -54,17 +55,20 @@ def subset(source: SourceLike, rows: Any, *, fields: Sequence[str] | None = None
     chosen = row_numbers(chosen, len(whole))
     if not chosen.size:
         raise DataError("rows chooses no row. A source needs at least one.")
-    return Subset(whole, Ranges.of(chosen), whole.description.split_by)
+    return Subset(whole, Ranges.of(chosen), whole.description.split_by, unjudged)
 
 
 def _chosen_by(
-    fn: Callable[[Fields], Any], source: BaseSource, fields: Sequence[str] | None
+    fn: Callable[[Fields], Any],
+    source: BaseSource,
+    fields: Sequence[str] | None,
+    faults: dict[int, str],
 ) -> Bool[np.ndarray, " rows"]:
     names = None if fields is None else check_fields(source, arguments.distinct("fields", fields))
 
     def choose(rows: Rows) -> np.ndarray:
         chosen = np.ones(len(rows), bool)
-        for own, columns in sound_rows(source, rows, names, {}):
+        for own, columns in sound_rows(source, rows, names, faults):
             found = np.asarray(given := fn(columns))
             if found.dtype != bool or found.shape != own.shape:
                 raise TypeError(
@@ -78,11 +82,23 @@ def _chosen_by(
 
 
 class Subset(RowMap):
-    """Some of a source's rows, numbered from 0. `subset`, `split` and `folds` make these."""
+    """Some of a source's rows, numbered from 0. `subset`, `split` and `folds` make these.
 
-    def __init__(self, whole: BaseSource, ranges: Ranges, split_by: str | None) -> None:
+    Args:
+        unjudged: The reason for each row of `whole` that a function could not be asked about. It is
+            bad in all fields, or one that the function would refuse could pass for chosen.
+    """
+
+    def __init__(
+        self,
+        whole: BaseSource,
+        ranges: Ranges,
+        split_by: str | None,
+        unjudged: Mapping[int, str] | None = None,
+    ) -> None:
         super().__init__([whole])
         self._whole, self._ranges, self._split_by = whole, ranges, split_by
+        self._unjudged = _faults_in(ranges, unjudged or {})
 
     @property
     def source(self) -> Any:
@@ -106,8 +122,12 @@ class Subset(RowMap):
 
     def version(self) -> str | None:
         """Returns a string that changes with any value in the rows, if there is one."""
-        whole = version_of(self._whole)
-        return whole and digest([whole, self._ranges.starts, self._ranges.offsets.edges])
+        whole, ranges = version_of(self._whole), self._ranges
+        return whole and digest([whole, ranges.starts, ranges.offsets.edges, self._unjudged])
+
+    def fetch(self, request: Request) -> Fields:
+        check_rows(self._unjudged, request.rows)
+        return super().fetch(request)
 
     def cut(self, whole: Ranges) -> Ranges:
         """Takes a number for each of the whole source's rows, and returns those of these rows."""
@@ -138,7 +158,7 @@ class Subset(RowMap):
             ),
             lengths=map_lengths(lambda all_: all_[ranges.all_rows()], whole.lengths),
             names=None if names is None else self._names(),
-            faults=_faults_in(ranges, whole),
+            faults=dict(sorted((self._unjudged | _faults_in(ranges, whole.faults)).items())),
             split_by=self._split_by,
             extents=extents and (lambda rows: extents(ranges.rows(rows))),
             block_rows=None if edges is None else _merged(*ranges.pieces(edges[:-1])),
@@ -147,15 +167,15 @@ class Subset(RowMap):
         )
 
 
-def _faults_in(ranges: Ranges, whole: Description) -> dict[int, str]:
-    if not whole.faults:
+def _faults_in(ranges: Ranges, faults: Mapping[int, str]) -> dict[int, str]:
+    if not faults:
         return {}
     # Each bad row becomes a part of its own, at an odd place among the parts.
-    bad = np.array(sorted(whole.faults))
+    bad = np.array(sorted(faults))
     parts, counts = ranges.pieces(np.append(0, np.column_stack([bad, bad + 1])))
     places, is_bad = np.cumsum(counts) - counts, parts % 2 == 1
     rows = zip(places[is_bad].tolist(), bad[parts[is_bad] // 2].tolist(), strict=True)
-    return {place: whole.faults[row] for place, row in rows}
+    return {place: faults[row] for place, row in rows}
 
 
 def _merged(blocks: Rows, counts: Rows) -> Rows:

@@ -14,7 +14,7 @@ import numpy as np
 from jaxbatch import arguments
 from jaxbatch.casting import checked_cast, is_numeric
 from jaxbatch.errors import DataError
-from jaxbatch.formats.tables.arrow_columns import Leaf, is_within, leaves_of
+from jaxbatch.formats.tables.arrow_columns import Leaf, is_within
 from jaxbatch.formats.tables.parts import Part
 from jaxbatch.permutation import MAX_SIZE
 from jaxbatch.voting import vote
@@ -119,7 +119,7 @@ def with_width(fields: Mapping[str, Field], width: Any) -> dict[str, Field]:
 
 
 def _by_name(part: Part, fields: Sequence[str] | None) -> dict[str, Leaf]:
-    leaves = leaves_of(part.schema)
+    leaves = part.leaves()
     for name, count in collections.Counter(leaf.name for leaf in leaves).items():
         if count > 1 and (fields is None or any(is_within(name, field) for field in fields)):
             raise DataError(

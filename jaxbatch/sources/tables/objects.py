@@ -11,12 +11,11 @@ from jaxtyping import Bool, Shaped
 from jaxbatch.columns.column import Column, written_to
 from jaxbatch.errors import DataError
 from jaxbatch.formats.tables.arrow_columns import null_mask, python_lists, unnest
+from jaxbatch.formats.tables.json_values import MARSHAL_VERSION
 from jaxbatch.offsets import Numbers, grouped, part_of
 from jaxbatch.sources.tables.fields import Field
 from jaxbatch.sources.tables.layout import Layout
 from jaxbatch.sources.tables.stretches import StretchBlocks, Stretches
-
-_MARSHAL_VERSION = 4
 
 
 class ObjectColumn(Column):
@@ -74,6 +73,8 @@ class ObjectColumn(Column):
         if not self._field.leaf.depth:
             return self._python(self._strings(array), rows)
         levels, values = unnest(array, self._field.leaf)
+        if self._field.leaf.kind == "objects":
+            return np.fromiter(map(_loaded, python_lists(levels, values)), object, len(rows))
         missing = self._field.missing
         if values.null_count and levels and not (missing is None or isinstance(missing, list)):
             values = (
@@ -102,9 +103,7 @@ class ObjectColumn(Column):
     def _flatten(self, rows: Numbers, array: Any) -> Stretches:
         if self._field.leaf.depth:
             lists = self._objects(array, rows)
-            dumped = [
-                None if row is None else marshal.dumps(row, _MARSHAL_VERSION) for row in lists
-            ]
+            dumped = [None if row is None else marshal.dumps(row, MARSHAL_VERSION) for row in lists]
             strings = pa.array(dumped, pa.large_binary())
         else:
             strings = self._strings(array)
@@ -112,6 +111,11 @@ class ObjectColumn(Column):
         edges = np.frombuffer(offsets, np.int64)[strings.offset :][: len(rows) + 1]
         body = np.frombuffer(data or b"", np.uint8)[edges[0] : edges[-1]]
         return body, np.diff(edges), null_mask(strings)
+
+
+def _loaded(value: Any) -> Any:
+    """Takes lists of the bytes that `marshal` made of JSON's objects."""
+    return [*map(_loaded, value)] if isinstance(value, list) else value and marshal.loads(value)
 
 
 def nulls_in(objects: Shaped[np.ndarray, " n"]) -> Bool[np.ndarray, " n"]:

@@ -13,6 +13,7 @@ from jaxbatch.errors import DataError
 from jaxbatch.formats.tables.arrow_columns import Leaf
 from jaxbatch.formats.tables.parts import Part
 from jaxbatch.offsets import Numbers, grouped, part_of
+from jaxbatch.sources.core.base import check_rows
 from jaxbatch.sources.core.description import Load
 from jaxbatch.sources.core.probing import Scan
 from jaxbatch.sources.core.runs import Runs, column_runs
@@ -68,8 +69,7 @@ class TableColumn(Column):
 
     def take(self, rows: Numbers, out: np.ndarray | None = None, once: bool = False) -> Any:
         """`once` is as in a `Request`."""
-        if (broken := self._table.broken) and (found := broken.keys() & rows.tolist()):
-            raise DataError(broken[min(found)])
+        check_rows(self._table.broken, rows)
         values, is_null = self._take_with_nulls(rows, out, once)
         if is_null is not None and is_null.any():
             raise DataError(self._table.null_message(self.field.name, int(rows[is_null.argmax()])))

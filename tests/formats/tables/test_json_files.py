@@ -232,3 +232,22 @@ def test_a_rewritten_file_never_meets_its_old_rows(table_of, tmp_path):
     before = os.stat(tmp_path / "a.jsonl")
     assert table_of([{"x": 1}, {"x": 3}])[1] == {"x": 3}
     assert os.stat(tmp_path / "a.jsonl").st_size == before.st_size
+
+
+def test_messages_and_tools_stay_whole_unless_a_member_is_named(table_of):
+    chats = [[{"role": "user", "content": [n] if n % 2 else "a", "n": n}] for n in range(200)]
+    rows = [{"messages": [], "tools": None}] * 100
+    rows += [{"messages": chat, "tools": [{"b": 1, "a": {}}]} for chat in chats]
+    for options in {}, {"cache_dir": False}:
+        assert rows_of(table_of(rows, **options)) == rows
+    assert table_of(rows, fields=["messages/role"])[100] == {"messages/role": ["user"]}
+
+
+def test_a_large_integer_joins_the_fractions_of_another_file(tmp_path, table_of):
+    table_of([{"x": 2**60 + 1}])
+    table_of([{"x": 0.5}], "b.jsonl")
+    assert jb.Table(tmp_path).read([0, 1])["x"].tolist() == [2.0**60, 0.5]
+
+
+def test_a_broken_first_line_is_one_bad_row_under_any_name(table_of):
+    assert list(table_of(b'{"text": \n' + lines(ROWS), "a.json").faults) == [0]
