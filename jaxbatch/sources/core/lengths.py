@@ -190,7 +190,7 @@ def choose_axes(axis: Axis, ranks: Mapping[str, int]) -> dict[str, int]:
         axes = {name: axis if rank > 1 else 0 for name, rank in ranks.items() if rank}
     if not axes:
         raise ValueError(
-            f"None of the fields {arguments.listed(ranks)} has a time axis. For rows of a fixed "
-            "size, give the loader a dict of arrays."
+            f"None of the fields {arguments.listed(ranks) or 'of numbers'} has a time axis. For "
+            "rows of a fixed size, give the loader a dict of arrays."
         )
     return {name: arguments.integer(f"axis of {name!r}", a, -64, 63) for name, a in axes.items()}

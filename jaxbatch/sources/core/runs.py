@@ -32,7 +32,13 @@ class Runs(NamedTuple):
 
     def numbered(self) -> tuple["Runs", Shaped[np.ndarray, " distinct"]]:
         """Returns the runs with each value's place among the sorted values, and those values."""
-        distinct, numbers = np.unique(self.values, return_inverse=True)
+        try:
+            distinct, numbers = np.unique(self.values, return_inverse=True)
+        except TypeError as error:
+            raise ValueError(
+                f"Rows cannot be grouped by values such as {self.values[0]!r:.80}, which have no "
+                f"order ({error}). Use a field of whole numbers or of text."
+            ) from None
         return Runs(numbers, self.counts), distinct
 
 

@@ -241,6 +241,8 @@ def test_messages_and_tools_stay_whole_unless_a_member_is_named(table_of):
     for options in {}, {"cache_dir": False}:
         assert rows_of(table_of(rows, **options)) == rows
     assert table_of(rows, fields=["messages/role"])[100] == {"messages/role": ["user"]}
+    with pytest.raises(ValueError, match="cannot be grouped by values such as"):
+        jb.split(table_of(rows), 0.5, by="messages")
 
 
 def test_a_large_integer_joins_the_fractions_of_another_file(tmp_path, table_of):
