@@ -53,7 +53,15 @@ ALLOWED = {
     "__main__": {"cli"},
     "__init__": {"lazy_loader"},
 }
-PURE_STANDARD_LIBRARY = {"collections", "dataclasses", "functools", "math", "typing", "warnings"}
+PURE_STANDARD_LIBRARY = {
+    "collections",
+    "dataclasses",
+    "functools",
+    "math",
+    "re",
+    "typing",
+    "warnings",
+}
 
 
 def imported_modules(path):

@@ -155,7 +155,10 @@ def _opened(file: IO[bytes], name: str) -> Iterator[Any]:
     head = file.read(_SIGNATURE_BYTES)
     common = match.lastgroup if (match := _SIGNATURE.match(head)) else None
     with extra("images", "Reading images"):
+        from PIL import Image
+
         # Not `Image.open` for the common formats, since its limit on pixels is a global setting.
+        # The parsers of some apply it all the same.
         plugin = importlib.import_module(f"PIL.{common}ImagePlugin" if common else "PIL.Image")
     file.seek(0)
     try:
@@ -176,6 +179,8 @@ def _opened(file: IO[bytes], name: str) -> Iterator[Any]:
         yield image
     except (DataError, MemoryError, ImportError):
         raise
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+        raise DataError(f"{name} has too many pixels: {error} Shrink or remove it.") from None
     except Exception as error:  # Pillow's parsers raise many kinds
         raise DataError(f"{name} is cut off or corrupt ({error}). Fix or remove it.") from error
 
@@ -187,8 +192,6 @@ def _open_other(file: IO[bytes], head: bytes, name: str) -> Any:
     Image.init()
     try:
         return Image.open(file, formats=[one for one in Image.ID if one not in _NOT_PICTURES])
-    except Image.DecompressionBombError as error:
-        raise DataError(f"{name} has too many pixels: {error} Shrink or remove it.") from None
     except UnidentifiedImageError:
         found = f"begins with {head!r}" if head else "is empty"
         raise DataError(
