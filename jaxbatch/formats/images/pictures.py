@@ -112,8 +112,9 @@ def decode(
         rows: How many rows of the result are needed, from the top. Those below may be left out, and
             damage to them missed, so give this only for a file that has been decoded whole before.
     """
-    if (size := jpeg.plain_size(data)) and size[0] * size[1] <= MAX_PIXELS:
+    if size := jpeg.plain_size(data):
         height, width = size
+        _check_size(height, width, name)
         factor = min(_reduction(height, width, spare), jpeg.MOST_REDUCTION)
         try:
             is_tall = height > jpeg.LEAST_ROWS
@@ -143,6 +144,14 @@ def decode(
     return _upright(pixels, height / factor, width / factor, orientation)
 
 
+def _check_size(height: int, width: int, name: str) -> None:
+    if height * width > MAX_PIXELS:
+        raise DataError(
+            f"{name} has {width:,} x {height:,} pixels, and the limit is {MAX_PIXELS:,} in all. "
+            "Shrink or remove it."
+        )
+
+
 def _reduction(height: int, width: int, spare: Callable[[int, int], float] | None) -> int:
     """Returns the largest power of two that `spare` allows."""
     most = spare(height, width) if spare else 1
@@ -166,11 +175,7 @@ def _opened(file: IO[bytes], name: str) -> Iterator[Any]:
             image = (_open_tiff if common else _open_other)(file, head, name)
         else:
             image = getattr(plugin, f"{common}ImageFile")(file)
-        if image.width * image.height > MAX_PIXELS:
-            raise DataError(
-                f"{name} has {image.width:,} x {image.height:,} pixels, and the limit is "
-                f"{MAX_PIXELS:,} in all. Shrink or remove it."
-            )
+        _check_size(image.height, image.width, name)
         if image.mode in ("I", "F") and not _is_16_bit_grey(image):
             raise DataError(
                 f"{name} holds signed, 32-bit or floating-point values, which have no set black "

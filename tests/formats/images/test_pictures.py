@@ -152,12 +152,19 @@ def test_a_jpeg_that_is_cut_anywhere_in_its_header_is_an_error():
             pixels(JPEG[:size])
 
 
-@pytest.mark.parametrize("size", [(30_000, 20_000), (11_586, 11_586)])
-def test_a_plain_jpeg_with_too_many_pixels_is_refused(size):
+def test_a_plain_jpeg_with_too_many_pixels_is_refused():
     at = JPEG.index(b"\xff\xc0") + 5
-    # From 13.1 on, Pillow's parser meets its own limit first.
+    with pytest.raises(jb.DataError, match="20,000 x 30,000 pixels"):
+        pixels(JPEG[:at] + struct.pack(">HH", 30_000, 20_000) + JPEG[at + 4 :])
+
+
+@pytest.mark.parametrize("size", [(30_000, 20_000), (11_586, 11_586)])
+def test_a_jpeg_header_with_too_many_pixels_is_not_called_corrupt(size):
+    at = JPEG.index(b"\xff\xc0") + 5
+    file = io.BytesIO(JPEG[:at] + struct.pack(">HH", *size) + JPEG[at + 4 :])
+    # Pillow 13.1's parser meets its own limit first, and words the error.
     with pytest.raises(jb.DataError, match=r"pixels.*limit.*Shrink or remove it"):
-        pixels(JPEG[:at] + struct.pack(">HH", *size) + JPEG[at + 4 :])
+        images.read_header(file, "a.jpg")
 
 
 def test_unusual_subsampling_is_read():
