@@ -53,15 +53,7 @@ ALLOWED = {
     "__main__": {"cli"},
     "__init__": {"lazy_loader"},
 }
-PURE_STANDARD_LIBRARY = {
-    "collections",
-    "dataclasses",
-    "functools",
-    "math",
-    "re",
-    "typing",
-    "warnings",
-}
+PURE_STANDARD_LIBRARY = {"collections", "dataclasses", "functools", "math", "typing", "warnings"}
 
 
 def imported_modules(path):

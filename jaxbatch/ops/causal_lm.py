@@ -1,7 +1,6 @@
 """The inputs and targets of a model that predicts the next token."""
 
 import functools
-import re
 from typing import Any
 
 import jax
@@ -101,8 +100,8 @@ def _companions(batch: Any, field: str, name: str, kind: str) -> list[str]:
         return [kind]  # the loader's, which hold for all fields
     # `input_ids` has `loss_mask`, and likewise TRL's `chosen_input_ids` has `chosen_loss_mask`.
     owner = "input_ids" if is_flat(batch, field) else field
-    short = re.sub("(input_|(?<=_))ids$", kind, owner)
-    names = [short] * (short != owner) + [f"{owner}_{kind}"]
+    short = owner.removesuffix("ids").removesuffix("input_") + kind
+    names = [short] * owner.endswith("_ids") + [f"{owner}_{kind}"]
     if found := [each for each in names if each in batch]:
         return found
     is_unclaimed = kind in batch and "input_ids" not in batch and not is_flat(batch, "tokens")
