@@ -21,6 +21,7 @@ FORMAT_LIBRARIES = {
     "soxr",
 }
 FORMAT_LIBRARIES |= {"miniaudio", "cftime", "dateutil", "tokenizers", "jinja2", "huggingface_hub"}
+FORMAT_LIBRARIES |= {"array_record", "google_crc32c", "xarray", "zarr"}
 # The way that a batch goes. Each folder may import those before it.
 WAY = ["storage", "columns", "formats", "sources", "plan", "read", "ops", "device", "loader"]
 
