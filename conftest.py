@@ -1,5 +1,6 @@
 """Settings for all tests, and the files and names that examples in docs and docstrings use."""
 
+import shutil
 import signal
 
 import hdf5plugin  # noqa: F401  (If netCDF4 is imported first, h5py cannot write Blosc.)
@@ -44,10 +45,15 @@ def _cache_folder(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session")
+def _samples(tmp_path_factory):
+    return write_samples(tmp_path_factory.mktemp("samples"))
+
+
 @pytest.fixture
-def sample_files(tmp_path, monkeypatch):
+def sample_files(_samples, tmp_path, monkeypatch):
     """Changes into a folder with a synthetic data set of each kind."""
-    monkeypatch.chdir(write_samples(tmp_path))
+    monkeypatch.chdir(shutil.copytree(_samples, tmp_path, dirs_exist_ok=True))
 
 
 @pytest.fixture(autouse=True)

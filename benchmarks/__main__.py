@@ -11,9 +11,9 @@ from benchmarks.timing import Race, Settings
 
 FIGURE = Path(__file__).parents[1] / "docs" / "benchmarks" / "headline.png"
 HEADLINE = {
-    f"headline-{name.replace(' ', '-')}": f"headline:{name}"
+    f"headline-{name.lower().replace(' ', '-')}": f"headline:{name}"
     for name in (
-        *("photos", "kept photos", "speech", "table"),
+        *("photos", "kept photos", "speech", "table", "tfrecord", "arrayrecord", "TFDS photos"),
         *("flat", "tokens", "sequences", "bytes"),
     )
 }

@@ -19,7 +19,7 @@ import jax
 import numpy as np
 
 import jaxbatch as jb
-from benchmarks.headline_jobs import JOBS, Job
+from benchmarks.headline_jobs import JOBS, Job, ours
 from benchmarks.loaders import consume
 from benchmarks.processes import in_new_process
 from benchmarks.timing import Missing, Race, Result, Settings, Target, Timing, time_turn
@@ -98,27 +98,10 @@ def _prepared(name: str, way: str, folder: Path) -> Iterator[Iterator[Iterable]]
     np.empty(2**25 - 2**17, np.uint8)  # which spares results page faults, as a loader does
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["JAXBATCH_CACHE_DIR"] = scratch
-        epochs = (_ours if way == OURS else job.peers[way])(job, folder, Path(scratch))
+        epochs = (ours if way == OURS else job.peers[way])(job, folder, Path(scratch))
         with contextlib.closing(epochs):
             next(epochs)
             yield epochs
-
-
-def _ours(job: Job, folder: Path, scratch: Path) -> Iterator[Iterable | None]:
-    size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-    for module in job.imports:
-        __import__(module)
-    yield None
-    source = job.source(folder, size // 10, scratch)
-
-    def transform(batch: jb.Batch) -> tuple:
-        return *job.transform(batch), batch.valid
-
-    options = {"transform": transform, "sharding": sharding_for(1), **job.options}
-    with jb.Loader(source, job.batch, **options) as loader:
-        batches = loader.stream(0)
-        while True:
-            yield (next(batches) for _ in range(len(loader)))
 
 
 def _costs(name: str, folder: Path, rows: int, settings: Settings) -> list[Result]:

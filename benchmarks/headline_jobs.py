@@ -15,15 +15,17 @@ import jax
 import numpy as np
 
 import jaxbatch as jb
-from benchmarks import flat, photo_peers, table, table_peers
+from benchmarks import flat, photo_peers, records, table, table_peers
 from benchmarks.processes import forking_with
 from benchmarks.workloads import photos, speech
 from benchmarks.workloads.base import Variable, Workload
 from benchmarks.workloads.blocks import MappedBytes
 from benchmarks.workloads.sequences import Sequences
 from benchmarks.workloads.tokens import MappedTokens
+from tests.devices import sharding_for
 
 Way = Callable[["Job", Path, Path], Iterator[Iterable | None]]  # also takes an empty folder
+_EXAMPLES_IMPORTS = ("jaxbatch.sources.tf_examples", "jaxbatch.formats.records.examples.opening")
 
 
 class Job(NamedTuple):
@@ -46,6 +48,24 @@ class Job(NamedTuple):
     least: tuple[float | None, float | None]
     imports: tuple[str, ...] = ()
     options: Mapping[str, Any] = {}
+
+
+def ours(job: Job, folder: Path, scratch: Path) -> Iterator[Iterable | None]:
+    """jaxbatch's own way."""
+    size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    for module in job.imports:
+        __import__(module)
+    yield None
+    source = job.source(folder, size // 10, scratch)
+
+    def transform(batch: jb.Batch) -> tuple:
+        return *job.transform(batch), batch.valid
+
+    options = {"transform": transform, "sharding": sharding_for(1), **job.options}
+    with jb.Loader(source, job.batch, **options) as loader:
+        batches = loader.stream(0)
+        while True:
+            yield (next(batches) for _ in range(len(loader)))
 
 
 def _fields(*names: str) -> Callable[[jb.Batch], tuple]:
@@ -147,6 +167,53 @@ def _hugging_face(workers: int, job: Job, folder: Path, scratch: Path) -> Iterat
     yield from _cut(map(jax.device_put, batches), len(cuts) + 1)
 
 
+def _tf_data(readers: int, job: Job, folder: Path, _: Path) -> Iterator:
+    import tensorflow  # noqa: F401
+
+    yield None
+    data = records.tf_data(folder, readers)
+    while True:
+        yield map(jax.device_put, data.as_numpy_iterator())
+
+
+def _grain(parser: str, processes: int, job: Job, folder: Path, _: Path) -> Iterator:
+    import grain  # noqa: F401
+
+    __import__(parser)
+    yield None
+    batches, count = records.grain_batches(folder, parser, processes)
+    yield from _cut(map(jax.device_put, batches), count)
+
+
+def _records_job(form: str, peers: Mapping[str, Way], least: tuple[float | None, float]) -> Job:
+    return Job(
+        functools.partial(records.write_table, form),
+        lambda folder, size, scratch: jb.TFExamples(folder, cache_bytes=size, cache_dir=scratch),
+        table.BATCH,
+        _fields("input_ids", "length", "label"),
+        _weighted,
+        peers,
+        least,
+        (*_EXAMPLES_IMPORTS, "array_record.python.array_record_module"),
+        {"buckets": [table.WIDTH]},
+    )
+
+
+def _tfds_photos_job() -> Job:
+    """The same photos lie in the folder twice, so a twentieth of it is a tenth of them."""
+    plain = _photos_job(keeps=False, least=(0.9, 0.9))
+
+    def source(folder: Path, size: int, scratch: Path) -> jb.Source:
+        examples = jb.TFExamples(folder / "tfds", cache_bytes=0, cache_dir=scratch)
+        return jb.Images(examples, photos.SIZE, crop="random", cache_bytes=size // 2)
+
+    def from_files(job: Job, folder: Path, scratch: Path) -> Iterator:
+        return ours(plain, folder / "files", scratch)
+
+    peers, imports = {"jaxbatch on a folder": from_files}, plain.imports + _EXAMPLES_IMPORTS
+    return plain._replace(write=records.write_photos, source=source, peers=peers, imports=imports)
+
+
 def _memory_map(job: Job, folder: Path, _: Path) -> Iterator:
     yield None
     tokens, rng = np.memmap(folder / "train.bin", np.uint16, "r"), np.random.default_rng(0)
@@ -189,6 +256,21 @@ JOBS = {
         ("pyarrow.compute", "pyarrow.parquet", "jaxbatch.sources.table"),
         {"buckets": [table.WIDTH]},
     ),
+    "tfrecord": _records_job(
+        "tfrecord",
+        {f"tf.data: {n} readers": functools.partial(_tf_data, n) for n in (1, 2, records.SHARDS)},
+        (0.7, 1.5),
+    ),
+    "arrayrecord": _records_job(
+        "array_record",
+        {
+            f"Grain: {parser}, {count} processes": functools.partial(_grain, parser, count)
+            for parser in ("google.protobuf", "tensorflow")
+            for count in (0, 2)
+        },
+        (5, 5),
+    ),
+    "TFDS photos": _tfds_photos_job(),
     "flat": Job(
         lambda folder, scale: flat.write(folder / "train.bin", scale),
         lambda folder, size, _: jb.TokenFile(folder, flat.LENGTH, dtype="uint16", cache_bytes=size),

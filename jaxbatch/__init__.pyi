@@ -47,6 +47,7 @@ from .sources.records import Records as Records
 from .sources.sequences import Sequences as Sequences
 from .sources.table import Table as Table
 from .sources.tars import Tars as Tars
+from .sources.tf_examples import TFExamples as TFExamples
 from .sources.token_file import TokenFile as TokenFile
 from .sources.token_shards import TokenShards as TokenShards
 from .sources.tokenized import tokenize as tokenize

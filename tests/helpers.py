@@ -140,6 +140,8 @@ def write_samples(folder):
     import pyarrow.parquet as pq
     from PIL import Image
 
+    from tests.tf_files import serialized, write_pets, write_tfrecord
+
     rng = np.random.default_rng(0)
     (folder / "corpus").mkdir()
     for number in range(10):
@@ -172,6 +174,11 @@ def write_samples(folder):
         pages = [{"text": text, "score": rng.random()} for text in sentences(20, number, 99)]
         lines = "".join(json.dumps(page) + "\n" for page in pages).encode()
         (folder / "web" / f"{number}.jsonl.zst").write_bytes(pa.compress(lines, "zstd", True))
+    write_pets(folder / "tensorflow_datasets" / "pets" / "1.0.0")
+    rows = [
+        {"ids": own, "mood": [mood]} for own, mood in zip(ids, [b"sad", b"glad"] * 20, strict=True)
+    ]
+    write_tfrecord(folder / "reviews.tfrecord", map(serialized, rows))
     write_json_lines(folder / "chats.jsonl", [{"messages": chat[:3]} for chat in chats(9)])
     return folder
 
