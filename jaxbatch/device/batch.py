@@ -15,6 +15,7 @@ from jaxbatch.ops.padding import length_mask
 from jaxbatch.ops.time_sharding import MeshAxes, split
 from jaxbatch.permutation import MAX_SIZE
 from jaxbatch.read.bookkeeping import KEY, ROWS, STEP, Bookkeeping
+from jaxbatch.read.schema import ways_to_device
 
 
 class Remark(str):
@@ -76,10 +77,10 @@ class Batch:
     def __getitem__(self, name: str) -> Shaped[Array, "batch ..."]:
         if name not in self.fields:
             raise KeyError(
-                f"The batch has no field {name!r}, only {arguments.listed(self.fields)}. Batches "
-                "leave out host fields, such as text and bytes: get those with "
-                "loader.source.read(rows[rows >= 0]), where rows is loader.rows(step), or turn "
-                "them into numbers with jb.map_rows."
+                f"The batch has no field {name!r}, only {arguments.listed(self.fields)}. Text, "
+                "bytes, dates and a table's integers that need 64 bits are host fields, which stay "
+                f"on the host even if fields= names them. {ways_to_device(name)} Or get them with "
+                "loader.source.read(rows[rows >= 0]), where rows is loader.rows(step)."
             )
         return self.fields[name]
 

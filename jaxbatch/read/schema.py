@@ -31,8 +31,8 @@ class Schema:
         if not found.shapes:
             raise TypeError(
                 f"This {source.description.kind} has only the host fields "
-                f"{arguments.listed(found.host_fields)}, which no device can hold. Turn them into "
-                "numbers with jb.map_rows, jb.Images or jb.Audio."
+                f"{arguments.listed(found.host_fields)}, which no device can hold. "
+                + ways_to_device(found.host_fields[0] if found.host_fields else "name")
             )
         self.shapes, self._host_fields = found.shapes, set(found.host_fields)
         self.time_axes = {
@@ -97,6 +97,15 @@ class Schema:
     def cast(self, name: str, array: np.ndarray) -> np.ndarray:
         """Returns the array in its field's type, unless a value does not fit."""
         return cast(name, array, self.dtypes[name])
+
+
+def ways_to_device(name: str) -> str:
+    """Says how to make numbers of a host field, for a message."""
+    return (
+        f"To bring one to the device, give its Table categories=[{name!r}] or label={name!r} for "
+        f"classes, and dtypes={{{name!r}: 'float32'}} or stack= for 64-bit integers. Use "
+        "jb.tokenize for text, jb.Images or jb.Audio for files, and jb.map_rows for anything else."
+    )
 
 
 def cast(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
