@@ -37,6 +37,11 @@ class Table(BaseSource):
             place, unless `fields` names the column too.
         classes: The values in the order of their numbers. By default they are Hugging Face's class
             names, or else sorted.
+        categories: Columns of text or whole numbers whose values are numbered in sorted order, each
+            under its own name. Or a dict of each one's values in the order of their numbers, such
+            as another table's `categories`.
+        stack: For each new field, the columns that lie side by side in it as `float32`. It takes
+            their place, unless `fields` names them too.
         missing: The value that takes the place of a null, by field. Any other null is an error.
         fill: The value that pads a variable-length field, by field. The default is 0, or -100 for
             `labels`.
@@ -64,6 +69,10 @@ class Table(BaseSource):
     >>> batch = jb.Loader(table, 2, order="sequential")[0]
     >>> batch["ids"].tolist(), batch["label"].tolist(), table.classes
     ([[5, 0, 0], [6, 7, 8]], [1, 0], ('glad', 'sad'))
+    >>> people = {"age": [31, 45], "sex": ["m", "f"]}
+    >>> table = Table(people, categories=["sex"], stack={"x": ["age", "sex"]})
+    >>> table.read([0, 1])["x"].tolist(), table.categories
+    ([[31.0, 1.0], [45.0, 0.0]], {'sex': ['f', 'm']})
     """
 
     SUFFIXES = (
@@ -78,6 +87,8 @@ class Table(BaseSource):
         fields: Sequence[str] | None = None,
         label: str | None = None,
         classes: Sequence[Any] | None = None,
+        categories: Sequence[str] | Mapping[str, Sequence[Any]] | None = None,
+        stack: Mapping[str, Sequence[str]] | None = None,
         missing: Mapping[str, Any] | None = None,
         fill: Mapping[str, float] | None = None,
         width: int | Mapping[str, int] | None = None,
@@ -95,7 +106,9 @@ class Table(BaseSource):
         with extra("tables", "Table"):
             from jaxbatch.formats.tables.csv_header import CsvOptions
             from jaxbatch.sources.tables import labels, opening
+            from jaxbatch.sources.tables.categories import checked_categories, with_categories
             from jaxbatch.sources.tables.fields import choose_fields, with_width
+            from jaxbatch.sources.tables.stacks import checked_stack, with_members_hidden
 
         missing, dtypes = _by_field("missing", missing), _by_field("dtypes", dtypes)
         chosen = None if fields is None else [*map(str, arguments.distinct("fields", fields))]
@@ -104,13 +117,21 @@ class Table(BaseSource):
         if classes is not None:
             classes, label = arguments.distinct("classes", classes), label or "label"
             classes = [one.item() if isinstance(one, np.generic) else one for one in classes]
-        needed = (
-            chosen if chosen is None or label is None else list(dict.fromkeys([*chosen, label]))
-        )
+        given, self._stack = checked_categories(categories), checked_stack(stack)
+        if label in given:
+            raise ValueError(f"label numbers {label!r} already. Leave it out of categories.")
+        named = {member: "stack" for members in self._stack.values() for member in members}
+        named |= dict.fromkeys(given, "categories")
+        needed = None
+        if chosen is not None:
+            chosen = [name for name in chosen if name not in self._stack]
+            needed = [n for n in dict.fromkeys([*chosen, *named, label]) if n is not None]
         self._cache = Cache(cache_bytes, cache_dir)
         texts = [name for name, dtype in dtypes.items() if np.dtype(dtype).kind == "U"]
+        texts += [name for name, own in given.items() if any(isinstance(v, str) for v in own or ())]
         # A column that is given a number, as its filling or as a class, holds numbers.
         samples = [*missing.items(), *((label, one) for one in classes or ())]
+        samples += [(name, own[0]) for name, own in given.items() if own]
         numbers = [*dtypes, *{name for name, one in samples if isinstance(one, Number)}]
         csv = CsvOptions(
             separator,
@@ -122,11 +143,14 @@ class Table(BaseSource):
             texts,
             [*missing, label],
             numbers,
+            categories=[*given],
         ).checked()
         self._parts, self._mark = opening.open_parts(
             data, needed, csv, storage_options, self._cache
         )
-        self._fields = choose_fields(self._parts, needed, missing, dtypes, label)
+        found = choose_fields(self._parts, needed, missing, dtypes, label, named)
+        found = with_members_hidden(found, self._stack, chosen or (), label)
+        self._fields = with_categories(self._parts, found, given, csv, self._cache)
         if width is not None:
             self._fields = with_width(self._fields, width)
         self._width = width
@@ -134,7 +158,8 @@ class Table(BaseSource):
 
         self.files = tuple(part.path for part in self._parts if part.path is not None)
         is_kept = label != "label" and label in (chosen or ())
-        self._plain = [name for name in self._fields if name != label or is_kept]
+        shown = (name for name, field in self._fields.items() if not field.hidden)
+        self._plain = [*(name for name in shown if name != label or is_kept), *self._stack]
         if label is not None and "label" in self._plain:
             raise ValueError(
                 f"label={label!r} would replace the column 'label'. Leave that out of fields."
@@ -145,7 +170,9 @@ class Table(BaseSource):
             class_names = self._labels.classes
             if classes is None:
                 labels.check_other_splits(self._reader, label, class_names, csv)
-        elif "label" in self._fields:
+        elif "label" in given:
+            class_names = self._fields["label"].categories if "label" in self._plain else None
+        elif "label" in self._plain and "label" not in self._stack:
             class_names = labels.stored_classes(self._parts, self._fields["label"])
         plain = {name: self._reader.columns[name] for name in self._plain}
         lists = {n: c for n, c in plain.items() if c.field.leaf.depth and c.is_numeric}
@@ -156,12 +183,18 @@ class Table(BaseSource):
         super().__init__(
             self._columns,
             classes=class_names,
+            categories={name: self._fields[name].categories for name in given},
             fill={name: value for name, value in fill.items() if None in lists[name].shape},
             uniform_lists={name: fill.get(name) for name in uniform},
         )
 
     def __len__(self) -> int:
         return self._size
+
+    @property
+    def categories(self) -> dict[str, list[Any]]:
+        """The value that each number stands for, by column. Give it to the other splits."""
+        return {name: list(own) for name, own in self._facts["categories"].items()}
 
     def fetch(self, request: Request) -> Fields:
         if not request.once:
@@ -177,19 +210,20 @@ class Table(BaseSource):
             return None
         constants = [dict(part.constants) for part in self._parts]
         fields = [field.key for field in self._fields.values()]
-        return digest([keys, constants, fields, self._label, ascii(self.classes)])
+        stacks = [self._stack, self._plain] if self._stack else []
+        return digest([keys, constants, fields, self._label, ascii(self.classes), *stacks])
 
     def runs(self, key: str) -> Runs | None:
         """Returns a column that has one value a row, without reading the others."""
         if key == "label" and self._label is not None:
             return column_runs(key, self._labels.numbers)
-        if key not in self._fields or self._fields[key].leaf.depth:
+        if key in self._stack or key not in self._fields or self._fields[key].leaf.depth:
             return None
         check_plannable(len(self))
         return self._reader.runs(key)
 
     def fingerprint(self) -> str:
-        """Depends on the size, classes and lengths, and on the first and last row.
+        """Depends on the size, classes, categories, stacks and lengths, and on the end rows.
 
         So the rows may move to another format or other files, if their names sort as text does.
         With a `width`, each file's name, rows and size stand in for the lengths and last row.
@@ -199,6 +233,8 @@ class Table(BaseSource):
         for name in sorted(self._plain):
             column = self._reader.columns[name]
             parts += [name, column.lengths, column.take_unchecked(ends)]
+        parts += sorted([name, *map(str, own)] for name, own in self.categories.items())
+        parts += sorted([name, members] for name, members in self._stack.items())
         if self._width is not None:
             parts += [[int(p.groups.sum()), p.file and p.file.size] for p in self._parts]
             parts += [portable_name(path).split("/")[-1] for path in self.files]
@@ -237,7 +273,7 @@ class Table(BaseSource):
     def _reader(self) -> Any:
         from jaxbatch.sources.tables.reading import TableReader
 
-        return TableReader(self._parts, self._fields, self._cache)
+        return TableReader(self._parts, self._fields, self._cache, self._stack)
 
     @functools.cached_property
     def _columns(self) -> dict[str, Column]:  # type: ignore[override]
@@ -265,7 +301,7 @@ def summarize_columns(table: Table) -> dict[str, ColumnSummary]:
     """Describes each column of a table. It reads all text, since no index lists its nulls."""
     return {
         name: ColumnSummary(column.field.leaf.contents, column.is_numeric, column.null_rows())
-        for name, column in table._reader.columns.items()
+        for name, column in table._reader.stored.items()
     }
 
 

@@ -142,6 +142,29 @@ def plain_values(values: Any) -> np.ndarray:
     return filled
 
 
+def distinct_values(values: Any) -> tuple[list[Any], Int64[np.ndarray, " n"]]:
+    """Returns each value once, as text or a number, and each one's place there or -1 for a null.
+
+    >>> distinct, places = distinct_values(pa.array([7.0, None, 0.5, 7.0]))
+    >>> distinct, places.tolist()
+    ([7, 0.5], [0, -1, 1, 0])
+    """
+    if values.null_count == len(values):
+        return [], np.full(len(values), -1)
+    if types.is_floating(values.type) or types.is_decimal(values.type):
+        values = values.cast(pa.float64())
+    elif not (types.is_integer(values.type) or types.is_boolean(values.type)):
+        values = values.cast(pa.large_string())
+    encoded = values.dictionary_encode()
+    places = encoded.indices.fill_null(-1).to_numpy().astype(np.int64)
+    return [*map(whole_if_can, encoded.dictionary.to_pylist())], places
+
+
+def whole_if_can(value: Any) -> Any:
+    """Returns 7 for 7.0, since pandas keeps whole numbers as floats if one of them is null."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def python_lists(levels: list[Level], values: Any) -> list[Any]:
     """Returns each row as nested lists of numbers, text or bytes."""
     if types.is_decimal(values.type) or types.is_temporal(values.type):

@@ -26,7 +26,7 @@ class CsvPart(LoadedPart):
     """The whole file is parsed into memory, since a column's type depends on all of its cells.
 
     Attributes:
-        codes: The columns of whole numbers, or of lists of them, that were kept as text.
+        codes: The columns of whole numbers, their lists or categories that were kept as text.
     """
 
     def __init__(
@@ -78,8 +78,14 @@ class CsvPart(LoadedPart):
 
     def _typed(self, cells: Any, name: str, spelling: csv_values.Spelling) -> Any:
         column, options = cells, self._options
+        spelling = spelling._replace(is_number=name in options.numbers)
+        if name in options.categories:
+            is_text = name in options.texts or name in options.codes
+            if not is_text and (found := csv_values.as_categories(cells, spelling)) is not None:
+                return found
+            self.codes.add(name)
+            return csv_values.trimmed_or_null(cells)
         if name not in options.texts:
-            spelling = spelling._replace(is_number=name in options.numbers)
             column = csv_values.typed(cells, name, spelling, self.row_name)
         if pa.types.is_integer(column.type) and name not in options.numbers:
             digits = csv_values.as_typed(cells, column)

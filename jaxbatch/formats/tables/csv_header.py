@@ -47,6 +47,7 @@ class CsvOptions(NamedTuple):
         nullable: The columns in which an empty cell is a null, even among text.
         numbers: The columns that are numbers, even with leading zeros.
         codes: The columns whose whole numbers stay as they were typed.
+        categories: The columns that are text unless all their cells are whole numbers or booleans.
     """
 
     separator: str | None = None
@@ -59,6 +60,7 @@ class CsvOptions(NamedTuple):
     nullable: Sequence[str | None] = ()
     numbers: Sequence[str | None] = ()
     codes: Sequence[str] = ()
+    categories: Sequence[str] = ()
 
     def checked(self) -> Self:
         """Checks the arguments of `Table`."""

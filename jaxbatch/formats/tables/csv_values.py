@@ -96,6 +96,24 @@ def typed(cells: Any, name: str, spelling: Spelling, row_name: Callable[[int], s
     return trimmed
 
 
+def as_categories(cells: Any, spelling: Spelling) -> Any:
+    """Returns whole numbers or booleans if all cells are, or `None` if they should stay text."""
+    try:
+        column = typed(cells, "", spelling, str)
+        if pa.types.is_floating(column.type):
+            column = column.cast(pa.int64())
+    except (DataError, pa.ArrowInvalid):  # as for "3+" among numbers, or a fraction
+        return None
+    if pa.types.is_integer(column.type):
+        return column if spelling.is_number or not are_codes(as_typed(cells, column)) else None
+    return column if column.type in (pa.bool_(), pa.null()) else None
+
+
+def trimmed_or_null(cells: Any) -> Any:
+    """Returns the cells' text, with a null for each blank one."""
+    return pc.if_else(has_text(cells), pc.utf8_trim(cells, _SPACES), None)
+
+
 def are_codes(digits: Any) -> bool:
     """Whether whole numbers have leading zeros that matter, unlike those of months or hours."""
     is_padded = pc.any(pc.match_substring_regex(digits, r"^0\d")).as_py()

@@ -105,6 +105,8 @@ class ParquetPart(BinaryPart):
         footer.idle_readers.append(reader)
 
     def fetched(self, group: int, leaves: Sequence[Leaf]) -> contextlib.AbstractContextManager[Any]:
+        if getattr(_fetched, "chunks", None):  # This thread's caller has fetched them.
+            return contextlib.nullcontext()
         chunks = []  # the first byte and the size of each
         for leaf in leaves:
             if self.file.is_remote and leaf.name not in self.constants:

@@ -1,6 +1,7 @@
 """All that is known of a source before any row is read, as one value."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from jaxtyping import Int64
 
 from jaxbatch import arguments
 from jaxbatch.columns.column import Bottleneck
+from jaxbatch.errors import SourceError
 from jaxbatch.permutation import MAX_SIZE
 from jaxbatch.sources.core.lengths import Lengths, lengths_by_field
 from jaxbatch.sources.core.protocol import Rows
@@ -69,6 +71,7 @@ class Description:
         tokenizers: For ids that `prepare` wrote, the `TokenizerHashes` of each `config.json`.
         time_units: The `TimeUnits` of each field of numbers that stand for dates.
         classes: The name of each number in the field `label`.
+        categories: The value that each number stands for, by column, even if that is in a stack.
         names: A name for each row.
         faults: The reason for each row that is known to be bad.
         split_by: The key whose equal values a split keeps together by default.
@@ -103,6 +106,7 @@ class Description:
     tokenizers: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     time_units: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     classes: Any = None
+    categories: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
     names: Sequence[str] | None = None
     faults: Mapping[int, str] = dataclasses.field(default_factory=dict)
     split_by: str | None = None
@@ -132,6 +136,25 @@ class Description:
 def default_fill(name: str, dtype: np.dtype) -> int:
     """Returns what pads a field that has no `fill`. In `labels`, 0 would be a real class."""
     return _NO_LABEL if name == LABELS and dtype.kind != "b" else 0
+
+
+def shared_categories(
+    each: Iterable[Description], what: str = "source"
+) -> dict[str, Sequence[Any]]:
+    """Returns the categories of all sources, unless two number a column differently."""
+    found: dict[str, tuple[int, Sequence[Any]]] = {}  # with the first source to have each
+    for number, one in enumerate(each):
+        for name, own in one.categories.items():
+            first, known = found.setdefault(name, (number, own))
+            pairs = itertools.zip_longest(map(str, known), map(str, own))
+            if (at := next((at for at, (a, b) in enumerate(pairs) if a != b), None)) is not None:
+                ours, theirs = (arguments.listed(v[at : at + 1]) or "unused" for v in (known, own))
+                raise SourceError(
+                    f"Number {at} of {name!r} is {ours} in {what} {first}, but {theirs} in {what} "
+                    f"{number}. Give all the same dict as categories, such as the .categories of "
+                    "a Table of all their files."
+                )
+    return {name: own for name, (_, own) in found.items()}
 
 
 def with_time_axes(

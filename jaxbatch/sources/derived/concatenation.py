@@ -15,7 +15,7 @@ from jaxbatch.formats.tokens.prepared_folder import check_one_tokenizer
 from jaxbatch.offsets import Offsets
 from jaxbatch.sources.core.base import BaseSource
 from jaxbatch.sources.core.checks import row_count
-from jaxbatch.sources.core.description import Description, default_fill
+from jaxbatch.sources.core.description import Description, default_fill, shared_categories
 from jaxbatch.sources.core.fingerprints import digest, fingerprint_of
 from jaxbatch.sources.core.lengths import as_given, lengths_by_field
 from jaxbatch.sources.core.passes import version_of
@@ -34,11 +34,11 @@ _EXTENT_BITS = 44  # each source's windows get this much of the line to themselv
 def concat(sources: Iterable[SourceLike]) -> "Concatenation":
     """Returns a source with the rows of one source after another's.
 
-    They must have the same numeric fields and shapes, and the same `classes` and tokenizer if any.
-    A field is variable-length if it is so in any source, or if tables hold it as lists of different
-    lengths. Lengths and groups are kept, and so are the host fields that all have. Beside sources
-    of `input_ids`, a `TokenFile`'s rows become those too, and plain text gets a `loss_mask` if any
-    other has one.
+    They must have the same numeric fields and shapes, and the same `classes`, `categories` and
+    tokenizer if any. A field is variable-length if it is so in any source, or if tables hold it as
+    lists of different lengths. Lengths and groups are kept, and so are the host fields that all
+    have. Beside sources of `input_ids`, a `TokenFile`'s rows become those too, and plain text gets
+    a `loss_mask` if any other has one.
 
     >>> concat([{"x": [1, 2]}, {"x": [3]}]).read([2, 0])["x"].tolist()
     [3, 1]
@@ -64,6 +64,7 @@ class Concatenation(RowMap):
         self._offsets = Offsets([len(part) for part in parts])
         self._tokenizers = {k: v for part in parts for k, v in part.description.tokenizers.items()}
         check_one_tokenizer(self._tokenizers)
+        self._categories = shared_categories(part.description for part in parts)
         probes = [probe(part) for part in parts]
         if unlike := differing_units(
             {n: units for n, units in part.description.time_units.items() if n in rows.dtypes}
@@ -116,6 +117,7 @@ class Concatenation(RowMap):
             dtypes=self._dtypes,
             tokenizers=self._tokenizers,
             classes=next((part.classes for part in each if part.classes is not None), None),
+            categories=self._categories,
             names=self._names(),
             origin=self,
             faults={

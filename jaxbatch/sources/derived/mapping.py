@@ -132,6 +132,7 @@ class Mapped(DerivedSource):
             dtypes={name: t for name, t in inner.dtypes.items() if name not in self._changed},
             time_units={n: u for n, u in inner.time_units.items() if n not in self._changed},
             classes=None if "label" in self._changed else inner.classes,
+            categories={n: c for n, c in inner.categories.items() if n not in self._changed},
             bottleneck="latency" if inner.bottleneck == "latency" else "cpu",
             serial=False,
             random_stages=self._stage + 1,

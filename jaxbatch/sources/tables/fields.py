@@ -17,6 +17,7 @@ from jaxbatch.errors import DataError
 from jaxbatch.formats.tables.arrow_columns import Leaf, is_within
 from jaxbatch.formats.tables.parts import Part
 from jaxbatch.permutation import MAX_SIZE
+from jaxbatch.sources.core.fingerprints import digest
 from jaxbatch.voting import vote
 
 _ROW_NUMBERS = re.compile(r"__index_level_\d+__")  # how pandas stores an index without a name
@@ -32,6 +33,8 @@ class Field:
         filled: Whether `missing` takes the place of a null.
         forced: Whether the user chose its type.
         lazy: Whether it holds lists of numbers and was given a width, so that it needs no index.
+        categories: The stored value that each of its numbers stands for, if they do.
+        hidden: Whether it is read only as a member of a stack.
     """
 
     leaf: Leaf
@@ -40,6 +43,8 @@ class Field:
     missing: Any = None
     forced: bool = False
     lazy: bool = False
+    categories: tuple[Any, ...] | None = None
+    hidden: bool = False
 
     @property
     def name(self) -> str:
@@ -54,7 +59,13 @@ class Field:
     @functools.cached_property
     def key(self) -> str:
         """All that its decoded values depend on, besides the file."""
-        return ascii((self.leaf.path, self.leaf.contents, self.filled, self.missing))
+        key = ascii((self.leaf.path, self.leaf.contents, self.filled, self.missing))
+        return key if self.categories is None else f"{key} {digest([[*self.numbers]])}"
+
+    @functools.cached_property
+    def numbers(self) -> dict[str, int]:
+        """Each category's number by its spelling, since one file may have 7 and another "7"."""
+        return {str(value): number for number, value in enumerate(self.categories or ())}
 
 
 def choose_fields(
@@ -63,8 +74,14 @@ def choose_fields(
     missing: Mapping[str, Any],
     dtypes: Mapping[str, Any],
     label: str | None,
+    named: Mapping[str, str] | None = None,
 ) -> dict[str, Field]:
-    """Returns the columns that `fields` names, or all that have values which can be read."""
+    """Returns the columns that `fields` names, or all that have values which can be read.
+
+    Args:
+        named: The columns that `categories` or `stack` names, each with that argument.
+    """
+    named = named or {}
     found = [_by_name(part, fields) for part in parts]
     every = {name: leaf for leaves in found for name, leaf in leaves.items()}
     # A part with only nulls or empty lists in a column does not know that it holds structs.
@@ -75,9 +92,15 @@ def choose_fields(
     known.pop("", None)
     if label is not None and label not in _members(label, known, parts[0].name):
         raise ValueError(f"label={label!r} names a struct. Name a member, as in '{label}/...'.")
+    for name, argument in named.items():
+        if name not in (members := _members(name, known, parts[0].name)):
+            raise ValueError(
+                f"{argument} names the struct {name!r}. Name its members, as in {members[0]!r}."
+            )
     if fields is None:
         names = [n for n, leaf in every.items() if leaf.kind != "other"]
         names = [name for name in names if name and not _ROW_NUMBERS.fullmatch(name)]
+        names += [name for name in named if name not in names]
     else:
         names = [name for field in fields for name in _members(field, known, parts[0].name)]
     for argument, given in (("missing", missing), ("dtypes", dtypes)):
@@ -91,11 +114,13 @@ def choose_fields(
         columns[name] = Field(leaf, leaves, name in missing or leaf.optional, value, name in dtypes)
     if fields is None:
         sizes = [int(part.groups.sum()) for part in parts]
-        for name in columns.keys() - {label, *dtypes}:
+        for name in columns.keys() - {label, *dtypes, *named}:
             if all(map(operator.eq, columns[name].null_counts(parts), sizes)):
                 del columns[name]
     if not columns:
         raise DataError(f"{parts[0].name} has no columns that can be read.")
+    for name in filter(columns.__contains__, _paths_of_samples(every)):
+        columns[name] = dataclasses.replace(columns[name], filled=True)
     return columns
 
 
@@ -103,7 +128,7 @@ def with_width(fields: Mapping[str, Field], width: Any) -> dict[str, Field]:
     """Marks the fields that `width` names or, for a number, all lists whose type has no size."""
     leaves = {name: field.leaf for name, field in fields.items()}
     lists = [n for n, leaf in leaves.items() if leaf.kind == "numbers" and leaf.depth == 1]
-    lists = [name for name in lists if not leaves[name].tensor]
+    lists = [name for name in lists if not (leaves[name].tensor or fields[name].hidden)]
     if isinstance(width, Mapping):
         chosen = [arguments.choice("list of numbers in width", name, lists) for name in width]
     else:
@@ -116,6 +141,15 @@ def with_width(fields: Mapping[str, Field], width: Any) -> dict[str, Field]:
             f"{arguments.listed(fields)}. Leave it out."
         )
     return {name: dataclasses.replace(own, lazy=name in chosen) for name, own in fields.items()}
+
+
+def _paths_of_samples(leaves: Mapping[str, Leaf]) -> Iterator[str]:
+    """Yields the `path` beside Hugging Face's decoded sound, which is null if there is no file."""
+    for name, leaf in leaves.items():
+        outer = name.removesuffix("path")
+        is_path = outer != name and leaf.kind in ("text", "nulls") and not leaf.depth
+        if is_path and f"{outer}array" in leaves and f"{outer}sampling_rate" in leaves:
+            yield name
 
 
 def _by_name(part: Part, fields: Sequence[str] | None) -> dict[str, Leaf]:
@@ -205,7 +239,8 @@ def _with_dtype(leaf: Leaf, given: Any, missing: Any) -> Leaf:
     if leaf.kind != "numbers" or not is_numeric(dtype):
         raise ValueError(
             f"dtypes cannot make {dtype.name} of {leaf.name!r}, which holds {leaf.contents}. To "
-            f"number its values, pass label={leaf.name!r}. For anything else, use jb.map_rows."
+            f"number its values, pass label={leaf.name!r} or categories=[{leaf.name!r}]. For "
+            "anything else, use jb.map_rows."
         )
     return leaf._replace(dtype=dtype)
 

@@ -13,11 +13,9 @@ from jaxbatch.formats.tables.parts import Part
 from jaxbatch.sources.core.classes import NO_CLASSES, Labels, number_classes
 from jaxbatch.sources.file_labels import check_same_classes
 from jaxbatch.sources.tables.fields import Field, choose_fields
-from jaxbatch.sources.tables.opening import open_parts
+from jaxbatch.sources.tables.opening import open_parts, splits_beside
 from jaxbatch.sources.tables.reading import TableReader
 from jaxbatch.storage.cache import Cache
-from jaxbatch.storage.splits import other_splits_of_file
-from jaxbatch.storage.urls import is_url
 
 
 def stored_classes(parts: Sequence[Part], field: Field) -> tuple[str, ...] | None:
@@ -35,7 +33,8 @@ def stored_classes(parts: Sequence[Part], field: Field) -> tuple[str, ...] | Non
 
 def number_labels(reader: TableReader, name: str, classes: Sequence[Any] | None) -> Labels:
     """Numbers the column's values as in `classes`, or else in sorted order."""
-    leaf = reader.columns[name].field.leaf
+    field = reader.stored[name].field
+    leaf = field.leaf
     if leaf.depth or leaf.kind not in ("numbers", "text"):
         raise ValueError(
             f"label must name a column with one class a row, but {name!r} holds {leaf.contents}. "
@@ -48,7 +47,6 @@ def number_labels(reader: TableReader, name: str, classes: Sequence[Any] | None)
     except ValueError as error:
         raise ValueError(NO_CLASSES.format(name, "fractions or NaN")) from error
     values = runs.values.astype(bool) if leaf.dtype == np.dtype(bool) else runs.values
-    field = reader.columns[name].field
     names, runs = stored_classes(reader.layout.parts, field), runs._replace(values=values)
     return number_classes(name, runs, classes, names, reader.row_name, field.missing == -1)
 
@@ -57,13 +55,11 @@ def check_other_splits(
     reader: TableReader, name: str, classes: Sequence[Any], csv: CsvOptions
 ) -> None:
     """Raises if a split beside this one, such as train.csv, would number its classes otherwise."""
-    path, column = reader.layout.parts[0].path, reader.columns[name].field
-    if path is None or is_url(path) or stored_classes(reader.layout.parts, column):
+    path, column = reader.layout.parts[0].path, reader.stored[name].field
+    if stored_classes(reader.layout.parts, column):
         return
-    own, cache = {part.path for part in reader.layout.parts}, Cache(cache_dir=False)
-    for other in other_splits_of_file(path):
-        if other in own:
-            continue
+    cache = Cache(cache_dir=False)
+    for other in splits_beside(reader.layout.parts):
         try:
             parts, _ = open_parts(other, [name], csv, None, cache)
             missing = {name: column.missing} if column.filled else {}

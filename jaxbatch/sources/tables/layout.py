@@ -18,6 +18,7 @@ from jaxbatch.storage.stored_file import read_spans
 from jaxbatch.threads import MAX_THREADS, check_cancelled
 
 _MOST_DECODERS = 8
+_RUN_ROWS, _RUN_GROUPS = 2**18, 16
 
 # Takes the bytes of each block of a group in turn. Returns where its file has them, or else -1.
 Finder = Callable[[np.ndarray], int]
@@ -56,6 +57,20 @@ class Layout:
         """Returns a group's part, and its number there."""
         part = int(part_of(self.part_groups.edges, np.array(group)))
         return part, group - int(self.part_groups.edges[part])
+
+    def runs_of_groups(self, part: int) -> list[list[int]]:
+        """Cuts a part's groups into runs that are indexed and kept together, alike everywhere."""
+        groups = np.arange(*self.part_groups.edges[part : part + 2])
+        groups = groups[self.group_rows[groups] > 0].tolist()
+        step = min(max(_RUN_ROWS * len(groups) // self.rows.counts[part], 1), _RUN_GROUPS)
+        return [groups[at : at + step] for at in range(0, len(groups), step)]
+
+    def key_of_run(
+        self, form: str, part: int, run: list[int], fields: Sequence[Field]
+    ) -> Key | None:
+        """Names what a read through a run has found of some fields, if that may be kept."""
+        place = self.file_keys[part], self.locate(run[0])[1], len(run)
+        return self.files[part] and (form, *place, *(field.key for field in fields))
 
     def fetched(self, fields: Sequence[Field], group: int) -> AbstractContextManager[None]:
         """May fetch some fields of a group now. The result wraps a thread's reads of them."""
@@ -97,6 +112,7 @@ class TableBlocks(Blocks):
     Args:
         form: Names the layout of a block.
         encode: Makes a block from its rows' numbers, their Arrow array and the group's `Finder`.
+            A subclass that overrides `load_group` needs none.
         offsets: Where each block lies in its file as it is, or -1 if it has to be decoded.
     """
 
@@ -105,7 +121,7 @@ class TableBlocks(Blocks):
         layout: Layout,
         field: Field,
         form: str,
-        encode: Callable[[Numbers, Any, Finder], np.ndarray],
+        encode: Callable[[Numbers, Any, Finder], np.ndarray] | None,
         offsets: Numbers | None = None,
     ) -> None:
         super().__init__(layout.cache, (), (form, field.key))
@@ -150,5 +166,6 @@ class TableBlocks(Blocks):
         return int(self._layout.group_of_block[block])
 
     def load_group(self, group: int) -> Iterator[tuple[int, np.ndarray]]:
+        assert self._encode is not None
         for block, rows, array, find in self._layout.pieces(self._field, group):
             yield block, self._encode(rows, array, find)

@@ -13,7 +13,13 @@ from jaxbatch.columns.column import Column, ComputedColumn, ListColumn, scatter
 from jaxbatch.columns.pinned import PinnedColumn
 from jaxbatch.columns.ragged import Packed
 from jaxbatch.errors import DataError, SourceError
-from jaxbatch.formats.tables.arrow_columns import null_mask, plain_values, rows_of, unnest
+from jaxbatch.formats.tables.arrow_columns import (
+    distinct_values,
+    null_mask,
+    plain_values,
+    rows_of,
+    unnest,
+)
 from jaxbatch.offsets import Numbers, Offsets
 from jaxbatch.sources.tables.fields import Field
 from jaxbatch.sources.tables.layout import Layout, TableBlocks
@@ -26,7 +32,7 @@ from jaxbatch.threads import thread_map
 
 UNKNOWN, VARIES = -1, -2  # in place of an inner list's size
 _NONE = np.zeros(0, np.int64)
-_RUN_ROWS, _RUN_GROUPS, _RUNS_AT_ONCE = 2**18, 16, 8
+_RUNS_AT_ONCE = 8
 
 
 class NumberIndex(NamedTuple):
@@ -79,7 +85,7 @@ class LazyLists(Column):
 
     def _flatten(self, rows: Numbers, array: Any) -> Stretches:
         try:
-            values, index = _decode(self._layout, self._field, rows, array, measure=False)
+            values, index = decode(self._layout, self._field, rows, array, measure=False)
         except DataError as error:  # Its type is too narrow. Masking would hide the whole block.
             raise SourceError(str(error)) from None
         nulls = np.zeros(len(rows), bool)
@@ -92,12 +98,11 @@ def indexes_of(layout: Layout, fields: Sequence[Field]) -> list[NumberIndex]:
     parts = range(len(layout.parts))
     stated = [{field.name: _stated(layout, field, part) for field in fields} for part in parts]
     unknown = [[field for field in fields if own[field.name] is None] for own in stated]
-    runs = [(part, run) for part in parts if unknown[part] for run in _runs_of_groups(layout, part)]
+    runs = [(part, run) for part in parts if unknown[part] for run in layout.runs_of_groups(part)]
     at_once = max(min(len(runs), layout.threads, _RUNS_AT_ONCE), 1)
 
     def key(part: int, run: list[int]) -> Key | None:
-        place = layout.file_keys[part], layout.locate(run[0])[1], len(run)
-        return layout.files[part] and ("table index", *place, *(f.key for f in unknown[part]))
+        return layout.key_of_run("table index", part, run, unknown[part])
 
     def scan(number: int) -> Piece:
         part, run = runs[number]
@@ -134,14 +139,6 @@ def indexes_of(layout: Layout, fields: Sequence[Field]) -> list[NumberIndex]:
     ]
 
 
-def _runs_of_groups(layout: Layout, part: int) -> list[list[int]]:
-    """Cuts a part's groups into the runs that are indexed and kept together, alike everywhere."""
-    groups = np.arange(*layout.part_groups.edges[part : part + 2])
-    groups = groups[layout.group_rows[groups] > 0].tolist()
-    step = min(max(_RUN_ROWS * len(groups) // layout.rows.counts[part], 1), _RUN_GROUPS)
-    return [groups[at : at + step] for at in range(0, len(groups), step)]
-
-
 def _scan(layout: Layout, fields: Sequence[Field], group: int) -> list[NumberIndex]:
     """Returns each field's index in a group, and keeps the blocks that it had to decode."""
     indexes = []
@@ -149,34 +146,48 @@ def _scan(layout: Layout, fields: Sequence[Field], group: int) -> list[NumberInd
         for field in fields:
             blocks, own, firsts = number_blocks(layout, field), [], []
             for block, rows, array, find in layout.pieces(field, group):
-                values, index = _decode(layout, field, rows, array)
+                values, index = decode(layout, field, rows, array)
                 own.append(index._replace(offsets=np.array([at := find(values)])))
                 firsts.append(rows[0])
-                if at < 0 and blocks.persists(block):
+                if at < 0 and blocks.persists(block) and not field.hidden:
                     layout.cache.put_aside(blocks.key(block), values.copy())
             indexes.append(NumberIndex.joined(own, np.array(firsts) - firsts[0]))
     return indexes
 
 
+def fixed_shape(field: Field, index: NumberIndex) -> tuple[int, ...] | None:
+    """Returns the shape that every row has, or `None` if they may differ."""
+    if not field.leaf.depth:
+        return ()
+    lengths, width = index.lengths, int(index.lengths.max())
+    if field.lazy or width < 0 or VARIES in index.inner:
+        return None
+    has_empty = lengths.min() < 0 and field.filled and field.missing is None
+    if has_empty or lengths.min(where=lengths >= 0, initial=width) < width:
+        return None
+    return field.leaf.tensor or (width, *(max(int(size), 0) for size in index.inner))
+
+
 def number_column(layout: Layout, field: Field, index: NumberIndex) -> PinnedColumn:
     """Returns the field's rows. Lists that all have one length are rows of a fixed size."""
-    frame, lengths = tuple(max(int(size), 0) for size in index.inner), index.lengths
-    if not field.leaf.depth:
-        column = _stored(layout, field, index, (), None)
+    shape, lengths = fixed_shape(field, index), index.lengths
+    has_gaps = bool(field.leaf.depth) and lengths.min() < 0
+    if shape is not None and not has_gaps:
+        column = _stored(layout, field, index, shape, None)
     else:
-        width, has_gaps = int(lengths.max()), lengths.min() < 0
-        varies = field.lazy or width < 0 or lengths.min(where=lengths >= 0, initial=width) < width
-        row_shape = field.leaf.tensor or (width, *frame)
-        if varies or has_gaps:
-            column = _stored(
-                layout, field, index, frame, np.maximum(lengths, 0) if has_gaps else lengths
-            )
-        else:
-            column = _stored(layout, field, index, row_shape, None)
-        if has_gaps and not varies and not (field.filled and field.missing is None):
-            column = _without_gaps(column, row_shape, field.missing or 0)
+        frame = tuple(max(int(size), 0) for size in index.inner)
+        column = _stored(
+            layout, field, index, frame, np.maximum(lengths, 0) if has_gaps else lengths
+        )
+        if shape is not None:
+            column = _without_gaps(column, shape, field.missing or 0)
+    return pinned(layout, column, bool((index.offsets >= 0).all()))
+
+
+def pinned(layout: Layout, column: Column, is_in_files: bool = False) -> PinnedColumn:
+    """Keeps a column in memory if it fits. One that `is_in_files` as it is needs no decoding."""
     # With no folder to read single rows from, a group moves into memory as soon as it is decoded.
-    deferred = layout.is_loaded or layout.cache.has_folder or bool((index.offsets >= 0).all())
+    deferred = layout.is_loaded or layout.cache.has_folder or is_in_files
     parts = layout.blocks.counts if deferred else layout.group_rows
     return PinnedColumn(
         column, layout.cache, parts=parts, block_rows=len(column), deferred=deferred
@@ -207,7 +218,7 @@ def _from_memory(
     counts = np.ones(len(rows), np.int64) if lengths is None else lengths[rows].astype(np.int64)
     spans, out = Spans.end_to_end(rows, counts), np.empty((counts.sum(), *shape), field.leaf.dtype)
     for places, array in layout.take(field, rows):
-        values, own = _decode(layout, field, rows[places], array)[0], spans.take(places)
+        values, own = decode(layout, field, rows[places], array)[0], spans.take(places)
         scatter(values.reshape(own.counts.sum(), *shape), own, out)
     return out if lengths is None else Packed.end_to_end(out, counts)
 
@@ -230,12 +241,12 @@ def number_blocks(layout: Layout, field: Field, offsets: Numbers | None = None) 
     """Returns the blocks of an indexed field, which hold only its values."""
 
     def encode(rows: Numbers, array: Any, _: object) -> np.ndarray:
-        return _decode(layout, field, rows, array, measure=False)[0].copy()
+        return decode(layout, field, rows, array, measure=False)[0].copy()
 
     return TableBlocks(layout, field, "table numbers", encode, offsets)
 
 
-def _decode(
+def decode(
     layout: Layout, field: Field, rows: Numbers, array: Any, measure: bool = True
 ) -> tuple[np.ndarray, NumberIndex]:
     """Returns the values of these rows end to end, in the field's type, and their index.
@@ -244,7 +255,7 @@ def _decode(
     """
     dtype = np.dtype(field.leaf.dtype)
     levels, leaves = unnest(array, field.leaf)
-    given = plain_values(leaves)
+    given = plain_values(leaves) if field.categories is None else _numbered(field, leaves)
     values, lost = (given.astype(dtype), None) if dtype.kind in "mM" else checked_cast(given, dtype)
     if lost is not None:
         place = np.flatnonzero(lost)[:1]
@@ -273,12 +284,23 @@ def _decode(
     return values, NumberIndex(is_wide, np.array(inner, np.int64), nulls, lengths, _NONE)
 
 
+def _numbered(field: Field, values: Any) -> Int32[np.ndarray, " n"]:
+    """Returns each value's number among the categories, with 0 for a null.
+
+    Opening has refused unknown values, but for those in rows that a data set has filtered out.
+    """
+    distinct, places = distinct_values(values)
+    numbers = [field.numbers.get(str(value), 0) for value in distinct]
+    return np.array([*numbers, 0], np.int32)[places]
+
+
 def _stated(layout: Layout, field: Field, number: int) -> NumberIndex | None:
     """Returns a part's index, if its statistics can tell."""
     part, own, dtype = layout.parts[number], field.leaves[number], field.leaf.dtype
     is_fixed = not field.leaf.depth or (field.leaf.depth == 1 and bool(own.size))
     if is_fixed and own.dtype is not None and dtype is not None:
-        bounds = part.bounds(own) if np.can_cast(own.dtype, dtype) else None
+        is_plain = field.categories is None and np.can_cast(own.dtype, dtype)
+        bounds = part.bounds(own) if is_plain else None
         if bounds is not None:
             is_wide = dtype.kind in "iu" and _is_wide(dtype, *bounds)
             lengths = np.full(part.groups.sum() * field.leaf.depth, own.size or 0, np.int32)

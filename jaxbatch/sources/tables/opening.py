@@ -23,7 +23,7 @@ from jaxbatch.formats.tables.parts import FramePart, Part, is_frame
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.finding import check_not_versioned, find_files
 from jaxbatch.storage.listing import StorageOptions, is_pattern, relative_names
-from jaxbatch.storage.splits import check_one_split
+from jaxbatch.storage.splits import check_one_split, other_splits_of_file
 from jaxbatch.storage.stored_file import StoredFile
 from jaxbatch.storage.urls import is_url, shown
 from jaxbatch.threads import MAX_THREADS, thread_map
@@ -70,6 +70,14 @@ def open_parts(
     if not any(part.groups.sum() for part in parts) or (order is not None and not order.size):
         raise DataError(f"There are no rows in {parts[0].name}. A table needs at least one.")
     return [part for part in parts if part.groups.sum()], mark
+
+
+def splits_beside(parts: Sequence[Part]) -> list[str]:
+    """Returns the paths of a local table's other splits, such as test.csv beside train.csv."""
+    if (path := parts[0].path) is None or is_url(path):
+        return []
+    own = {part.path for part in parts}
+    return [other for other in other_splits_of_file(path) if other not in own]
 
 
 def _data_files(path: str, files: list[StoredFile]) -> list[StoredFile]:

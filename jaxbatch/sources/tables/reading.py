@@ -28,6 +28,7 @@ from jaxbatch.sources.tables.numbers import (
     number_column,
 )
 from jaxbatch.sources.tables.objects import ObjectColumn, nulls_in
+from jaxbatch.sources.tables.stacks import FLOAT32, StackBlocks, member_of
 from jaxbatch.storage.cache import Cache, Key
 
 _SCAN_ROWS = 2**16
@@ -50,7 +51,7 @@ class TableColumn(Column):
         self.nulls: Numbers | None = None
         self.is_numeric, self.pinned = False, None
         if index is not None:
-            is_wide = bool(index.is_wide) and not (field.forced or field.lazy)
+            is_wide = bool(index.is_wide) and not (field.forced or field.lazy or field.hidden)
             if not leaf.depth or not (is_wide or VARIES in index.inner):
                 self.is_numeric, self.nulls = leaf.kind == "numbers" and not is_wide, index.nulls
                 self.pinned = number_column(table.layout, field, index)
@@ -67,12 +68,18 @@ class TableColumn(Column):
             stored.lengths if stored.lengths is None or order is None else stored.lengths[order]
         )
 
+    @property
+    def members(self) -> Sequence["TableColumn"]:
+        """The stored columns that it is read from."""
+        return [self]
+
     def take(self, rows: Numbers, out: np.ndarray | None = None, once: bool = False) -> Any:
         """`once` is as in a `Request`."""
         check_rows(self._table.broken, rows)
         values, is_null = self._take_with_nulls(rows, out, once)
         if is_null is not None and is_null.any():
-            raise DataError(self._table.null_message(self.field.name, int(rows[is_null.argmax()])))
+            row = int(rows[is_null.argmax()])
+            raise DataError(self._table.null_message(self._null_in(row), row))
         return values
 
     def take_unchecked(self, rows: Numbers) -> Any:
@@ -90,6 +97,10 @@ class TableColumn(Column):
             scan.note({"": values})
             found.append(rows[is_null])
         return np.concatenate(found)
+
+    def _null_in(self, row: int) -> str:
+        """Returns the stored column to blame for a row's null."""
+        return self.field.name
 
     def _take_with_nulls(
         self, rows: Numbers, out: np.ndarray | None = None, once: bool = False
@@ -109,15 +120,47 @@ class TableColumn(Column):
         return values, self.nulls[part_of(self.nulls, stored)] == stored
 
 
+class StackColumn(TableColumn):
+    """The numbers of several columns side by side. A row with a null in any of them is bad."""
+
+    def __init__(
+        self, table: "TableReader", name: str, names: Sequence[str], indexes: Mapping[str, Any]
+    ) -> None:
+        self._table, self._members = table, [table.stored[own] for own in names]
+        members = [member_of(name, table.stored[own].field, indexes.get(own)) for own in names]
+        self._nulls_of = {own: indexes[own].nulls for own in names}
+        self.blocks = blocks = StackBlocks(table.layout, members)
+        self._stored = self.pinned = stored = blocks.column()
+        self.field = Field(Leaf((name,), 0, 1, "numbers", FLOAT32, tensor=stored.shape[1:]), ())
+        self.is_numeric, self.nulls = True, np.unique(np.concatenate([*self._nulls_of.values()]))
+        Column.__init__(self, (table.size, *stored.shape[1:]), FLOAT32)
+
+    @property
+    def members(self) -> Sequence[TableColumn]:
+        return self._members
+
+    def _null_in(self, row: int) -> str:
+        stored = row if self._table.order is None else self._table.order[row]
+        return next(name for name, nulls in self._nulls_of.items() if stored in nulls)
+
+
 class TableReader:
     """The columns of a table's parts. Making it reads through numbers that have no index yet.
 
     Attributes:
         order: The stored row that each row is, if a data set was shuffled, filtered or selected.
         broken: The reason for each row that is bad in all fields.
+        stored: A column for each field.
+        columns: Those that are not hidden, and the stacks.
     """
 
-    def __init__(self, parts: Sequence[Part], fields: Mapping[str, Field], cache: Cache) -> None:
+    def __init__(
+        self,
+        parts: Sequence[Part],
+        fields: Mapping[str, Field],
+        cache: Cache,
+        stacks: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
         self.layout = Layout(parts, cache)
         self.order: Numbers | None = getattr(parts[0], "order", None)
         self.size = self.layout.rows.total if self.order is None else len(self.order)
@@ -132,7 +175,10 @@ class TableReader:
             if _has_numbers(field.leaf) and (self.layout.is_loaded or not field.lazy)
         }
         indexes = dict(zip(numbers, indexes_of(self.layout, [*numbers.values()]), strict=True))
-        self.columns = {n: TableColumn(self, field, indexes.get(n)) for n, field in fields.items()}
+        self.stored = {n: TableColumn(self, field, indexes.get(n)) for n, field in fields.items()}
+        self.columns = {n: own for n, own in self.stored.items() if not own.field.hidden}
+        for name, members in (stacks or {}).items():
+            self.columns[name] = StackColumn(self, name, members, indexes)
 
     def fits(self) -> bool:
         """Whether reads will come to be mere copies from memory."""
@@ -159,7 +205,7 @@ class TableReader:
         shared: dict[Any, Any] = {}  # so that equal texts are one object
         found = []
         for rows in chunks:
-            values, counts = column_runs(name, self.columns[name].take(rows))
+            values, counts = column_runs(name, self.stored[name].take(rows))
             if values.dtype == object:
                 values = np.fromiter(map(shared.setdefault, values, values), object, len(values))
             found.append((values, counts))
@@ -168,8 +214,9 @@ class TableReader:
     def faults(self, names: Sequence[str]) -> dict[int, str]:
         """Returns the broken rows, and the first in which each numeric column has a null."""
         blamed: dict[int, str] = {}
-        for name in sorted(names, key=repr):
-            if (column := self.columns[name]).is_numeric and column.nulls is not None:
+        numeric = (self.columns[name] for name in names if self.columns[name].is_numeric)
+        for name in sorted({own.field.name for c in numeric for own in c.members}, key=repr):
+            if (column := self.stored[name]).nulls is not None:
                 blamed |= dict.fromkeys(column.null_rows()[:_MOST_FAULTS].tolist(), name)
         nulls = {row: self.null_message(name, row) for row, name in blamed.items()}
         return dict(sorted((nulls | self.broken).items()))
@@ -201,9 +248,8 @@ class TableReader:
         has, columns = self.layout.cache.has, self._cached(names)
         blocks = [(column.blocks, column.blocks.in_group(group)) for column in columns]
         lacking = [not all(map(has, map(own.key, numbers))) for own, numbers in blocks]
-        fetched = self.layout.fetched(
-            [c.field for c in itertools.compress(columns, lacking)], group
-        )
+        members = (own for c in itertools.compress(columns, lacking) for own in c.members)
+        fetched = self.layout.fetched([own.field for own in dict.fromkeys(members)], group)
 
         def decode() -> None:
             with fetched:
@@ -218,12 +264,15 @@ class TableReader:
         parts = self.layout.parts
         return {
             name: self._example(name)
-            for name, column in self.columns.items()
+            for name, column in self.stored.items()
             if (any(column.field.null_counts(parts)) if column.nulls is None else column.nulls.size)
         }
 
     def _example(self, name: str) -> str:
-        leaf = self.columns[name].field.leaf
+        field = self.stored[name].field
+        if field.categories:
+            return f"{name!r}: " + ('""' if isinstance(field.categories[0], str) else "-1")
+        leaf = field.leaf
         value = {"numbers": "0", "times": '"NaT"', "bytes": 'b""'}.get(leaf.kind, '""')
         return f"{name!r}: {'[]' if leaf.depth and leaf.kind != 'numbers' else value}"
 
