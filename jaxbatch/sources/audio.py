@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -27,8 +28,15 @@ from jaxbatch.sources.core.fingerprints import digest, fingerprint_of
 from jaxbatch.sources.core.probing import Scan
 from jaxbatch.sources.core.protocol import Fields, Request, Rows
 from jaxbatch.sources.custom import SourceLike
-from jaxbatch.sources.encoded import DecodedSource, Encoded, EncodedField, source_or_folder
+from jaxbatch.sources.encoded import (
+    DecodedSource,
+    Encoded,
+    EncodedField,
+    sample_rows,
+    source_or_folder,
+)
 from jaxbatch.sources.file_labels import Class, FileKind, Label
+from jaxbatch.sources.samples import Sampled, SampleField, sample_field
 from jaxbatch.storage.cache import Cache, CacheDir
 from jaxbatch.storage.listing import Paths, StorageOptions
 from jaxbatch.storage.stored_file import StoredFile
@@ -41,6 +49,9 @@ SUFFIXES = (
     *(".m4a", ".aac", ".wma", ".amr", ".m4b", ".mka", ".weba", ".mp2", ".ac3", ".ape", ".wv"),
     *(".shn", ".tta"),
 )
+
+Sound = Encoded | Sampled
+SoundField = EncodedField | SampleField
 
 _FETCHED_WHOLE = 2**24  # the most bytes of a remote file that are fetched for a part of it
 
@@ -63,9 +74,11 @@ class Audio(DecodedSource):
 
     Args:
         source: A folder, glob pattern or URL, or any source with a field of encoded files or of
-            their local paths, such as `Files`, `Tars` or `Table`.
+            their local paths, such as `Files`, `Tars` or `Table`. Or a source whose sound is
+            decoded, as an `array` of one channel with its `sampling_rate`. Whole numbers there are
+            16-bit samples.
         rate: Samples a second.
-        field: The encoded field, if the source has several that could be meant.
+        field: The field of files or samples, if the source has several that could be meant.
         label, classes, cache_dir, storage_options: For a folder, as in `Files`.
         cache_bytes: How many bytes of decoded samples are kept in memory. By default, all sources
             share a quarter of the process's memory.
@@ -105,7 +118,9 @@ class Audio(DecodedSource):
             cache_dir=cache_dir,
             storage_options=storage_options,
         )
-        self._field = EncodedField(self._inner, field, "audio", is_audio, SUFFIXES)
+        rows = sample_rows(self._inner)
+        samples = sample_field(self._inner, rows, field)
+        self._field = samples or EncodedField(self._inner, field, "audio", is_audio, SUFFIXES, rows)
         # After `map_rows`, a row may hold another file each epoch.
         self._kept = SlabCache(Cache(0, False) if self._inner.description.random_stages else cache)
         self._index = AudioIndex(self._inner, self._field, self.rate)
@@ -146,10 +161,18 @@ class Audio(DecodedSource):
     def describe(self) -> Description:
         """Keeps all that is known of the other fields, and their lengths beside the audio's."""
         inner, field, lengths = self._inner.description, self._field.name, self._index.lengths
+        gone = {"audio", *self._field.replaced}
+
+        def remaining(by_field: Mapping[str, Any] | None) -> dict[str, Any]:
+            return {name: value for name, value in (by_field or {}).items() if name not in gone}
+
         description = dataclasses.replace(
             inner,
             kind="Audio",
             runs=lambda key: None if key in ("audio", field) else inner.runs(key),
+            uniform_lists=remaining(inner.uniform_lists),
+            counted_by=remaining(inner.counted_by),
+            dtypes=remaining(inner.dtypes),
             fingerprint=lambda: digest([fingerprint_of(inner), field, self.rate, lengths]),
             faults=self._index.faults,
             bottleneck="latency" if inner.bottleneck == "latency" else "cpu",
@@ -158,16 +181,16 @@ class Audio(DecodedSource):
             caches_rows=True,
             exact=False,
         )
-        axes, width = {"audio": 0, **inner.time_axes}, inner.width
-        if width is None:
-            known = {"audio": lengths, **(inner.lengths or {})}
-            return with_time_axes(description, axes, known, None, inner.fill)
+        axes, fill = {"audio": 0, **remaining(inner.time_axes)}, remaining(inner.fill)
+        if (width := inner.width) is None or len(axes) == 1:
+            known = {"audio": lengths, **remaining(inner.lengths)}
+            return with_time_axes(description, axes, known, None, fill)
         # Lengths are known for all fields or for none.
         widths = dict(width) if isinstance(width, Mapping) else dict.fromkeys(axes, width)
         widths["audio"] = max(int(lengths.max()), 1)
-        return with_time_axes(description, axes, None, widths, inner.fill)
+        return with_time_axes(description, axes, None, widths, fill)
 
-    def _samples(self, row: int, clip: Resampler, file: Encoded | None, part: slice) -> Samples:
+    def _samples(self, row: int, clip: Resampler, file: Sound | None, part: slice) -> Samples:
         """Joins the blocks that hold these samples. A row with no `file` is all in the cache."""
         check_cancelled()
         (start, stop, _), header = part.indices(clip.length), self._index.header(row)
@@ -180,7 +203,10 @@ class Audio(DecodedSource):
             if not header.seekable and 4 * clip.length <= self._kept.room:
                 missing = list(range(clip.count))  # It is all decoded anyway.
             first, last = clip.frames_for(missing[0], missing[-1])
-            decoded = recordings.decode(file.name, file.content, header, first, last)
+            if isinstance(file, Sampled):
+                decoded = file.decode(header, first, last)
+            else:
+                decoded = recordings.decode(file.name, file.content, header, first, last)
             for number in missing:
                 blocks[number] = clip.block(number, decoded, first)
                 self._kept.put((row, number), blocks[number])
@@ -198,7 +224,7 @@ class AudioIndex:
         faults: The reason for each bad row.
     """
 
-    def __init__(self, inner: BaseSource, field: EncodedField, rate: int) -> None:
+    def __init__(self, inner: BaseSource, field: SoundField, rate: int) -> None:
         self._headers = np.zeros((len(inner), len(AudioHeader._fields)), np.int32)
         self.lengths = np.zeros(len(inner), np.int32)
         self.faults = dict(inner.description.faults)
@@ -218,10 +244,14 @@ class AudioIndex:
         rate, channels, frames, seekable = self._headers[row].tolist()
         return AudioHeader(rate, channels, frames, bool(seekable))
 
-    def _files(self, field: EncodedField, rows: Rows) -> dict[int, Encoded]:
+    def _files(self, field: SoundField, rows: Rows) -> dict[int, Sound]:
         """Returns the file of each row that has one, and notes the faults of the others."""
+        files: Sequence[Sound]
         try:
-            files, _ = files_of(field, Request.of(rows, ()))
+            if isinstance(field, SampleField):
+                files = field.measured(rows)
+            else:
+                files, _ = files_of(field, Request.of(rows, ()))
         except SourceError:
             raise
         except DataError as error:
@@ -232,10 +262,11 @@ class AudioIndex:
             return self._files(field, first) | self._files(field, second)
         return dict(zip(rows.tolist(), files, strict=True))
 
-    def _read(self, files: dict[int, Encoded], rate: int) -> None:
+    def _read(self, files: dict[int, Sound], rate: int) -> None:
         def read(row: int) -> None:
+            file = files[row]
             try:
-                header = read_header(files[row].name, files[row].content)
+                header = file.header() if isinstance(file, Sampled) else read_header(*file)
             except SourceError:
                 raise
             except DataError as error:
@@ -243,7 +274,7 @@ class AudioIndex:
                 return
             if (length := resampled_length(header, rate)) > MAX_FRAMES:
                 self.faults[row] = (
-                    f"{files[row].name} has {length:,} samples at {rate:,} Hz, and a row may have "
+                    f"{file.name} has {length:,} samples at {rate:,} Hz, and a row may have "
                     f"{MAX_FRAMES:,}. Cut it into parts."
                 )
             else:
@@ -253,8 +284,10 @@ class AudioIndex:
         thread_map(read, files) if remote else list(map(read, files))
 
 
-def files_of(field: EncodedField, request: Request) -> tuple[list[Encoded], Fields]:
-    """Returns the rows' files and other fields. Remote files are fetched together, unless long."""
+def files_of(field: SoundField, request: Request) -> tuple[Sequence[Sound], Fields]:
+    """Returns the rows' sounds and other fields. Remote files are fetched together, unless long."""
+    if isinstance(field, SampleField):
+        return field.sounds_and_others(request)
     files, fields = field.files_and_others(request)
     short = [at for at, f in enumerate(files) if _is_remote(f, _FETCHED_WHOLE)]
     fetched = field.files(request.take(np.array(short)), read=True) if short else []
@@ -263,10 +296,12 @@ def files_of(field: EncodedField, request: Request) -> tuple[list[Encoded], Fiel
     return files, fields
 
 
-def _is_remote(file: Encoded, most_bytes: float = float("inf")) -> bool:
-    content = file.content
+def _is_remote(file: Sound, most_bytes: float = float("inf")) -> bool:
+    content = None if isinstance(file, Sampled) else file.content
     return isinstance(content, StoredFile) and content.is_remote and content.size <= most_bytes
 
 
-def _nbytes(file: Encoded) -> int:
+def _nbytes(file: Sound) -> int:
+    if isinstance(file, Sampled):
+        return 1 if file.samples is None else file.samples.nbytes
     return len(file.content) if isinstance(file.content, bytes) else 2**14

@@ -91,7 +91,55 @@ def source_or_folder(data: SourceLike | Paths, kind: FileKind, **listing: Any) -
     return as_source(data)  # type: ignore[arg-type]
 
 
-class EncodedField:
+def sample_rows(source: BaseSource) -> list[dict[str, Any]]:
+    """Returns a few rows that stand for all."""
+    return first_results(lambda row: source[row], probe_rows(source))
+
+
+class ReplacedField:
+    """The field `name` of a source, whose place a decoded one takes, and the fields that remain.
+
+    Args:
+        names: All of the source's fields.
+        replaced: Those that go, with `name` among them.
+        result: The name of the decoded field.
+    """
+
+    def __init__(
+        self,
+        inner: BaseSource,
+        names: Collection[str],
+        name: str,
+        replaced: Sequence[str],
+        result: str,
+    ) -> None:
+        self._inner, self.name, self.replaced = (
+            inner,
+            arguments.choice("field", name, names),
+            replaced,
+        )
+        if result in names and result != name:
+            raise ValueError(
+                f"The source already has a field {result!r}, which is the name of the decoded "
+                f"{name!r}. Rename it, or leave it out."
+            )
+        self._others = frozenset(names) - set(replaced)
+
+    def others(self, request: Request) -> Fields:
+        """Returns the wanted fields that remain, for rows that need no decoding."""
+        return self._read(request, ())[1] if self._wanted(request) else {}
+
+    def _read(self, request: Request, holders: Collection[str]) -> tuple[Fields, Fields]:
+        """Reads these fields with the wanted ones that remain. Returns all, and then the latter."""
+        wanted = self._wanted(request).union(holders)
+        fields = fetch_rows(self._inner, request._replace(fields=wanted))
+        return fields, {name: values for name, values in fields.items() if name in self._others}
+
+    def _wanted(self, request: Request) -> frozenset[str]:
+        return self._others if request.fields is None else self._others & request.fields
+
+
+class EncodedField(ReplacedField):
     """The host field of a source that holds encoded files, or their local paths.
 
     Args:
@@ -100,6 +148,7 @@ class EncodedField:
         result: The name of the decoded field, which takes its place.
         recognizes: Tells from a file's bytes whether it is of the kind to decode.
         suffixes: Those of such files. In a tar, each row may have another of them.
+        rows: The source's `sample_rows`, if they have been read.
 
     Attributes:
         name: The field. A Hugging Face column `audio` has `audio/bytes`, and `audio/path` for the
@@ -114,23 +163,17 @@ class EncodedField:
         result: str,
         recognizes: Callable[[bytes], bool],
         suffixes: Collection[str] = (),
+        rows: list[dict[str, Any]] | None = None,
     ) -> None:
-        self._inner = inner
-        rows = first_results(lambda row: inner[row], probe_rows(inner))
+        rows = rows or sample_rows(inner)
         names = list(rows[0])
         if field is None:
             encoded = _choose(rows, result, recognizes, suffixes)
         else:
             encoded = [f"{field}/bytes" if f"{field}/bytes" in names else field]
-        self.name = arguments.choice("field", encoded[0], names)
-        if result in names and result != self.name:
-            raise ValueError(
-                f"The source already has a field {result!r}, which is the name of the decoded "
-                f"{self.name!r}. Rename it, or leave it out."
-            )
+        super().__init__(inner, names, encoded[0], encoded, result)
         path = self.name.removesuffix("bytes") + "path"
         self._holders = encoded + [path] * (self.name.endswith("/bytes") and path in names)
-        self._others = frozenset(names) - set(encoded)
         self.of_files = self.name == "data" and self._has_stored_files()
 
     def files(self, request: Request, read: bool = False) -> list[Encoded]:
@@ -157,30 +200,19 @@ class EncodedField:
         read_all(reads(aligned_empty((size,), np.dtype(np.uint8)).data))
         return contents
 
-    def others(self, request: Request) -> Fields:
-        """Returns the wanted fields but the encoded one, for rows that need no decoding."""
-        wanted = self._wanted(request)
-        fields = fetch_rows(self._inner, request._replace(fields=wanted)) if wanted else {}
-        return {name: values for name, values in fields.items() if name in self._others}
-
     def files_and_others(
         self, request: Request, read: bool = False
     ) -> tuple[list[Encoded], Fields]:
-        """Does both in one read."""
+        """Returns what `files` and `others` do, from one read."""
         holders = [STORED_FILE, *[self.name] * read] if self.of_files else self._holders
-        fields = fetch_rows(
-            self._inner, request._replace(fields=self._wanted(request).union(holders))
-        )
+        fields, others = self._read(request, holders)
         if self.of_files:
             stored, contents = fields[STORED_FILE].tolist(), fields[holders[-1]].tolist()
             files = [*map(Encoded, [repr(file.path) for file in stored], contents)]
         else:
             columns = zip(request.rows.tolist(), *(fields[name] for name in holders), strict=True)
             files = [self._file(row, values) for row, *values in columns]
-        return files, {name: values for name, values in fields.items() if name in self._others}
-
-    def _wanted(self, request: Request) -> frozenset[str]:
-        return self._others if request.fields is None else self._others & request.fields
+        return files, others
 
     def _has_stored_files(self) -> bool:
         def has(row: int) -> bool:
@@ -235,5 +267,5 @@ def _choose(
         )
     raise ValueError(
         f"None of the fields {arguments.listed(rows[0])} holds the bytes of files. If one holds "
-        "their paths, name it with field=."
+        f"their paths{', or samples' * (result == 'audio')}, name it with field=."
     )

@@ -11,6 +11,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from jaxtyping import Float32, Int16
 
+from jaxbatch.casting import checked_cast
 from jaxbatch.errors import DataError, SourceError, extra
 from jaxbatch.formats.audio import mp3
 from jaxbatch.formats.audio.containers import Container, check_complete, container_of
@@ -95,6 +96,20 @@ def decode(name: str, content: Content, header: AudioHeader, start: int, stop: i
             )
         frames = frames[start - first : stop - first]
         return frames[:, 0] if (frames.dtype, header.channels) == (np.int16, 1) else _mono(frames)
+
+
+def from_array(name: str, samples: np.ndarray) -> Compact:
+    """Takes one channel that is already decoded. Whole numbers are 16-bit samples."""
+    is_whole = samples.dtype.kind == "i"
+    compact, lost = checked_cast(samples, np.dtype(np.int16 if is_whole else np.float32))
+    if is_whole and lost is not None:
+        raise DataError(
+            f"{name} has the sample {samples[lost][0]:,}, but whole numbers must be 16-bit "
+            "samples, from -32,768 to 32,767. Scale wider ones to floats from -1 to 1."
+        )
+    if not (is_whole or np.isfinite(compact).all()):
+        raise DataError(f"{name} holds NaN or infinite samples. Correct or remove the row.")
+    return compact
 
 
 def as_floats(parts: Sequence[Compact]) -> Samples:
