@@ -24,6 +24,7 @@ SUITES = {
     **{name: f"loaders:{name}" for name in ("bytes", "sequences", "images", "tokens")},
     **{name: name for name in ("photos", "speech", "table", "flat", "text", "storage", "remote")},
     "block_shuffle": "block_shuffle",
+    "stacking": "stacking",
     "workers": "workers",
     "growth": "growth",
     "waiting": "waiting",

@@ -26,6 +26,7 @@ import jaxbatch as jb
 from tests.devices import copies_to_devices, sharding_for
 from tests.helpers import plain, rows_of, write_files, write_shard
 from tests.texts import reference_encoder, sentences, write_json_lines, write_tokenizer
+from tests.tf_files import serialized, write_tfds, write_tfrecord
 
 RNG = np.random.default_rng(0)
 FIXED = RNG.integers(1, 256, (23, 48), np.uint8)
@@ -137,9 +138,46 @@ def tars(folder):
 
 
 @case
+def tf_examples(folder):
+    rows = [row.astype(np.int32) for row in RAGGED]
+    write_tfrecord(folder / "a.tfrecord", [serialized({"x": row}) for row in rows])
+    return lambda **cache: jb.TFExamples(folder, **cache), "x", rows
+
+
+@case
+def tf_examples_with_tfds(folder):
+    rows = [(row.tobytes(), 0) for row in FIXED]
+    write_tfds(folder, {"all": [rows[:9], rows[9:]]}, ["one"], "array_record")
+    return (
+        lambda **cache: jb.map_rows(
+            jb.TFExamples(folder, **cache),
+            lambda row, rng: {"x": np.frombuffer(row["image"], "u1")},
+        ),
+        "x",
+        FIXED,
+    )
+
+
+@case
 def table_with_a_width(folder):
     table(folder)
     return lambda **cache: jb.Table(folder / "a.parquet", width=40, **cache), "x", RAGGED
+
+
+@case
+def table_with_a_stack(folder):
+    columns = {"age": FIXED[:, 0], "kind": [name[0] for name in NAMES]}
+    pq.write_table(pa.table(columns), folder / "a.parquet", row_group_size=5)
+    options = {"categories": ["kind"], "stack": {"x": ["age", "kind"]}}
+    rows = np.float32([FIXED[:, 0], np.arange(23) // 8]).T
+    return lambda **cache: jb.Table(folder / "a.parquet", **options, **cache), "x", rows
+
+
+@case
+def audio_with_samples(folder):
+    clips = [(row / 2**16).astype(np.float32) for row in RAGGED]
+    pq.write_table(pa.table({"array": clips, "sampling_rate": [8000] * 23}), folder / "a.parquet")
+    return lambda **cache: jb.Audio(jb.Table(folder / "a.parquet", **cache), 8000), "audio", clips
 
 
 @case
@@ -195,7 +233,13 @@ def types_of(tree):
     return [(array.shape, array.dtype) for array in jax.tree.leaves(tree)]
 
 
-@pytest.mark.parametrize("name", CASES)
+# With no cache at all, each read of an example parses its neighbours too, and rightly warns.
+THRASHES = pytest.mark.filterwarnings("ignore:The data does not fit in the cache")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[THRASHES] * name.endswith("tfds")) for name in CASES]
+)
 def test_the_five_guarantees(tmp_path, name):
     make, field, rows = CASES[name](tmp_path)
     on_disk, varies = any(tmp_path.iterdir()), len({len(row) for row in rows}) > 1

@@ -7,7 +7,10 @@ from typing import Any
 from jaxbatch.errors import DataError
 from jaxbatch.terminal import show
 
-_KINDS = ("images", "audio", "table", "tars", "arrays", "sequences", "tokens", "flat", "files")
+_KINDS = (
+    *("images", "audio", "table", "records", "tars"),
+    *("arrays", "sequences", "tokens", "flat", "files"),
+)
 
 
 def add_parser(commands: Any) -> None:
@@ -30,6 +33,7 @@ def add_parser(commands: Any) -> None:
     add("--fields", nargs="+", metavar="NAME", help="the arrays or columns to use (default: all)")
     add("--label", metavar="NAME", help="the array or column of classes, or folder or extension")
     add("--no-labels", action="store_true", help="guess no labels for sequences, media or a table")
+    add("--split", metavar="NAME", help="that of a TFDS folder (default: train)")
     add("--encoding", metavar="NAME", help="that of CSV and label files (default: UTF-8)")
     add = parser.add_argument_group("sequences, one in each .npy file").add_argument
     add("--axis", type=int, metavar="N", help="the files' time axis (default: the one that varies)")

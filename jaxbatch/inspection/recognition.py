@@ -9,6 +9,7 @@ from pathlib import Path
 
 from jaxbatch.errors import DataError
 from jaxbatch.formats.arrays.array_files import open_arrays
+from jaxbatch.formats.records.examples.naming import SIDE_FILES, is_record_file, may_hold_records
 from jaxbatch.formats.tokens.shard_format import MASKED_LM_OFFSETS, SEQUENCE_OFFSETS
 from jaxbatch.sources.arrays import Arrays
 from jaxbatch.sources.audio import Audio
@@ -74,6 +75,8 @@ def guess_kind(path: str, label: str | None, has_dtype: bool) -> str:
         files = []
     if not files:
         return "files"  # whose source says why there are none
+    if label != "extension" and _are_examples(files):
+        return "records"
     kind = _of_file(files[0]) if os.path.isfile(path) else _of_folder(path, files, label, has_dtype)
     if label == "extension" and kind in (None, *MEDIA):
         return "files"  # the formats are the classes, so the bytes are the data
@@ -99,6 +102,8 @@ def files_at(path: str, kind: str) -> list[str]:
     listing = list_files(path)
     paths = [file.path for file in listing.files]
     paths += [link for link in listing.skipped if not os.path.exists(link)]
+    if kind == "records":
+        return [p for p in paths if not os.path.isdir(path) or is_record_file(p)]
     return [p for p in paths if not os.path.isdir(path) or p.lower().endswith(SUFFIXES[kind])]
 
 
@@ -137,6 +142,20 @@ def is_text(name: str) -> bool:
         .removesuffix(".zst")
         .endswith((".txt", ".jsonl", ".ndjson"))
     )
+
+
+def _are_examples(files: Sequence[File]) -> bool:
+    """Whether most of the bytes are in TFRecord or ArrayRecord files."""
+    named = [file for file in files if is_record_file(file.name)]
+    if 2 * sum(file.size for file in named) <= sum(f.size for f in files if not _is_side_file(f)):
+        return False
+    with contextlib.suppress(DataError):
+        return any(may_hold_records(file.stored.read(0, 8)) for file in named[:_FIRST_FILES])
+    return True  # so that the file which cannot be read is listed
+
+
+def _is_side_file(file: File) -> bool:
+    return file.name.lower().endswith(SIDE_FILES)
 
 
 def _of_file(file: File) -> str | None:
@@ -269,8 +288,9 @@ def _unknown(path: str, files: Sequence[File], annotated: str | None = None) -> 
     return ValueError(
         f"inspect does not know the data in {path!r}, and has not checked it. "
         f"{seen * (not os.path.isfile(path))}It knows pictures, recordings, Parquet, Arrow, CSV, "
-        f"TSV, WebDataset tars, .npy, .npz, HDF5 and token files. {remedy} To choose a reader, "
-        "pass --kind: --kind files reads any folder as blocks of bytes."
+        f"TSV, WebDataset tars, TFRecord, ArrayRecord, .npy, .npz, HDF5, Zarr and token files. "
+        f"{remedy} To choose a reader, pass --kind: --kind files reads any folder as blocks of "
+        "bytes."
     )
 
 

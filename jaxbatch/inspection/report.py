@@ -28,6 +28,7 @@ _KINDS = {
     "images": _Kind(functools.partial(media.open_media, "images"), ("label", "no_labels")),
     "audio": _Kind(functools.partial(media.open_media, "audio"), ("label", "no_labels")),
     "table": _Kind(tables.open_table, ("fields", "label", "no_labels", *_CSV_FLAGS)),
+    "records": _Kind(tables.open_records, ("fields", "label", "split")),
     "tars": _Kind(media.open_tars),
     "arrays": _Kind(tables.open_arrays, ("fields", "label")),
     "sequences": _Kind(

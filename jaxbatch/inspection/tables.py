@@ -1,7 +1,9 @@
-"""Opens sources whose fields are named columns, tables and array files, and finds their labels."""
+"""Opens sources whose fields are named columns: tables, examples and array files."""
 
 import collections
+import contextlib
 import functools
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -9,13 +11,16 @@ from typing import Any
 import numpy as np
 
 from jaxbatch import arguments
-from jaxbatch.errors import DataError
+from jaxbatch.errors import DataError, extra
 from jaxbatch.formats.arrays import array_files
+from jaxbatch.formats.records.examples.naming import TFDS_INFO
 from jaxbatch.inspection.dataset import Dataset, call_of, given
 from jaxbatch.inspection.media import decode_any_field
 from jaxbatch.inspection.recognition import files_at
 from jaxbatch.sources.arrays import Arrays
 from jaxbatch.sources.table import ColumnSummary, Table, rows_by_file, summarize_columns
+from jaxbatch.sources.tf_examples import TFExamples, records_by_file
+from jaxbatch.storage.listing import list_files
 
 _LABEL_WORDS = {"y", "label", "labels", "class", "target", "targets"}
 _MOST_GUESSED_CLASSES = 1000
@@ -58,6 +63,28 @@ def open_table(
     data.set_files(data.source.files, rows_by_file(data.source))
     _set_nulls_aside(data, columns)
     decode_any_field(data, but=missing)
+
+
+def open_records(data: Dataset, path: str, **options: Any) -> None:
+    """Opens TFRecord or ArrayRecord files, or one split of a TFDS folder."""
+    files = [file.stored for file in list_files(path).files]
+    if os.path.isdir(path) and any(file.path.endswith(TFDS_INFO) for file in files):
+        with extra("records", "TFExamples"):
+            from jaxbatch.formats.records.examples.tfds import TfdsFolder
+
+        splits = sorted(TfdsFolder(files).splits, key=lambda name: name != "train")
+        options = {"split": next(iter(splits), None)} | options
+        data.notes.append(f"The splits are {arguments.listed(splits)}. To choose, pass --split.")
+        data.source = TFExamples(path, **options)
+        data.file_count = len(data.source.files)
+    elif not data.open(functools.partial(TFExamples, **options), path, files_at(path, "records")):
+        return
+    data.call = call_of(TFExamples, repr(path), **options)
+    data.set_files(data.source.files, records_by_file(data.source))
+    with contextlib.suppress(DataError):  # which the check will list
+        if isinstance(data.source[0].get("label"), np.integer):
+            data.label = "label"
+    decode_any_field(data)
 
 
 def open_arrays(

@@ -15,6 +15,7 @@ _KINDS = {
     "audio": "recordings",
     "table": "a table",
     "flat": "flat token files",
+    "records": "records of tf.train.Example",
     "tars": "tar shards",
 }
 _ONLY_BYTES = "Every file can be read as bytes. None was decoded, so its content is not checked."

@@ -221,3 +221,8 @@ class TFExamples(BaseSource):
                 Load(shards.cache, number, int(edges[number + 1] - edges[number]), run, keys),
                 places,
             )
+
+
+def records_by_file(source: TFExamples) -> Rows:
+    """Returns the count of rows in each of a source's `files`."""
+    return source._shards.rows.counts

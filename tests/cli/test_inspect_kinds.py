@@ -19,6 +19,7 @@ from tests import pictures, sounds
 from tests.cli.test_inspect import faults_of, pasted, report_of, run
 from tests.corpora import write_tokenizer
 from tests.helpers import write_files, write_shard
+from tests.tf_files import serialized, write_pets, write_tfrecord
 
 JPEG = pictures.encoded(pictures.photograph(64, 48), "JPEG")
 PNG = pictures.encoded(pictures.photograph(30, 40))
@@ -54,6 +55,31 @@ def counts(report):
 
 def valid_rows(loader):
     return sum(int(batch.valid.sum()) for batch in loader)
+
+
+@pytest.mark.parametrize("form", ["tfrecord", "array_record"])
+def test_a_tfds_folder_has_its_splits_classes_and_pictures(form):
+    write_pets(Path("pets/1.0.0"), form)
+    report = report_of("pets")
+    assert (report["kind"], report["files"], counts(report)) == (
+        "records",
+        2,
+        {"cat": 16, "dog": 16},
+    )
+    assert pasted("pets", "--split", "test")[0]["image"].shape == (8, 24, 24, 3)
+
+
+def test_each_bad_file_of_records_is_listed():
+    Path("data").mkdir()
+    records = [serialized({"ids": [*range(n + 1)], "label": [n % 2]}) for n in range(9)]
+    good, cut, damaged = (write_tfrecord(Path(f"data/{n}.tfrecord"), records) for n in "abc")
+    assert valid_rows(pasted("data")) == 27
+    cut.write_bytes(good.read_bytes()[:-3])
+    damaged.write_bytes(good.read_bytes().replace(b"ids", b"idz", 1))
+    faults = faults_of("data")
+    assert [*faults] == ["data/b.tfrecord", "data/c.tfrecord"]
+    assert "Record 8 of" in faults["data/b.tfrecord"]
+    assert "Record 0 of" in faults["data/c.tfrecord"]
 
 
 def test_pictures_have_their_classes_sizes_and_lines():

@@ -77,6 +77,27 @@ def tables():
     assert (table[0], table[-1]) == ({"m/a": 1, "m/b": 0}, {"m/a": 3, "m/b": 2})
 
 
+def records():
+    folder = Path(__file__).parents[1] / "data" / "tfds"
+    assert jb.TFExamples(folder / "plain.tfrecord.gz")[3]["ids"].tolist() == [-1, 300, 2**31 - 1]
+    source = jb.TFExamples(folder / "array_record", split="test", fields=["id", "label"])
+    assert sorted(jb.Loader(source, 2)[0]["id"].tolist()) == [5, 6]
+
+
+def zarr():
+    Path("wind.zarr").mkdir()
+    facts = {"zarr_format": 2, "shape": [4], "chunks": [4], "dtype": "|u1", "order": "C"}
+    facts |= dict.fromkeys(["compressor", "fill_value", "filters"])
+    Path("wind.zarr/.zarray").write_text(json.dumps(facts))
+    Path("wind.zarr/0").write_bytes(bytes([3, 1, 4, 1]))
+    (values,) = jb.Arrays("wind.zarr").read([2, 0]).values()
+    assert values.tolist() == [4, 3]
+    import xarray
+
+    xarray.Dataset({"x": ("time", [1.0, 2.0, 4.0])}).to_zarr("x.zarr", zarr_format=2)
+    assert jb.Windows("x.zarr", {"x": [0, 2]})[0]["x"].tolist() == [1, 4]
+
+
 def remote():
     np.save("x.npy", np.arange(5))
     files = functools.partial(http.server.SimpleHTTPRequestHandler, directory=Path.cwd())
@@ -125,7 +146,8 @@ def orbax():
 
 
 USES = {
-    use.__name__: use for use in (images, audio, netcdf, tables, remote, plot, tokenizers, orbax)
+    use.__name__: use
+    for use in (images, audio, netcdf, tables, records, zarr, remote, plot, tokenizers, orbax)
 }
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxbatch as jb
-from jaxbatch.formats.records.examples import record_files, shards
+from jaxbatch.formats.records.examples import indexing, record_files, shards
 from tests.helpers import DATA, plain, read_all, rows_of
 from tests.texts import reference_encoder, sentences, write_tokenizer
 from tests.tf_files import (
@@ -92,7 +92,7 @@ def test_a_second_run_parses_nothing_and_pictures_are_not_copied(tmp_path, monke
     path = WRITERS[name](tmp_path / name, map(serialized, rows))
     monkeypatch.setattr(record_files, "RUN_BYTES", 2**21)
     jb.TFExamples(path, cache_dir=tmp_path / "cache")
-    monkeypatch.delattr(shards, "parse")
+    monkeypatch.delattr(indexing, "parse")
     assert as_lists(read_all(jb.TFExamples(path, cache_dir=tmp_path / "cache"))) == rows
     assert sum(own.stat().st_size for own in tmp_path.glob("cache/*/*")) < 60 * 700
 

@@ -13,8 +13,9 @@ from jaxbatch.columns.column import Column, ComputedColumn, Lengths, ListColumn,
 from jaxbatch.columns.pinned import PinnedColumn
 from jaxbatch.errors import DataError
 from jaxbatch.formats.records.examples.features import Feature
+from jaxbatch.formats.records.examples.indexing import MOST_FAULTS, ShardIndex
 from jaxbatch.formats.records.examples.parsing import Kind
-from jaxbatch.formats.records.examples.shards import MOST_FAULTS, FeatureBlocks, ShardIndex, Shards
+from jaxbatch.formats.records.examples.shards import FeatureBlocks, Shards
 from jaxbatch.offsets import Numbers, Offsets
 from jaxbatch.storage.spans import Spans
 

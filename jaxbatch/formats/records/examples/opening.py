@@ -12,9 +12,10 @@ from jaxbatch.errors import DataError
 from jaxbatch.formats.records.examples import tfds
 from jaxbatch.formats.records.examples.columns import column_of, found_features
 from jaxbatch.formats.records.examples.features import Feature
-from jaxbatch.formats.records.examples.naming import SIDE_FILES, is_record_file
+from jaxbatch.formats.records.examples.indexing import ShardIndex, is_among
+from jaxbatch.formats.records.examples.naming import SIDE_FILES, TFDS_INFO, is_record_file
 from jaxbatch.formats.records.examples.record_files import open_records
-from jaxbatch.formats.records.examples.shards import ShardIndex, Shards, is_among
+from jaxbatch.formats.records.examples.shards import Shards
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.finding import find_files
 from jaxbatch.storage.listing import Paths, StorageOptions, is_pattern
@@ -47,7 +48,7 @@ def open_examples(
     folders: list[tfds.TfdsFolder] = []
 
     def select(path: str, files: list[StoredFile]) -> list[StoredFile]:
-        infos = [file for file in files if re.search(rf"[/\\]{tfds.INFO}$", file.path)]
+        infos = [file for file in files if re.search(rf"[/\\]{TFDS_INFO}$", file.path)]
         if not infos or is_pattern(path):
             return _record_files(path, files)
         folders.append(tfds.TfdsFolder(files))
@@ -60,7 +61,7 @@ def open_examples(
         return _open_tfds(folders[0], split, fields, missing, cache)
     if split is not None:
         raise ValueError(
-            f"split is for a folder that has TFDS's {tfds.INFO}, and {shown(given[0])!r} is none. "
+            f"split is for a folder that has TFDS's {TFDS_INFO}, and {shown(given[0])!r} is none. "
             'Name the files of one split instead, as in "data/train*".'
         )
     threads = MAX_THREADS if any(file.is_remote for file in files) else 1

@@ -3,7 +3,7 @@
 Field 1 of an example holds repeated map entries, each with a name (1) and a feature (2). A feature
 holds a list of bytes (1), `float32` (2) or `int64` (3), whose values are in field 1, packed or not.
 As in any Protocol Buffer, unknown fields are passed over, a message that comes twice is merged, and
-the last entry of a name or the last kind of list wins. Values that are not wanted are not looked at.
+the last entry of a name or the last kind of list wins. Only the values that count are looked at.
 """
 
 import enum

@@ -21,6 +21,7 @@ import google_crc32c
 import numpy as np
 
 from jaxbatch.errors import DataError, extra
+from jaxbatch.formats.records.examples.naming import GZIP, RIEGELI
 from jaxbatch.offsets import Numbers, grouped
 from jaxbatch.storage.buffers import aligned_empty
 from jaxbatch.storage.cache import Cache
@@ -31,7 +32,6 @@ from jaxbatch.threads import check_cancelled, holding
 RUN_BYTES = 2**21  # It sets `block_rows`, which saved states depend on.
 MOST_RECORD_BYTES = 2**31 - 1  # as for any Protocol Buffer
 _HEADER, _FRAME_BYTES = struct.Struct("<QI"), 16
-_RIEGELI, _GZIP = bytes.fromhex("83af70d10d884a3f"), b"\x1f\x8b\x08"
 _LARGE_BYTES = 2**14  # of a value that is worth a request of its own
 _OPEN_READERS, _MOST_RUN_RECORDS = 256, 2**14
 _DAMAGED = "is damaged: its checksum does not match"
@@ -203,9 +203,9 @@ def open_records(file: StoredFile, cache: Cache) -> RecordFile:
     length, checksum = _HEADER.unpack(start.ljust(_HEADER.size))
     if not start or checksum == _checksum_of_length(length):
         return TFRecordFile(file, cache)
-    if start.startswith(_GZIP):
+    if start.startswith(GZIP):
         return TFRecordFile(file, cache, is_gzipped=True)
-    if start.startswith(_RIEGELI):
+    if start.startswith(RIEGELI):
         return ArrayRecordFile(file, cache)
     raise DataError(
         f"{file.path!r} begins with {start!r}, so it is no TFRecord, plain or gzipped, and no "

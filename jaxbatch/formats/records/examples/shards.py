@@ -1,24 +1,18 @@
-"""Indexes files of examples, and makes a column of each feature.
-
-One pass over a file verifies its records and parses them. It leaves a block in the cache for each
-feature and run of records, so that no later read parses anything. Large bytes, such as pictures,
-stay in the file.
-"""
+"""Numbers the records of many files, has each indexed when needed, and finds their blocks."""
 
 import dataclasses
-import functools
 import itertools
-import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Int32
+from jaxtyping import Bool
 
 from jaxbatch.columns.blocks import Blocks
 from jaxbatch.errors import DataError, SourceError
 from jaxbatch.formats.records.examples.features import Feature, block_of
-from jaxbatch.formats.records.examples.parsing import Examples, Kind, parse
+from jaxbatch.formats.records.examples.indexing import ShardIndex, Wanted, parsed, scan
+from jaxbatch.formats.records.examples.parsing import parse
 from jaxbatch.formats.records.examples.record_files import RUN_BYTES, RecordFile, Run, TFRecordFile
 from jaxbatch.limits import usable_cores
 from jaxbatch.offsets import Numbers, Offsets
@@ -27,32 +21,9 @@ from jaxbatch.storage.fetching import block_keys
 from jaxbatch.storage.sharing import Piece, shared_map
 from jaxbatch.threads import MAX_THREADS
 
-MOST_FAULTS = 1000  # in a file
 _VERSION = 1  # of what the cache keeps. Raise it with any change to an index or a block.
 _MOST_AT_ONCE, _NAMING_RECORDS = 8, 8
-_NO_EXAMPLE = "is not a tf.train.Example"
 _FIX_IT = 'Write it again, or pass on_error="mask" to the loader to skip it.'
-
-
-class Seen(NamedTuple):
-    """A feature in one file.
-
-    Attributes:
-        lengths: As in a `Block`. A single one stands for all, if they are equal.
-        is_wide: Whether it has an integer that needs more than 32 bits.
-    """
-
-    lengths: Int32[np.ndarray, " records"]
-    is_wide: bool
-
-
-class ShardIndex(NamedTuple):
-    """What the pass over a file found: its runs, its bad records and its features."""
-
-    counts: list[int]
-    positions: list[int]
-    faults: dict[int, str]
-    seen: dict[tuple[str, Kind], Seen]
 
 
 @dataclasses.dataclass
@@ -177,7 +148,7 @@ class Shards:
         else:
             runs, block = file.runs(0, self._run_records[number]), int(self._firsts.edges[number])
         for at, run in enumerate(runs, block):
-            examples, in_place = self._parsed(file, run), file.reads_values()
+            examples, in_place = parsed(file, run, self._wanted), file.reads_values()
             features = self.features.items()
             yield at, {n: block_of(own, run, examples, in_place).values for n, own in features}
 
@@ -243,69 +214,26 @@ class Shards:
         self._known.is_indexed[number] = True
 
     def _indexes(self, numbers: Sequence[int]) -> list[ShardIndex]:
-        def unpacked(piece: Piece) -> ShardIndex:
-            counts, positions, faults, seen = json.loads(piece[""].tobytes())
-            features = {
-                (name, Kind(kind)): Seen(piece[str(at)], is_wide)
-                for at, (name, kind, is_wide) in enumerate(seen)
-            }
-            return ShardIndex(counts, positions, dict(faults), features)
+        def work(at: int) -> Piece:
+            def keep(feature: Feature, first: int, count: int, values: np.ndarray) -> None:
+                self.cache.put_aside(self.key(feature, number, first, count), values)
+
+            number = numbers[at]
+            return scan(self.files[number], self._run_records[number], self._wanted, keep).packed()
 
         name = "example index", _VERSION, self._settings
         pieces = shared_map(
-            lambda at: self._scan(numbers[at]),
+            work,
             [(*name, self._file_keys[n], self._run_records[n] or 0) for n in numbers],
             self.cache,
             threads=_MOST_AT_ONCE if self.is_remote else min(usable_cores(), _MOST_AT_ONCE),
             title="Indexing records",
         )
-        return [*map(unpacked, pieces)]
+        return [*map(ShardIndex.unpacked, pieces)]
 
-    def _scan(self, number: int) -> Piece:
-        file, counts, positions, first = self.files[number], list[int](), list[int](), 0
-        faults: dict[int, str] = {}
-        lengths: dict[tuple[str, Kind], dict[int, np.ndarray]] = {}  # by first record
-        wide: set[tuple[str, Kind]] = set()
-        for run in file.runs(0, self._run_records[number]):
-            examples, count, own = self._parsed(file, run), len(run.sizes), dict[int, str]()
-            found = (Feature.as_stored(*k, v.values) for k, v in examples.features.items())
-            for feature in self.features.values() if self._is_stated else found:
-                block = block_of(feature, run, examples, file.reads_values())
-                self.cache.put_aside(self.key(feature, number, first, count), block.values)
-                lengths.setdefault(feature[:2], {})[first] = block.lengths
-                own |= block.faults if self._is_stated else {}
-                if _is_wide(block.values):
-                    wide.add(feature[:2])
-            own |= dict.fromkeys(examples.malformed, _NO_EXAMPLE) | run.faults
-            faults |= {first + record: own[record] for record in sorted(own)}
-            counts, positions, first = [*counts, count], [*positions, run.position], first + count
-            if len(faults) > MOST_FAULTS:
-                break
-        if len(faults) > MOST_FAULTS or (len(faults) == first > 1):
-            record, fault = next(iter(faults.items()))
-            raise DataError(
-                f"Record {record:,} of {file.file.path!r} {fault}, and {len(faults):,} of its "
-                f"first {first:,} are bad. Write the file again, or leave it out."
-            )
-        seen = [[*key, key in wide] for key in lengths]
-        facts = json.dumps([counts, positions, [*faults.items()], seen]).encode()
-        arrays = {str(at): _compact(own, first) for at, own in enumerate(lengths.values())}
-        return {"": np.frombuffer(facts, np.uint8), **arrays}
-
-    def _parsed(self, file: RecordFile, run: Run) -> Examples:
-        wants: Callable[[str], bool] = functools.partial(is_among, self._fields)
-        if self.features:
-            wants = self.features.__contains__
-        try:
-            examples = parse(run.data, run.starts, run.sizes, wants)
-            if examples.has_sequences and self._fields is None and not self.features:
-                raise DataError(
-                    "it holds SequenceExamples, whose feature lists cannot be read. To read their "
-                    "context alone, name its features in fields"
-                )
-        except DataError as error:
-            raise DataError(f"{file.file.path!r} cannot be read: {error}.") from None
-        return examples
+    @property
+    def _wanted(self) -> Wanted:
+        return self.features or self._fields
 
 
 class FeatureBlocks(Blocks):
@@ -340,23 +268,3 @@ class FeatureBlocks(Blocks):
                 if not self.cache.has(key):
                     self.cache.put_aside(key, values)
             yield block, own
-
-
-def is_among(fields: Sequence[str] | None, name: str) -> bool:
-    """Whether a feature is one of `fields`, or lies inside one, as `objects/bbox` does."""
-    return fields is None or any(f"{name}/".startswith(f"{field}/") for field in fields)
-
-
-def _is_wide(values: np.ndarray) -> bool:
-    if values.dtype.kind not in "iu" or values.itemsize < 8 or not values.size:
-        return False
-    narrow = np.iinfo(f"{values.dtype.kind}4")
-    return bool(values.min() < narrow.min or values.max() > narrow.max)
-
-
-def _compact(lengths: Mapping[int, np.ndarray], count: int) -> np.ndarray:
-    """Joins the lengths of the runs that have a feature, given by their first records."""
-    every = np.full(count, -1, np.int32)
-    for first, own in lengths.items():
-        every[first : first + len(own)] = own
-    return every[:1].copy() if every.min() == every.max() else every

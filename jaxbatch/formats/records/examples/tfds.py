@@ -12,13 +12,13 @@ from jaxbatch import arguments
 from jaxbatch.columns.ragged import Shape
 from jaxbatch.errors import DataError, SourceError
 from jaxbatch.formats.records.examples.features import Feature
+from jaxbatch.formats.records.examples.naming import TFDS_INFO
 from jaxbatch.formats.records.examples.parsing import Kind
 from jaxbatch.formats.records.examples.record_files import ArrayRecordFile, RecordFile, TFRecordFile
 from jaxbatch.permutation import MAX_SIZE
 from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.stored_file import StoredFile
 
-INFO = "dataset_info.json"
 _FORMATS = {"tfrecord": TFRecordFile, "array_record": ArrayRecordFile}
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _OBJECT = np.dtype(object)
@@ -49,7 +49,9 @@ class TfdsFolder:
 
     def __init__(self, files: Sequence[StoredFile]) -> None:
         self._files = {file.path.replace("\\", "/"): file for file in files}
-        folders = [posixpath.dirname(path) for path in self._files if path.endswith(f"/{INFO}")]
+        folders = [
+            posixpath.dirname(path) for path in self._files if path.endswith(f"/{TFDS_INFO}")
+        ]
         if len(folders) > 1:
             raise DataError(f"There are several data sets: {arguments.listed(folders)}. Name one.")
         self.path = folders[0]
@@ -60,7 +62,7 @@ class TfdsFolder:
             )
         try:
             self._info, features = (
-                json.loads(self._file(n).read()) for n in (INFO, "features.json")
+                json.loads(self._file(n).read()) for n in (TFDS_INFO, "features.json")
             )
             self._splits = {split["name"]: split for split in self._info["splits"]}
             self.splits = {
