@@ -1,5 +1,6 @@
 """Settings for all tests, and the files and names that examples in docs and docstrings use."""
 
+import gc
 import shutil
 import signal
 
@@ -29,6 +30,12 @@ def pytest_configure(config):
         patch = pytest.MonkeyPatch()
         patch.setattr(pytest, "importorskip", _import_or_fail)
         config.add_cleanup(patch.undo)
+
+
+def pytest_collection_finish():
+    """Keeps the libraries' million objects out of garbage collections, which tests bring on."""
+    gc.collect()
+    gc.freeze()
 
 
 def _import_or_fail(*arguments, import_or_skip=pytest.importorskip, **options):
