@@ -1,43 +1,22 @@
-"""Finds the fields of `Arrays` in a dict or in files, and chooses among them.
-
-A dict's arrays that lie in a file go to worker processes as references to it.
-"""
+"""Finds the fields of `Arrays` in a dict or in files, and chooses among them."""
 
 import collections
-import contextlib
 import dataclasses
 import functools
-import mmap
-import os
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
-
-import h5py
-import numpy as np
 
 from jaxbatch import arguments
 from jaxbatch.casting import is_numeric
-from jaxbatch.columns.column import gather
 from jaxbatch.columns.ragged import format_shape
 from jaxbatch.errors import DataError
-from jaxbatch.formats.arrays import hdf5
 from jaxbatch.formats.arrays.array_files import open_arrays
-from jaxbatch.formats.arrays.hdf5_dataset import Hdf5Array, fill_by_slices, shape_of
-from jaxbatch.formats.arrays.hdf5_fields import fields_of
 from jaxbatch.formats.arrays.netcdf import are_alike
 from jaxbatch.formats.arrays.npy import NpyArray
-from jaxbatch.formats.arrays.stored import (
-    RawArray,
-    StoredArray,
-    columns_of,
-    is_wanted,
-    with_plain_type,
-)
-from jaxbatch.offsets import Numbers
-from jaxbatch.sources.core.checks import as_array, spread
+from jaxbatch.formats.arrays.stored import StoredArray, is_wanted
+from jaxbatch.sources.array_values import given_fields
 from jaxbatch.storage.cache import Cache
-from jaxbatch.storage.listing import find_file
 from jaxbatch.storage.stored_file import StoredFile
 from jaxbatch.threads import MAX_THREADS, thread_map
 
@@ -65,7 +44,7 @@ def dict_fields(data: Mapping[Any, Any], names: Names, cache: Cache) -> Parts:
             if twice := fields.keys() & found.keys():
                 raise ValueError(f"Two fields are named {twice.pop()!r}. Rename one.")
             found |= fields
-    chosen = _choose(found, names, keys.values())
+    chosen = choose(found, names, keys.values())
     _check_rows({name: array.shape[0] for name, array in chosen.items()})
     return {name: [array] for name, array in chosen.items()}
 
@@ -74,21 +53,28 @@ def file_fields(files: Sequence[StoredFile], names: Names, cache: Cache, dates: 
     """Returns the fields of some files, each with the rows of one file after those of another."""
     open_one = functools.partial(open_arrays, wanted=names and names.values(), cache=cache)
     opened = thread_map(open_one, files, MAX_THREADS if any(f.is_remote for f in files) else 1)
+    return joined_fields(_npy_sets(opened, names) or opened, [f.path for f in files], names, dates)
+
+
+def joined_fields(
+    opened: Sequence[Mapping[str, StoredArray]], files: Sequence[str], names: Names, dates: bool
+) -> Parts:
+    """Chooses among the arrays of each file or store, and checks that they can be joined."""
     chosen = []
-    for at, arrays in enumerate(_npy_sets(opened, names) or opened):
-        paths = dict.fromkeys(array.raw.path for array in arrays.values()) or [files[at].path]
+    for at, arrays in enumerate(opened):
+        paths = dict.fromkeys(a.raw.path for a in arrays.values() if a.raw.path) or [files[at]]
         try:
-            chosen.append(_choose(arrays, names))
+            chosen.append(choose(arrays, names))
             _check_rows({name: array.shape[0] for name, array in chosen[-1].items()})
             if odd := chosen[-1].keys() ^ chosen[0].keys():
                 raise ValueError(
-                    f"Only one of this and {files[0].path!r} has {arguments.listed(sorted(odd))}. "
+                    f"Only one of this and {files[0]!r} has {arguments.listed(sorted(odd))}. "
                     "Choose fields that all files have with fields=[...]."
                 )
         except (TypeError, ValueError) as error:
             raise DataError(f"In {arguments.listed(paths, 3)}: {error}") from None
     if not any(array.shape[0] for arrays in chosen for array in arrays.values()):
-        raise DataError(f"There are no rows in {arguments.listed(file.path for file in files)}.")
+        raise DataError(f"There are no rows in {arguments.listed(files)}.")
     parts = {name: [arrays[name] for arrays in chosen] for name in chosen[0]}
     return {name: _alike(name, _with_dates(name, own, dates)) for name, own in parts.items()}
 
@@ -145,9 +131,10 @@ def _name(key: Any) -> str:
     return key
 
 
-def _choose(
+def choose(
     found: Mapping[str, StoredArray], names: Names, others: Collection[str] = ()
 ) -> dict[str, StoredArray]:
+    """Returns the arrays that `names` asks for. An error also lists the `others`."""
     if names is None:  # A lone string, such as a title, is about all the rows.
         names = {name: name for name, a in found.items() if a.shape or is_numeric(a.dtype)}
         names = names or {name: name for name in found}
@@ -212,134 +199,3 @@ def _npy_sets(
                 "Restore or rename the odd files, or choose with fields=[...]."
             )
     return [dict(zip(series, arrays, strict=True)) for arrays in zip(*series.values(), strict=True)]
-
-
-def given_fields(name: str, value: Any, cache: Cache) -> dict[str, StoredArray]:
-    """Returns the field that a dict's value stands for, or a field for each of its columns."""
-    if isinstance(value, h5py.Dataset):
-        stored = _by_reference(value, cache) if value.file.mode == "r" else None
-        return fields_of(
-            name, StoredArray.of(_OpenDataset(value, cache) if stored is None else stored)
-        )
-    array = as_array(name, value)
-    first = array.flat[0] if array.dtype == object and array.size else None
-    if not (array.ndim or first is None or isinstance(first, str | bytes | os.PathLike)):
-        raise TypeError(f"Field {name!r} is a {type(first).__name__}. Convert it to an array.")
-    if isinstance(first, np.ndarray):
-        raise ValueError(
-            f"Field {name!r} is not one array, but holds arrays. Stack them, or use jb.Sequences "
-            "if their lengths differ."
-        )
-    mapped = _mapped(array)
-    columns = columns_of(name, StoredArray.of(_InMemory(array) if mapped is None else mapped))
-    return {name: with_plain_type(column) for name, column in columns.items()}
-
-
-class _InMemory(RawArray):
-    def __init__(self, array: np.ndarray) -> None:
-        super().__init__("", array.shape, array.dtype)
-        self.array, self.memory = array, None
-
-    def take(self, rows: Numbers, out: np.ndarray | None = None) -> np.ndarray:
-        return gather(self.array, rows, out)
-
-
-class _MapReference(_InMemory):
-    """A view of a file's bytes, which are mapped at the first read."""
-
-    def __init__(self, file: StoredFile, offset: int, like: np.ndarray) -> None:
-        RawArray.__init__(self, file.path, like.shape, like.dtype)
-        self.file, self._offset, self._strides, self.memory = file, offset, like.strides, None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "array"}
-
-    def take(self, rows: Numbers, out: np.ndarray | None = None) -> np.ndarray:
-        self.file.check()  # first too, since touching a map past the file's end kills the process
-        if not hasattr(self, "array"):
-            self.array = self.view()
-        values = gather(self.array, rows, out)
-        self.file.check()
-        return values
-
-    def view(self) -> np.ndarray:
-        whole = np.memmap(self.path, mode="r")
-        return np.ndarray(self.shape, self.dtype, whole, self._offset, self._strides)
-
-
-class _MemoryMap(_InMemory):
-    """The user's own map, which stays valid if its file is removed."""
-
-    def __init__(self, array: np.ndarray, file: StoredFile, offset: int, writable: bool) -> None:
-        super().__init__(array)
-        self._file, self._offset, self._writable = file, offset, writable
-
-    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        if not os.path.exists(self._file.path):
-            return _InMemory, (self.array,)
-        # The user may have written through the map since.
-        file = find_file(self._file.path) if self._writable else self._file
-        return _same, (_MapReference(file, self._offset, self.array),)
-
-    def take(self, rows: Numbers, out: np.ndarray | None = None) -> np.ndarray:
-        self._check()
-        values = gather(self.array, rows, out)
-        self._check()
-        return values
-
-    def _check(self) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            if os.path.getsize(self._file.path) < self._file.size or not self._writable:
-                self._file.check()
-
-
-class _OpenDataset(RawArray):
-    """Read through the user's handle, since the file is open to write or has no path."""
-
-    def __init__(self, dataset: h5py.Dataset, cache: Cache) -> None:
-        super().__init__(dataset.file.filename, shape_of(dataset), dataset.dtype.base)
-        self._dataset, self._cache, self.memory = dataset, cache, None
-
-    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        self._dataset.file.flush()
-        stored = _by_reference(self._dataset, self._cache)
-        return _same, (_InMemory(self._dataset[()]) if stored is None else stored,)
-
-    def read(self, starts: Numbers, counts: Numbers, out: np.ndarray | None = None) -> np.ndarray:
-        out = self.empty(counts.sum(), out)
-        fill_by_slices(self._dataset, starts, counts, out)
-        return out
-
-
-def _by_reference(dataset: h5py.Dataset, cache: Cache) -> Hdf5Array | None:
-    """Returns `None` unless opening the dataset's file by its name leads to the same dataset."""
-    try:
-        file = find_file(os.path.abspath(dataset.file.filename))
-        with hdf5.opened(file) as again:
-            if again[dataset.name] != dataset:
-                return None
-    except DataError:
-        return None
-    return Hdf5Array(file, dataset.name, dataset, cache, being_written=dataset.file.mode != "r")
-
-
-def _mapped(array: np.ndarray) -> _MemoryMap | None:
-    """Returns `None` unless the array is a view of a file that still holds its values."""
-    root: Any = array
-    while isinstance(root.base, np.ndarray):
-        root = root.base
-    is_map = isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap)
-    if not (is_map and root.filename and root.mode != "c" and array.ndim and array.size):
-        return None
-    offset, rows = root.offset + array.ctypes.data - root.ctypes.data, spread(len(array), 3)
-    try:
-        file = find_file(root.filename)
-        there = _MapReference(file, offset, array).view()
-    except (OSError, TypeError, ValueError):
-        return None
-    same = there[rows].tobytes() == array[rows].tobytes()
-    return _MemoryMap(array, file, offset, root.mode != "r") if same else None
-
-
-def _same(array: RawArray) -> RawArray:
-    return array

@@ -1,4 +1,4 @@
-"""A source over named arrays, in memory or in files."""
+"""A source over named arrays: in memory, in files or in Zarr stores."""
 
 import collections
 import functools
@@ -16,9 +16,13 @@ from jaxbatch.columns.files import concatenate
 from jaxbatch.columns.pinned import PinnedColumn
 from jaxbatch.columns.ragged import Ragged
 from jaxbatch.errors import DataError
+from jaxbatch.formats.arrays.chunked import ChunkedArray, libraries_of
+from jaxbatch.formats.arrays.labelled import is_dataset
 from jaxbatch.formats.arrays.stored import StoredArray
+from jaxbatch.formats.arrays.zarr_arrays import find_stores
 from jaxbatch.offsets import Offsets
 from jaxbatch.sources.array_fields import Parts, chosen_names, dict_fields, file_fields
+from jaxbatch.sources.array_stores import dataset_fields, store_fields
 from jaxbatch.sources.core.base import BaseSource
 from jaxbatch.sources.core.checks import row_count, spread
 from jaxbatch.sources.core.description import Description, with_time_axes
@@ -33,6 +37,7 @@ from jaxbatch.storage.listing import Paths, StorageOptions
 _GAPS = "\0gaps"  # ends the name of the flags that mark a field's rows with a missing integer
 # A field's fingerprint covers this many windows of rows, which is all of it up to 64 MiB.
 _WINDOWS, _WINDOW_BYTES = 64, 2**20
+_STORE_WINDOWS = 2  # or this many of a Zarr store or an xarray Dataset, whose rows may be huge
 _SAMPLED_ROWS = 256  # or else this many rows, if they have no fixed size
 _PIECE_BYTES = 2**24
 
@@ -41,11 +46,14 @@ class Arrays(BaseSource):
     """Arrays whose first axis counts the same rows.
 
     Args:
-        data: A dict of arrays, which are not copied, or `.npy`, `.npz` or HDF5 files: a path, a
-            URL, a glob pattern or a list of these. Each file's rows follow the last one's. The
-            field of an `.npy` file is named after it: `images` for `images.npy`, and for
-            `images_0.npy` with `images_1.npy`.
+        data: A dict of arrays, which are not copied, an `xarray.Dataset`, or `.npy`, `.npz` or
+            HDF5 files or Zarr stores: a path, a URL, a glob pattern or a list of these. Each file's
+            rows follow the last one's. The field of an `.npy` file is named after it: `images` for
+            `images.npy`, and for `images_0.npy` with `images_1.npy`. Arrays of Zarr, TensorStore,
+            Dask and xarray are read by chunk.
         fields: The names to keep, by default all. A dict such as `{"x": "x_train"}` renames too.
+        dim: The dimension that counts the rows of a Dataset, or of a store that xarray wrote. By
+            default it is `time`, the one of dates, or else the largest variable's first.
         dates: Whether netCDF's times, such as hours since a date, become dates on the host. They
             always do if the files differ in those units.
         cache_bytes: Arrays in files are loaded, smallest first, while they fit in this many bytes.
@@ -65,6 +73,7 @@ class Arrays(BaseSource):
         data: Paths | Mapping[Any, Any],
         *,
         fields: Sequence[str] | Mapping[str, str] | None = None,
+        dim: str | None = None,
         dates: bool = False,
         cache_bytes: int | None = None,
         cache_dir: CacheDir = None,
@@ -72,9 +81,29 @@ class Arrays(BaseSource):
     ) -> None:
         cache, names = Cache(cache_bytes, cache_dir), chosen_names(fields)
         self._mark: list[str] = []
-        if isinstance(data, Mapping):
+        is_paths = isinstance(data, str | os.PathLike | Iterable) and not hasattr(data, "shape")
+        if not (is_paths or isinstance(data, Mapping)):
+            raise TypeError(f"Arrays takes paths or a dict, but it got a {type(data).__name__}.")
+        if "zarr" in libraries_of(data):
+            raise TypeError(
+                "Arrays takes a Zarr group by its path. If it has none, pass "
+                "xarray.open_zarr(store, chunks=None), or else dict(group.arrays())."
+            )
+        data, again = itertools.tee(data) if isinstance(data, Iterator) else (data, data)
+        stores = [] if isinstance(again, Mapping) else find_stores(again, storage_options)
+        self._is_lazy = bool(stores) or is_dataset(data)
+        if stores:
+            self._parts = store_fields(stores, names, dim, cache, storage_options)
+        elif self._is_lazy:
+            self._parts = dataset_fields(data, names, dim, cache)
+        elif dim is not None:
+            raise ValueError(
+                f"dim is {dim!r}, but only a Zarr store or an xarray.Dataset has named dimensions. "
+                "Leave it out, or open the data with xarray."
+            )
+        elif isinstance(data, Mapping):
             self._parts = dict_fields(data, names, cache)
-        elif isinstance(data, str | os.PathLike | Iterable) and not hasattr(data, "shape"):
+        else:
             files, _, self._mark = find_files(
                 data,
                 storage_options,
@@ -84,8 +113,6 @@ class Arrays(BaseSource):
                 never_joined=(".npy",),  # `x_train.npy` and `x_test.npy` are two fields
             )
             self._parts = file_fields(files, names, cache, dates)
-        else:
-            raise TypeError(f"Arrays takes paths or a dict, but it got a {type(data).__name__}.")
         self._item_dtypes = {
             name: np.result_type(*(part.item_dtype for part in parts))
             for name, parts in self._parts.items()
@@ -96,13 +123,18 @@ class Arrays(BaseSource):
         columns = {key: _column(own) for key, own in self._groups.items()}
         # The largest field's blocks are the source's, and the smallest fields are loaded first.
         batched = [name for name in self._parts if self._is_batched(name)]
-        largest = max(batched or self._parts, key=lambda name: _memory(self._parts[name]) or 0)
+        size = _stored_bytes if self._is_lazy else _memory
+        largest = max(batched or self._parts, key=lambda name: size(self._parts[name]) or 0)
         units = {name: u for name, parts in self._parts.items() if (u := parts[0].time_units)}
         block_rows = columns[self._group_of[largest]].block_rows
+        if not self._is_lazy and isinstance(self._parts[largest][0].raw, ChunkedArray):
+            block_rows = None  # A dict has the same order of rows, whatever holds its values.
         for key in sorted(columns, key=self._load_order):
             columns[key] = _loaded(columns[key], self._groups[key], cache)
         waits = slowest([columns[self._group_of[name]].bottleneck for name in batched])
-        super().__init__(columns, block_rows=block_rows, time_units=units, bottleneck=waits)
+        super().__init__(
+            columns, block_rows=block_rows, time_units=units, bottleneck=waits, lazy=self._is_lazy
+        )
         row_count(self)
 
     def describe(self) -> Description:
@@ -189,13 +221,14 @@ class Arrays(BaseSource):
     def _sample(self, name: str) -> Iterator[object]:
         shape, dtype = (len(self), *self._parts[name][0].shape[1:]), _dtype(self._parts[name])
         yield [name, shape]
+        windows, rows = (_STORE_WINDOWS,) * 2 if self._is_lazy else (_WINDOWS, _SAMPLED_ROWS)
         if dtype.hasobject:
-            values = self._take([name], spread(len(self), _SAMPLED_ROWS))[name]
+            values = self._take([name], spread(len(self), rows))[name]
             yield from values if name in self._item_dtypes else map(_text_of, values.flat)
             return
         row_bytes = math.prod(shape[1:]) * dtype.itemsize
         size = min(-(-_WINDOW_BYTES // max(row_bytes, 1)), len(self))
-        for start in spread(len(self) - size + 1, min(_WINDOWS, -(-len(self) // size))):
+        for start in spread(len(self) - size + 1, min(windows, -(-len(self) // size))):
             yield self._take_many(name, np.arange(start, start + size))
 
 
@@ -244,6 +277,10 @@ def _memory(parts: Sequence[StoredArray]) -> int | None:
         return None
     own = sum(math.prod(part.shape) for part in parts) * _dtype(parts).itemsize
     return own + sum(part.raw.memory or 0 for part in parts) * _dtype(parts).hasobject
+
+
+def _stored_bytes(parts: Sequence[StoredArray]) -> int:
+    return sum(part.raw.nbytes for part in parts)
 
 
 def _as_records(dtype: np.dtype, fields: Sequence[StoredArray], stored: np.ndarray) -> np.ndarray:

@@ -6,9 +6,11 @@ a single row is not wanted again until the next epoch. Making room for it would 
 wanted sooner, so it takes only spare room.
 """
 
+import functools
 import math
 import os
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Literal, TypeVar
 
@@ -17,7 +19,7 @@ import numpy as np
 from jaxbatch import arguments
 from jaxbatch.errors import warn
 from jaxbatch.offsets import Numbers
-from jaxbatch.storage.cache_folder import CacheFolder, Destination, Key, bytes_of
+from jaxbatch.storage.cache_folder import TOKEN, CacheFolder, Destination, Key, bytes_of
 from jaxbatch.storage.mapping import Maps, Region
 from jaxbatch.storage.memory import Account, MemoryBudget, default_budget
 from jaxbatch.storage.spans import Spans
@@ -85,6 +87,17 @@ class Cache:
     def room(self) -> float:
         """The bytes of persistent entries that it can keep. A folder is taken to suffice."""
         return math.inf if self._folder else self.budget.unpinned
+
+    @functools.cached_property
+    def token(self) -> str:
+        """A random first item for the keys of entries that no later run can use.
+
+        Worker processes that are given it share those. They leave the folder when this cache goes.
+        """
+        token = TOKEN + os.urandom(8).hex()
+        if self._folder:
+            weakref.finalize(self, self._folder.remove_all, token)
+        return token
 
     def lock(self, key: Hashable) -> threading.Lock:
         """Returns this process's lock of that name. Its user can then be pickled."""

@@ -20,6 +20,7 @@ import hashlib
 import itertools
 import json
 import os
+import re
 import shutil
 import threading
 import time
@@ -41,6 +42,7 @@ Value = bytes | np.ndarray | dict[str, np.ndarray]  # the last is an index
 Destination = tuple[int, memoryview]  # an offset in an entry, and the buffer to fill from there
 
 DEFAULT_BYTES = 100 * 2**30
+TOKEN = ".run-"  # If a key's first item begins so, that item ends the name of the entry's file.
 _PAGE, _VERSION = 4096, 3
 _SURVEYS = 32  # other processes write too, so the folder is measured this often as it fills
 _ABANDONED_SECONDS = 3600  # a temporary file of this age was left by a killed process
@@ -129,6 +131,14 @@ class CacheFolder:
         finally:
             with contextlib.suppress(OSError):
                 os.unlink(temporary)
+
+    def remove_all(self, token: str) -> None:
+        """Removes the entries whose keys begin with a token."""
+        with contextlib.suppress(OSError):
+            for name in os.listdir(self._path) if self._is_private() else ():
+                if name.endswith(token):
+                    with contextlib.suppress(OSError):
+                        os.unlink(self._path + name)
 
     def _opened(self, key: Key) -> "_Entry":
         if not (self._private or self._is_private()):
@@ -297,7 +307,8 @@ def _locate(folder: str, key: Key) -> tuple[str, int]:
     """Returns an entry's path, and what its checksums start from."""
     text = "\0".join(map(str, key)).encode("utf-8", "surrogatepass")
     name = hashlib.sha256(text).hexdigest()[:40]
-    return folder + name, int(name[:8], 16)
+    is_passing = key and isinstance(key[0], str) and re.fullmatch(rf"\{TOKEN}[0-9a-f]+", key[0])
+    return folder + name + (str(key[0]) if is_passing else ""), int(name[:8], 16)
 
 
 def _descr(dtype: np.dtype) -> Any:

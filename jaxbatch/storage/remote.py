@@ -41,6 +41,7 @@ _VERSION_KEYS = (
 _THREAD_SAFE = ("hf://buckets/", "memory://")
 _turn = threading.RLock()
 _jitter = random.SystemRandom()  # leaves the global generator, which users seed, alone
+_ANY_SIZE = 2**40
 _CONNECTIONS = 100  # as many as aiohttp allows, where botocore would allow 10
 # These say how to reach an object or prove who asks, and never which object it is. A web server's
 # headers, params and auth are not among them, since it may send each caller another file.
@@ -128,11 +129,7 @@ class Store:
         def attempt(system: Any) -> bytes:
             if self.is_http:
                 data, info = web.get(system, location, start, stop)
-                if web.is_stray_page(info, name):
-                    raise SourceError(
-                        f"{name!r} leads to a web page in place of the file, as a link does once "
-                        "it or its login has expired. Renew it, and make the source again."
-                    )
+                check_not_a_page(info, name)
                 _compare(name, info, stamp)
             elif generation:
                 try:
@@ -149,6 +146,20 @@ class Store:
             return data
 
         return self.call(name, attempt, concurrent=is_commit)
+
+    def whole(self, location: str, name: str) -> bytes:
+        """Returns all of an object, in whatever version it has, from a single request."""
+
+        def attempt(system: Any) -> bytes:
+            if not self.is_http:
+                return system.cat_file(location)
+            data, info = web.get(system, location, 0, _ANY_SIZE)
+            check_not_a_page(info, name)
+            if info["size"] not in (None, len(data)):
+                raise web.BadReply
+            return data
+
+        return self.call(name, attempt)
 
     def _generation(self, location: str, stamp: Stamp) -> str | None:
         """Returns gcsfs's name for the listed version of an object, if it has one."""
@@ -189,6 +200,15 @@ class NotFound(SourceError):
 
 class Outage(SourceError):
     """The store kept failing for as long as it was tried."""
+
+
+def check_not_a_page(info: web.Info, name: str) -> None:
+    """Raises if a web server has sent a page in place of a file."""
+    if web.is_stray_page(info, name):
+        raise SourceError(
+            f"{name!r} leads to a web page in place of the file, as a link does once it or its "
+            "login has expired. Renew it, and make the source again."
+        )
 
 
 def stamp_of(info: Mapping[str, Any]) -> Stamp:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jaxbatch.errors import DataError
 from jaxbatch.storage.fetching import MOST_WHOLE_BYTES
-from jaxbatch.storage.remote import NotFound, StorageOptions, Store, stamp_of
+from jaxbatch.storage.remote import NotFound, StorageOptions, Store, check_not_a_page, stamp_of
 from jaxbatch.storage.stored_file import StoredFile
 from jaxbatch.storage.urls import shown
 from jaxbatch.storage.web import is_stray_page
@@ -63,6 +63,16 @@ def subfolders(url: str, options: StorageOptions) -> list[str]:
     listed = _afresh(store, name, "ls", store.location)
     folders = {info["name"].rstrip("/") for info in listed if info["type"] == "directory"}
     return [folder.rpartition("/")[2] for folder in folders - {store.location.rstrip("/")}]
+
+
+def file_at(store: Store, location: str, path: str) -> StoredFile | None:
+    """Returns the object at a location in the store, or `None` if the store says there is none."""
+    try:
+        info = store.info(location, path)
+    except NotFound:
+        return None
+    check_not_a_page(info, path)
+    return None if info["type"] == "directory" else _file(store, location, path, info)
 
 
 def _one_file(store: Store, name: str) -> Found | None:
