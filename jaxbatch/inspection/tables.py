@@ -70,11 +70,18 @@ def open_records(data: Dataset, path: str, **options: Any) -> None:
     files = [file.stored for file in list_files(path).files]
     if os.path.isdir(path) and any(file.path.endswith(TFDS_INFO) for file in files):
         with extra("records", "TFExamples"):
+            from jaxbatch.formats.records.examples.indexing import is_among
             from jaxbatch.formats.records.examples.tfds import TfdsFolder
 
-        splits = sorted(TfdsFolder(files).splits, key=lambda name: name != "train")
+        folder = TfdsFolder(files)
+        splits = sorted(folder.splits, key=lambda name: name != "train")
+        optional = (name for name, own in folder.features.items() if own.is_optional)
+        if missing := {name: 0 for name in optional if is_among(options.get("fields"), name)}:
+            options["missing"] = missing
+            data.notes.append("Some features are optional. Choose their values with missing=.")
         options = {"split": next(iter(splits), None)} | options
-        data.notes.append(f"The splits are {arguments.listed(splits)}. To choose, pass --split.")
+        if len(splits) > 1:
+            data.notes.append(f"The splits are {arguments.listed(splits)}. Choose with --split.")
         data.source = TFExamples(path, **options)
         data.file_count = len(data.source.files)
     elif not data.open(functools.partial(TFExamples, **options), path, files_at(path, "records")):

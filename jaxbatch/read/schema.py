@@ -102,7 +102,7 @@ class Schema:
 def ways_to_device(name: str) -> str:
     """Says how to make numbers of a host field, for a message."""
     return (
-        f"To bring one to the device, give its Table categories=[{name!r}] or label={name!r} for "
+        f"To bring one to the device, give a Table categories=[{name!r}] or label={name!r} for "
         f"classes, and dtypes={{{name!r}: 'float32'}} or stack= for 64-bit integers. Use "
         "jb.tokenize for text, jb.Images or jb.Audio for files, and jb.map_rows for anything else."
     )
@@ -120,6 +120,7 @@ def cast(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if array.dtype.kind == dtype.kind and array.itemsize == 2 * dtype.itemsize >= 8:
         effect = "wrap" if dtype.kind in "iu" else "overflow"
         problem = f"would {effect} in the device's {dtype}. Rescale it, or turn on jax_enable_x64"
+        problem += ", or leave it out of the source's fields"
     else:
         problem = (
             f"does not fit the {dtype} of other rows. Give the field one type in all rows, such as "

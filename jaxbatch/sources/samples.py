@@ -105,7 +105,9 @@ def sample_field(
     elif any(isinstance(v, bytes) and is_audio(v) for row in rows for v in row.values()):
         return None
     else:
-        meant = [name for name in names if _USUAL_NAME.fullmatch(name)]
+        meant = [
+            name for name in names if _USUAL_NAME.fullmatch(name) or f"{name}/{_RATE}" in names
+        ]
         meant = [name for name in meant if _rate_of(name, names) or name.startswith("audio")]
     meant = [name for name in meant if isinstance(rows[0][name], np.ndarray | list)]
     if len(meant) > 1:
@@ -123,9 +125,9 @@ def sample_field(
 
 
 def _rate_of(name: str, names: Collection[str]) -> str | None:
-    """Finds the rate in the samples' own struct, which may be flattened, or else in the row."""
+    """Finds the rate under the samples' name, as TFDS has it, or in their struct or their row."""
     outer = name[: max(map(name.rfind, "/.")) + 1]
-    return next((rate for rate in (outer + _RATE, _RATE) if rate in names), None)
+    return next((rate for rate in (f"{name}/{_RATE}", outer + _RATE, _RATE) if rate in names), None)
 
 
 def _is_sound(dtype: np.dtype) -> bool:

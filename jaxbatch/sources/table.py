@@ -184,6 +184,7 @@ class Table(BaseSource):
             self._columns,
             classes=class_names,
             categories={name: self._fields[name].categories for name in given},
+            stacks=self._stack,
             fill={name: value for name, value in fill.items() if None in lists[name].shape},
             uniform_lists={name: fill.get(name) for name in uniform},
         )

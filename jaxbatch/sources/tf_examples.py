@@ -54,7 +54,7 @@ class TFExamples(BaseSource):
         fields: The name of each field.
         files: The path of each file.
         splits: The rows in each split of a TFDS folder.
-        class_names: For each of its class labels, the name of each number.
+        class_names: For each field of classes, the name of each number.
         classes: The name of each number in `label`, or `None`.
 
     >>> source = TFExamples("tensorflow_datasets/pets", split="train")
@@ -89,7 +89,7 @@ class TFExamples(BaseSource):
         needed = chosen if chosen is None or label is None else [*dict.fromkeys([*chosen, label])]
         cache = Cache(cache_bytes, cache_dir)
         opened = open_examples(paths, split, needed, missing or {}, cache, storage_options)
-        self._shards, columns, self.splits, self.class_names = opened
+        self._shards, columns, self.splits, self.class_names, self._named = opened
         self.files = tuple(own.file.path for own in self._shards.files)
         self._stored, self._label, names = dict(columns), label, self.class_names.get("label")
         if label is not None:
@@ -107,6 +107,8 @@ class TFExamples(BaseSource):
                 if classes is None:
                     self._check_other_splits(label, names, cache_dir)
         self.fields = tuple(columns)
+        every = self.class_names | ({} if names is None else {"label": names})
+        self.class_names = {name: own for name, own in every.items() if name in columns}
         uniform = [n for n, c in columns.items() if c.lengths is None and len(c.shape) == 2]
         super().__init__(
             columns, classes=names, uniform_lists={} if self.splits else dict.fromkeys(uniform)
@@ -173,8 +175,8 @@ class TFExamples(BaseSource):
         return column_runs(name, np.concatenate(parts))
 
     def _numbered(self, name: str, classes: Sequence[Any] | None) -> Labels:
-        column, shape = self._stored[name], self._shards.features[name].shape
-        if shape:
+        column = self._stored[name]
+        if name in self._shards.features and self._shards.features[name].shape:
             raise ValueError(
                 f"label must name a feature with one class a record, but {name!r} holds lists. "
                 "Leave label out to have it as a field."
@@ -191,8 +193,9 @@ class TFExamples(BaseSource):
             values = np.array([value.decode(errors="replace") for value in values], object)
         elif not isinstance(values[0], str):
             values = np.array(values.tolist())
-        stated, row_name = self.class_names.get(name), self._shards.row_name
-        return number_classes(name, Runs(values, counts), classes, stated, row_name)
+        stated = self.class_names[name] if name in self._named else None
+        may_lack, row_name = name in self.class_names, self._shards.row_name
+        return number_classes(name, Runs(values, counts), classes, stated, row_name, may_lack)
 
     def _check_other_splits(self, name: str, classes: Sequence[Any], cache_dir: CacheDir) -> None:
         """Raises if a local split beside this one would number its classes otherwise."""

@@ -190,6 +190,9 @@ def test_rows_that_a_data_set_left_out_do_not_count():
         ("1.0|2.0|", "2", [1, 2], [1]),
         ("0|1|2|3+", "2|0", ["0", "1", "2", "3+"], [2, 0]),
         ("007|120", "120", ["007", "120"], [1]),
+        ("007|7|-1", "7", ["-1", "007", "7"], [2]),
+        ("1E5|10E4", "10E4", ["10E4", "1E5"], [0]),
+        ("true|false|unknown", "true|false", ["false", "true", "unknown"], [1, 0]),
         ("1.1|1.10", "1.10", ["1.1", "1.10"], [1]),
         ("A1|5|?", "5|?", ["5", "?", "A1"], [0, 1]),
         (" no| yes", "yes ", ["no", "yes"], [1]),
@@ -286,3 +289,9 @@ def test_a_host_field_is_told_how_to_reach_the_device():
         jb.Loader(jb.Table(columns), 1)[0]["city"]
     with pytest.raises(TypeError, match=f"only the host fields 'city', 'id'.*{remedies}"):
         jb.Loader(jb.Table(columns, fields=["city", "id"]), 1)
+
+
+def test_stacks_in_another_order_are_not_joined():
+    tables = [jb.Table({"p": [1], "q": [2]}, stack={"x": [*order]}) for order in ("pq", "qp")]
+    with pytest.raises(SourceError, match=r"'x' stacks \['p', 'q'\] in one source, but \['q', 'p'"):
+        jb.concat([jb.concat(tables[:1] * 2), tables[1]])

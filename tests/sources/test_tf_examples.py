@@ -39,7 +39,8 @@ WRITERS = {
     "grouped.array_record": lambda path, records: write_array_record(path, records, 8),
 }
 EXPECTED = json.loads((DATA / "tfds" / "expected.json").read_text())
-READABLE = sorted(EXPECTED["test"][0].keys() - {"decoded", "nested", "free"})
+READABLE = sorted(EXPECTED["test"][0].keys() - {"decoded", "nested", "free", "depth"})
+AS_TFDS = {"maybe": -(2**31)}
 
 
 @pytest.fixture(autouse=True)
@@ -243,12 +244,16 @@ def as_json(value):
 @pytest.mark.parametrize("form", ["tfrecord", "array_record"])
 @pytest.mark.parametrize("split", ["train", "test"])
 def test_a_folder_that_tfds_wrote_gives_what_tfds_reads(form, split):
-    source = jb.TFExamples(DATA / "tfds" / form, split=split, fields=READABLE)
-    for name, values in read_all(source).items():
+    source = jb.TFExamples(DATA / "tfds" / form, split=split, fields=READABLE, missing=AS_TFDS)
+    fields = read_all(source)
+    assert fields.pop("sound/sampling_rate").tolist() == [8000] * len(source)
+    sounds = [(own * 2**15).tolist() for own in read_all(jb.Audio(source, 8000))["audio"]]
+    assert sounds == [row["sound"] for row in EXPECTED[split]]
+    for name, values in fields.items():
         is_text = name in ("caption", "words", "text/de", "text/en")
         values = [np.char.encode(np.array(own, str)) if is_text else own for own in values]
         assert [*map(as_json, values)] == [row[name] for row in EXPECTED[split]], name
-    assert source.fields == tuple(READABLE)
+    assert [*fields] == READABLE
     assert (source.splits, source.classes) == ({"train": 7, "test": 2}, ("cat", "dög", "sea lion"))
     assert (source.class_names["objects/label"], source.class_names["coarse"]) == (
         ("a", "b"),
@@ -263,9 +268,13 @@ def test_a_folder_that_tfds_wrote_gives_what_tfds_reads(form, split):
 
 def test_what_a_tfds_folder_cannot_give_is_named():
     folder = DATA / "tfds" / "tfrecord"
-    message = r"'free' has the shape \(None, None\) and 'nested' is a sequence of.* fields=\['cap"
+    message = (
+        r"'depth' is a picture of float32 and 'free' has the .* 'nested' is a .* fields=\['cap"
+    )
     with pytest.raises(jb.DataError, match=message):
         jb.TFExamples(folder, split="train")
+    with pytest.raises(ValueError, match=r"may lack 'maybe'.* missing=\{'maybe': 0\}"):
+        jb.TFExamples(folder, split="train", fields=READABLE)
     with pytest.raises(ValueError, match=r"one of 'train', 'test', but it is None"):
         jb.TFExamples(folder)
     with pytest.raises(ValueError, match=r"use jb\.split"):
@@ -280,6 +289,10 @@ def test_what_a_tfds_folder_cannot_give_is_named():
 def test_classes_renumber_those_of_tfds(tmp_path):
     source = jb.TFExamples(write_pets(tmp_path), split="test", classes=["eel", "dog", "cat"])
     assert read_all(source)["label"].tolist() == [2, 1] * 4
+    assert source.class_names == {"label": ("eel", "dog", "cat")}
+    (tmp_path / "label.labels.txt").unlink()
+    unnamed = jb.TFExamples(tmp_path, split="test", classes=["red", "blue"])
+    assert (unnamed.classes, unnamed[1]["label"]) == (("red", "blue"), 1)
 
 
 @pytest.mark.parametrize("form", ["tfrecord", "array_record"])

@@ -24,6 +24,7 @@ _TOTAL = re.compile(r"(grand |sub)?(total[es]?|totaal|sum|summ[ae]|somme|gesamt)
 # A number with a decimal comma may have zeros after it, but never before its first digit.
 _COMMA_LIST = r"^((0|[1-9]\d*)(, ?(0|[1-9]\d*))*|0\d+(, ?\d+)*)$"
 _SPACE_LIST = r"^-?\d+( +-?\d+)*$"
+_PLAIN_WHOLE = r"^-?(0|[1-9]\d*)([.,]0+)?$", r"^\d\d$"  # the second as for months or hours
 _SAMPLE = 1000
 
 
@@ -97,16 +98,20 @@ def typed(cells: Any, name: str, spelling: Spelling, row_name: Callable[[int], s
 
 
 def as_categories(cells: Any, spelling: Spelling) -> Any:
-    """Returns whole numbers or booleans if all cells are, or `None` if they should stay text."""
+    """Returns whole numbers if all cells are, or `None` if two spellings could be two codes."""
     try:
         column = typed(cells, "", spelling, str)
         if pa.types.is_floating(column.type):
             column = column.cast(pa.int64())
     except (DataError, pa.ArrowInvalid):  # as for "3+" among numbers, or a fraction
         return None
-    if pa.types.is_integer(column.type):
-        return column if spelling.is_number or not are_codes(as_typed(cells, column)) else None
-    return column if column.type in (pa.bool_(), pa.null()) else None
+    if pa.types.is_integer(column.type) and not spelling.is_number:
+        spelled = as_typed(cells, column)
+        return column if any(_all_match(spelled, own) for own in _PLAIN_WHOLE) else None
+    is_wanted = spelling.is_number and (
+        column.type == pa.bool_() or pa.types.is_integer(column.type)
+    )
+    return column if is_wanted or column.type == pa.null() else None
 
 
 def trimmed_or_null(cells: Any) -> Any:

@@ -72,6 +72,7 @@ class Description:
         time_units: The `TimeUnits` of each field of numbers that stand for dates.
         classes: The name of each number in the field `label`.
         categories: The value that each number stands for, by column, even if that is in a stack.
+        stacks: The columns that lie side by side in each stacked field.
         names: A name for each row.
         faults: The reason for each row that is known to be bad.
         split_by: The key whose equal values a split keeps together by default.
@@ -107,6 +108,7 @@ class Description:
     time_units: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     classes: Any = None
     categories: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
+    stacks: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     names: Sequence[str] | None = None
     faults: Mapping[int, str] = dataclasses.field(default_factory=dict)
     split_by: str | None = None
@@ -155,6 +157,18 @@ def shared_categories(
                     "a Table of all their files."
                 )
     return {name: own for name, (_, own) in found.items()}
+
+
+def shared_stacks(each: Iterable[Description]) -> dict[str, Sequence[str]]:
+    """Returns the stacks of all sources, unless two have the same columns in another order."""
+    found: dict[str, Sequence[str]] = {}
+    for name, own in (pair for one in each for pair in one.stacks.items()):
+        if (known := found.setdefault(name, own)) != own and set(known) == set(own):
+            raise SourceError(
+                f"{name!r} stacks [{arguments.listed(known)}] in one source, but "
+                f"[{arguments.listed(own)}] in another. Give both the same stack."
+            )
+    return found
 
 
 def with_time_axes(

@@ -15,7 +15,12 @@ from jaxbatch.formats.tokens.prepared_folder import check_one_tokenizer
 from jaxbatch.offsets import Offsets
 from jaxbatch.sources.core.base import BaseSource
 from jaxbatch.sources.core.checks import row_count
-from jaxbatch.sources.core.description import Description, default_fill, shared_categories
+from jaxbatch.sources.core.description import (
+    Description,
+    default_fill,
+    shared_categories,
+    shared_stacks,
+)
 from jaxbatch.sources.core.fingerprints import digest, fingerprint_of
 from jaxbatch.sources.core.lengths import as_given, lengths_by_field
 from jaxbatch.sources.core.passes import version_of
@@ -65,6 +70,7 @@ class Concatenation(RowMap):
         self._tokenizers = {k: v for part in parts for k, v in part.description.tokenizers.items()}
         check_one_tokenizer(self._tokenizers)
         self._categories = shared_categories(part.description for part in parts)
+        self._stacks = shared_stacks(part.description for part in parts)
         probes = [probe(part) for part in parts]
         if unlike := differing_units(
             {n: units for n, units in part.description.time_units.items() if n in rows.dtypes}
@@ -118,6 +124,7 @@ class Concatenation(RowMap):
             tokenizers=self._tokenizers,
             classes=next((part.classes for part in each if part.classes is not None), None),
             categories=self._categories,
+            stacks=self._stacks,
             names=self._names(),
             origin=self,
             faults={

@@ -133,6 +133,7 @@ class Mapped(DerivedSource):
             time_units={n: u for n, u in inner.time_units.items() if n not in self._changed},
             classes=None if "label" in self._changed else inner.classes,
             categories={n: c for n, c in inner.categories.items() if n not in self._changed},
+            stacks={n: own for n, own in inner.stacks.items() if n not in self._changed},
             bottleneck="latency" if inner.bottleneck == "latency" else "cpu",
             serial=False,
             random_stages=self._stage + 1,

@@ -36,6 +36,8 @@ FEATURES = {
     "steps": F.Dataset(
         {"state": F.Tensor(shape=(2,), dtype=np.float32, encoding="zlib"), "view": F.Image()}
     ),
+    "depth": F.Image(shape=(1, 1, 1), dtype=np.float32),
+    "maybe": F.Tensor(shape=(), dtype=np.int32, optional=True),
     "nested": F.Sequence(F.Sequence(np.int32)),
     "free": F.Tensor(shape=(None, None), dtype=np.uint8, encoding="bytes"),
 }
@@ -71,6 +73,8 @@ def example(number):
         "steps": [
             {"state": rng.random(2, np.float32), "view": picture(1)} for _ in range(count + 1)
         ],
+        "depth": np.ones((1, 1, 1), np.float32),
+        "maybe": count or None,
         "nested": [[1], [2, number]],
         "free": np.ones((1, count + 1), np.uint8),
     }

@@ -1,13 +1,16 @@
 """Finds the files of examples at some paths, and opens them as columns."""
 
 import collections
+import functools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxbatch import arguments
 from jaxbatch.casting import fill_value
-from jaxbatch.columns.column import Column
+from jaxbatch.columns.column import Column, ComputedColumn
 from jaxbatch.errors import DataError
 from jaxbatch.formats.records.examples import tfds
 from jaxbatch.formats.records.examples.columns import column_of, found_features
@@ -34,6 +37,7 @@ class Opened(NamedTuple):
     columns: dict[str, Column]
     splits: dict[str, int]
     class_names: dict[str, tuple[str, ...]]
+    named: list[str]  # the class labels whose names are not just their numbers
 
 
 def open_examples(
@@ -78,7 +82,7 @@ def open_examples(
         raise DataError(f"One of {arguments.listed(fields)} has no value in any record.")
     if not shards.features:
         raise DataError(next(iter(shards.faults.values()), f"{files[0].path!r} has no features."))
-    return Opened(shards, _columns(shards, indexes), {}, {})
+    return Opened(shards, _columns(shards, indexes), {}, {}, [])
 
 
 def _record_files(path: str, files: list[StoredFile]) -> list[StoredFile]:
@@ -130,13 +134,23 @@ def _open_tfds(
         own = numbers[arguments.choice("feature of numbers in missing", name, numbers)]
         filling = fill_value(f"missing[{name!r}]", value, own.dtype).item()
         features[name] = own._replace(filling=filling, is_optional=True)
+    if optional := [n for n in numbers if folder.features[n].is_optional and n not in missing]:
+        raise ValueError(
+            f"In {folder.path!r}, a record may lack {arguments.listed(optional)}. Say what it then "
+            f"gets, as in missing={dict.fromkeys(optional, 0)}, or leave them out of fields."
+        )
     if not sum(counts := folder.splits[split]):
         raise DataError(f"The split {split!r} of {folder.path!r} has no records.")
     shards = Shards(folder.shards(split, cache), cache, stated=(features, counts))
     indexes = shards.index_all() if any(None in own.shape for own in numbers.values()) else []
     splits = {name: sum(own) for name, own in folder.splits.items()}
     classes = {name: names for name in features if (names := folder.class_names(name))}
-    return Opened(shards, _columns(shards, indexes), splits, classes)
+    columns = _columns(shards, indexes)
+    for name in features:
+        if rate := folder.features[name].rate:
+            rates = functools.partial(np.full_like, fill_value=rate, dtype=np.int32)
+            columns[f"{name}/sampling_rate"] = ComputedColumn((sum(counts),), np.dtype("i4"), rates)
+    return Opened(shards, columns, splits, classes, [*filter(folder.has_names, features)])
 
 
 def _columns(shards: Shards, indexes: Sequence[ShardIndex]) -> dict[str, Column]:

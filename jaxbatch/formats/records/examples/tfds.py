@@ -30,10 +30,14 @@ class Described(NamedTuple):
 
     Attributes:
         classes: For a class label, the file that may have its names, and how many it has.
+        rate: For sound that is stored as samples, those of a second.
+        is_optional: Whether it has numbers of a fixed size that TFDS lets a record lack.
     """
 
     feature: Feature | str
     classes: tuple[str, int] | None = None
+    rate: int = 0
+    is_optional: bool = False
 
 
 class TfdsFolder:
@@ -104,7 +108,7 @@ class TfdsFolder:
         if (classes := self.features[feature].classes) is None:
             return None
         name, count = classes
-        if f"{self.path}/{name}" not in self._files:
+        if not self.has_names(feature):
             return tuple(map(str, range(count))) or None
         lines = self._file(name).read().decode("utf-8-sig", "replace").split("\n")
         names = tuple(filter(None, map(str.strip, lines)))
@@ -114,6 +118,11 @@ class TfdsFolder:
                 f"{feature!r} {count:,} classes. Copy the data set again."
             )
         return names
+
+    def has_names(self, feature: str) -> bool:
+        """Whether a class label was given names."""
+        classes = self.features[feature].classes
+        return classes is not None and f"{self.path}/{classes[0]}" in self._files
 
     def _file(self, name: str) -> StoredFile:
         if (file := self._files.get(f"{self.path}/{name}")) is None:
@@ -141,7 +150,12 @@ def _leaves(
     else:
         count = int(node["classLabel"].get("numClasses", 0)) if "classLabel" in node else None
         classes = None if count is None else (f"{stem}.labels.txt", count)
-        yield name, Described(_feature(node, name, outer), classes)
+        audio, is_optional = node.get("audio", {}), bool(node.get("tensor", {}).get("optional"))
+        rate = 0 if audio.get("lazyDecode") else int(audio.get("sampleRate", 0))
+        feature = _feature(node, name, outer)
+        if isinstance(feature, str) or feature.is_optional:
+            is_optional = False
+        yield name, Described(feature, classes, rate, is_optional)
 
 
 def _feature(node: Mapping[str, Any], name: str, outer: Shape) -> Feature | str:
@@ -150,6 +164,8 @@ def _feature(node: Mapping[str, Any], name: str, outer: Shape) -> Feature | str:
         None if int(n) < 0 else int(n) for n in tensor.get("shape", {}).get("dimensions", ())
     )
     encoding = str(tensor.get("encoding") or "none").lower()
+    if node.get("image", {}).get("dtype", "uint8") not in ("uint8", "uint16"):
+        return f"is a picture of {node['image']['dtype']}"  # whose bytes TFDS disguises as RGBA
     if "image" in node or tensor.get("lazyDecode"):
         feature = Feature(name, Kind.BYTES, _OBJECT, outer)
     elif "video" in node:
@@ -171,4 +187,5 @@ def _feature(node: Mapping[str, Any], name: str, outer: Shape) -> Feature | str:
         return "is a sequence of sequences"
     if None in feature.shape[1:] or (feature.dtype.hasobject and len(feature.shape) > 1):
         return f"has the shape {feature.shape}"
-    return feature
+    # These have an empty value of their own, and the folder does not say which text is optional.
+    return feature._replace(is_optional=feature.dtype.hasobject or None in feature.shape)
