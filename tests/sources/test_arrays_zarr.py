@@ -283,6 +283,13 @@ def test_a_damaged_chunk_spoils_only_its_rows(tmp_path):
     assert batch.valid.tolist() == [True] * 4 + [False] * 4 + [True] * 4
 
 
+def test_an_empty_shard_is_damage_and_not_the_fill_value(tmp_path):
+    path = plain_store(tmp_path / "p", shards=(4, 2, 3))
+    chunk_of(path, 1).write_bytes(b"")
+    with pytest.raises(jb.DataError, match=r"Rows 4 to 7 .* is empty or cut short"):
+        jb.Arrays(path).read([5])
+
+
 def test_only_a_404_is_a_missing_chunk(web):
     path = plain_store(web.folder / "p.zarr", fill_value=7)
     zarr.consolidate_metadata(path)

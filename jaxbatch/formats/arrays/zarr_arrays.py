@@ -23,7 +23,7 @@ from jaxbatch.storage.urls import is_url, shown
 _MARKERS = ("zarr.json", ".zgroup", ".zarray")
 _NAMED_ZARR = re.compile(r"\.zarr[^/.]*/?$", re.IGNORECASE)  # as in era5.zarr or era5.zarr-v3
 _HAS_SUFFIX = re.compile(r"[^/]/[^/]*\.[a-z][a-z0-9]*$", re.IGNORECASE)
-_ENCODINGS = ("scale_factor", "add_offset", "missing_value")
+_ENCODINGS = ("scale_factor", "add_offset", "missing_value", "_FillValue")
 _MOST_LISTED_CHUNKS = 50_000  # of a remote array, since a request lists about a thousand
 
 
@@ -109,7 +109,8 @@ class ZarrStore:
         if not any(map(self._files.find, _MARKERS)):
             raise DataError(f"{self.name!r} does not exist, or is no Zarr store. Check the path.")
         try:
-            self._root = root = zarr.open(store=self._store, mode="r")
+            root = zarr.open(store=self._store, mode="r")
+            self._metadata: Any = root.metadata
             if isinstance(root, zarr.Array):
                 self.arrays = {_own_name(self._files): root}
                 self.has_dimensions = False
@@ -149,8 +150,8 @@ class ZarrStore:
             dataset = xarray.open_zarr(
                 self._store,
                 chunks=None,
-                consolidated=self._root.metadata.consolidated_metadata is not None,
-                zarr_format=self._root.metadata.zarr_format,
+                consolidated=self._metadata.consolidated_metadata is not None,
+                zarr_format=self._metadata.zarr_format,
                 drop_variables=sorted(self.arrays.keys() - kept),
             )
         except (MemoryError, ImportError):
@@ -166,9 +167,7 @@ class ZarrStore:
         """Returns the arrays that are wanted, if their values are those stored."""
         arrays = {name: a for name, a in self.arrays.items() if is_wanted(name, self._wanted)}
         for name, array in arrays.items():
-            is_dates = " since " in str(array.attrs.get("units"))
-            packed = [key for key in _ENCODINGS if key in array.attrs] + ["units"] * is_dates
-            if packed and _dimensions(array) is not None:
+            if _dimensions(array) is not None and (packed := _encodings(array)):
                 raise DataError(
                     f"{name!r} in {self.name!r} has {arguments.listed(packed)}, which xarray "
                     "applies only in a group whose arrays all name their dimensions. Give the path "
@@ -211,6 +210,17 @@ def _dimensions(array: Any) -> tuple[str, ...] | None:
     """Returns the name of each of an array's axes, if all have one."""
     names = getattr(array.metadata, "dimension_names", array.attrs.get("_ARRAY_DIMENSIONS")) or ()
     return tuple(names) if len(names) == array.ndim and all(names) else None
+
+
+def _encodings(array: Any) -> list[str]:
+    """Returns what xarray would decode an array by."""
+    found = [key for key in _ENCODINGS if key in array.attrs]
+    if " since " in str(units := array.attrs.get("units")):
+        found.append(units)
+    # In version 2 the fill value marks what is missing, but 0 is only Zarr's default.
+    if array.metadata.zarr_format == 2 and (fill := array.fill_value) and fill == fill:
+        found.append("fill_value")
+    return found
 
 
 def _outage_in(error: BaseException | None) -> SourceError | None:

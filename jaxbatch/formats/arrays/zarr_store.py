@@ -6,10 +6,11 @@ quote a URL's secrets in their errors.
 
 import asyncio
 import hashlib
+import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any, NoReturn, TypeVar
 
-from jaxbatch.errors import extra
+from jaxbatch.errors import DataError, extra
 from jaxbatch.storage.keyed_files import KeyedFiles
 from jaxbatch.threads import MAX_THREADS, Pool
 
@@ -20,6 +21,9 @@ T = TypeVar("T")
 
 METADATA = ("zarr.json", ".zgroup", ".zarray", ".zattrs", ".zmetadata")
 _MOST_REQUESTS = 2 * MAX_THREADS
+# Handing a read to a thread costs more than one from the page cache takes. But all of Zarr's reads
+# share one event loop, which a slow disk would hold up.
+_QUICK_SECONDS, _RECENT_READS = 2e-3, 16
 
 
 class ReadOnlyStore(Store):
@@ -32,6 +36,7 @@ class ReadOnlyStore(Store):
         super().__init__(read_only=True)
         self.files, self._turns = files, asyncio.Semaphore(_MOST_REQUESTS)
         self._metadata: dict[str, bytes] = {}
+        self._read_seconds = 0.0  # a moving average
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ReadOnlyStore, (self.files,)
@@ -48,7 +53,10 @@ class ReadOnlyStore(Store):
 
     async def get(self, key: str, prototype: Any = None, byte_range: Any = None) -> Any:
         """Returns a file or a range of it, or `None` if there is no such file."""
-        data = await self._in_thread(self._read, key, byte_range)
+        if self._read_seconds < _QUICK_SECONDS and not self.files.is_remote:
+            data = self._timed_read(key, byte_range)
+        else:
+            data = await self._in_thread(self._timed_read, key, byte_range)
         return None if data is None else prototype.buffer.from_bytes(data)
 
     async def get_partial_values(
@@ -71,17 +79,21 @@ class ReadOnlyStore(Store):
 
     set = delete = list = list_prefix = _refuse
 
+    def _timed_read(self, key: str, wanted: Any) -> bytes | None:
+        began = time.perf_counter()
+        data = self._read(key, wanted)
+        self._read_seconds += (time.perf_counter() - began - self._read_seconds) / _RECENT_READS
+        return data
+
     def _read(self, key: str, wanted: Any) -> bytes | None:
         if key.rpartition("/")[2] in METADATA:
             if key not in self._metadata and (file := self.files.find(key)) is not None:
                 self._metadata[key] = file.read()
             return self._metadata.get(key)
-        if wanted is None:
-            return self.files.read(key)
-        if isinstance(wanted, RangeByteRequest):
-            return self.files.read(key, slice(wanted.start, wanted.end))
-        start = wanted.offset if isinstance(wanted, OffsetByteRequest) else -wanted.suffix
-        return self.files.read(key, slice(start, None))
+        data = self.files.read(key, wanted and _as_slice(wanted))
+        if data == b"":  # which Zarr would take for a part of a shard that was never written
+            raise DataError(f"{key!r} is empty or cut short")
+        return data
 
     async def _in_thread(self, call: Callable[..., T], *args: Any) -> T:
         if not self.files.is_remote:
@@ -93,3 +105,9 @@ class ReadOnlyStore(Store):
                 return await asyncio.shield(asyncio.wrap_future(pool.submit(call, *args)))
             finally:
                 pool.release()
+
+
+def _as_slice(wanted: Any) -> slice:
+    if isinstance(wanted, RangeByteRequest):
+        return slice(wanted.start, wanted.end)
+    return slice(wanted.offset if isinstance(wanted, OffsetByteRequest) else -wanted.suffix, None)
