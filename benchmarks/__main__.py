@@ -14,7 +14,7 @@ HEADLINE = {
     f"headline-{name.lower().replace(' ', '-')}": f"headline:{name}"
     for name in (
         *("photos", "kept photos", "speech", "table", "tfrecord", "arrayrecord", "TFDS photos"),
-        *("flat", "tokens", "sequences", "bytes"),
+        *("weather", "flat", "tokens", "sequences", "bytes"),
     )
 }
 
@@ -25,6 +25,7 @@ SUITES = {
     **{name: name for name in ("photos", "speech", "table", "flat", "text", "storage", "remote")},
     "block_shuffle": "block_shuffle",
     "stacking": "stacking",
+    "weather": "weather",
     "workers": "workers",
     "growth": "growth",
     "waiting": "waiting",

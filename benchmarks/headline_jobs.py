@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 import jaxbatch as jb
-from benchmarks import flat, photo_peers, records, table, table_peers
+from benchmarks import flat, photo_peers, records, table, table_peers, weather
 from benchmarks.processes import forking_with
 from benchmarks.workloads import photos, speech
 from benchmarks.workloads.base import Variable, Workload
@@ -271,6 +271,7 @@ JOBS = {
         (5, 5),
     ),
     "TFDS photos": _tfds_photos_job(),
+    "weather": Job(*weather.pieces(8)),
     "flat": Job(
         lambda folder, scale: flat.write(folder / "train.bin", scale),
         lambda folder, size, _: jb.TokenFile(folder, flat.LENGTH, dtype="uint16", cache_bytes=size),

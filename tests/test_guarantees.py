@@ -20,6 +20,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import soundfile
+import xarray
 from PIL import Image
 
 import jaxbatch as jb
@@ -191,6 +192,22 @@ def windows(folder):
     np.savez(folder / "a.npz", x=FIXED)
     rows = [FIXED[at : at + 4] for at in range(20)]
     return lambda **cache: jb.Windows(folder / "a.npz", 4, **cache), "x", rows
+
+
+@case
+def arrays_with_zarr(folder):
+    data = xarray.Dataset({"x": (("time", "place"), FIXED)})
+    chunks = {"x": {"chunks": (4, 48)}}
+    data.to_zarr(folder / "a.zarr", encoding=chunks, consolidated=False)
+    return lambda **cache: jb.Arrays(folder / "a.zarr", **cache), "x", FIXED
+
+
+@case
+def windows_with_offsets(folder):
+    arrays_with_zarr(folder)
+    rows = [FIXED[[max(at - 1, 0), at, min(at + 5, 22)]] for at in range(23)]
+    steps = {"x": [-1, 0, 5]}
+    return lambda **cache: jb.Windows(folder / "a.zarr", steps, pad=True, **cache), "x", rows
 
 
 @case

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from jaxbatch.errors import DataError
 from jaxbatch.formats.arrays.array_files import open_arrays
+from jaxbatch.formats.arrays.zarr_arrays import is_zarr_store
 from jaxbatch.formats.records.examples.naming import SIDE_FILES, is_record_file, may_hold_records
 from jaxbatch.formats.tokens.shard_format import MASKED_LM_OFFSETS, SEQUENCE_OFFSETS
 from jaxbatch.sources.arrays import Arrays
@@ -69,6 +70,8 @@ def guess_kind(path: str, label: str | None, has_dtype: bool) -> str:
     """
     if kind := prepared_kind(path):
         return kind
+    if is_zarr_store(path):
+        return "arrays"
     try:
         files = list_files(features_in(path)).files
     except DataError:

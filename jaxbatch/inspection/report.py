@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxbatch.formats.arrays.zarr_arrays import is_zarr_store
 from jaxbatch.inspection import checking, media, sequences, tables, tokens
 from jaxbatch.inspection.dataset import Dataset, Report, given
 from jaxbatch.inspection.recognition import guess_kind
@@ -95,8 +96,8 @@ def _checked_kind(path: str, kind: str | None, options: dict[str, Any]) -> str:
         raise ValueError(f"{path!r} is a pipe or a device. Name a file or a folder.")
     label = "" if "no_labels" in options else options.get("label")
     kind = kind or guess_kind(path, label, "dtype" in options)
-    if kind == "arrays" and not os.path.isfile(path):
-        raise ValueError(f"{path!r} is not a file. Name one .npy, .npz or HDF5 file.")
+    if kind == "arrays" and not (os.path.isfile(path) or is_zarr_store(path)):
+        raise ValueError(f"{path!r} is not a file. Name one .npy, .npz or HDF5 file or Zarr store.")
     if kind in ("sequences", "files") and not os.path.exists(path):
         raise ValueError(f"{path!r} is a pattern, which {kind} may not be. Name a folder.")
     for name in options:

@@ -17,9 +17,12 @@ from jaxbatch.formats.records.examples.naming import TFDS_INFO
 from jaxbatch.inspection.dataset import Dataset, call_of, given
 from jaxbatch.inspection.media import decode_any_field
 from jaxbatch.inspection.recognition import files_at
+from jaxbatch.sources.array_fields import chosen_names
+from jaxbatch.sources.array_stores import store_fields
 from jaxbatch.sources.arrays import Arrays
 from jaxbatch.sources.table import ColumnSummary, Table, rows_by_file, summarize_columns
 from jaxbatch.sources.tf_examples import TFExamples, records_by_file
+from jaxbatch.storage.cache import Cache
 from jaxbatch.storage.listing import list_files
 
 _LABEL_WORDS = {"y", "label", "labels", "class", "target", "targets"}
@@ -97,8 +100,14 @@ def open_records(data: Dataset, path: str, **options: Any) -> None:
 def open_arrays(
     data: Dataset, path: str, fields: list[str] | None = None, label: str | None = None
 ) -> None:
-    """Opens one `.npy`, `.npz` or HDF5 file."""
-    data.file_count, stored = 1, array_files.open_arrays(path, fields)
+    """Opens one `.npy`, `.npz` or HDF5 file, or a Zarr store."""
+    data.file_count, is_store = 1, os.path.isdir(path)
+    stored: Mapping[str, Any]
+    if is_store:
+        parts = store_fields([path], chosen_names(fields), None, Cache(0, False), None)
+        stored = {name: array for name, (array,) in parts.items()}
+    else:
+        stored = array_files.open_arrays(path, fields)
     if fields is None and (fields := _longest_set(stored)):
         others = arguments.listed(name for name in stored if name not in fields)
         data.notes.append(f"These arrays are left out: {others}. To choose, pass --fields.")
@@ -111,7 +120,7 @@ def open_arrays(
         )
     data.label = label or next(iter(_named_like_labels(usable)), None)
     # It has a cache, since an archive's checksums are verified only for arrays that are loaded.
-    data.source = Arrays(path, fields=fields)
+    data.source = Arrays(path, fields=fields, cache_dir=False if is_store else None)
     data.call = call_of(Arrays, repr(path), **given(fields=fields))
     data.set_files([path], [len(data.source)])
 

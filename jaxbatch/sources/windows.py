@@ -14,7 +14,7 @@ from jaxbatch.permutation import MAX_SIZE, fold
 from jaxbatch.sources.arrays import Arrays
 from jaxbatch.sources.core.base import BaseSource, fetch_rows
 from jaxbatch.sources.core.checks import row_count, spread
-from jaxbatch.sources.core.description import Description
+from jaxbatch.sources.core.description import Description, shared_categories, shared_stacks
 from jaxbatch.sources.core.fingerprints import digest, fingerprint_of
 from jaxbatch.sources.core.protocol import Fields, Request, Rows
 from jaxbatch.sources.core.runs import Runs
@@ -159,6 +159,8 @@ class Windows(BaseSource):
         return dataclasses.replace(
             super().describe(),
             classes=next(iter(classes - {None}), None),
+            categories=shared_categories(inner, "series"),
+            stacks=shared_stacks(inner),
             names=Names(len(self), self._name_of),
             faults=dict(self._faults()),
             extents=self._extents,

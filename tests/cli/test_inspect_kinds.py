@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import xarray
 from matplotlib.image import imread
 
 import jaxbatch as jb
@@ -260,6 +261,18 @@ def test_an_array_file_with_text_and_rows_that_differ_in_length():
     assert (report["host_fields"], report["lengths"]["total"]) == (["name"], 6)
     assert report["stats"]["ids"]["mean"] == [3.5]
     assert valid_rows(pasted("a.h5")) == 3
+
+
+def test_a_zarr_store_has_its_rows_and_its_damaged_chunk_is_named():
+    days = np.datetime64("2024-01-01", "ns") + np.arange(9) * np.timedelta64(1, "D")
+    variables = {"heat": (("time", "x"), np.arange(18.0).reshape(9, 2)), "land": ("x", [0, 1])}
+    xarray.Dataset(variables, {"time": days}).to_zarr("store", zarr_format=2)
+    report = report_of("store", "--stats")
+    assert (report["kind"], report["rows"], report["host_fields"]) == ("arrays", 9, ["time"])
+    assert report["stats"].keys() == {"heat"}
+    assert valid_rows(pasted("store")) == 9
+    Path("store/heat/0.0").write_bytes(b"damaged")
+    assert "Rows 0 to 8 of 'heat'" in faults_of("store")["store"]
 
 
 def test_flat_token_files():

@@ -125,3 +125,12 @@ def test_fields_that_are_not_named_need_not_agree():
 def test_bad_arguments(length, pad, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jb.Windows({"x": np.arange(5), "x_valid": np.arange(5)}, length, pad=pad)
+
+
+def test_files_must_number_their_categories_alike(tmp_path):
+    (tmp_path / "a.csv").write_text("sky,heat\nrain,1\nsun,2\n")
+    (tmp_path / "b.csv").write_text("sky,heat\nsun,3\nsun,4\n")
+    with pytest.raises(jb.DataError, match="'rain' in series 0, but 'sun' in series 1"):
+        jb.Loader(jb.Windows(tmp_path, 2, categories=["sky"]), 2)
+    windows = jb.Windows(tmp_path, 2, categories=jb.Table(tmp_path, categories=["sky"]).categories)
+    assert windows.read([0, 1])["sky"].tolist() == [[0, 1], [1, 1]]

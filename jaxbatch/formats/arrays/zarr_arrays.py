@@ -14,7 +14,7 @@ from jaxbatch.errors import DataError, SourceError, extra
 from jaxbatch.formats.arrays.chunked import Origin
 from jaxbatch.formats.arrays.labelled import TIME, Labelled
 from jaxbatch.formats.arrays.stored import is_wanted
-from jaxbatch.storage.finding import _number_key
+from jaxbatch.storage.finding import number_key
 from jaxbatch.storage.keyed_files import KeyedFiles
 from jaxbatch.storage.listing import Paths, StorageOptions, is_pattern, portable_name, spelled_out
 from jaxbatch.storage.remote import Outage
@@ -87,7 +87,7 @@ def _own_name(files: KeyedFiles) -> str:
 
 
 def _in_order(path: str) -> tuple[int, str]:
-    return _number_key(portable_name(path))
+    return number_key(portable_name(path))
 
 
 class ZarrStore:
