@@ -47,6 +47,7 @@ AS_TFDS = {"maybe": -(2**31)}
 def _several_runs_a_file(monkeypatch):
     monkeypatch.setattr(record_files, "RUN_BYTES", 5000)
     monkeypatch.setattr(shards, "RUN_BYTES", 5000)
+    monkeypatch.setattr(shards, "_MOST_STRETCH", 2)
 
 
 def source_of(folder, rows, name="a.tfrecord", **options):

@@ -113,13 +113,17 @@ class _Parser:
 
     def _names(self, keys: Pieces) -> tuple[list[str], Numbers]:
         """Returns the distinct names, and which of them each entry has."""
-        data, numbers = self._data, {b"": 0}
-        bounds = zip(keys.starts.tolist(), keys.stops.tolist(), strict=True)
-        own = np.array([numbers.setdefault(data[a:b], len(numbers)) for a, b in bounds], np.int64)
+        data, stored, own = self._data, [b""], np.zeros_like(keys.starts)
+        for size, places in grouped(keys.stops - keys.starts) if own.size else ():
+            if size:
+                every = np.ndarray(len(data) - size + 1, f"V{size}", data, 0, (1,))
+                distinct, which = np.unique(every[keys.starts[places]], return_inverse=True)
+                own[places] = len(stored) + which
+                stored += distinct.tolist()
         name_of = np.zeros(len(self._record_of), np.int64)
         name_of[keys.owners] = own  # in which the last of an entry's names stays
-        names = [name.decode(errors="replace") for name in numbers]
-        is_text = [name.encode() == raw for name, raw in zip(names, numbers, strict=True)]
+        names = [name.decode(errors="replace") for name in stored]
+        is_text = [name.encode() == raw for name, raw in zip(names, stored, strict=True)]
         self._blame(keys.owners[~np.array(is_text)[own]])
         return names, name_of
 

@@ -33,7 +33,7 @@ RUN_BYTES = 2**21  # It sets `block_rows`, which saved states depend on.
 MOST_RECORD_BYTES = 2**31 - 1  # as for any Protocol Buffer
 _HEADER, _FRAME_BYTES = struct.Struct("<QI"), 16
 _LARGE_BYTES = 2**14  # of a value that is worth a request of its own
-_OPEN_READERS, _MOST_RUN_RECORDS = 256, 2**14
+_OPEN_READERS, _MOST_RUN_RECORDS, _MOST_READ_BYTES = 256, 2**14, 2**24
 _DAMAGED = "is damaged: its checksum does not match"
 
 
@@ -112,8 +112,14 @@ class TFRecordFile:
             check_cancelled()
             if self.can_seek and position + size > self.file.size:
                 return data
+            # The records so far tell how much the run will take, but one may be far above average.
+            expected = min(at * count // len(sums), _MOST_READ_BYTES) if count and sums else 0
+            size = max(size, expected + expected // 8, len(data) + RUN_BYTES + 2**16)
+            if self.can_seek and not self.file.is_remote:
+                stream.seek(position)  # to read `data` again, since joining would hold the GIL
+                return stream.read(min(size, self.file.size - position))
             try:
-                return data + stream.read(max(size - len(data), RUN_BYTES + 2**16))
+                return data + stream.read(size - len(data))
             except (gzip.BadGzipFile, EOFError, zlib.error) as error:
                 raise refusal(f"or a later one cannot be inflated: {error}") from None
 
@@ -228,7 +234,8 @@ class _Reader:
         self._file, self._lock = file, threading.Lock()
         with self._reading("The index at the end"):
             options = "readahead_buffer_size:0,max_parallelism:0"
-            self._reader = ArrayRecordReader(path, options, file_reader_buffer_size=2**15)
+            # The library fills its buffer anew for each group, which may be one small record.
+            self._reader = ArrayRecordReader(path, options, file_reader_buffer_size=2**10)
             if not self._reader.ok():
                 self._reader.close()  # which raises the cause
             self.count: int = self._reader.num_records()

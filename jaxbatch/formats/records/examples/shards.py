@@ -23,6 +23,7 @@ from jaxbatch.threads import MAX_THREADS
 
 _VERSION = 1  # of what the cache keeps. Raise it with any change to an index or a block.
 _MOST_AT_ONCE, _NAMING_RECORDS = 8, 8
+_LEAST_RUN_RECORDS, _MOST_STRETCH = 256, 8
 _FIX_IT = 'Write it again, or pass on_error="mask" to the loader to skip it.'
 
 
@@ -64,8 +65,7 @@ class Shards:
         if stated is not None:
             self.features, counts = stated
             self._settings = ascii([*self.features.values()])
-            pairs = zip(counts, files, strict=True)
-            each = [RUN_BYTES * count // max(own.file.size, 1) + 1 for count, own in pairs]
+            each = [*map(_records_in_a_run, files, counts)]
             self._run_records = [*each]
             self._set_blocks(
                 [Offsets([c]).split(n).counts for c, n in zip(counts, each, strict=True)]
@@ -234,6 +234,12 @@ class Shards:
     @property
     def _wanted(self) -> Wanted:
         return self.features or self._fields
+
+
+def _records_in_a_run(file: RecordFile, count: int) -> int:
+    """A run costs about a millisecond however few its records, so large ones get longer runs."""
+    usual = RUN_BYTES * count / max(file.file.size, 1)
+    return int(max(usual, min(_LEAST_RUN_RECORDS, _MOST_STRETCH * usual))) + 1
 
 
 class FeatureBlocks(Blocks):

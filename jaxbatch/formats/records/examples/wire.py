@@ -79,11 +79,13 @@ def varints(data: Bytes) -> tuple[np.ndarray, Numbers, Numbers]:
     edges = np.flatnonzero(np.append(True, data < 128))
     starts, padded = edges[:-1], np.append(data, np.zeros(4, np.uint8))
     # Each integer's first four bytes, less those after its last, with the seven-bit groups joined.
-    words = np.ndarray(len(data), "<u4", padded, 0, (1,))[starts]
+    words = np.ndarray(len(data), "<u4", padded, 0, (1,)).take(starts)
     lasts = ~words & _MORE_BITS
     words &= lasts ^ (lasts - 1)
-    words = (words & 0x007F007F) | (words & 0x7F007F00) >> 1
-    values = ((words & 0x3FFF) | (words & 0x3FFF0000) >> 2).view(np.int32)
+    words &= ~_MORE_BITS
+    words -= (words & 0x7F007F00) >> 1
+    words -= (words >> 16) * 0xC000
+    values = words.view(np.int32)
     if lasts.all():
         return values, edges[1:], edges[:0]
     longer, wide = np.flatnonzero(lasts == 0), values.astype(np.int64)
