@@ -15,6 +15,7 @@ from tests.helpers import write_samples
 from tests.servers import web  # noqa: F401
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
+collect_ignore = ["tests/formats/records/record_tfds.py"]  # a script that needs TensorFlow
 
 
 def pytest_addoption(parser):

@@ -9,7 +9,7 @@ _COLOURS = {"first epoch": "#9fc0e6", "later epochs": "#2a6fbb"}
 
 
 def draw(results: list[Result], path: Path) -> None:
-    """Draws nothing unless some workload of that benchmark was raced against a peer."""
+    """Draws nothing unless some workload of that benchmark was raced against another library."""
     pattern = re.compile(rf"(.+), ({'|'.join(_COLOURS)}): against ([^:]+):.*")
     ratios: dict[str, dict[str, float]] = {}
     for result in results:
@@ -19,7 +19,7 @@ def draw(results: list[Result], path: Path) -> None:
         return
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    figure = Figure(figsize=(12, 3.8), layout="constrained")
     axes = figure.add_subplot()
     for shift, (epochs, colour) in zip((-0.2, 0.2), _COLOURS.items(), strict=True):
         places = [place + shift for place in range(len(ratios))]
