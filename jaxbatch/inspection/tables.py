@@ -104,7 +104,7 @@ def open_arrays(
     data.file_count, is_store = 1, os.path.isdir(path)
     stored: Mapping[str, Any]
     if is_store:
-        parts = store_fields([path], chosen_names(fields), None, Cache(0, False), None)
+        parts, _ = store_fields([path], chosen_names(fields), None, Cache(0, False), None)
         stored = {name: array for name, (array,) in parts.items()}
     else:
         stored = array_files.open_arrays(path, fields)

@@ -15,7 +15,7 @@ from jaxbatch.columns.column import Column, DecodedColumn, Lengths, gather, slow
 from jaxbatch.columns.files import concatenate
 from jaxbatch.columns.pinned import PinnedColumn
 from jaxbatch.columns.ragged import Ragged
-from jaxbatch.errors import DataError
+from jaxbatch.errors import DataError, SourceError
 from jaxbatch.formats.arrays.chunked import ChunkedArray, libraries_of
 from jaxbatch.formats.arrays.labelled import is_dataset
 from jaxbatch.formats.arrays.stored import StoredArray
@@ -25,7 +25,7 @@ from jaxbatch.sources.array_fields import Parts, chosen_names, dict_fields, file
 from jaxbatch.sources.array_stores import dataset_fields, store_fields
 from jaxbatch.sources.core.base import BaseSource
 from jaxbatch.sources.core.checks import row_count, spread
-from jaxbatch.sources.core.description import Description, with_time_axes
+from jaxbatch.sources.core.description import Description, Grids, with_time_axes
 from jaxbatch.sources.core.fingerprints import digest
 from jaxbatch.sources.core.probing import Scan
 from jaxbatch.sources.core.protocol import Fields, Request, Rows
@@ -91,11 +91,12 @@ class Arrays(BaseSource):
             )
         data, again = itertools.tee(data) if isinstance(data, Iterator) else (data, data)
         stores = [] if isinstance(again, Mapping) else find_stores(again, storage_options)
+        grids: Grids = {}
         self._is_lazy = bool(stores) or is_dataset(data)
         if stores:
-            self._parts = store_fields(stores, names, dim, cache, storage_options)
+            self._parts, grids = store_fields(stores, names, dim, cache, storage_options)
         elif self._is_lazy:
-            self._parts = dataset_fields(data, names, dim, cache)
+            self._parts, grids = dataset_fields(data, names, dim, cache)
         elif dim is not None:
             raise ValueError(
                 f"dim is {dim!r}, but only a Zarr store or an xarray.Dataset has named dimensions. "
@@ -133,7 +134,12 @@ class Arrays(BaseSource):
             columns[key] = _loaded(columns[key], self._groups[key], cache)
         waits = slowest([columns[self._group_of[name]].bottleneck for name in batched])
         super().__init__(
-            columns, block_rows=block_rows, time_units=units, bottleneck=waits, lazy=self._is_lazy
+            columns,
+            block_rows=block_rows,
+            time_units=units,
+            grids=grids,
+            bottleneck=waits,
+            lazy=self._is_lazy,
         )
         row_count(self)
 
@@ -229,7 +235,12 @@ class Arrays(BaseSource):
         row_bytes = math.prod(shape[1:]) * dtype.itemsize
         size = min(-(-_WINDOW_BYTES // max(row_bytes, 1)), len(self))
         for start in spread(len(self) - size + 1, min(windows, -(-len(self) // size))):
-            yield self._take_many(name, np.arange(start, start + size))
+            try:
+                yield self._take_many(name, np.arange(start, start + size))
+            except SourceError:
+                raise
+            except DataError:  # A run that masks these rows must still be able to save its state.
+                yield "damaged"
 
 
 def _grouped(fields: Parts) -> dict[str, Parts]:

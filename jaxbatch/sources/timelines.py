@@ -10,7 +10,7 @@ import numpy as np
 from jaxbatch import arguments
 from jaxbatch.errors import DataError
 from jaxbatch.formats.arrays.chunked import is_chunked, libraries_of
-from jaxbatch.formats.arrays.labelled import is_dataset
+from jaxbatch.formats.arrays.labelled import check_first_axis_is_time, is_dataset
 from jaxbatch.formats.arrays.netcdf import differing_units
 from jaxbatch.formats.arrays.zarr_arrays import find_stores, lone_array
 from jaxbatch.sources.arrays import Arrays
@@ -144,10 +144,11 @@ def _with_fields(options: dict[str, Any], needed: Collection[str] | None) -> dic
 def _open(
     item: Any, options: dict[str, Any], needed: Collection[str] | None
 ) -> dict[str, np.ndarray] | BaseSource:
-    if "xarray" in libraries_of(item) and hasattr(type(item), "to_dataset"):
-        item = item.rename("features").reset_coords(drop=True).to_dataset()
     if is_dataset(item):
         return Arrays(item, **_with_fields(options, needed))
+    if "xarray" in libraries_of(item) and hasattr(type(item), "to_dataset"):
+        dataset = item.to_dataset(name="features")
+        return Arrays(dataset, **_with_fields(options, needed or ["features"]))
     if is_chunked(item):
         return Arrays({"features": item}, **options)
     if "zarr" in libraries_of(item):
@@ -160,6 +161,8 @@ def _open(
     if hasattr(item, "columns") or hasattr(item, "column_names"):
         return Table(item, **options)
     fields = item if isinstance(item, Mapping) else {"features": item}
+    for name, value in fields.items():
+        check_first_axis_is_time(name, value)
     if options or (any(map(_is_lazy, fields.values())) and not hasattr(item, "to_numpy")):
         if needed is not None and "fields" not in options and set(needed) <= fields.keys():
             # Those with a single value for each step stay, since they may be the dates.

@@ -14,7 +14,12 @@ from jaxbatch.permutation import MAX_SIZE, fold
 from jaxbatch.sources.arrays import Arrays
 from jaxbatch.sources.core.base import BaseSource, fetch_rows
 from jaxbatch.sources.core.checks import row_count, spread
-from jaxbatch.sources.core.description import Description, shared_categories, shared_stacks
+from jaxbatch.sources.core.description import (
+    Description,
+    shared_categories,
+    shared_grids,
+    shared_stacks,
+)
 from jaxbatch.sources.core.fingerprints import digest, fingerprint_of
 from jaxbatch.sources.core.protocol import Fields, Request, Rows
 from jaxbatch.sources.core.runs import Runs
@@ -143,16 +148,12 @@ class Windows(BaseSource):
 
     def fingerprint(self) -> str:
         """Depends on the windows, on the series' sizes and order, and on the data of up to 64."""
-        parts: list[object] = [*self._shape.identity(), self._steps.edges, *self._mark]
-        for at in spread(len(self._lines), _SAMPLED_TIMELINES).tolist():
-            if (line := self._lines[at]).size:
-                source = Arrays(line.data) if isinstance(line.data, dict) else line.data
-                parts += [fingerprint_of(source.description), self._orders[at]]
-        return digest(parts)
+        return digest([*self._shape.identity(), *self._steps_identity()[0]])
 
     def describe(self) -> Description:
         """Says where each window lies, so that a split can keep the two sides apart."""
-        inner = [ln.data.description for ln in self._lines if not isinstance(ln.data, dict)]
+        named = {name: data.description for name, data in self._lines if not isinstance(data, dict)}
+        inner = [*named.values()]
         classes = {None if one.classes is None else tuple(one.classes) for one in inner}
         if len(classes - {None}) > 1:
             raise DataError("The series number their labels differently. Pass classes=[...].")
@@ -161,9 +162,11 @@ class Windows(BaseSource):
             classes=next(iter(classes - {None}), None),
             categories=shared_categories(inner, "series"),
             stacks=shared_stacks(inner),
+            grids=shared_grids({f"series {name!r}": one.grids for name, one in named.items()}),
             names=Names(len(self), self._name_of),
             faults=dict(self._faults()),
             extents=self._extents,
+            line_data=self._line_data,
             block_rows=self._blocks(inner),
             bottleneck=slowest(one.bottleneck for one in inner),
             serial=bool(inner) and all(one.serial for one in inner),
@@ -172,6 +175,21 @@ class Windows(BaseSource):
             # Saved states of windows over other lazy sources hold evenly spaced rows.
             lazy=any(one.lazy and isinstance(one.origin, Arrays) for one in inner),
         )
+
+    def _steps_identity(self) -> tuple[list[object], bool]:
+        """Returns what stands for the series in a fingerprint, and whether that covers any data."""
+        parts: list[object] = [self._steps.edges, *self._mark]
+        has_data = False
+        for at in spread(len(self._lines), _SAMPLED_TIMELINES).tolist():
+            if (line := self._lines[at]).size:
+                source = Arrays(line.data) if isinstance(line.data, dict) else line.data
+                parts += [own := fingerprint_of(source.description), self._orders[at]]
+                has_data |= own is not None
+        return parts, has_data
+
+    def _line_data(self) -> str | None:
+        parts, has_data = self._steps_identity()
+        return digest(parts) if has_data else None
 
     def _take(self, names: list[str], steps: Steps, places: np.ndarray, request: Request) -> Fields:
         """Returns some fields at `places`, which has the steps of each of the request's rows."""

@@ -3,6 +3,7 @@
 import gc
 import pickle
 import shutil
+import warnings
 
 import numpy as np
 import pytest
@@ -346,7 +347,8 @@ def test_windows_touch_only_the_named_variables_and_go_by_time(web):
         assert source.description.lazy
         assert source.fingerprint()
         np.testing.assert_array_equal(source[3]["wind"], expected[[3, 6]])
-    assert {asked.split("/")[2] for asked, _ in web.requests if "/c/" in asked} == {"time", "wind"}
+    fetched = {asked.split("/")[2] for asked, _ in web.requests if "/c/" in asked}
+    assert fetched == {"time", "lat", "wind"}
     np.testing.assert_array_equal(jb.Windows(data.wind, 2)[3]["features"], expected[3:5])
 
 
@@ -355,3 +357,87 @@ def test_worker_processes_give_the_same_batches(tmp_path):
     source = jb.Windows(written(tmp_path / "w.zarr"), {"wind": [0, 2]}, pad=True, cache_dir=False)
     with jb.Loader(source, 4, processes=True, workers=1) as loader:
         assert [*map(plain, loader)] == [*map(plain, jb.Loader(source, 4))]
+
+
+@pytest.mark.parametrize("spelling", ["datetime64[ns]", "U10"])
+def test_offsets_go_by_dates_that_are_not_the_dimensions_own(tmp_path, spelling):
+    days = (np.datetime64("2020-01-31") - np.arange(9)).astype(spelling)
+    data = xr.Dataset({"x": ("obs", np.arange(9)[::-1])}, {"day": ("obs", days)})
+    with warnings.catch_warnings(action="ignore"):  # that Zarr 3 has not settled these types
+        data.to_zarr(tmp_path / "labelled")
+        group = zarr.create_group(tmp_path / "plain")
+        group["x"], group["day"] = data.x.values, days
+    for given in data, tmp_path / "labelled", tmp_path / "plain":
+        assert jb.Windows(given, {"x": [0, 1]})[0]["x"].tolist() == [0, 1]
+    assert jb.Windows(data.x, 2)[0]["features"].tolist() == [0, 1]
+
+
+def test_a_dict_may_not_lose_the_labels_that_say_how_time_goes():
+    data = weather()
+    np.testing.assert_array_equal(jb.Windows({"x": data.heat}, 2)[0]["x"], data.heat[:2])
+    for value in data.heat[::-1], data.wind, data.wind.drop_vars("time"):
+        with pytest.raises(ValueError, match=r"time does not rise .*xarray\.Dataset"):
+            jb.Windows({"x": value}, 2)
+
+
+def test_grids_in_another_order_are_not_joined(tmp_path):
+    data = weather()
+    first = written(tmp_path / "a.zarr")
+    changed = {
+        "values of 'lat'": data.sortby("lat", ascending=False),
+        "dimensions of 'heat'": data.assign(heat=data.heat.transpose("time", "lon", "lat")),
+    }
+    for what, other in changed.items():
+        other.to_zarr(path := tmp_path / "b.zarr", mode="w")
+        with pytest.raises(jb.DataError, match=rf"The {what} are .* another order in .*b\.zarr"):
+            jb.Arrays([first, path], fields=["heat"])
+        with pytest.raises(jb.DataError, match=f"The {what} are .* another order in source 1"):
+            jb.concat([jb.Arrays(data), jb.Arrays(other)])
+    with pytest.raises(jb.DataError, match="another order in series 1"):
+        jb.Loader(jb.Windows([data, changed["values of 'lat'"]], 2), 2)
+    elsewhere = written(tmp_path / "c.zarr", data=data.assign_coords(lat=[30.0, 40.0]))
+    assert len(jb.Arrays([first, elsewhere])) == 2 * STEPS
+
+
+def test_an_array_that_names_time_is_not_read_as_a_plain_one(tmp_path):
+    data = weather().assign(count=("time", np.arange(STEPS)))
+    path = written(tmp_path / "w.zarr", data=data, consolidated=False)
+    zarr.open_array(path / "wind", mode="r+").attrs.put({})
+    with pytest.raises(jb.DataError, match=r"'wind' in .* has 'the dimension time'"):
+        jb.Arrays(path / "wind")
+    zarr.open_group(path)["mean"] = np.zeros(3)
+    with pytest.raises(jb.DataError, match=r"'count' in .* has 'the dimension time'"):
+        jb.Arrays(path, fields=["count"])
+
+
+def test_a_tree_is_read_by_its_nodes(tmp_path):
+    data = weather().isel(time=slice(None, None, -1))
+    tree = xr.DataTree.from_dict({"/": data[["time"]], "surface": data[["heat"]]})
+    tree.to_zarr(tmp_path / "tree.zarr")
+    with pytest.raises(jb.DataError, match="has the groups 'surface' beside its variables 'time'"):
+        jb.Arrays(tmp_path / "tree.zarr")
+    np.testing.assert_array_equal(jb.Windows(tree["surface"], 2)[0]["heat"], weather().heat[:2])
+
+
+def test_stores_that_are_named_in_other_ways(tmp_path):
+    written(tmp_path / "2020.zarr")
+    hints = {tmp_path: "holds Zarr stores", "memory://a/*.zarr": "a list", "a.zarr.zip": "Unpack"}
+    for given, hint in hints.items():
+        with pytest.raises(jb.DataError, match=hint):
+            jb.Windows(given, 2)
+
+
+def test_a_run_that_masks_a_damaged_last_chunk_resumes(tmp_path):
+    path = plain_store(tmp_path / "p")
+    chunk_of(path, 2).write_bytes(b"damaged")
+    first, second = (jb.Loader(jb.Arrays(path), 4, on_error="mask") for _ in range(2))
+    with pytest.warns(UserWarning, match="Rows 8 to 11"):  # noqa: PT031
+        next(iter(first))
+        second.load_state_dict(first.state_dict())
+        assert [*map(plain, second)] == [plain(first[1]), plain(first[2])]
+
+
+def test_chunks_that_are_decoded_many_times_give_a_warning(monkeypatch):
+    monkeypatch.setattr(chunked, "_MOST_BLOCK_BYTES", 2 * VALUES[0].nbytes)
+    with pytest.warns(UserWarning, match="span 12 rows.* about 6 times"):
+        jb.Arrays({"x": zarr.create_array({}, data=VALUES, chunks=(STEPS, 1, 1))})

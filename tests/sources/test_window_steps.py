@@ -134,3 +134,17 @@ def test_files_must_number_their_categories_alike(tmp_path):
         jb.Loader(jb.Windows(tmp_path, 2, categories=["sky"]), 2)
     windows = jb.Windows(tmp_path, 2, categories=jb.Table(tmp_path, categories=["sky"]).categories)
     assert windows.read([0, 1])["sky"].tolist() == [[0, 1], [1, 1]]
+
+
+@pytest.mark.parametrize("count", [1, 5])
+def test_windows_of_the_same_steps_at_several_lead_times_are_split_as_one(count):
+    def at(lead):
+        return jb.Windows([{"x": x} for x in np.split(np.arange(200), count)], {"x": [0, lead]})
+
+    whole, other = jb.concat([at(1), at(4)]), jb.Windows({"x": np.arange(200, 260)}, {"x": [0, 2]})
+    training, validation = ({*read_all(part)["x"].flat} for part in jb.split(whole, 0.2))
+    assert not training & validation
+    assert len(training) > 150
+    assert len(validation) > 35
+    for parts in jb.folds(jb.concat([at(1), other, at(4)]), 3):
+        assert not {*read_all(parts[0])["x"].flat} & {*read_all(parts[1])["x"].flat}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbatch.columns.blocks import BlockColumn, Blocks
-from jaxbatch.errors import DataError, SourceError
+from jaxbatch.errors import DataError, SourceError, warn
 from jaxbatch.formats.arrays.stored import RawArray
 from jaxbatch.offsets import Numbers, Offsets
 from jaxbatch.storage.cache import Cache
@@ -19,6 +19,7 @@ from jaxbatch.storage.urls import shown
 _LIBRARIES = {"zarr", "tensorstore", "dask", "xarray"}
 # A call to one of those takes about a millisecond, however little it reads.
 _LEAST_BLOCK_BYTES, _MOST_BLOCK_BYTES = 2**20, 2**28
+_FAIR_CUTS = 4  # of a chunk into blocks
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://[^\s'\"]+", re.IGNORECASE)
 
 
@@ -75,7 +76,15 @@ class ChunkedArray(RawArray):
         array = array.translate_to[0] if hasattr(array, "translate_to") else array  # TensorStore
         self._name, self._axis, self.memory = name, axis, None
         self._array = array.variable if hasattr(array, "coords") else array
-        self._blocks = _blocks_of(self._array, axis, max(self.row_bytes, 1))
+        row_bytes = max(self.row_bytes, 1)
+        joined = _joined_chunks(self._array, axis, row_bytes)
+        # Saved states depend on the blocks.
+        self._blocks = joined.split(max(_MOST_BLOCK_BYTES // row_bytes, 1))
+        if (cuts := len(self._blocks.counts) // max(len(joined.counts), 1)) > _FAIR_CUTS:
+            warn(
+                f"The chunks of {self._title} span {joined.counts.max():,} rows, too many to "
+                f"decode at once, so each is decoded about {cuts:,} times. Give it shorter chunks."
+            )
         self.block_rows = self._blocks.counts
         # Without a version, only this source and its worker processes may use what it has cached.
         version = (origin.version,) if origin.version else (cache.token, os.urandom(8).hex())
@@ -165,10 +174,10 @@ def _chunks_of(array: Any, axis: int, usual: int) -> Offsets:
     return Offsets([lead, count - lead]).split(sizes or usual)
 
 
-def _blocks_of(array: Any, axis: int, row_bytes: int) -> Offsets:
-    """Joins small chunks, and cuts large ones. Saved states depend on the result."""
+def _joined_chunks(array: Any, axis: int, row_bytes: int) -> Offsets:
+    """Returns the chunks along an axis, with small ones joined."""
     least, edges = -(-_LEAST_BLOCK_BYTES // row_bytes), [0]
     for edge in _chunks_of(array, axis, least).edges.tolist():
         if edge - edges[-1] >= least or edges[-1] < edge == array.shape[axis]:
             edges.append(edge)
-    return Offsets(np.diff(edges)).split(max(_MOST_BLOCK_BYTES // row_bytes, 1))
+    return Offsets(np.diff(edges))

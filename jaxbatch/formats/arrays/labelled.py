@@ -3,8 +3,11 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
+import numpy as np
+
 from jaxbatch import arguments
 from jaxbatch.formats.arrays.chunked import Origin, libraries_of
+from jaxbatch.formats.tables.text_dates import looks_like_date
 
 TIME = "time"
 
@@ -18,12 +21,14 @@ class Labelled:
     """The variables of a data set that have the rows' dimension.
 
     Args:
-        wanted: The names to keep, by default all. The dimension's dates are kept in any case.
+        wanted: The names to keep, by default all. The rows' dates are kept in any case.
         dim: The dimension, by default the one that `row_dimension` finds.
         origin_of: Gives a variable's `Origin`, by name.
 
     Attributes:
         variables: By name, with the dimension's own coordinate first.
+        dates: The first variable that has a date for each row, if any.
+        grids: As in a source's `Description`.
     """
 
     def __init__(
@@ -43,9 +48,14 @@ class Labelled:
                     f"{self.dim!r}. Read it with xarray, and give it to your model as a constant, "
                     "or choose another dimension with dim=."
                 )
-        self.dates = self.dim if self.dim in along and _holds_dates(every[self.dim]) else None
+        along.sort(key=lambda name: name != self.dim)
+        self.dates = next((name for name in along if holds_dates(every[name])), None)
         kept = [n for n in along if wanted is None or n in wanted or n == self.dates]
-        self.variables = {n: every[n] for n in sorted(kept, key=lambda name: name != self.dim)}
+        self.variables, self.grids = {n: every[n] for n in kept}, dict[str, np.ndarray]()
+        for name in kept:
+            others = [own for own in every[name].dims if own != self.dim]
+            self.grids[f"dimensions of {name!r}"] = np.array(others)
+            self.grids |= {f"values of {n!r}": every[n].values for n in others if n in every}
 
 
 def row_dimension(dataset: Any, dim: str | None) -> str:
@@ -57,7 +67,7 @@ def row_dimension(dataset: Any, dim: str | None) -> str:
         return arguments.choice("dim", dim, dims)
     if TIME in dims:
         return TIME
-    found = [own for own in dims if own in dataset.coords and _holds_dates(dataset.variables[own])]
+    found = [own for own in dims if own in dataset.coords and holds_dates(dataset.variables[own])]
     if not found:
         variables = [v for v in (dataset.data_vars or dataset.coords).values() if v.ndim]
         largest = max((variable.size for variable in variables), default=0)
@@ -70,7 +80,22 @@ def row_dimension(dataset: Any, dim: str | None) -> str:
     return found[0]
 
 
-def _holds_dates(variable: Any) -> bool:
-    if variable.ndim != 1 or variable.dtype.kind != "O" or not variable.size:
-        return variable.ndim == 1 and variable.dtype.kind == "M"
-    return hasattr(variable[0].values.item(), "timetuple")  # as cftime's dates have
+def holds_dates(array: Any) -> bool:
+    """Says whether an array of xarray or Zarr is a list of dates: NumPy's, cftime's or in text."""
+    if array.ndim != 1 or array.dtype.kind not in "OUT" or not array.size:
+        return array.ndim == 1 and array.dtype.kind == "M"
+    first = np.asarray(array[0]).item()
+    return looks_like_date(first) if isinstance(first, str) else hasattr(first, "timetuple")
+
+
+def check_first_axis_is_time(name: str, value: Any) -> None:
+    """Refuses an `xarray.DataArray` whose labels say that its first axis is not time, going on."""
+    if "xarray" not in libraries_of(value) or not hasattr(value, "coords"):
+        return
+    dated = [own for own in value.coords.values() if holds_dates(own.variable)]
+    rise = (o.dims == value.dims[:1] and (o.values[1:] >= o.values[:-1]).all() for o in dated)
+    if TIME in value.dims[1:] or not all(rise):
+        raise ValueError(
+            f"In a dict, {name!r} would be read along its first axis as stored, but by its labels "
+            "time does not rise along that. Pass xarray.Dataset(the dict), which keeps its dates."
+        )

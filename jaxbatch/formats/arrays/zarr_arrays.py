@@ -5,6 +5,7 @@ import functools
 import glob
 import json
 import os
+import posixpath
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -12,18 +13,25 @@ from typing import Any
 from jaxbatch import arguments
 from jaxbatch.errors import DataError, SourceError, extra
 from jaxbatch.formats.arrays.chunked import Origin
-from jaxbatch.formats.arrays.labelled import TIME, Labelled
+from jaxbatch.formats.arrays.labelled import TIME, Labelled, holds_dates
 from jaxbatch.formats.arrays.stored import is_wanted
 from jaxbatch.storage.finding import number_key
 from jaxbatch.storage.keyed_files import KeyedFiles
-from jaxbatch.storage.listing import Paths, StorageOptions, is_pattern, portable_name, spelled_out
+from jaxbatch.storage.listing import (
+    Paths,
+    StorageOptions,
+    is_pattern,
+    portable_name,
+    spelled_out,
+    subfolders,
+)
 from jaxbatch.storage.remote import Outage
 from jaxbatch.storage.urls import is_url, shown
 
 _MARKERS = ("zarr.json", ".zgroup", ".zarray")
 _NAMED_ZARR = re.compile(r"\.zarr[^/.]*/?$", re.IGNORECASE)  # as in era5.zarr or era5.zarr-v3
 _HAS_SUFFIX = re.compile(r"[^/]/[^/]*\.[a-z][a-z0-9]*$", re.IGNORECASE)
-_ENCODINGS = ("scale_factor", "add_offset", "missing_value", "_FillValue")
+_ENCODINGS = ("scale_factor", "add_offset", "missing_value", "_FillValue", "dtype")
 _MOST_LISTED_CHUNKS = 50_000  # of a remote array, since a request lists about a thousand
 
 
@@ -59,6 +67,8 @@ def find_stores(paths: Paths, options: StorageOptions) -> list[str]:
     if not isinstance(paths, str | os.PathLike | list | tuple):
         named.sort(key=_in_order)
     if not (named and is_zarr_store(named[0], options)):
+        for path in named[:1]:
+            _check_not_meant_as_stores(path)
         return []
     for other in named[1:]:
         if not is_zarr_store(other, options):
@@ -68,6 +78,19 @@ def find_stores(paths: Paths, options: StorageOptions) -> list[str]:
             )
     arguments.distinct("paths", map(shown, named))
     return named
+
+
+def _check_not_meant_as_stores(path: str) -> None:
+    """Says what to do about stores that are named in a way that `find_stores` does not take."""
+    name = shown(path)
+    if name.lower().endswith(".zarr.zip"):
+        raise DataError(f"{name!r} is a zipped Zarr store. Unpack it first.")
+    if is_url(path) and is_pattern(name) and _NAMED_ZARR.search(name):
+        raise DataError(f"{name!r} is a pattern of remote Zarr stores. Pass a list of their URLs.")
+    inside = [] if is_url(path) else [*subfolders(path, None).values()]
+    if inside and all(map(is_zarr_store, inside)) and len(inside) == len(os.listdir(path)):
+        pattern = os.path.join(name, "*")
+        raise DataError(f"{name!r} holds Zarr stores. Name one, or all of them as {pattern!r}.")
 
 
 def lone_array(path: str, options: StorageOptions) -> str | None:
@@ -115,10 +138,18 @@ class ZarrStore:
                 self.arrays = {_own_name(self._files): root}
                 self.has_dimensions = False
                 return
-            self.arrays = dict(sorted(root.arrays()))
+            members = sorted(root.members())
+            self.arrays = {name: one for name, one in members if isinstance(one, zarr.Array)}
+            groups = [name for name, _ in members if name not in self.arrays]
             named = [_dimensions(array) is not None for array in self.arrays.values()]
             is_nested = any("/" in name for name in wanted or ())
             self.has_dimensions = bool(named) and all(named) and not is_nested
+            if self.has_dimensions and groups and wanted is None:
+                raise DataError(
+                    f"{self.name!r} has the groups {arguments.listed(groups)} beside its variables "
+                    f"{arguments.listed(self.arrays)}. Give a group's path or its node of "
+                    "xarray.open_datatree, or choose among the variables with fields=[...]."
+                )
             if not self.has_dimensions:
                 members = sorted(root.members(max_depth=None))
                 self.arrays = {name: one for name, one in members if isinstance(one, zarr.Array)}
@@ -146,6 +177,8 @@ class ZarrStore:
             dim = TIME
         # xarray reads every coordinate that it opens, and both ends of every variable of dates.
         kept = {*(self._wanted or self.arrays), *self._telling_rows(dim)}
+        kept |= {own for name in kept for own in _dimensions(self.arrays[name]) or ()}
+        kept |= {name for name, array in self.arrays.items() if _may_hold_dates(array)}
         try:
             dataset = xarray.open_zarr(
                 self._store,
@@ -164,17 +197,22 @@ class ZarrStore:
         return Labelled(dataset, self._wanted, dim, functools.partial(self.origin_of, by=xarray))
 
     def plain(self) -> Mapping[str, Any]:
-        """Returns the arrays that are wanted, if their values are those stored."""
+        """Returns the arrays that are wanted, if xarray would read them as they are stored."""
         arrays = {name: a for name, a in self.arrays.items() if is_wanted(name, self._wanted)}
         for name, array in arrays.items():
-            if _dimensions(array) is not None and (packed := _encodings(array)):
+            if labels := self._labels_of(name, array):
                 raise DataError(
-                    f"{name!r} in {self.name!r} has {arguments.listed(packed)}, which xarray "
+                    f"{name!r} in {self.name!r} has {arguments.listed(labels)}, which xarray "
                     "applies only in a group whose arrays all name their dimensions. Give the path "
                     "of the group that holds it, or pass the zarr.Array in a dict to read it as "
                     "it is stored."
                 )
         return arrays
+
+    def plain_dates(self, rows: int) -> str | None:
+        """Returns the first array that has a date for each of so many rows, if any."""
+        fitting = (name for name, array in self.arrays.items() if array.shape == (rows,))
+        return next((name for name in fitting if holds_dates(self.arrays[name])), None)
 
     def origin_of(self, name: str, by: Any = None) -> Origin:
         """Notes an array's files as they are now. `by` is the library that decodes it, if any."""
@@ -192,6 +230,17 @@ class ZarrStore:
     def _metadata_version(self) -> str:
         return self._store.metadata_version()
 
+    def _labels_of(self, name: str, array: Any) -> list[str]:
+        """Returns what would change the values, the rows' axis or their order under xarray."""
+        if (dims := _dimensions(array)) is None:
+            return []
+        beside = {
+            own: self.arrays.get(posixpath.join(posixpath.dirname(name), own)) for own in dims
+        }
+        dated = [own for own, found in beside.items() if found is not None and _has_origin(found)]
+        times = dict.fromkeys([*dated, *[TIME] * (TIME in dims[1:])])
+        return [*_encodings(array), *(f"the dimension {own}" for own in times)]
+
     def _telling_rows(self, dim: str | None) -> list[str]:
         """Returns the variables that it takes to find the rows' dimension, and its dates."""
         if dim is not None:
@@ -200,8 +249,7 @@ class ZarrStore:
         dated = [
             name
             for name, array in self.arrays.items()
-            if _dimensions(array) == (name,)
-            and (array.dtype.kind == "M" or "since" in str(array.attrs.get("units")))
+            if _dimensions(array) == (name,) and (array.dtype.kind == "M" or _has_origin(array))
         ]
         return dated or [*self.arrays]
 
@@ -212,11 +260,20 @@ def _dimensions(array: Any) -> tuple[str, ...] | None:
     return tuple(names) if len(names) == array.ndim and all(names) else None
 
 
+def _has_origin(array: Any) -> bool:
+    """Says whether an array's numbers count the time since some date."""
+    return " since " in str(array.attrs.get("units"))
+
+
+def _may_hold_dates(array: Any) -> bool:
+    return array.ndim == 1 and (array.dtype.kind in "MOUT" or _has_origin(array))
+
+
 def _encodings(array: Any) -> list[str]:
     """Returns what xarray would decode an array by."""
     found = [key for key in _ENCODINGS if key in array.attrs]
-    if " since " in str(units := array.attrs.get("units")):
-        found.append(units)
+    if _has_origin(array):
+        found.append(array.attrs["units"])
     # In version 2 the fill value marks what is missing, but 0 is only Zarr's default.
     if array.metadata.zarr_format == 2 and (fill := array.fill_value) and fill == fill:
         found.append("fill_value")

@@ -18,6 +18,7 @@ from jaxbatch.sources.core.runs import Runs
 from jaxbatch.sources.core.shares import Shares
 from jaxbatch.storage.cache import Cache, Key
 
+Grids = Mapping[str, np.ndarray]
 Extents = Callable[[Rows], tuple[Int64[np.ndarray, " n"], Int64[np.ndarray, " n"]]]
 
 LABELS, _NO_LABEL = "labels", -100
@@ -73,12 +74,15 @@ class Description:
         classes: The name of each number in the field `label`.
         categories: The value that each number stands for, by column, even if that is in a stack.
         stacks: The columns that lie side by side in each stacked field.
+        grids: What orders the values within a row of labelled arrays, by its name in a message:
+            each field's dimensions, and each dimension's coordinate.
         names: A name for each row.
         faults: The reason for each row that is known to be bad.
         split_by: The key whose equal values a split keeps together by default.
         extents: For rows that overlap, as windows do, gives where each begins and ends on one
             line. Rows of different series never meet on it.
         origin: The source whose line that is.
+        line_data: Gives a string that identifies the steps on that line, or `None`.
         block_rows: The rows that are stored together: one count for all blocks, or one for each.
         loads: Says what to fetch or inflate ahead of a read, if anything.
         lazy: Whether even its index is read only as needed. Rows that stand for all, in a probe or
@@ -109,11 +113,13 @@ class Description:
     classes: Any = None
     categories: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
     stacks: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    grids: Grids = dataclasses.field(default_factory=dict)
     names: Sequence[str] | None = None
     faults: Mapping[int, str] = dataclasses.field(default_factory=dict)
     split_by: str | None = None
     extents: Extents | None = None
     origin: object = None
+    line_data: Callable[[], str | None] | None = None
     block_rows: int | Int64[np.ndarray, " blocks"] | None = None
     loads: Loads | None = None
     lazy: bool = False
@@ -169,6 +175,24 @@ def shared_stacks(each: Iterable[Description]) -> dict[str, Sequence[str]]:
                 f"[{arguments.listed(own)}] in another. Give both the same stack."
             )
     return found
+
+
+def shared_grids(each: Mapping[str, Grids]) -> Grids:
+    """Joins the grids of some sources, given by name, unless two differ only in their order.
+
+    Grids with other values may be of other regions, which can rightly be joined.
+    """
+    found: dict[str, tuple[str, np.ndarray]] = {}
+    for name, grids in each.items():
+        for what, own in grids.items():
+            first, known = found.setdefault(what, (name, own))
+            if not np.array_equal(known, own) and set(known.flat) == set(own.flat):
+                raise SourceError(
+                    f"The {what} are [{arguments.listed(known.tolist(), 3)}] in {first}, but in "
+                    f"another order in {name}: [{arguments.listed(own.tolist(), 3)}]. Open them "
+                    "with xarray, align them with sortby or transpose, and pass the Datasets."
+                )
+    return {what: own for what, (_, own) in found.items()}
 
 
 def with_time_axes(

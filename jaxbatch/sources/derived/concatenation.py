@@ -1,6 +1,7 @@
 """A source of several others' rows, end to end."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -19,6 +20,7 @@ from jaxbatch.sources.core.description import (
     Description,
     default_fill,
     shared_categories,
+    shared_grids,
     shared_stacks,
 )
 from jaxbatch.sources.core.fingerprints import digest, fingerprint_of
@@ -71,6 +73,9 @@ class Concatenation(RowMap):
         check_one_tokenizer(self._tokenizers)
         self._categories = shared_categories(part.description for part in parts)
         self._stacks = shared_stacks(part.description for part in parts)
+        self._grids = shared_grids(
+            {f"source {n}": p.description.grids for n, p in enumerate(parts)}
+        )
         probes = [probe(part) for part in parts]
         if unlike := differing_units(
             {n: units for n, units in part.description.time_units.items() if n in rows.dtypes}
@@ -125,8 +130,10 @@ class Concatenation(RowMap):
             classes=next((part.classes for part in each if part.classes is not None), None),
             categories=self._categories,
             stacks=self._stacks,
+            grids=self._grids,
             names=self._names(),
             origin=self,
+            line_data=None,
             faults={
                 first + row: reason
                 for first, part in zip(self._offsets.edges.tolist(), each, strict=False)
@@ -146,6 +153,8 @@ class Concatenation(RowMap):
 
     def _runs(self, key: str) -> Runs | None:
         if key == self.description.split_by == OWN_GROUPS and key not in self.fields:
+            if self._views_same_series():
+                return self._runs("series")
             known: list[Runs | None] = [groups_of(part, None) for part in self._parts]
         else:
             known = [part.description.runs(key) for part in self._parts]
@@ -160,14 +169,30 @@ class Concatenation(RowMap):
 
     def _extents(self, rows: Rows) -> tuple[Rows, Rows]:
         starts, stops = np.empty_like(rows), np.empty_like(rows)
-        origins = [part.description.origin for part in self._parts]
         for part, at, own in self._offsets.group(rows):
             extents = self._parts[part].description.extents
             first, stop = extents(own) if extents else (own, own + 1)
-            # Two subsets of one source's windows must stay on one line.
-            line = (origins.index(origins[part]) if extents else part) << _EXTENT_BITS
+            line = self._lines[part] << _EXTENT_BITS
             starts[at], stops[at] = first + line, stop + line
         return starts, stops
+
+    @functools.cached_property
+    def _lines(self) -> list[int]:
+        """Gives each source the number of the first whose windows are of the same steps.
+
+        They may be subsets of one `Windows`, or several of the same data with other offsets.
+        """
+        keys = [
+            ((own.line_data and own.line_data()) or own.origin) if own.extents else number
+            for number, own in enumerate(part.description for part in self._parts)
+        ]
+        return [*map(keys.index, keys)]
+
+    def _views_same_series(self) -> bool:
+        """Whether the sources are different `Windows` of the same data."""
+        each = [part.description for part in self._parts]
+        are_windows = all(own.line_data and own.split_by == "series" for own in each)
+        return are_windows and len({id(own.origin) for own in each}) > 1 and not any(self._lines)
 
 
 def _check_lists_are_typed(probes: list[Probe]) -> None:

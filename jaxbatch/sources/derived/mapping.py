@@ -134,6 +134,7 @@ class Mapped(DerivedSource):
             classes=None if "label" in self._changed else inner.classes,
             categories={n: c for n, c in inner.categories.items() if n not in self._changed},
             stacks={n: own for n, own in inner.stacks.items() if n not in self._changed},
+            grids={} if self._changed else inner.grids,
             bottleneck="latency" if inner.bottleneck == "latency" else "cpu",
             serial=False,
             random_stages=self._stage + 1,
