@@ -91,7 +91,8 @@ class CacheFolder:
         try:
             with self._opened(key) as entry:
                 for offset, room in parts:
-                    room[:] = entry.read(offset, offset + len(room)) if room else b""
+                    if room:  # NumPy copies without the GIL.
+                        np.copyto(np.asarray(room), entry.read(offset, offset + len(room)))
         except (OSError, ValueError):
             return False
         return True
