@@ -361,7 +361,7 @@ def test_worker_processes_give_the_same_batches(tmp_path):
 
 @pytest.mark.parametrize("spelling", ["datetime64[ns]", "U10"])
 def test_offsets_go_by_dates_that_are_not_the_dimensions_own(tmp_path, spelling):
-    days = (np.datetime64("2020-01-31") - np.arange(9)).astype(spelling)
+    days = (np.datetime64("2020-01-31") - np.arange(9).astype("m8[D]")).astype(spelling)
     data = xr.Dataset({"x": ("obs", np.arange(9)[::-1])}, {"day": ("obs", days)})
     with warnings.catch_warnings(action="ignore"):  # that Zarr 3 has not settled these types
         data.to_zarr(tmp_path / "labelled")
