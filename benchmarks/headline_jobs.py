@@ -271,7 +271,16 @@ JOBS = {
         (5, 5),
     ),
     "TFDS photos": _tfds_photos_job(),
-    "weather": Job(*weather.pieces(8)),
+    "weather": Job(
+        weather.write,
+        weather.source,
+        weather.BATCH,
+        weather.transform,
+        weather.checksums,
+        {f"xarray in {n}": way for n, way in _pytorch(weather.xarray_epochs, (0, 1, 2)).items()},
+        (2, 2),
+        ("xarray", "zarr", "jaxbatch.sources.windows", "jaxbatch.formats.arrays.zarr_store"),
+    ),
     "flat": Job(
         lambda folder, scale: flat.write(folder / "train.bin", scale),
         lambda folder, size, _: jb.TokenFile(folder, flat.LENGTH, dtype="uint16", cache_bytes=size),

@@ -1,16 +1,15 @@
 """Windows of a Zarr store past the cache, against xarray in PyTorch's workers.
 
 The data is synthetic: six variables on WeatherBench's grid of 240 by 121, as Zarr 2 with Blosc.
-`pieces` gives the headline its workload, for any count of steps in a chunk. `run` measures memory.
+The headline benchmark times it, and `run` measures memory.
 """
 
-import functools
 import itertools
 import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -21,16 +20,13 @@ from benchmarks.processes import forking_with, in_new_process, peak_own_bytes
 from benchmarks.timing import Missing, Result, Settings, Target
 from tests.devices import sharding_for
 
-if TYPE_CHECKING:
-    from benchmarks.headline_jobs import Job
-
 VARIABLES = ("t2m", "u10", "v10", "msl", "z500", "t850")
 GRID, STEPS, LENGTH, BATCH = (240, 121), 2880, 3, 8  # which makes 2 GB of float32
-_STORE, _STEPS_AT_ONCE = "weather.zarr", 240
+_STORE, _CHUNK_STEPS, _STEPS_AT_ONCE = "weather.zarr", 8, 240
 _BATCH_BYTES = BATCH * LENGTH * len(VARIABLES) * GRID[0] * GRID[1] * 4
 
 
-def write(folder: Path, scale: float, chunk_steps: int = 8) -> None:
+def write(folder: Path, scale: float) -> None:
     """Writes smooth fields with noise, which compress about as badly as real ones."""
     import xarray
 
@@ -44,7 +40,7 @@ def write(folder: Path, scale: float, chunk_steps: int = 8) -> None:
             for name in VARIABLES
         }
         times = np.datetime64("1979-01-01", "ns") + own * np.timedelta64(6, "h")
-        encoding: dict[str, Any] = {name: {"chunks": (chunk_steps, *GRID)} for name in VARIABLES}
+        encoding: dict[str, Any] = {name: {"chunks": (_CHUNK_STEPS, *GRID)} for name in VARIABLES}
         encoding["time"] = {"chunks": steps}
         how: dict[str, Any] = {"append_dim": "time"} if first else {"encoding": encoding}
         xarray.Dataset(fields, {"time": times}).to_zarr(folder / _STORE, zarr_format=2, **how)
@@ -80,7 +76,7 @@ class XarrayWindows:
         return [variable[start : start + LENGTH].values for variable in self._variables]
 
 
-def _xarray(workers: int, job: "Job", folder: Path, _: Path) -> Iterator:
+def xarray_epochs(workers: int, job: object, folder: Path, _: Path) -> Iterator:
     import xarray  # noqa: F401
     import zarr  # noqa: F401
     from torch.utils.data import DataLoader
@@ -98,20 +94,6 @@ def _xarray(workers: int, job: "Job", folder: Path, _: Path) -> Iterator:
     batches = (jax.device_put([tensor.numpy() for tensor in batch]) for batch in loader)
     while True:
         yield itertools.islice(batches, len(cuts) + 1)
-
-
-def pieces(chunk_steps: int) -> tuple:
-    """Returns the arguments of a `Job`, whose module imports this one."""
-    return (
-        functools.partial(write, chunk_steps=chunk_steps),
-        source,
-        BATCH,
-        transform,
-        checksums,
-        {f"xarray in PyTorch: {n} workers": functools.partial(_xarray, n) for n in (0, 1, 2)},
-        (2, 2),
-        ("xarray", "zarr", "jaxbatch.sources.windows", "jaxbatch.formats.arrays.zarr_store"),
-    )
 
 
 def run(settings: Settings) -> Iterator[Result]:

@@ -12,7 +12,7 @@ from jaxbatch import arguments
 from jaxbatch.casting import is_numeric
 from jaxbatch.columns.ragged import joined
 from jaxbatch.errors import DataError
-from jaxbatch.formats.tables.text_dates import looks_like_date, parse_dates
+from jaxbatch.formats.tables.text_dates import holds_dates, parse_dates
 from jaxbatch.sources.core.base import fetch_rows
 from jaxbatch.sources.core.checks import spread
 from jaxbatch.sources.core.probing import Scan, probe, runs_of
@@ -123,7 +123,7 @@ def arrange(line: Timeline, sample: Fields, by: str | None, time: str | None) ->
 
 def _first_dates(sample: Fields, by: str | None) -> str | None:
     """Returns the first field of dates. Months, and text that cannot be read, come last."""
-    fields = [name for name, values in sample.items() if name != by and _holds_dates(values)]
+    fields = [name for name, values in sample.items() if name != by and holds_dates(values)]
     for name in fields:
         if not isinstance(first := sample[name][0], str):
             return name
@@ -132,18 +132,6 @@ def _first_dates(sample: Fields, by: str | None) -> str | None:
             if len(re.findall(r"\d+|[^\W\d]+", first)) > 2:
                 return name
     return next(iter(fields), None)
-
-
-def _holds_dates(values: np.ndarray) -> bool:
-    """Most of the cells decide, so that an empty or odd one is blamed."""
-    if values.ndim != 1 or values.dtype.kind not in "OUT":
-        return values.ndim == 1 and values.dtype.kind == "M" and len(values) > 0
-    marks = [
-        looks_like_date(value) if isinstance(value, str) else hasattr(value, "timetuple")
-        for value in values
-        if not isinstance(value, float | None) and not (isinstance(value, str) and not value)
-    ]
-    return 2 * sum(marks) >= len(marks) > 0
 
 
 def _times(line: Timeline, field: str) -> np.ndarray:

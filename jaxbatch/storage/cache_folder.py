@@ -43,7 +43,7 @@ Destination = tuple[int, memoryview]  # an offset in an entry, and the buffer to
 
 DEFAULT_BYTES = 100 * 2**30
 TOKEN = ".run-"  # If a key's first item begins so, that item ends the name of the entry's file.
-_TOKEN_BYTES = TOKEN.encode()
+_IS_TOKEN = re.compile(rf"{re.escape(TOKEN)}[0-9a-f]+").fullmatch
 _PAGE, _VERSION = 4096, 3
 _SURVEYS = 32  # other processes write too, so the folder is measured this often as it fills
 _ABANDONED_SECONDS = 3600  # a temporary file of this age was left by a killed process
@@ -309,8 +309,8 @@ def _locate(folder: str, key: Key) -> tuple[str, int]:
     """Returns an entry's path, and what its checksums start from."""
     text = "\0".join(map(str, key)).encode("utf-8", "surrogatepass")
     name = hashlib.sha256(text).hexdigest()[:40]
-    is_passing = text.startswith(_TOKEN_BYTES) and re.fullmatch(rf"\{TOKEN}[0-9a-f]+", str(key[0]))
-    return folder + name + (str(key[0]) if is_passing else ""), int(name[:8], 16)
+    token = str(key[0]) if key and _IS_TOKEN(str(key[0])) else ""
+    return folder + name + token, int(name[:8], 16)
 
 
 def _descr(dtype: np.dtype) -> Any:

@@ -96,7 +96,7 @@ def find_files(
     files = [
         file
         for group in (groups if is_ordered else [as_text])
-        for file in sorted(group, key=lambda file: number_key(portable_name(file.path)))
+        for file in sorted(group, key=lambda file: path_key(file.path))
     ]
     return FoundFiles(files, given, [] if files == as_text else ["by number"])
 
@@ -109,7 +109,7 @@ def sort_classes(classes: Iterable[Any], by_number: bool) -> list[Any]:
     """
     ordered = sorted(classes, key=lambda name: (isinstance(name, str), name))
     if by_number and all(_is_integer(str(name)) for name in ordered):
-        ordered.sort(key=lambda name: number_key(str(name)))
+        ordered.sort(key=lambda name: _number_key(str(name)))
     return ordered
 
 
@@ -156,7 +156,12 @@ def _files_at(
     return files
 
 
-def number_key(name: str) -> tuple[int, str]:
+def path_key(path: str) -> tuple[int, str]:
+    """Sorts paths alike on every system, with `part-2` before `part-10`."""
+    return _number_key(portable_name(path))
+
+
+def _number_key(name: str) -> tuple[int, str]:
     """Orders integers by value, and other names as text in which each number is padded."""
     if _is_integer(name):
         return int(name), ""

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxbatch import arguments
 from jaxbatch.formats.arrays.chunked import Origin, libraries_of
-from jaxbatch.formats.tables.text_dates import looks_like_date
+from jaxbatch.formats.tables.text_dates import holds_dates
 
 TIME = "time"
 
@@ -49,7 +49,7 @@ class Labelled:
                     "or choose another dimension with dim=."
                 )
         along.sort(key=lambda name: name != self.dim)
-        self.dates = next((name for name in along if holds_dates(every[name])), None)
+        self.dates = next((name for name in along if is_dated(every[name])), None)
         kept = [n for n in along if wanted is None or n in wanted or n == self.dates]
         self.variables, self.grids = {n: every[n] for n in kept}, dict[str, np.ndarray]()
         for name in kept:
@@ -67,7 +67,7 @@ def row_dimension(dataset: Any, dim: str | None) -> str:
         return arguments.choice("dim", dim, dims)
     if TIME in dims:
         return TIME
-    found = [own for own in dims if own in dataset.coords and holds_dates(dataset.variables[own])]
+    found = [own for own in dims if own in dataset.coords and is_dated(dataset.variables[own])]
     if not found:
         variables = [v for v in (dataset.data_vars or dataset.coords).values() if v.ndim]
         largest = max((variable.size for variable in variables), default=0)
@@ -80,19 +80,18 @@ def row_dimension(dataset: Any, dim: str | None) -> str:
     return found[0]
 
 
-def holds_dates(array: Any) -> bool:
-    """Says whether an array of xarray or Zarr is a list of dates: NumPy's, cftime's or in text."""
-    if array.ndim != 1 or array.dtype.kind not in "OUT" or not array.size:
-        return array.ndim == 1 and array.dtype.kind == "M"
-    first = np.asarray(array[0]).item()
-    return looks_like_date(first) if isinstance(first, str) else hasattr(first, "timetuple")
+def is_dated(array: Any) -> bool:
+    """Says whether an array of xarray or Zarr is a list of dates. It reads at most the first."""
+    if array.ndim == 1 and array.dtype.kind in "OUT":
+        return holds_dates(np.asarray(array[:1]))
+    return array.ndim == 1 and array.dtype.kind == "M"
 
 
 def check_first_axis_is_time(name: str, value: Any) -> None:
     """Refuses an `xarray.DataArray` whose labels say that its first axis is not time, going on."""
     if "xarray" not in libraries_of(value) or not hasattr(value, "coords"):
         return
-    dated = [own for own in value.coords.values() if holds_dates(own.variable)]
+    dated = [own for own in value.coords.values() if is_dated(own.variable)]
     rise = (o.dims == value.dims[:1] and (o.values[1:] >= o.values[:-1]).all() for o in dated)
     if TIME in value.dims[1:] or not all(rise):
         raise ValueError(

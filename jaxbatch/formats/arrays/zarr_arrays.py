@@ -13,18 +13,11 @@ from typing import Any
 from jaxbatch import arguments
 from jaxbatch.errors import DataError, SourceError, extra
 from jaxbatch.formats.arrays.chunked import Origin
-from jaxbatch.formats.arrays.labelled import TIME, Labelled, holds_dates
+from jaxbatch.formats.arrays.labelled import TIME, Labelled, is_dated
 from jaxbatch.formats.arrays.stored import is_wanted
-from jaxbatch.storage.finding import number_key
+from jaxbatch.storage.finding import path_key
 from jaxbatch.storage.keyed_files import KeyedFiles
-from jaxbatch.storage.listing import (
-    Paths,
-    StorageOptions,
-    is_pattern,
-    portable_name,
-    spelled_out,
-    subfolders,
-)
+from jaxbatch.storage.listing import Paths, StorageOptions, is_pattern, spelled_out, subfolders
 from jaxbatch.storage.remote import Outage
 from jaxbatch.storage.urls import is_url, shown
 
@@ -63,12 +56,12 @@ def find_stores(paths: Paths, options: StorageOptions) -> list[str]:
     named: list[str] = []
     for path in spelled_out(paths):
         matches = glob.iglob(path) if not is_url(path) and is_pattern(path) else [path]
-        named += sorted(matches, key=_in_order)
+        named += sorted(matches, key=path_key)
     if not isinstance(paths, str | os.PathLike | list | tuple):
-        named.sort(key=_in_order)
+        named.sort(key=path_key)
     if not (named and is_zarr_store(named[0], options)):
-        for path in named[:1]:
-            _check_not_meant_as_stores(path)
+        if named:
+            _check_not_meant_as_stores(named[0])
         return []
     for other in named[1:]:
         if not is_zarr_store(other, options):
@@ -107,10 +100,6 @@ def lone_array(path: str, options: StorageOptions) -> str | None:
 
 def _own_name(files: KeyedFiles) -> str:
     return _NAMED_ZARR.sub("", os.path.basename(files.name)) or "features"
-
-
-def _in_order(path: str) -> tuple[int, str]:
-    return number_key(portable_name(path))
 
 
 class ZarrStore:
@@ -212,7 +201,7 @@ class ZarrStore:
     def plain_dates(self, rows: int) -> str | None:
         """Returns the first array that has a date for each of so many rows, if any."""
         fitting = (name for name, array in self.arrays.items() if array.shape == (rows,))
-        return next((name for name in fitting if holds_dates(self.arrays[name])), None)
+        return next((name for name in fitting if is_dated(self.arrays[name])), None)
 
     def origin_of(self, name: str, by: Any = None) -> Origin:
         """Notes an array's files as they are now. `by` is the library that decodes it, if any."""

@@ -84,6 +84,18 @@ def looks_like_date(text: str) -> bool:
     return all(word.lower() in _DATE_WORDS for word in words)
 
 
+def holds_dates(values: np.ndarray) -> bool:
+    """Says whether values are dates. Most decide, so that an empty or odd one is blamed."""
+    if values.ndim != 1 or values.dtype.kind not in "OUT":
+        return values.ndim == 1 and values.dtype.kind == "M" and len(values) > 0
+    marks = [
+        looks_like_date(value) if isinstance(value, str) else hasattr(value, "timetuple")
+        for value in values
+        if not isinstance(value, float | None) and not (isinstance(value, str) and not value)
+    ]
+    return 2 * sum(marks) >= len(marks) > 0
+
+
 def parse_dates(texts: Sequence[str]) -> Dates:
     """Returns the dates, for their order alone: two-digit years are not given their true century.
 

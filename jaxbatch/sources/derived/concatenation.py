@@ -182,9 +182,12 @@ class Concatenation(RowMap):
 
         They may be subsets of one `Windows`, or several of the same data with other offsets.
         """
+        each = [part.description for part in self._parts]
+        readers = {id(own.origin): own.line_data for own in each if own.line_data}
+        data = {origin: read() for origin, read in readers.items()} if len(readers) > 1 else {}
         keys = [
-            ((own.line_data and own.line_data()) or own.origin) if own.extents else number
-            for number, own in enumerate(part.description for part in self._parts)
+            (data.get(id(own.origin)) or own.origin) if own.extents else number
+            for number, own in enumerate(each)
         ]
         return [*map(keys.index, keys)]
 
