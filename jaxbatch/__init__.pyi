@@ -6,6 +6,11 @@ from .errors import DataError as DataError
 from .formats.tokens.shard_writer import ShardWriter as ShardWriter
 from .loader.loader import Loader as Loader
 from .loader.prediction import predict as predict
+from .ops.augmentation.colors import color_jitter as color_jitter
+from .ops.augmentation.geometry import flip as flip
+from .ops.augmentation.geometry import pad_crop as pad_crop
+from .ops.augmentation.rand_augment import rand_augment as rand_augment
+from .ops.augmentation.spec_augment import spec_augment as spec_augment
 from .ops.blending import cutmix as cutmix
 from .ops.blending import mixup as mixup
 from .ops.byte_codes import decode as decode

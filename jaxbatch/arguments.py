@@ -1,9 +1,12 @@
 """Checks of a user's arguments, with errors that name the argument and what it should be."""
 
+import numbers
 import operator
 import reprlib
 from collections.abc import Collection, Iterable
 from typing import Any
+
+BOX_FORMATS = ("xywh", "xyxy", "yxyx")
 
 
 def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
@@ -18,6 +21,15 @@ def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
         allowed = f"at least {low:,}" if high is None else f"from {low:,} to {high:,}"
         raise ValueError(f"{name} must be {allowed}, but it is {number:,}.")
     return number
+
+
+def number(name: str, value: Any, low: float, high: float) -> float:
+    """Returns `value` as a `float` from `low` to `high`, both included."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, but it is {reprlib.repr(value)}.")
+    if not low <= float(value) <= high:
+        raise ValueError(f"{name} must be from {low:g} to {high:g}, but it is {value}.")
+    return float(value)
 
 
 def choice(name: str, value: Any, options: Collection[str]) -> str:

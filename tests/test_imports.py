@@ -40,7 +40,7 @@ ALLOWED = {
     "sources": HOST | before("sources") | {"h5py", "pyarrow"},
     "plan": HOST | {"sources"},
     "read": HOST | before("read") | {"cloudpickle"},
-    "ops": DEVICE - BASE | {"arguments", "casting"},
+    "ops": DEVICE - BASE | {"arguments", "casting", "dm_pix"},
     "device": DEVICE | before("device"),
     "loader": DEVICE | before("loader"),
     "pickles": DEVICE | {"storage", "formats"},

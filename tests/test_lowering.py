@@ -14,6 +14,7 @@ from tests.helpers import DATA, numbered
 
 BLOCKS, X = np.zeros((2, 8), np.uint8), np.ones((2, 8), np.float32)
 LENGTHS = np.int32([1, 2])
+KEYS, PIXELS = np.zeros((2, 2), np.uint32), np.zeros((2, 5, 6, 3), np.uint8)
 
 
 def tokens(**options):
@@ -55,6 +56,11 @@ CASES = {
     "attention_mask": lambda: (lambda ids: jb.attention_mask(ids, causal=True), BLOCKS),
     "mixup": lambda: (functools.partial(blended, jb.mixup), X),
     "cutmix": lambda: (functools.partial(blended, jb.cutmix), np.ones((2, 4, 4, 3), np.float32)),
+    "flip": lambda: (lambda k, x, b: jb.flip(k, x, x[..., 0], boxes=b), KEYS, PIXELS, X[:, :4]),
+    "pad_crop": lambda: (lambda k, x: jb.pad_crop(k, x, 2), KEYS, PIXELS),
+    "color_jitter": lambda: (jb.color_jitter, KEYS, PIXELS),
+    "rand_augment": lambda: (jb.rand_augment, KEYS, PIXELS),
+    "spec_augment": lambda: (jb.spec_augment, KEYS, np.ones((2, 9, 8), np.float32), LENGTHS),
     "log_mel": lambda: (
         lambda x, n: jb.log_mel(x, n, rate=16_000),
         np.ones((2, 800), np.float32),
