@@ -23,6 +23,7 @@ SUITES = {
     **HEADLINE,
     **{name: f"loaders:{name}" for name in ("bytes", "sequences", "images", "tokens")},
     **{name: name for name in ("photos", "speech", "table", "flat", "text", "storage", "remote")},
+    "augmentation": "augmentation",
     "block_shuffle": "block_shuffle",
     "stacking": "stacking",
     "weather": "weather",

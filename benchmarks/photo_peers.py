@@ -83,17 +83,17 @@ def torchvision_batches(folder: Path, workers: int = CORES) -> Iterator[tuple]:
     paths, labels = zip(*ImageFolder(folder).samples, strict=True)
     data, rng = TorchCrops(list(paths), np.array(labels), None), np.random.default_rng(0)
     rows = (row for _ in itertools.count() for row in rng.permutation(len(data)).tolist())
-    return _as_arrays(_data_loader(data, workers, sampler=rows))
+    return as_arrays(data_loader(data, workers, sampler=rows))
 
 
 def pytorch(data: Crops) -> Iterator[tuple[str, Epochs]]:
     data = TorchCrops(data.paths, data.labels, data.boxes)
     for workers in WORKERS:
-        loader = _data_loader(data, workers, shuffle=True, persistent_workers=True)
-        yield f"torchvision, {workers} workers", functools.partial(_as_arrays, loader)
+        loader = data_loader(data, workers, shuffle=True, persistent_workers=True)
+        yield f"torchvision, {workers} workers", functools.partial(as_arrays, loader)
 
 
-def _data_loader(data: TorchCrops, workers: int, **options: object) -> Iterable:
+def data_loader(data: object, workers: int, **options: object) -> Iterable:
     from torch.utils.data import DataLoader
 
     warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores
@@ -101,7 +101,7 @@ def _data_loader(data: TorchCrops, workers: int, **options: object) -> Iterable:
     return DataLoader(data, BATCH, num_workers=workers, multiprocessing_context=context, **options)
 
 
-def _as_arrays(loader: Iterable) -> Iterator[tuple]:
+def as_arrays(loader: Iterable) -> Iterator[tuple]:
     return (tuple(tensor.numpy() for tensor in batch) for batch in loader)
 
 

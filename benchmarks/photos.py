@@ -40,7 +40,7 @@ def measure(folder: Path, settings: Settings) -> Iterator[Result]:
         return jb.Loader(jb.Images(folder, SIZE, crop="random", **options), BATCH)
 
     source = jb.Images(folder, SIZE, crop="random", cache_bytes=0)
-    data, peers = _crops_of(source), {}
+    data, peers = crops_of(source), {}
     tried = []  # kept to the end, since PyTorch's workers abort if stopped while they read ahead
     for peer, ways in PEERS.items():
         try:
@@ -52,13 +52,7 @@ def measure(folder: Path, settings: Settings) -> Iterator[Result]:
     cached, uncached = new_loader(), new_loader(cache_bytes=0)
     _seconds(cached)
     contenders = {CACHED: lambda: cached, UNCACHED: lambda: uncached, **peers}
-    names, timings = list(contenders), {name: Timing(0) for name in contenders}
-    for turn in range(min(settings.rounds, _MOST_ROUNDS)):
-        for name in names[turn:] + names[:turn]:
-            with compilations() as seen:
-                timings[name].seconds.append(_seconds(contenders[name]()) / len(cached))
-            timings[name].later_compilations += int(seen["count"])
-            time.sleep(settings.turn_seconds * (4 if "processes" in name else 1))  # for read-ahead
+    timings = epochs_in_turns(contenders, len(cached), settings, _MOST_ROUNDS)
     result = Race(f"The photos workload, {len(data):,} rows, batch {BATCH}", UNCACHED, timings)
     yield result
     if peers:
@@ -66,6 +60,20 @@ def measure(folder: Path, settings: Settings) -> Iterator[Result]:
         for name, least in {CACHED: 4, UNCACHED: 1.3}.items():
             title = f"photos: {name.removeprefix('jaxbatch, ')}, against the best peer"
             yield Target(title, best / timings[name].median, "x", least=least)
+
+
+def epochs_in_turns(
+    contenders: dict[str, Epochs], batches: int, settings: Settings, most_rounds: int
+) -> dict[str, Timing]:
+    """Times an epoch of each contender in each round."""
+    names, timings = list(contenders), {name: Timing(0) for name in contenders}
+    for turn in range(min(settings.rounds, most_rounds)):
+        for name in names[turn:] + names[:turn]:
+            with compilations() as seen:
+                timings[name].seconds.append(_seconds(contenders[name]()) / batches)
+            timings[name].later_compilations += int(seen["count"])
+            time.sleep(settings.turn_seconds * (4 if "processes" in name else 1))  # for read-ahead
+    return timings
 
 
 def tiny_pictures(originals: Path, folder: Path, settings: Settings) -> Iterator[Result]:
@@ -118,7 +126,7 @@ def _open(folder: Path) -> tuple[float, int]:
     return time.perf_counter() - began, peak_bytes() - before
 
 
-def _crops_of(source: jb.Images) -> Crops:
+def crops_of(source: jb.Images) -> Crops:
     """Gives the peers the boxes that `source.read` uses, so that their pixels can be compared."""
     request = Request.of(np.arange(len(source)))
     paths, boxes = [source.source.locate(row) for row in range(len(source))], []

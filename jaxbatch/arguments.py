@@ -49,6 +49,13 @@ def distinct(name: str, values: Iterable[Any]) -> list[Any]:
     return items
 
 
+def names(name: str, given: Any) -> list[str]:
+    """Returns one name or a list of them, which may be empty, as a list."""
+    if isinstance(given, list | tuple) and not given:
+        return []
+    return distinct(name, [given] if isinstance(given, str) else given)
+
+
 def listed(items: Iterable[Any], most: int = 12) -> str:
     """Spells out the first few items, for a message.
 

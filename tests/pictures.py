@@ -4,6 +4,7 @@ import functools
 import io
 
 import numpy as np
+import tifffile
 from PIL import Image
 from sklearn.datasets import load_sample_image
 
@@ -17,6 +18,17 @@ def photograph(width=64, height=48):
 def encoded(image, format="PNG", **options):
     file = io.BytesIO()
     image.save(file, format, **options)
+    return file.getvalue()
+
+
+def turned(orientation):
+    exif = Image.Exif()
+    exif[274] = orientation
+    return exif
+
+
+def tiff(values, **options):
+    tifffile.imwrite(file := io.BytesIO(), values, **options)
     return file.getvalue()
 
 

@@ -220,6 +220,28 @@ def images(folder):
 
 
 @case
+def images_with_masks(folder):
+    masks = FIXED[:, :16].reshape(23, 4, 4)
+    for row, mask in enumerate(masks):
+        Image.fromarray(mask).save(folder / f"{row}.png")
+        Image.fromarray(mask).save(folder / f"{row}.jpg")
+    rows = {"id": np.arange(23), "bbox": np.tile([1, 1, 2, 2], (23, 1))}
+    options = {"path": f"{folder}/{{id}}.jpg", "masks": {"mask": f"{folder}/{{id}}.png"}}
+    options |= {"boxes": "bbox", "views": 2, "crop": "random", "area": (1, 1), "ratio": (1, 1)}
+    return lambda **cache: jb.Images(rows, 4, **options, **cache), "mask", np.stack([masks] * 2, 1)
+
+
+@case
+def audio_with_segments(folder):
+    clips = [(row / 2**16).astype(np.float32) for row in RAGGED]
+    soundfile.write(folder / "0.wav", np.concatenate(clips), 8000, "FLOAT")
+    edges = np.cumsum([0, *map(len, clips)]) / 8000
+    rows = {"id": np.zeros(23, int), "from": edges[:-1], "to": edges[1:]}
+    options = {"path": f"{folder}/{{id}}.wav", "start": "from", "end": "to"}
+    return lambda **cache: jb.Audio(rows, 8000, **options, **cache), "audio", clips
+
+
+@case
 def audio(folder):
     clips = [(row / 2**16).astype(np.float32) for row in RAGGED]
     for name, clip in zip(NAMES, clips, strict=True):
@@ -306,8 +328,10 @@ def test_the_five_guarantees(tmp_path, name):
         masking = [jb.Loader(make(**uncached), on_error="mask", **o) for o in (options, sharded)]
         for path in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
             path.write_bytes(path.read_bytes()[:-1])
+        # The pictures that `path=` names are first seen when they are read.
+        cause = "fails on rows that it gave before" if "masks" in name else "was changed"
         for own in masking:
-            with pytest.raises(jb.DataError, match="was changed"):
+            with pytest.raises(jb.DataError, match=cause):
                 list(own)
 
 

@@ -89,8 +89,14 @@ def waits_for_host(module):
         r"cond \{\s+(?:%c\w* = stablehlo.constant .*\s+)?"
         r"(%\w+) = stablehlo.compare +LT, %iterArg\w*, %(?!iterArg).*\s+stablehlo.return \1 "
     )
-    loops = module.count("stablehlo.while")
-    return loops > len(re.findall(counted, module)) or bool(re.search(r"hlo\.(case|if)\b", module))
+    # `platform_dependent` leaves two branches on a constant, which XLA takes as it compiles.
+    settled = (
+        r'(%\w+) = "stablehlo.case"\(%c\w*\) \(\{(?:\s+stablehlo.return %c.*\s+\}.*)+'
+        r'\s+%\S+ = "stablehlo.case"\(\1\)'
+    )
+    loops, branches = module.count("stablehlo.while"), re.findall(r"hlo\.(case|if)\b", module)
+    known = len(re.findall(counted, module)), 2 * len(re.findall(settled, module))
+    return loops > known[0] or len(branches) > known[1]
 
 
 def test_every_device_function_has_a_case():
@@ -120,7 +126,10 @@ def test_a_wait_for_the_host_would_be_caught():
     def repeated(x):
         return jax.lax.fori_loop(0, x.argmax(), lambda _, x: x / 2, x)
 
-    for function in (halved, chosen, repeated):
+    def on_accelerators(x):
+        return jax.lax.platform_dependent(x, cpu=jnp.sin, default=chosen)
+
+    for function in (halved, chosen, repeated, on_accelerators):
         assert waits_for_host(lowered(function, X, platform="cuda")), function
 
 

@@ -20,6 +20,8 @@ from jaxbatch.sources.core.probing import first_results, probe_rows
 from jaxbatch.sources.file_blocks import FileBlocks
 from jaxbatch.sources.files import Files
 from jaxbatch.sources.images import Images
+from jaxbatch.sources.media.box_fields import plain_boxes
+from jaxbatch.sources.media.encoded import sample_rows
 from jaxbatch.sources.tars import Tars
 from jaxbatch.storage.listing import list_files
 from jaxbatch.voting import vote
@@ -84,16 +86,23 @@ def decode_any_field(data: Dataset, but: Container[str] = ()) -> None:
 
 def _decode_pictures(data: Dataset, field: str | None, labelling: dict[str, Any]) -> None:
     """Decodes to the usual side or the median one if that is less, and to grey if all are grey."""
-    side, channels = _USUAL_SIDE, None
-    if headers := _headers(Images(data.source, side, field=field), Images.header):
+    side, channels, dtype, boxes = _USUAL_SIDE, None, None, None
+    if found := plain_boxes(sample_rows(data.source)):
+        boxes = ()
+        data.notes.append(
+            f"To move the boxes in {arguments.listed(found)} with their pictures, name them in "
+            "boxes= and state their box_format."
+        )
+    if headers := _headers(Images(data.source, side, field=field, boxes=boxes), Images.header):
         heights, widths = np.array([(header.height, header.width) for header in headers]).T
         side = min(side, percentiles(np.minimum(heights, widths))["median"])
         channels = 1 if all(h.mode.partition(";")[0] in _GREY_MODES for h in headers) else None
+        dtype = "uint16" if all(header.mode.startswith("I") for header in headers) else None
         data.facts["measures"] = {"height": percentiles(heights), "width": percentiles(widths)}
         for spread in data.facts["measures"].values():
             del spread["total"]  # which means nothing of a side
         data.facts["formats"] = _tally(f"{header.format} {header.mode}" for header in headers)
-    options = given(field=field, channels=channels)
+    options = given(field=field, boxes=boxes, channels=channels, dtype=dtype)
     data.source = Images(data.source, side, **options, cache_bytes=0)
     data.call = call_of(Images, data.call, side, **options, **labelling)
     data.stats_fields = ["image"]

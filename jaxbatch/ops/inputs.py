@@ -61,13 +61,18 @@ def as_integers(name: str, x: Shaped[ArrayLike, "*shape"]) -> Int[Array, "*shape
 def as_mask(mask: Shaped[ArrayLike, "..."], shape: tuple[int, ...]) -> Shaped[Array, "..."]:
     """Returns `mask` on the device, if it fits the leading axes of an `x` of this shape."""
     mask = as_rounded(mask)
-    sizes = zip(mask.shape, shape, strict=False)
-    if mask.ndim > len(shape) or any(size not in (1, full) for size, full in sizes):
+    check_mask(mask.shape, shape)
+    return mask
+
+
+def check_mask(own: tuple[int, ...], shape: tuple[int, ...]) -> None:
+    """Raises unless a mask of the shape `own` fits the leading axes of an `x` of this shape."""
+    sizes = zip(own, shape, strict=False)
+    if len(own) > len(shape) or any(size not in (1, full) for size, full in sizes):
         raise ValueError(
-            f"mask has shape {mask.shape}, but its axes must be the leading axes of x, which has "
+            f"mask has shape {own}, but its axes must be the leading axes of x, which has "
             f"shape {shape}, each of the same size or of size 1."
         )
-    return mask
 
 
 def channel_axis_of(shape: tuple[int, ...], channel_axis: int | None) -> int | None:

@@ -33,7 +33,7 @@ def log_mel(
 
     The power is that of librosa's `melspectrogram`: Hann windows, centred on every `hop`-th sample
     with zeros past the ends, and Slaney's bands. A row's frames do not depend on its padding, and
-    those past its count are 0.
+    those past its count are silent: `log(floor)`.
 
     Args:
         audio: Samples, from -1 to 1.
@@ -88,7 +88,7 @@ def _log_mel(
     power = jnp.matmul(spectrum.real**2 + spectrum.imag**2, bands, precision="highest")
     counts = jnp.where(lengths > 0, frames_in(lengths), 0)
     real = length_mask(counts, power.shape[-2])[..., None]
-    return jnp.where(real, jnp.log(jnp.maximum(power, floor)), 0), counts
+    return jnp.log(jnp.maximum(jnp.where(real, power, 0), floor)), counts
 
 
 def _frames(

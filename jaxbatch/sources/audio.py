@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,37 +11,27 @@ import numpy as np
 from jaxbatch import arguments
 from jaxbatch.columns.pinned import SlabCache
 from jaxbatch.columns.ragged import Ragged
-from jaxbatch.errors import DataError, SourceError
 from jaxbatch.formats.audio import recordings
 from jaxbatch.formats.audio.containers import is_audio
-from jaxbatch.formats.audio.recordings import (
-    MAX_FRAMES,
-    AudioHeader,
-    Resampler,
-    Samples,
-    read_header,
-    resampled_length,
-)
-from jaxbatch.progress import Progress
-from jaxbatch.sources.core.base import BaseSource
+from jaxbatch.formats.audio.recordings import Resampler, Samples
 from jaxbatch.sources.core.description import Description, with_time_axes
 from jaxbatch.sources.core.fingerprints import digest, fingerprint_of
-from jaxbatch.sources.core.probing import Scan
-from jaxbatch.sources.core.protocol import Fields, Request, Rows
+from jaxbatch.sources.core.protocol import Fields, Request
 from jaxbatch.sources.custom import SourceLike
-from jaxbatch.sources.encoded import (
+from jaxbatch.sources.file_labels import Class, FileKind, Label
+from jaxbatch.sources.media.audio_index import AudioIndex, Sound, SoundField, files_of
+from jaxbatch.sources.media.encoded import (
     DecodedSource,
-    Encoded,
     EncodedField,
+    choose_encoded,
     sample_rows,
     source_or_folder,
 )
-from jaxbatch.sources.file_labels import Class, FileKind, Label
-from jaxbatch.sources.samples import Sampled, SampleField, sample_field
+from jaxbatch.sources.media.named_files import NamedFiles
+from jaxbatch.sources.media.samples import sample_field
 from jaxbatch.storage.cache import Cache, CacheDir
 from jaxbatch.storage.listing import Paths, StorageOptions
-from jaxbatch.storage.stored_file import StoredFile
-from jaxbatch.threads import check_cancelled, thread_map
+from jaxbatch.threads import check_cancelled
 
 SUFFIXES = (
     *(".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".aifc", ".sph"),
@@ -49,11 +40,6 @@ SUFFIXES = (
     *(".m4a", ".aac", ".wma", ".amr", ".m4b", ".mka", ".weba", ".mp2", ".ac3", ".ape", ".wv"),
     *(".shn", ".tta"),
 )
-
-Sound = Encoded | Sampled
-SoundField = EncodedField | SampleField
-
-_FETCHED_WHOLE = 2**24  # the most bytes of a remote file that are fetched for a part of it
 
 
 class _Clip:
@@ -79,6 +65,9 @@ class Audio(DecodedSource):
             16-bit samples.
         rate: Samples a second.
         field: The field of files or samples, if the source has several that could be meant.
+        path: In its place, a local path with the row's columns in it, such as `"wav/{id}.flac"`.
+        start, end: Columns of seconds, which `audio` also takes the place of. A row is then that
+            segment of its recording, and reads as a file of just those samples would.
         label, classes, cache_dir, storage_options: For a folder, as in `Files`.
         cache_bytes: How many bytes of decoded samples are kept in memory. By default, all sources
             share a quarter of the process's memory.
@@ -98,6 +87,9 @@ class Audio(DecodedSource):
         rate: int,
         *,
         field: str | None = None,
+        path: str | os.PathLike[str] | None = None,
+        start: str | None = None,
+        end: str | None = None,
         label: Label | None = "folder",
         classes: Sequence[Class] | None = None,
         cache_bytes: int | None = None,
@@ -112,6 +104,8 @@ class Audio(DecodedSource):
         self._inner = source_or_folder(
             source,
             self.KIND,
+            field,
+            path,
             label=label,
             classes=classes,
             cache_bytes=0,  # the memory is for decoded samples; remote files go to `cache_dir`
@@ -119,25 +113,36 @@ class Audio(DecodedSource):
             storage_options=storage_options,
         )
         rows = sample_rows(self._inner)
-        samples = sample_field(self._inner, rows, field)
-        self._field = samples or EncodedField(self._inner, field, "audio", is_audio, SUFFIXES, rows)
+        self._field: SoundField
+        if path is not None:
+            self._field = NamedFiles(self._inner, rows[0], path, "audio")
+        elif samples := sample_field(self._inner, rows, field):
+            self._field = samples
+        else:
+            found = [field] if field else choose_encoded(rows, "audio", is_audio, SUFFIXES)
+            self._field = EncodedField(self._inner, rows, found, "audio")
+        times = {"column for start": start, "column for end": end}
+        self._field.replace_also(
+            [
+                arguments.choice(what, name, rows[0])
+                for what, name in times.items()
+                if name is not None
+            ]
+        )
         # After `map_rows`, a row may hold another file each epoch.
         self._kept = SlabCache(Cache(0, False) if self._inner.description.random_stages else cache)
-        self._index = AudioIndex(self._inner, self._field, self.rate)
+        self._index = AudioIndex(self._inner, self._field, self.rate, start, end)
 
     def header(self, row: int) -> recordings.AudioHeader:
         """Returns the `rate`, `channels`, `frames` and `seconds` of a row's file."""
-        row = arguments.integer("row", row, 0, len(self) - 1)
-        if row in self._index.faults:
-            raise DataError(self._index.faults[row])
-        return self._index.header(row)
+        return self._index.header(arguments.integer("row", row, 0, len(self) - 1))
 
     def fetch(self, request: Request) -> Fields:
         """Decodes nothing yet, since the loader may want only a crop."""
         if not request.wants("audio"):
             return self._field.others(request)
         rows = request.rows.tolist()
-        clips = [Resampler(self.header(row), self.rate) for row in rows]
+        clips = [Resampler(self._index.clip(row), self.rate) for row in rows]
         missing = [
             at
             for at, (row, clip) in enumerate(zip(rows, clips, strict=True))
@@ -161,7 +166,8 @@ class Audio(DecodedSource):
     def describe(self) -> Description:
         """Keeps all that is known of the other fields, and their lengths beside the audio's."""
         inner, field, lengths = self._inner.description, self._field.name, self._index.lengths
-        gone = {"audio", *self._field.replaced}
+        gone, spans = {"audio", *self._field.replaced}, self._index.spans
+        settings = [field, self.rate, lengths, *[spans] * (spans is not None)]
 
         def remaining(by_field: Mapping[str, Any] | None) -> dict[str, Any]:
             return {name: value for name, value in (by_field or {}).items() if name not in gone}
@@ -169,11 +175,11 @@ class Audio(DecodedSource):
         description = dataclasses.replace(
             inner,
             kind="Audio",
-            runs=lambda key: None if key in ("audio", field) else inner.runs(key),
+            runs=lambda key: None if key in gone else inner.runs(key),
             uniform_lists=remaining(inner.uniform_lists),
             counted_by=remaining(inner.counted_by),
             dtypes=remaining(inner.dtypes),
-            fingerprint=lambda: digest([fingerprint_of(inner), field, self.rate, lengths]),
+            fingerprint=lambda: digest([fingerprint_of(inner), *settings]),
             faults=self._index.faults,
             bottleneck="latency" if inner.bottleneck == "latency" else "cpu",
             loads=self._loads_unless(lambda row: (row, 0) in self._kept.arrays),
@@ -203,10 +209,7 @@ class Audio(DecodedSource):
             if not header.seekable and 4 * clip.length <= self._kept.room:
                 missing = list(range(clip.count))  # It is all decoded anyway.
             first, last = clip.frames_for(missing[0], missing[-1])
-            if isinstance(file, Sampled):
-                decoded = file.decode(header, first, last)
-            else:
-                decoded = recordings.decode(file.name, file.content, header, first, last)
+            decoded = self._index.decode(row, file, first, last)
             for number in missing:
                 blocks[number] = clip.block(number, decoded, first)
                 self._kept.put((row, number), blocks[number])
@@ -214,94 +217,3 @@ class Audio(DecodedSource):
         return recordings.as_floats([blocks[number] for number in wanted])[
             start - offset : stop - offset
         ]
-
-
-class AudioIndex:
-    """Each row's header.
-
-    Attributes:
-        lengths: Each row's samples at the wanted rate, or 0 if it is bad.
-        faults: The reason for each bad row.
-    """
-
-    def __init__(self, inner: BaseSource, field: SoundField, rate: int) -> None:
-        self._headers = np.zeros((len(inner), len(AudioHeader._fields)), np.int32)
-        self.lengths = np.zeros(len(inner), np.int32)
-        self.faults = dict(inner.description.faults)
-        scan = Scan(range(len(inner)))
-        with Progress(total=len(inner), desc="Reading audio headers") as bar:
-            for rows in scan:
-                good = rows[[row not in self.faults for row in rows.tolist()]]
-                files = self._files(field, good) if good.size else {}
-                self._read(files, rate)
-                # Scan counts bytes. A file that is not read yet stands for some, to move the bar.
-                sizes = [_nbytes(file) for file in files.values()]
-                scan.note({"files": np.broadcast_to(np.uint8(0), sum(sizes))})
-                bar.update(len(rows))
-
-    def header(self, row: int) -> AudioHeader:
-        """Returns a good row's header."""
-        rate, channels, frames, seekable = self._headers[row].tolist()
-        return AudioHeader(rate, channels, frames, bool(seekable))
-
-    def _files(self, field: SoundField, rows: Rows) -> dict[int, Sound]:
-        """Returns the file of each row that has one, and notes the faults of the others."""
-        files: Sequence[Sound]
-        try:
-            if isinstance(field, SampleField):
-                files = field.measured(rows)
-            else:
-                files, _ = files_of(field, Request.of(rows, ()))
-        except SourceError:
-            raise
-        except DataError as error:
-            if len(rows) == 1:
-                self.faults[int(rows[0])] = str(error)
-                return {}
-            first, second = np.array_split(rows, 2)
-            return self._files(field, first) | self._files(field, second)
-        return dict(zip(rows.tolist(), files, strict=True))
-
-    def _read(self, files: dict[int, Sound], rate: int) -> None:
-        def read(row: int) -> None:
-            file = files[row]
-            try:
-                header = file.header() if isinstance(file, Sampled) else read_header(*file)
-            except SourceError:
-                raise
-            except DataError as error:
-                self.faults[row] = str(error)
-                return
-            if (length := resampled_length(header, rate)) > MAX_FRAMES:
-                self.faults[row] = (
-                    f"{file.name} has {length:,} samples at {rate:,} Hz, and a row may have "
-                    f"{MAX_FRAMES:,}. Cut it into parts."
-                )
-            else:
-                self._headers[row], self.lengths[row] = header, length
-
-        remote = any(map(_is_remote, files.values()))
-        thread_map(read, files) if remote else list(map(read, files))
-
-
-def files_of(field: SoundField, request: Request) -> tuple[Sequence[Sound], Fields]:
-    """Returns the rows' sounds and other fields. Remote files are fetched together, unless long."""
-    if isinstance(field, SampleField):
-        return field.sounds_and_others(request)
-    files, fields = field.files_and_others(request)
-    short = [at for at, f in enumerate(files) if _is_remote(f, _FETCHED_WHOLE)]
-    fetched = field.files(request.take(np.array(short)), read=True) if short else []
-    for at, file in zip(short, fetched, strict=True):
-        files[at] = file
-    return files, fields
-
-
-def _is_remote(file: Sound, most_bytes: float = float("inf")) -> bool:
-    content = None if isinstance(file, Sampled) else file.content
-    return isinstance(content, StoredFile) and content.is_remote and content.size <= most_bytes
-
-
-def _nbytes(file: Sound) -> int:
-    if isinstance(file, Sampled):
-        return 1 if file.samples is None else file.samples.nbytes
-    return len(file.content) if isinstance(file.content, bytes) else 2**14

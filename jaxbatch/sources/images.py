@@ -1,38 +1,35 @@
-"""A source of decoded, cropped and resized pictures."""
+"""A source of decoded, cropped and resized pictures, with their masks and boxes."""
 
 import dataclasses
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+import os
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int32
+from numpy.typing import DTypeLike
 
 from jaxbatch import arguments
-from jaxbatch.columns.pinned import SlabCache
 from jaxbatch.formats.images import pictures
 from jaxbatch.formats.images.crops import AREA, RATIO, Crop, IntegerBox
-from jaxbatch.formats.images.pictures import Pixels
-from jaxbatch.formats.images.resizing import resize_into
+from jaxbatch.formats.images.layers import Crops, Layering
 from jaxbatch.read_lock import ReadLock
 from jaxbatch.sources.core.description import Description
 from jaxbatch.sources.core.fingerprints import digest, fingerprint_of
 from jaxbatch.sources.core.protocol import Fields, Request, Rows
 from jaxbatch.sources.core.seeding import generators
 from jaxbatch.sources.custom import SourceLike
-from jaxbatch.sources.encoded import (
-    Contents,
-    DecodedSource,
-    Encoded,
-    EncodedField,
-    source_or_folder,
-)
 from jaxbatch.sources.file_labels import Class, FileKind, Label
-from jaxbatch.storage.buffers import aligned_empty
-from jaxbatch.storage.cache import ENTRY_BYTES, Cache, CacheDir, Key
+from jaxbatch.sources.media.box_fields import BoxFields
+from jaxbatch.sources.media.encoded import DecodedSource, Encoded, sample_rows, source_or_folder
+from jaxbatch.sources.media.picture_cache import Held, PictureCache
+from jaxbatch.sources.media.picture_files import Masks, PictureFiles
+from jaxbatch.storage.cache import CacheDir
 from jaxbatch.storage.listing import Paths, StorageOptions
 from jaxbatch.threads import check_cancelled
 
-_ENTRY_VERSION = 1  # of a picture in `cache_dir`. Raise it with any change to the pixels.
+_MOST_VIEWS = 64
 _MOST_NOTED_ROWS = 2**25
 _QUICK_SECONDS = 80e-6  # for a picture. Below this, four threads on two cores were slower than one.
 # The objects for more local files would outlive Python's young collections, and bring on full ones.
@@ -50,11 +47,26 @@ class Images(DecodedSource):
             their local paths, such as `Files`, `Tars` or `Table`.
         size: The side of a square, or `(height, width)`.
         crop: `"center"` keeps the largest part in the middle that has the shape of `size`.
-            `"random"` keeps another part each epoch. `"stretch"` keeps all.
+            `"random"` keeps another part each epoch. `"stretch"` keeps all, and `"pad"` keeps all
+            in its own shape, with a black border.
         area: The least and the most of a picture that a random crop covers.
         ratio: The least and the most that its width is of its height.
+        views: How many random crops a row gets. Pictures, masks and boxes gain that first axis.
+        resize: What the shorter side is resized to, before `size` is cut from the middle.
+        filter: Pillow's `"nearest"`, `"bilinear"`, `"bicubic"` or `"lanczos"`. By default it is
+            `"bilinear"` with `resize`, and otherwise a quicker filter that is close to that.
         field: The encoded field, if the source has several that could be meant.
-        channels: 3 for RGB, or 1 for grey.
+        path: In its place, a local path with the row's columns in it, such as `"train/{id}.jpg"`.
+        masks: Encoded fields of class numbers, or a dict of new fields with a `path` for each.
+            They become `[height, width]`, by nearest pixel. A border is 255.
+        boxes: Fields with 4 numbers for each box. They become `float32` boxes in the result,
+            clipped to it, or zeros where none of a box is left. With `[]`, boxes pass unmoved.
+        box_format: `"xywh"` or `"xyxy"` in pixels, or `"yxyx"` in fractions. By default it is
+            `"xywh"`, and a box that then ends past its picture is an error.
+        drawn_on: Whether masks and boxes fit the `"stored"` pixels, and so are turned by EXIF with
+            them, or the `"upright"` picture.
+        channels: 3 for RGB, 1 for grey, or 4 for RGB and the fourth band, be it alpha or not.
+        dtype: `"uint16"` keeps the values of files with more than 8 bits.
         label, classes, storage_options: For a folder, as in `Files`.
         cache_bytes: How many bytes of decoded pictures are kept in memory. By default, all sources
             share a quarter of the process's memory.
@@ -82,162 +94,175 @@ class Images(DecodedSource):
         crop: str = "center",
         area: tuple[float, float] = AREA,
         ratio: tuple[float, float] = RATIO,
+        views: int | None = None,
+        resize: int | None = None,
+        filter: str | None = None,
         field: str | None = None,
+        path: str | os.PathLike[str] | None = None,
+        masks: Masks = (),
+        boxes: str | Sequence[str] | None = None,
+        box_format: str | None = None,
+        drawn_on: str = "stored",
         channels: int = 3,
+        dtype: DTypeLike = "uint8",
         label: Label | None = "folder",
         classes: Sequence[Class] | None = None,
         cache_bytes: int | None = None,
         cache_dir: CacheDir = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        self._crop = Crop.checked(crop, size, area, ratio)
-        self._channels = arguments.integer("channels", channels, 1)
-        if self._channels not in (1, 3):
-            raise ValueError(f"channels must be 3 for RGB or 1 for grey, but it is {channels}.")
+        self._crop = Crop.checked(crop, size, area, ratio, resize, filter)
+        self._views = None if views is None else arguments.integer("views", views, 1, _MOST_VIEWS)
+        if views is not None and crop != "random":
+            raise ValueError(f'With crop={crop!r} all views would be equal. Pass crop="random".')
+        if (channels := arguments.integer("channels", channels, 1)) not in (1, 3, 4):
+            raise ValueError(
+                f"channels must be 3 for RGB, 1 for grey or 4 for one more band, not {channels}."
+            )
+        dtype = np.dtype(arguments.choice("dtype", np.dtype(dtype).name, ("uint8", "uint16")))
+        is_upright = arguments.choice("drawn_on", drawn_on, ("stored", "upright")) == "upright"
         pictures.check_installed()
-        self._memory = Cache(cache_bytes, False)
-        self._kept, self._lock = SlabCache(self._memory), ReadLock(_QUICK_SECONDS)
-        self._folder = Cache(0, False if cache_dir is None else cache_dir)
-        self._settings = digest(
-            [_ENTRY_VERSION, self._crop, self._channels, pictures.decoder_versions()]
-        )
         self._inner = source_or_folder(
             source,
             self.KIND,
+            field,
+            path,
             label=label,
             classes=classes,
             cache_bytes=0,  # the memory is for decoded pictures; remote files go to `cache_dir`
             cache_dir=cache_dir,
             storage_options=storage_options,
         )
-        self._field = EncodedField(
-            self._inner, field, "image", pictures.is_image, pictures.SUFFIXES
+        rows = sample_rows(self._inner)
+        self._files = PictureFiles(self._inner, rows, field, path, masks)
+        self._boxes = BoxFields(self._inner, rows, boxes, box_format, self._crop, self._views)
+        self._layering = Layering(
+            self._crop, channels, dtype, self._files.mask_types, bool(self._boxes.names), is_upright
         )
+        self._cache = PictureCache(self._layering, cache_bytes, cache_dir)
+        self._lock = ReadLock(_QUICK_SECONDS)
+        self._results = ["image", *self._files.mask_types, *self._boxes.names]
 
     def header(self, row: int) -> pictures.ImageHeader:
         """Returns the `format`, `mode`, `height` and `width` of a row's file, undecoded."""
         row = arguments.integer("row", row, 0, len(self) - 1)
-        (file,) = self._field.files(Request.of(np.array([row])))
+        (file,) = self._files.picture.files(Request.of(np.array([row])))
         with file.open() as stream:
             return pictures.read_header(stream, file.name)
 
     def fetch(self, request: Request) -> Fields:
         """Decodes the pictures that are not in the cache, and crops them all."""
-        if not request.wants("image"):
-            return self._field.others(request)
-        shape = len(request.rows), self._crop.height, self._crop.width, self._channels
-        out = aligned_empty(shape, np.dtype(np.uint8))
-        with self._lock.held_for(len(out)):
-            if not self._field.of_files or self._inner.description.bottleneck == "latency":
-                return {"image": out, **self._fill(out, request)}
-            for start in range(0, len(out), _FILES_AT_ONCE):
-                part = slice(start, start + _FILES_AT_ONCE)
-                self._fill(out[part], request.take(part)._replace(fields=frozenset()))
-        return {"image": out, **self._field.others(request)}
+        picture, count = self._files.picture, len(request.rows)
+        if not any(map(request.wants, self._results)):
+            return picture.others(request)
+        out = Crops(self._layering, count, self._views or 1)
+        with self._lock.held_for(count):
+            if picture.of_files and self._inner.description.bottleneck != "latency":
+                for start in range(0, count, _FILES_AT_ONCE):
+                    part = request.take(slice(start, start + _FILES_AT_ONCE))
+                    self._fill(out, start, part._replace(fields=frozenset()))
+                fields = None
+            else:
+                fields = self._fill(out, 0, request)
+        fields = picture.others(request) if fields is None else fields
+        lead = (count, self._views) if self._views else (count,)
+        layers = [layer.reshape(*lead, *layer.shape[1:]) for layer in out.layers]
+        boxes = self._boxes.move(fields, request.rows, out.frames, out.boxes)
+        return dict(zip(self._results, layers, strict=False)) | fields | boxes
 
     def describe(self) -> Description:
         """Keeps all that is known of the other fields."""
-        inner, field = self._inner.description, self._field.name
-        settings = [field, self._crop, self._channels]
+        inner, settings = self._inner.description, self._settings()
+        changed = {*self._results, *self._files.picture.replaced}
         return dataclasses.replace(
-            inner,
+            self._boxes.describe(inner),
             kind="Images",
-            runs=lambda key: None if key in ("image", field) else inner.runs(key),
+            runs=lambda key: None if key in changed else inner.runs(key),
             fingerprint=lambda: digest([fingerprint_of(inner), settings]),
             bottleneck="latency" if inner.bottleneck == "latency" else "cpu",
-            loads=self._loads_unless(lambda row: row in self._kept.arrays),
+            loads=self._loads_unless(lambda row: row in self._cache.held),
             serial=False,
             caches_rows=True,
             random_stages=inner.random_stages + (self._crop.kind == "random"),
             exact=False,
         )
 
-    def _find(self, request: Request) -> tuple[Sequence[Hashable], dict[int, Encoded], Fields]:
+    def _settings(self) -> list[Any]:
+        """Returns what the fingerprint covers. Saved states hold it, so defaults add nothing."""
+        crop, layering, boxes = self._crop, self._layering, self._boxes
+        options = {
+            "views": self._views,
+            "resize": crop.resize,
+            "filter": crop.filter,
+            "masks": {name: field.name for name, field in self._files.masks.items()},
+            "boxes": boxes.names and [*boxes.names, boxes.format or "xywh"],
+            "upright": layering.is_upright,
+            "uint16": layering.dtype.itemsize == 2,
+        }
+        given = [[name, value] for name, value in options.items() if value]
+        return [self._files.picture.name, crop[:5], layering.channels, *given]
+
+    def _find(
+        self, request: Request, held: Held
+    ) -> tuple[Sequence[Hashable], dict[int, Sequence[Encoded]], Fields]:
         """Returns the rows' keys in memory, the files that may be needed, and other fields."""
-        rows, held = request.rows.tolist(), self._kept.arrays
+        rows = request.rows.tolist()
         # After `map_rows`, a row may hold another file each epoch.
         rows_vary = self._inner.description.random_stages > 0
         missing = [at for at, row in enumerate(rows) if rows_vary or row not in held]
         if len(missing) == len(rows):
-            files, fields = self._field.files_and_others(request)
+            files, fields = self._files.files_and_others(request)
         else:
-            fields = self._field.others(request)
-            files = self._field.files(request.take(np.array(missing))) if missing else []
-        keys = [file.key for file in files] if rows_vary else rows
+            fields, some = self._files.picture.others(request), np.array(missing, np.int64)
+            lacking = request.take(some)._replace(fields=frozenset())
+            files = self._files.files_and_others(lacking)[0] if missing else []
+        keys = [" ".join(file.key for file in own) for own in files] if rows_vary else rows
         return keys, dict(zip(missing, files, strict=True)), fields
 
-    def _fill(self, out: np.ndarray, request: Request) -> Fields:
-        """Crops each picture into `out`, and returns the other fields that are wanted.
+    def _fill(self, out: Crops, first: int, request: Request) -> Fields:
+        """Crops each row into `out`, from place `first` on. Returns the other wanted fields.
 
-        A picture comes from memory, or else from `cache_dir`, or else from its file.
+        A row's layers come from memory, or else from `cache_dir`, or else from its files.
         """
-        keys, files, fields = self._find(request)
-        crop, folder, inner = self._crop, self._folder, self._inner.description
-        held, room = self._kept.arrays, self._kept.room - ENTRY_BYTES
-        is_random = crop.kind == "random"
+        cache, layering, inner = self._cache, self._layering, self._inner.description
+        keys, files, fields = self._find(request, held := cache.held)
+        is_random = self._crop.kind == "random"
         rngs = generators(request, inner.random_stages) if is_random else itertools.repeat(None)
-        entries = self._entries(files)
-        saved = {at for at, entry in entries.items() if folder.has(entry)}
-        data = self._field.contents(request, {at: f for at, f in files.items() if at not in saved})
+        entries = {at: cache.entries(own) for at, own in files.items()} if cache.has_folder else {}
+        saved = {at for at, own in entries.items() if cache.is_saved(own)}
+        data = self._files.contents(request, {at: f for at, f in files.items() if at not in saved})
         sound, slots = self._sound(request)
         rows = zip(keys, rngs, *sound[slots].T.tolist(), strict=False)
         for at, (key, rng, version, height, width) in enumerate(rows):
             check_cancelled()
-            box = None
-            if (pixels := held.get(key)) is None:
-                file = files[at]
-                is_sound = version == _version(file)
-                if rng and is_sound and height * width * self._channels > room:
-                    # Memory will not keep it, so only the crop's rows are needed.
-                    box = crop.random_box(height, width, rng)
-                    if not entries:
-                        top = pictures.decode(
-                            data[at], file.name, self._channels, crop.spare, box[3]
-                        )
-                        resize_into(out[at], top.pixels, box)
-                        continue
-                    if self._crop_saved(out[at], entries[at], width, box):
-                        continue
-                if at not in saved or (pixels := folder.peek(entries[at])) is None:
+            layers, boxes, is_sound = held.get(key), None, False
+            if layers is None:
+                is_sound = version == _version(files[at][0])
+            if rng and is_sound and height * width * layering.channels > held.room:
+                # Memory will not keep it, so only the rows of its crops are needed.
+                boxes = self._drawn(height, width, rng)
+                _, tops, _, bottoms = zip(*boxes, strict=True)
+                if entries:
+                    layers = cache.load_rows(entries[at], width, min(tops), max(bottoms))
+                else:
+                    layers = layering.decode(data[at], max(bottoms))
+            if layers is None:
+                if at not in saved or (layers := cache.load(entries[at])) is None:
                     if at in saved:  # but damaged, or just evicted
-                        data |= self._field.contents(request, {at: file})
-                    pixels = self._decoded(data[at], file.name)
+                        data |= self._files.contents(request, {at: files[at]})
+                    layers = layering.decode(data[at])
                     # Remote files are smaller and dearer, so the first epoch leaves them the room.
                     if entries and (is_sound or inner.bottleneck != "latency"):
-                        folder.put(entries[at], pixels, persist=True, no_evict=True)
-                sound[slots[at]] = _version(file), *pixels.shape[:2]
-                if pixels.nbytes <= room:
-                    self._kept.put(key, pixels)
-            if rng is None:
-                out[at] = pixels
-            else:
-                height, width, _ = pixels.shape
-                resize_into(out[at], pixels, box or crop.random_box(height, width, rng))
+                        cache.save(entries[at], layers)
+                sound[slots[at]] = _version(files[at][0]), *layers[0].shape[:2]
+                held.put(key, layers)
+            if rng and boxes is None:
+                boxes = self._drawn(len(layers[0]), layers[0].shape[1], rng)
+            out.put(first + at, layers, boxes)
         return fields
 
-    def _crop_saved(self, out: Pixels, entry: Key, width: int, box: IntegerBox) -> bool:
-        """Reads just the box's rows from `cache_dir`. Returns whether they were there."""
-        left, top, right, bottom = box
-        band = np.empty((bottom - top, width, self._channels), np.uint8)
-        if found := self._folder.copy_parts(entry, [(top * band[0].size, band.data.cast("B"))]):
-            resize_into(out, band, (left, 0, right, len(band)))
-        return found
-
-    def _decoded(self, data: Contents, name: str) -> Pixels:
-        """Does all the work that is the same in every epoch."""
-        crop = self._crop
-        pixels, whole = pictures.decode(data, name, self._channels, crop.spare)
-        if crop.kind == "random":
-            return pixels
-        out = np.empty((crop.height, crop.width, self._channels), np.uint8)
-        resize_into(out, pixels, crop.fixed_box(whole))
-        return out
-
-    def _entries(self, files: Mapping[int, Encoded]) -> dict[int, Key]:
-        """Returns the keys of the files' pictures in `cache_dir`, if there is one."""
-        if not self._folder.has_folder:
-            return {}
-        return {at: ("picture", self._settings, file.key) for at, file in files.items()}
+    def _drawn(self, height: int, width: int, rng: np.random.Generator) -> list[IntegerBox]:
+        return [self._crop.random_box(height, width, rng) for _ in range(self._views or 1)]
 
     def _sound(self, request: Request) -> tuple[Int32[np.ndarray, "rows 3"], Rows]:
         """Returns a table of the files that are known to be sound, and the rows' places in it.
@@ -247,7 +272,7 @@ class Images(DecodedSource):
         """
         table, rows = None, request.rows
         if len(self) <= _MOST_NOTED_ROWS and not self._inner.description.random_stages:
-            table = self._memory.pin("sound", 0, lambda: np.zeros((len(self), 3), np.int32))
+            table = self._cache.notes(len(self))
         if table is None:
             return np.zeros((len(rows), 3), np.int32), np.arange(len(rows))
         return table, rows

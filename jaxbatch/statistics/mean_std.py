@@ -15,7 +15,7 @@ from jaxbatch.casting import from_torch
 from jaxbatch.device.batch import Batch
 from jaxbatch.errors import DataError
 from jaxbatch.loader.loader import Loader, first_epoch
-from jaxbatch.ops.inputs import channel_axis_of
+from jaxbatch.ops.inputs import channel_axis_of, check_mask
 from jaxbatch.progress import Progress
 from jaxbatch.sources.core.protocol import Source
 from jaxbatch.statistics.host_moments import HostMoments, partial_moments
@@ -27,6 +27,7 @@ def mean_std(
     batches: Iterable[Any],
     field: str | int | None = None,
     *,
+    mask: Any = None,
     channel_axis: int | None = -1,
     ddof: int = 0,
 ) -> tuple[Float64[np.ndarray, "*channels"], Float64[np.ndarray, "*channels"]]:
@@ -40,6 +41,8 @@ def mean_std(
             The filler and padding of a `Batch` are left out.
         field: Which part of a batch to read: a name, or a place in a tuple. By default, the only
             field or a tuple's first item.
+        mask: Which part of a batch marks the values that count, such as the real frames of a
+            spectrogram. It is boolean, with the field's leading axes. For a lone array, the mask.
         channel_axis: The axis of the channels in a batch, or `None` for one figure over all values.
         ddof: The variance is divided by the number of values less this.
 
@@ -48,6 +51,10 @@ def mean_std(
     ([2.0, 5.0], [4.0, 0.0])
     """
     ddof = arguments.integer("ddof", ddof, 0)
+    if hasattr(batches, "ndim") and mask is not None:
+        batches, field, mask = {"x": batches, "mask": mask}, field or "x", "mask"
+    if not isinstance(mask, str | int | None):
+        raise TypeError("mask must name a part of each batch, as field does, and not be an array.")
     if isinstance(batches, Batch | Mapping) or hasattr(batches, "ndim"):
         batches = [batches]
     elif isinstance(batches, str | bytes | Source) or not (
@@ -73,7 +80,7 @@ def mean_std(
                     "cannot be told from data. Have it return batch.replace(...), or leave it out."
                 )
             for own in _microbatches(batch):
-                total = _add_batch(total, number, *_read(own, field, channel_axis))
+                total = _add_batch(total, number, *_read(own, field, mask, channel_axis))
 
     if total is None:
         raise ValueError(
@@ -114,29 +121,57 @@ def _add_batch(
     return total
 
 
-def _read(batch: Any, field: Any, channel_axis: int | None) -> tuple[Any, Any, int | None]:
+def _read(
+    batch: Any, field: Any, marks: Any, channel_axis: int | None
+) -> tuple[Any, Any, int | None]:
     """Returns the values, their mask if they have one, and their channel axis."""
     if isinstance(batch, Batch | Mapping):
-        passed_over = []
+        passed_over = [marks]
         if isinstance(batch, Batch) and batch.padding is not None and field is None:
-            passed_over = [*_ADDED_FIELDS, *(batch.padding.length_field(n) for n in batch.fields)]
+            passed_over += [*_ADDED_FIELDS, *(batch.padding.length_field(n) for n in batch.fields)]
         field = _name([name for name in batch.keys() if name not in passed_over], field)  # noqa: SIM118
     x = from_torch(_part(batch, field))
     if np.ma.is_masked(x):
-        raise TypeError("A batch is a masked array. Use jb.moments, and give it the mask.")
+        raise TypeError("A batch is a masked array. Pass its data, and what counts as mask=.")
     x = x if isinstance(x, jax.Array) else np.asarray(x)
     if not any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.integer, jnp.floating, np.bool_)):
         raise TypeError(f"A batch holds {x.dtype}, not real numbers. Choose a part with field=.")
     axis = channel_axis_of(x.shape, channel_axis)
-    if not isinstance(batch, Batch):
-        return x, None, axis
-    mask = batch.mask_for(field)
-    if axis is not None and (axis == 0 or mask.shape[axis] != 1):
+    mask = None if marks is None else _marked(batch, marks, x.shape)
+    if is_batch := isinstance(batch, Batch):
+        # Only the user's mask can say where a field that was added after loading is padded.
+        was_loaded = mask is None or not batch.padding or field in dict(batch.padding.axes)
+        own = batch.mask_for(field) if was_loaded else _with_rank(batch.valid, x.ndim)
+        mask = own if mask is None else own & mask
+    if (
+        mask is not None
+        and axis is not None
+        and (mask.shape[axis] != 1 or (axis == 0 and is_batch))
+    ):
         raise ValueError(
             f"Field {field!r} has shape {x.shape}, and channel_axis={channel_axis} is its "
             f"{'padded' if axis else 'batch'} axis. Name another, or None if it has no channels."
         )
     return x, mask, axis
+
+
+def _marked(batch: Any, marks: Any, shape: tuple[int, ...]) -> Any:
+    """Returns the mask that is a part of a batch, with the rank of values of this shape."""
+    if isinstance(batch, Batch | Mapping):
+        arguments.choice("field for mask", marks, batch.keys())
+    mask = from_torch(_part(batch, marks))
+    mask = mask if isinstance(mask, jax.Array) else np.asarray(mask)
+    if mask.dtype != bool:
+        raise TypeError(
+            f"The mask is {mask.dtype}, but it must be boolean. For counts of frames, use "
+            "jb.length_mask."
+        )
+    check_mask(mask.shape, shape)
+    return _with_rank(mask, len(shape))
+
+
+def _with_rank(mask: Any, rank: int) -> Any:
+    return mask[(..., *[None] * (rank - mask.ndim))]
 
 
 def _name(names: list[Any], field: Any) -> Any:

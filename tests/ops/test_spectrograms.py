@@ -36,7 +36,8 @@ def test_a_row_does_not_depend_on_its_padding(x64):
     for row in range(2):
         alone = function(AUDIO[: lengths[row]])[0]
         np.testing.assert_allclose(features[row, : len(alone)], alone, atol=1e-4)
-    assert not features[np.arange(13)[None] >= np.array(counts)[:, None]].any()
+    padding = features[np.arange(13)[None] >= np.array(counts)[:, None]]
+    np.testing.assert_array_equal(np.unique(padding), np.unique(function(np.zeros(800))[0]))
 
 
 def test_silence_has_a_value_and_a_gradient():

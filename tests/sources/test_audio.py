@@ -211,7 +211,7 @@ def test_remote_files_are_fetched_once(web):
 
 
 def test_a_long_remote_file_is_read_in_parts(web, monkeypatch):
-    monkeypatch.setattr("jaxbatch.sources.audio._FETCHED_WHOLE", 0)
+    monkeypatch.setattr("jaxbatch.sources.media.audio_index._FETCHED_WHOLE", 0)
     write_files(web.folder, {"x.wav": (data := encoded(sweep(2_000_000)))})
     clips = jb.Audio(f"{web.url}/x.wav", 16_000, label=None).read([0])["audio"]
     sent = web.sent

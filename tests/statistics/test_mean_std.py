@@ -182,3 +182,33 @@ def test_padding_is_left_out_whatever_the_time_axis(options):
     frames = np.concatenate(arrays, axis=1, dtype=np.float64)
     found = jb.mean_std(jb.Loader(jb.Sequences(arrays, axis=1), 4, **options), channel_axis=1)
     np.testing.assert_allclose(found, [frames.mean((1, 2)), frames.std((1, 2))], rtol=1e-6)
+
+
+def test_a_mask_leaves_out_the_padding_of_a_field_that_was_added():
+    clips = [np.random.default_rng(n).normal(size=n).astype(np.float32) for n in (900, 2000, 400)]
+
+    def spectrograms(batch):
+        features, frames = jb.log_mel(batch["features"], batch["length"], rate=16_000)
+        return batch.replace(mel=features, real=jb.length_mask(frames, features.shape[1]))
+
+    loader = jb.Loader(jb.Sequences(clips), 4, buckets=1, transform=spectrograms)
+    mel, real = (np.asarray(loader[0][name]) for name in ("mel", "real"))
+    expected = mel[real].mean(axis=0), mel[real].std(axis=0)
+    assert real.sum() == 6 + 13 + 3
+    for found in (
+        jb.mean_std(loader, "mel", mask="real"),
+        jb.mean_std([(mel, real)], 0, mask=1),
+        jb.mean_std({"mel": mel, "real": real}, mask="real"),
+        jb.mean_std(mel, mask=real),
+    ):
+        np.testing.assert_allclose(found, expected, rtol=1e-4)
+    with pytest.raises(TypeError, match=r"must be boolean.*length_mask"):
+        jb.mean_std(loader, "mel", mask="length")
+    with pytest.raises(ValueError, match="leading axes"):
+        jb.mean_std(mel, mask=real.T)
+
+
+def test_filler_stays_out_whatever_the_mask_says():
+    loader = jb.Loader({"x": [[1, 9], [3, 9]], "skip": [[False, True]] * 2}, 3)
+    batches = [batch.replace(keep=~batch["skip"]) for batch in loader]
+    assert jb.mean_std(batches, "x", mask="keep", channel_axis=None) == (2, 1)

@@ -1,10 +1,11 @@
-"""Makes an MP3 file state its own length.
+"""Makes an MP3 file state its own length, and cuts short files out of a long one.
 
 An MP3 file is a run of frames. Its first may be a "Xing" or "Info" frame that counts the others.
 Without that, libsndfile guesses the length from the first frame's bit rate, and stops there.
 """
 
 import struct
+from collections.abc import Iterable
 from typing import NamedTuple
 
 _RATES = {3: (44100, 48000, 32000), 2: (22050, 24000, 16000), 0: (11025, 12000, 8000)}
@@ -12,12 +13,54 @@ _MPEG1_KILOBITS = (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 
 _MPEG2_KILOBITS = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0)
 _HAS_COUNT_AND_SIZE = 3
 _ID3V1_BYTES = 128
+_LEAD_IN_FRAMES = 32  # A frame may take its bits from those before it, and overlaps the last.
+_MOST_TRIMMED = 2 * 4095 + 529  # samples: an encoder's delay and padding, and the decoder's delay
 
 
 class _Frame(NamedTuple):
     size: int
     rate: int
     content: int  # where what follows its header and side information begins
+
+
+class Excerpt(NamedTuple):
+    """The part of a file that holds some samples. To seek there, libsndfile would read all before.
+
+    Attributes:
+        counting: The file's counting frame, which also says how many samples a decoder trims.
+        start, stop: The bytes of the part.
+        skipped: The samples before it.
+    """
+
+    counting: bytes
+    start: int
+    stop: int
+    skipped: int
+
+    def as_file(self, part: bytes) -> bytes:
+        """Takes the bytes of the part. Raises `ValueError` with a cause."""
+        counting, first = self.counting, _frame_at(self.counting, 0)
+        assert first is not None
+        frames = [part[place] for place in _frames(part, 0, first.rate)]
+        counts = struct.pack(">II", len(frames), first.size + sum(map(len, frames)))
+        at = first.content + 8
+        return b"".join([counting[:at], counts, counting[at + len(counts) :], *frames])
+
+
+def excerpts(data: bytes, spans: Iterable[tuple[int, int]]) -> list[Excerpt]:
+    """Returns the part of a sound file for each first and last sample."""
+    start, first = _first_frame(data)
+    whole = counted(data)
+    counting = whole[: _first_frame(whole)[1].size]
+    frames = _frames(data, start, first.rate)[_counts(data, start, first)[0] :]
+    samples = 1152 if first.rate in _RATES[3] else 576  # in a frame
+
+    def excerpt(start: int, stop: int) -> Excerpt:
+        at = max(start // samples - _LEAD_IN_FRAMES, 0)
+        last = min((stop + _MOST_TRIMMED) // samples, len(frames) - 1)
+        return Excerpt(counting, frames[at].start, frames[last].stop, at * samples)
+
+    return [excerpt(*span) for span in spans]
 
 
 def begins_with_frame(data: bytes) -> bool:
@@ -35,23 +78,34 @@ def tag_size(head: bytes) -> int:
 
 def counted(data: bytes) -> bytes:
     """Returns the file's frames, led by one that counts them. Raises `ValueError` with a cause."""
-    start = _next_frame(data, _past_tags(data, 0))
-    if start is None or (first := _frame_at(data, start)) is None:
-        raise ValueError("it has no MP3 frames")
-    marker = data[start + first.content : start + first.content + 16].ljust(16, b"\0")
-    word, flags, count, size = struct.unpack(">4sIII", marker)
-    has_count = word in (b"Xing", b"Info")
-    if not has_count or flags & _HAS_COUNT_AND_SIZE != _HAS_COUNT_AND_SIZE:
-        count = size = 0
+    start, first = _first_frame(data)
+    has_count, count, size = _counts(data, start, first)
     if size and 0 <= len(data) - start - size <= _ID3V1_BYTES:
         return data[start:]
-    frames = _frames(data, start, first.rate)
+    frames = [data[place] for place in _frames(data, start, first.rate)]
     if len(frames) - 1 < count:
         raise ValueError(f"it is cut off after {len(frames) - 1:,} of its {count:,} MP3 frames")
     if count and len(frames) - 1 == count:
         return b"".join(frames)
     frames = frames[has_count:]  # It has no count, or is several files joined.
     return _counting_frame(data[start : start + 4], frames) + b"".join(frames)
+
+
+def _first_frame(data: bytes) -> tuple[int, _Frame]:
+    start = _next_frame(data, _past_tags(data, 0))
+    if start is None or (first := _frame_at(data, start)) is None:
+        raise ValueError("it has no MP3 frames")
+    return start, first
+
+
+def _counts(data: bytes, start: int, first: _Frame) -> tuple[bool, int, int]:
+    """Returns whether the first frame counts the others, and the frames and bytes it states."""
+    marker = data[start + first.content : start + first.content + 16].ljust(16, b"\0")
+    word, flags, count, size = struct.unpack(">4sIII", marker)
+    has_count = word in (b"Xing", b"Info")
+    if not has_count or flags & _HAS_COUNT_AND_SIZE != _HAS_COUNT_AND_SIZE:
+        return has_count, 0, 0
+    return True, count, size
 
 
 def _frame_at(data: bytes, at: int) -> _Frame | None:
@@ -86,14 +140,14 @@ def _next_frame(data: bytes, at: int) -> int | None:
     return None
 
 
-def _frames(data: bytes, at: int, rate: int) -> list[bytes]:
+def _frames(data: bytes, at: int, rate: int) -> list[slice]:
     frames = []
     while frame := _frame_at(data, at):
         if at + frame.size > len(data):
             raise ValueError("it is cut off within an MP3 frame")
         if frame.rate != rate:
             raise ValueError(f"its rate changes from {rate:,} to {frame.rate:,} Hz")
-        frames.append(data[at : at + frame.size])
+        frames.append(slice(at, at + frame.size))
         at = _past_tags(data, at + frame.size)
     if _next_frame(data, at) is not None:
         raise ValueError(f"it is damaged at byte {at:,}")

@@ -25,6 +25,9 @@ MAX_FRAMES = 2**31 - 1
 MIN_RATE, MAX_RATE = 100, 1_000_000
 # With other codings a seek is refused or inexact: in Vorbis, it lands wrong in the last page.
 _SEEKABLE = {"PCM_S8", "PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE", "ULAW", "ALAW"}
+# After a seek these give the whole file's values, but for rounding, once they have had a lead-in.
+_NEARLY_SEEKABLE, _LEAD_IN_FRAMES = {"VORBIS", "OPUS", "IMA_ADPCM", "MS_ADPCM"}, 4096
+_MOST_PAGE_FRAMES = 255 * 4096  # of Vorbis
 # NumPy scales whole numbers several times as fast as libsndfile does.
 _READ_AS = {"PCM_S8": "int16", "PCM_U8": "int16", "PCM_16": "int16", "PCM_24": "int32"}
 _UNKNOWN_FRAMES = 2**63 - 1
@@ -69,10 +72,17 @@ def read_header(name: str, content: Content) -> AudioHeader:
             return AudioHeader(rate, sound.channels, frames, seekable)
 
 
-def decode(name: str, content: Content, header: AudioHeader, start: int, stop: int) -> Compact:
-    """Returns the mean of the channels in these frames. `as_floats` scales what is 16-bit mono."""
-    first, last = (start, stop) if header.seekable else (0, header.frames)
-    whole = last - first == header.frames
+def decode(
+    name: str, content: Content, header: AudioHeader, start: int, stop: int, exact: bool = True
+) -> Compact:
+    """Returns the mean of the channels in these frames. `as_floats` scales what is 16-bit mono.
+
+    Args:
+        exact: Whether they must be those of the whole file to the last bit, which may mean
+            decoding all of it.
+    """
+    first, last = (start, stop) if header.seekable else (0, header.frames if exact else stop)
+    whole = (exact or not start) and last - first == header.frames
     if whole and isinstance(content, StoredFile):
         content = content.read()
     with _blaming(name):
@@ -87,6 +97,9 @@ def decode(name: str, content: Content, header: AudioHeader, start: int, stop: i
                     raise SourceError(
                         f"{name} has changed since its length was read. Make the source again."
                     )
+                if not exact and sound.subtype in _NEARLY_SEEKABLE:
+                    latest = header.frames - _MOST_PAGE_FRAMES * (sound.subtype == "VORBIS")
+                    first = max(min(start - _LEAD_IN_FRAMES, latest), 0)
                 if first:
                     sound.seek(first)
                 frames = sound.read(last - first, _READ_AS.get(sound.subtype, "float32"), True)
@@ -96,6 +109,26 @@ def decode(name: str, content: Content, header: AudioHeader, start: int, stop: i
             )
         frames = frames[start - first : stop - first]
         return frames[:, 0] if (frames.dtype, header.channels) == (np.int16, 1) else _mono(frames)
+
+
+def excerpts(name: str, content: Content, spans: list[tuple[int, int]]) -> list[mp3.Excerpt] | None:
+    """Returns where the frames of each span are, if the file is MP3."""
+    with _blaming(name), _stream(content) as stream:
+        if container_of(stream) != "MP3":
+            return None
+        stream.seek(0)
+        return mp3.excerpts(stream.read(), spans)
+
+
+def decode_excerpt(
+    name: str, content: Content, excerpt: mp3.Excerpt, start: int, stop: int
+) -> Compact:
+    """As `decode`, from the part of an MP3 file that holds these frames."""
+    with _blaming(name), _stream(content) as stream:
+        stream.seek(excerpt.start)
+        data = excerpt.as_file(stream.read(excerpt.stop - excerpt.start))
+    header, skipped = read_header(name, data), excerpt.skipped
+    return decode(name, data, header, start - skipped, stop - skipped, exact=False)
 
 
 def from_array(name: str, samples: np.ndarray) -> Compact:

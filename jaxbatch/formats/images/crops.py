@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbatch import arguments
-from jaxbatch.formats.images.resizing import MAX_SIDE, Box
+from jaxbatch.formats.images.resizing import FILTERS, MAX_SIDE, Box
 
 IntegerBox = tuple[int, int, int, int]
 
@@ -23,11 +23,15 @@ class Crop(NamedTuple):
     width: int
     area: tuple[float, float]
     ratio: tuple[float, float]
+    resize: int | None
+    filter: str | None
 
     @classmethod
-    def checked(cls, kind: str, size: Any, area: Any, ratio: Any) -> "Crop":
+    def checked(
+        cls, kind: str, size: Any, area: Any, ratio: Any, resize: Any = None, filter: Any = None
+    ) -> "Crop":
         """Takes the arguments of `Images`."""
-        arguments.choice("crop", kind, ("center", "random", "stretch"))
+        arguments.choice("crop", kind, ("center", "random", "stretch", "pad"))
         sides = list(size) if np.ndim(size) else [size, size]
         if len(sides) != 2:
             raise ValueError(f"size must be a number or (height, width), but it is {size!r:.80}.")
@@ -35,30 +39,55 @@ class Crop(NamedTuple):
         area, ratio = _bounds("area", area, 1), _bounds("ratio", ratio, 1000)
         if kind != "random" and (area, ratio) != (AREA, RATIO):
             raise ValueError(f'area and ratio are for crop="random", but crop is {kind!r}.')
-        return cls(kind, height, width, area, ratio)
+        if resize is not None:
+            if kind != "center":
+                raise ValueError(f'resize is for crop="center", but crop is {kind!r}.')
+            resize = arguments.integer("resize", resize, max(height, width), 4 * MAX_SIDE)
+            filter = "bilinear" if filter is None else filter
+        if filter is not None:
+            arguments.choice("filter", filter, FILTERS)
+        return cls(kind, height, width, area, ratio, resize, filter)
 
     def spare(self, height: int, width: int) -> float:
         """Returns the factor by which a picture of this size may be reduced before it is cropped.
 
         It does not depend on the crop that is drawn, so one decoded picture serves every epoch.
         The smallest random crop keeps a pixel for each of the result's, and other crops keep two.
+        With a named filter those keep all, so that the result is Pillow's.
         """
         if self.kind != "random":
-            return min(height / self.height, width / self.width) / 2
+            scales = height / self.height, width / self.width
+            return 1 if self.filter else (max if self.kind == "pad" else min)(scales) / 2
         area, (narrowest, widest) = self.area[0] * height * width, self.ratio
         shortest = min(math.sqrt(area / widest), width / widest, height)
         thinnest = min(math.sqrt(area * narrowest), height * narrowest, width)
         return min(shortest / self.height, thinnest / self.width)
 
     def fixed_box(self, whole: Box) -> Box:
-        """Returns the part that `"center"` or `"stretch"` keeps."""
-        if self.kind == "stretch":
+        """Returns the part that is kept, unless that is random."""
+        if self.kind != "center":
             return whole
         left, top, right, bottom = whole
+        if self.resize:  # to whole pixels, rounded down as transformers' processors do
+            shorter = min(right, bottom)
+            across, down = (int(self.resize * side / shorter) for side in (right, bottom))
+            column, row = (across - self.width) // 2, (down - self.height) // 2
+            left, right = (at * right / across for at in (column, column + self.width))
+            top, bottom = (at * bottom / down for at in (row, row + self.height))
+            return left, top, right, bottom
         scale = min((right - left) / self.width, (bottom - top) / self.height)
         x = max(right - left - scale * self.width, 0) / 2
         y = max(bottom - top - scale * self.height, 0) / 2
         return left + x, top + y, right - x, bottom - y
+
+    def target(self, height: int, width: int) -> IntegerBox:
+        """Returns where a picture of this size goes in the result."""
+        if self.kind != "pad":
+            return 0, 0, self.width, self.height
+        scale = min(self.height / height, self.width / width)
+        w, h = max(round(width * scale), 1), max(round(height * scale), 1)
+        left, top = (self.width - w) // 2, (self.height - h) // 2
+        return left, top, left + w, top + h
 
     def random_box(self, height: int, width: int, rng: np.random.Generator) -> IntegerBox:
         """Draws an area, and a ratio on a log scale, until a box of that shape fits.

@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-from jaxtyping import UInt8
+from jaxtyping import UInt
 
 from jaxbatch.errors import DataError, extra
 from jaxbatch.formats.images import jpeg
 
-Pixels = UInt8[np.ndarray, "height width channels"]
+Pixels = UInt[np.ndarray, "height width channels"]
 
 MAX_PIXELS = 2**27
 _LIBRARIES = ("PIL.Image", "simplejpeg", "cv2")
@@ -43,11 +43,12 @@ _SIGNATURE = re.compile(
     re.DOTALL,
 )
 _SIGNATURE_BYTES = 18
-_BITS_TAG, _COMPRESSION_TAG, _PHOTOMETRIC_TAG, _ORIENTATION_TAG = 258, 259, 262, 274
-_BANDS_TAG, _SAMPLE_FORMAT_TAG = 277, 339
+BITS_TAG, _COMPRESSION_TAG, _PHOTOMETRIC_TAG, _ORIENTATION_TAG = 258, 259, 262, 274
+_BANDS_TAG, _PLANAR_TAG, _EXTRA_BANDS_TAG, _SAMPLE_FORMAT_TAG = 277, 284, 338, 339
+_RGB, _ALPHAS = 2, {1, 2}  # values of the photometric tag, and of that of extra bands
 # For each EXIF orientation, whether to reverse the stored rows and the stored columns. From 5 on,
 # rows and columns then change places.
-_FLIPS = {2: (0, 1), 3: (1, 1), 4: (1, 0), 5: (0, 0), 6: (1, 0), 7: (1, 1), 8: (0, 1)}
+FLIPS = {2: (0, 1), 3: (1, 1), 4: (1, 0), 5: (0, 0), 6: (1, 0), 7: (1, 1), 8: (0, 1)}
 
 
 class ImageHeader(NamedTuple):
@@ -63,11 +64,18 @@ class Picture(NamedTuple):
     """Upright pixels, which may have been reduced.
 
     A reduced picture has a last row and column that only partly belong to it, or a first if it was
-    flipped. `box` has its true left, top, right and bottom edges.
+    flipped.
+
+    Attributes:
+        box: Its true left, top, right and bottom edges.
+        factor: By how much it was reduced.
+        orientation: The EXIF orientation by which it was turned.
     """
 
     pixels: Pixels
     box: tuple[float, float, float, float]
+    factor: int
+    orientation: int
 
 
 def check_installed() -> None:
@@ -91,7 +99,7 @@ def read_header(file: IO[bytes], name: str) -> ImageHeader:
     """Decodes no pixels. `name` stands for the file in errors."""
     with _opened(file, name) as image:
         width, height = image.size
-        if _orientation(image) >= 5:
+        if orientations(image)[1] >= 5:
             width, height = height, width
         return ImageHeader(image.format, image.mode, height, width)
 
@@ -121,15 +129,12 @@ def decode(
             pixels = jpeg.decode_top(data, channels, factor, rows) if rows and is_tall else None
             if pixels is None:
                 pixels = jpeg.decode_plain(data, height, width, channels, factor)
-            return Picture(pixels, (0, 0, width / factor, height / factor))
+            return Picture(pixels, (0, 0, width / factor, height / factor), factor, 1)
         except (ValueError, KeyError):  # what follows forgives the flaw, or words the error
             pass
     data = bytes(data)
-    if data.startswith(b"\x89PNG"):
-        with _opened(io.BytesIO(data), name) as image:
-            image.verify()  # decoding alone ignores the pixels' checksums
-    with _opened(io.BytesIO(data), name) as image:
-        orientation, (width, height) = _orientation(image), image.size
+    with checked(data, name) as image:
+        (stated, orientation), (width, height) = orientations(image), image.size
         upright = (width, height) if orientation >= 5 else (height, width)
         factor, pixels = _reduction(*upright, spare), None
         if image.format == "JPEG":
@@ -141,7 +146,56 @@ def decode(
                 pixels = jpeg.decode(data, channels, factor)
         if pixels is None:
             pixels = np.atleast_3d(np.asarray(_flattened(image, channels).reduce(factor)))
-    return _upright(pixels, height / factor, width / factor, orientation)
+    box = _upright_box(pixels, height / factor, width / factor, orientation)
+    return Picture(turned(pixels, orientation), box, factor, stated)
+
+
+@contextlib.contextmanager
+def checked(data: bytes, name: str, any_integers: bool = False) -> Iterator[Any]:
+    """Yields a Pillow image that is to be decoded. It may hold 32 bits only with `any_integers`."""
+    if data.startswith(b"\x89PNG"):
+        with _opened(io.BytesIO(data), name) as image:
+            image.verify()  # decoding alone ignores the pixels' checksums
+    with _opened(io.BytesIO(data), name, any_integers) as image:
+        yield image
+
+
+def orientations(image: Any) -> tuple[int, int]:
+    """Returns the EXIF orientation of an undecoded image, and that which Pillow leaves to apply."""
+    from PIL import Image
+
+    try:
+        # A PNG's own method would decode all the pixels to look behind them. Browsers do not.
+        orientation = Image.Image.getexif(image).get(_ORIENTATION_TAG)
+    except (SyntaxError, ValueError, struct.error):  # viewers ignore broken metadata
+        return 1, 1
+    stated = int(orientation) if orientation in FLIPS else 1
+    return stated, 1 if image.format == "TIFF" else stated
+
+
+def turned(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """Returns pixels `[height, width, channels]` upright."""
+    if orientation == 1:
+        return pixels
+    import cv2  # NumPy takes many times as long, as it moves each channel by itself
+
+    flip_rows, flip_columns = FLIPS[orientation]
+    if flip_rows or flip_columns:
+        pixels = cv2.flip(pixels, -1 if flip_rows and flip_columns else flip_columns)
+    return np.atleast_3d(cv2.transpose(pixels) if orientation >= 5 else pixels)
+
+
+def has_plain_band(image: Any) -> bool:
+    """Whether it is RGB with a fourth band that it does not call alpha, such as infrared."""
+    tags = getattr(image, "tag_v2", {})
+    has_four = tags.get(_PHOTOMETRIC_TAG) == _RGB and tags.get(_BANDS_TAG) == 4
+    return has_four and _ALPHAS.isdisjoint(tags.get(_EXTRA_BANDS_TAG, ()))
+
+
+def with_alpha(image: Any) -> Any:
+    """Returns a Pillow image as 8-bit RGBA."""
+    is_odd = _is_16_bit_grey(image) or image.mode == "LAB"  # which `convert` would clip or refuse
+    return (_flattened(image, 3) if is_odd else image).convert("RGBA")
 
 
 def _check_size(height: int, width: int, name: str) -> None:
@@ -159,7 +213,7 @@ def _reduction(height: int, width: int, spare: Callable[[int, int], float] | Non
 
 
 @contextlib.contextmanager
-def _opened(file: IO[bytes], name: str) -> Iterator[Any]:
+def _opened(file: IO[bytes], name: str, any_integers: bool = False) -> Iterator[Any]:
     """Yields a Pillow image, and turns what goes wrong with it into a `DataError`."""
     head = file.read(_SIGNATURE_BYTES)
     common = match.lastgroup if (match := _SIGNATURE.match(head)) else None
@@ -171,12 +225,16 @@ def _opened(file: IO[bytes], name: str) -> Iterator[Any]:
         plugin = importlib.import_module(f"PIL.{common}ImagePlugin" if common else "PIL.Image")
     file.seek(0)
     try:
-        if common in (None, "Tiff"):
-            image = (_open_tiff if common else _open_other)(file, head, name)
+        if common is None:
+            image = _open_other(file, head, name)
+        elif common == "Tiff":
+            image = _open_tiff(file, head, name, any_integers)
         else:
             image = getattr(plugin, f"{common}ImageFile")(file)
         _check_size(image.height, image.width, name)
-        if image.mode in ("I", "F") and not _is_16_bit_grey(image):
+        if image.mode == "F" or (
+            image.mode == "I" and not (any_integers or _is_16_bit_grey(image))
+        ):
             raise DataError(
                 f"{name} holds signed, 32-bit or floating-point values, which have no set black "
                 "and white. Save it with 8 or 16 unsigned bits, or decode it with jb.map_rows."
@@ -205,34 +263,45 @@ def _open_other(file: IO[bytes], head: bytes, name: str) -> Any:
         ) from None
 
 
-def _open_tiff(file: IO[bytes], head: bytes, name: str) -> Any:
+def _open_tiff(file: IO[bytes], head: bytes, name: str, any_integers: bool) -> Any:
     """Gives the true cause for a valid TIFF that Pillow would misread, or take for damaged."""
     from PIL import TiffImagePlugin
 
     if head.startswith(b"MM\0+"):
-        raise _odd_tiff(name, "BigTIFF's header in big-endian order, which Pillow cannot read")
+        raise odd_tiff(name, "BigTIFF's header in big-endian order, which Pillow cannot read")
     tags = TiffImagePlugin.ImageFileDirectory_v2(head[: 16 if head[2:3] == b"+" else 8])
     file.seek(tags.next)
     tags.load(file)
-    bands, bits = tags.get(_BANDS_TAG, 1), max(tags.get(_BITS_TAG, (1,)))
-    if bits > 16 or max(tags.get(_SAMPLE_FORMAT_TAG, (1,))) > 1:
+    bands, bits = tags.get(_BANDS_TAG, 1), max(tags.get(BITS_TAG, (1,)))
+    kind, apart = max(tags.get(_SAMPLE_FORMAT_TAG, (1,))), is_planar(tags)
+    is_int32 = (bands, bits, kind) == (1, 32, 2)
+    if (bits > 16 or kind > 1) and not (any_integers and is_int32):
         found = "signed, 32-bit or floating-point values, which have no set black and white"
     elif tags.get(_COMPRESSION_TAG, 1) not in TiffImagePlugin.COMPRESSION_INFO:
         found = f"compression number {tags[_COMPRESSION_TAG]}, which Pillow lacks"
     else:
-        found = f"{bands:,} bands, which Pillow cannot make into one picture"
+        found = f"{bands:,} bands{' stored apart' * apart}, of which Pillow makes no picture"
         # Grey has one band and perhaps alpha. Of more, Pillow may read just the first.
-        if bands <= 2 or tags.get(_PHOTOMETRIC_TAG) not in (0, 1):
+        is_picture = bands <= 2 or tags.get(_PHOTOMETRIC_TAG) not in (0, 1)
+        # Unless libtiff inflates them, it takes planes of 16 bits for planes of 8.
+        is_misread = apart and bands > 1 and bits > 8 and tags.get(_COMPRESSION_TAG, 1) == 1
+        if is_picture and not is_misread:
             file.seek(0)
             try:
                 return TiffImagePlugin.TiffImageFile(file)
             except SyntaxError:
-                if bands <= 4:
+                if bands <= 4 and not apart:
                     raise
-    raise _odd_tiff(name, found)
+    raise odd_tiff(name, found)
 
 
-def _odd_tiff(name: str, found: str) -> DataError:
+def is_planar(tags: Any) -> bool:
+    """Whether a TIFF with these tags stores each band by itself."""
+    return tags.get(_PLANAR_TAG) == 2
+
+
+def odd_tiff(name: str, found: str) -> DataError:
+    """Returns the error for a valid TIFF that cannot be read."""
     return DataError(
         f"{name} is a TIFF with {found}. Save it as an RGB or grey PNG, or decode it with "
         "jb.map_rows and a library such as tifffile."
@@ -244,48 +313,31 @@ def _is_16_bit_grey(image: Any) -> bool:
     return image.mode.startswith("I;16") or (image.format, image.mode) == ("PPM", "I")
 
 
-def _orientation(image: Any) -> int:
-    """Returns the EXIF orientation that is still to be applied."""
-    from PIL import Image
-
-    if image.format == "TIFF":  # Pillow turns these itself
-        return 1
-    try:
-        # A PNG's own method would decode all the pixels to look behind them. Browsers do not.
-        orientation = Image.Image.getexif(image).get(_ORIENTATION_TAG)
-    except (SyntaxError, ValueError, struct.error):  # viewers ignore broken metadata
-        return 1
-    return int(orientation) if orientation in _FLIPS else 1
-
-
 def _flattened(image: Any, channels: int) -> Any:
     from PIL import Image
 
     if _is_16_bit_grey(image):  # `convert` would clip these at 255
         tags = getattr(image, "tag_v2", {})
-        values, white = np.asarray(image), 2 ** tags.get(_BITS_TAG, (16,))[0] - 1
+        values, white = np.asarray(image), 2 ** tags.get(BITS_TAG, (16,))[0] - 1
         grey = ((values.astype(np.uint32) * 255 + white // 2) // white).astype(np.uint8)
         if tags.get(_PHOTOMETRIC_TAG) == 0:  # 0 stands for white
             grey = 255 - grey
         if "transparency" in image.info:
             grey[values == image.info["transparency"]] = 255
         image = Image.fromarray(grey)
-    elif image.has_transparency_data:
+    elif image.has_transparency_data and not has_plain_band(image):
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     elif image.mode == "LAB":  # converts to nothing else
         image = image.convert("RGB")
     return image.convert("RGB" if channels == 3 else "L")
 
 
-def _upright(pixels: Pixels, height: float, width: float, orientation: int) -> Picture:
-    flip_rows, flip_columns = _FLIPS.get(orientation, (0, 0))
+def _upright_box(
+    pixels: Pixels, height: float, width: float, orientation: int
+) -> tuple[float, float, float, float]:
+    """Returns where a picture of this size lies in its stored pixels, once they are turned."""
+    flip_rows, flip_columns = FLIPS.get(orientation, (0, 0))
     top, left = flip_rows * (pixels.shape[0] - height), flip_columns * (pixels.shape[1] - width)
-    if orientation == 1:
-        return Picture(pixels, (left, top, width, height))
-    import cv2  # NumPy takes many times as long, as it moves each channel by itself
-
-    if flip_rows or flip_columns:
-        pixels = cv2.flip(pixels, -1 if flip_rows and flip_columns else flip_columns)
     if orientation >= 5:
-        pixels, left, top, width, height = cv2.transpose(pixels), top, left, height, width
-    return Picture(np.atleast_3d(pixels), (left, top, left + width, top + height))
+        left, top, width, height = top, left, height, width
+    return left, top, left + width, top + height

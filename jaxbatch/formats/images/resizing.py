@@ -9,12 +9,13 @@ import functools
 import math
 
 import numpy as np
-from jaxtyping import Float32
+from jaxtyping import Float32, Float64
 
 from jaxbatch.formats.images.pictures import Pixels
 
 Box = tuple[float, float, float, float]  # left, top, right and bottom
 
+FILTERS = ("nearest", "bilinear", "bicubic", "lanczos")
 MAX_SIDE = 4096  # OpenCV samples from at most 32,767 pixels a side
 # OpenCV hands results of more pixels than these to its own threads, which would compete with the
 # loader's workers. To turn them off is a global setting, so larger results are made in bands.
@@ -22,10 +23,16 @@ _WARP_PIXELS, _RESIZE_PIXELS, _BLUR_PIXELS = 20_000, 90_000, 900_000
 _SCALE_STEPS = 64  # scales that are this close, to 1 in 64, share a kernel
 
 
-def resize_into(out: Pixels, pixels: Pixels, box: Box) -> None:
-    """Fills `out`, which is contiguous, with the part of `pixels` that lies in `box`."""
+def resize_into(out: Pixels, pixels: Pixels, box: Box, filter: str | None = None) -> None:
+    """Fills `out`, which is contiguous, with the part of `pixels` that lies in `box`.
+
+    With one of `FILTERS`, Pillow itself does the work.
+    """
     import cv2
 
+    if filter is not None:
+        _resize_by_pillow(out, pixels, box, filter)
+        return
     (height, width, _), (left, top, right, bottom) = out.shape, box
     pixels = pixels[int(top) : math.ceil(bottom), int(left) : math.ceil(right)]
     across, down = (right - left) / width, (bottom - top) / height
@@ -49,12 +56,35 @@ def resize_into(out: Pixels, pixels: Pixels, box: Box) -> None:
         cv2.warpAffine(pixels, matrix, (width, len(band)), band, flags, cv2.BORDER_REPLICATE)
 
 
+def nearest_into(out: np.ndarray, mask: np.ndarray, box: Box) -> None:
+    """Fills `out` with the values of `mask` under the centres of its pixels, laid over `box`."""
+    (height, width), (left, top, right, bottom) = out.shape, box
+    rows = (top + _centres(height) * (bottom - top) / height).astype(np.intp)
+    columns = (left + _centres(width) * (right - left) / width).astype(np.intp)
+    mask.take(rows, 0, mode="clip").take(columns, 1, out, mode="clip")
+
+
+@functools.lru_cache(maxsize=16)
+def _centres(count: int) -> Float64[np.ndarray, " count"]:
+    return np.arange(count) + 0.5
+
+
+def _resize_by_pillow(out: Pixels, pixels: Pixels, box: Box, filter: str) -> None:
+    from PIL import Image
+
+    # Only 8-bit RGB can go whole. Pillow would take a fourth band for alpha, and weigh by it.
+    is_rgb = (pixels.shape[2], pixels.itemsize) == (3, 1)
+    for bands in [slice(None)] if is_rgb else range(pixels.shape[2]):
+        image = Image.fromarray(pixels[..., bands])
+        out[..., bands] = image.resize(out.shape[1::-1], Image.Resampling[filter.upper()], box)
+
+
 def _averaged(pixels: Pixels, x: int, y: int) -> Pixels:
     """Averages blocks of `x` by `y` pixels, each 1 or 2. An odd last row or column is left out."""
     import cv2
 
     height, width, channels = pixels.shape
-    out = np.empty((height // y, width // x, channels), np.uint8)
+    out = np.empty((height // y, width // x, channels), pixels.dtype)
     for first, band in _bands(out, _RESIZE_PIXELS):
         part = pixels[first * y : (first + len(band)) * y, : width // x * x]
         cv2.resize(part, band.shape[1::-1], band, interpolation=cv2.INTER_LINEAR)

@@ -106,7 +106,8 @@ def grey_of(image: Pixels) -> Int32[Array, "height width 1"]:
     values = image.astype(jnp.int32)
     if image.shape[-1] == 1:
         return values
-    return (sum(values[..., c : c + 1] * weight for c, weight in enumerate(_LUMA)) + ONE // 2) >> 16
+    red, green, blue = (values[..., at : at + 1] * weight for at, weight in enumerate(_LUMA))
+    return (red + green + blue + ONE // 2) >> 16
 
 
 def mean_grey(image: Pixels) -> Int32[Array, ""]:
@@ -117,7 +118,8 @@ def mean_grey(image: Pixels) -> Int32[Array, ""]:
 
 def blend(base: Array | int, image: Array, factor: Int32[Array, ""]) -> UInt8[Array, "..."]:
     """Gives `base` at a factor of 0 and `image` at `ONE`, and goes on past that."""
-    values = base + ((image.astype(jnp.int32) - base) * factor >> 16)
+    # Pillow rounds down. The 128 makes up for the factor's own rounding, so 0.73 of 100 is 73.
+    values = base + (((image.astype(jnp.int32) - base) * factor + 128) >> 16)
     return jnp.clip(values, 0, 255).astype(jnp.uint8)
 
 

@@ -84,7 +84,7 @@ def _apply(image: Pixels, op: Array, direction: Array, share: float, fill: int) 
     factor = jnp.array([round((1 + _ENHANCEMENT * a) * ONE) for a in amounts], jnp.int32)[direction]
 
     def warp() -> Pixels:
-        matrices = np.stack([_matrices(*image.shape[:2], amount) for amount in amounts])
+        matrices = np.stack([_matrices(len(image), image.shape[1], a) for a in amounts])
         return _warped(image, jnp.asarray(matrices)[direction, op], fill)
 
     def look_up() -> Pixels:
@@ -138,7 +138,7 @@ def _tables(image: Pixels, factor: Array, share: float) -> list[Callable[[], Tab
         lambda: blend(0, levels, factor),
         lambda: blend(mean_grey(image), levels, factor),
         lambda: levels >> lost << lost,
-        lambda: jnp.where(levels < 255 * (1 - share), levels, 255 - levels),
+        lambda: jnp.where(levels < math.ceil(255 * (1 - share)), levels, 255 - levels),
         lambda: _stretched(image, levels),
         lambda: _equalized(image, levels),
     ]

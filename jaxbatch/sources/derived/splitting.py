@@ -17,7 +17,7 @@ from jaxbatch.sources.custom import SourceLike, as_source
 from jaxbatch.sources.derived.concatenation import OWN_GROUPS, Concatenation
 from jaxbatch.sources.derived.mapping import Mapped
 from jaxbatch.sources.derived.subsets import Subset
-from jaxbatch.sources.encoded import DecodedSource
+from jaxbatch.sources.media.encoded import DecodedSource
 
 Flags = Bool[np.ndarray, " groups"]
 Numbers = Int64[np.ndarray, " groups"]

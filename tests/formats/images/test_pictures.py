@@ -10,7 +10,7 @@ from PIL import Image, ImageOps, features
 
 import jaxbatch as jb
 from jaxbatch.formats.images import pictures as images
-from tests.pictures import encoded, errors, opened, photograph
+from tests.pictures import encoded, errors, opened, photograph, tiff, turned
 
 FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "SGI"]
 FORMATS += ["AVIF"] * ("avif" in features.get_supported())
@@ -109,12 +109,6 @@ SCAN = JPEG.index(b"\xff\xda")
 )
 def test_harmless_flaws_of_a_jpeg_are_forgiven(data):
     assert errors(pixels(data), opened(JPEG)).max() == 0
-
-
-def turned(orientation):
-    exif = Image.Exif()
-    exif[274] = orientation
-    return exif
 
 
 @pytest.mark.parametrize(
@@ -219,11 +213,6 @@ def test_too_many_pixels_are_refused_from_the_header():
 def test_values_with_no_set_range_are_refused():
     with pytest.raises(jb.DataError, match="floating-point"):
         pixels(encoded(Image.new("F", (2, 2), 0.5), "TIFF"))
-
-
-def tiff(values, **options):
-    tifffile.imwrite(file := io.BytesIO(), values, **options)
-    return file.getvalue()
 
 
 @pytest.mark.parametrize("photometric", ["minisblack", "rgb"])

@@ -1,5 +1,6 @@
 """Finds each row's encoded file, for the sources that decode pictures and recordings."""
 
+import abc
 import hashlib
 import io
 import os
@@ -77,13 +78,19 @@ class DecodedSource(DerivedSource):
         return loads
 
 
-def source_or_folder(data: SourceLike | Paths, kind: FileKind, **listing: Any) -> BaseSource:
+def source_or_folder(
+    data: SourceLike | Paths, kind: FileKind, field: str | None, path: Any, **listing: Any
+) -> BaseSource:
     """Returns a source as it is, and for a folder the `Files` of this kind.
 
     `listing` holds the options for `Files`. Those that choose labels are refused with a source.
     """
     paths: Any = data if isinstance(data, list | tuple) else [data]
-    if all(isinstance(path, str | os.PathLike) for path in paths):
+    if path is not None and field is not None:
+        raise ValueError("Pass field= for a column of files or paths, or path=, but not both.")
+    if all(isinstance(own, str | os.PathLike) for own in paths):
+        if path is not None:
+            raise TypeError("path= needs a source with columns. Pass jb.Table(file), not the file.")
         return Files(paths, kind=kind, **listing)
     for name, default in (("label", "folder"), ("classes", None), ("storage_options", None)):
         if (given := listing.get(name, default)) is not default and given != default:
@@ -97,11 +104,12 @@ def sample_rows(source: BaseSource) -> list[dict[str, Any]]:
 
 
 class ReplacedField:
-    """The field `name` of a source, whose place a decoded one takes, and the fields that remain.
+    """The fields of a source whose place a decoded one takes, and the fields that remain.
 
     Args:
         names: All of the source's fields.
-        replaced: Those that go, with `name` among them.
+        name: Stands for the choice in messages and fingerprints.
+        replaced: The fields that go.
         result: The name of the decoded field.
     """
 
@@ -113,23 +121,24 @@ class ReplacedField:
         replaced: Sequence[str],
         result: str,
     ) -> None:
-        self._inner, self.name, self.replaced = (
-            inner,
-            arguments.choice("field", name, names),
-            replaced,
-        )
-        if result in names and result != name:
+        self._inner, self.name, self.replaced = inner, name, [*replaced]
+        if result in names and result not in replaced:
             raise ValueError(
                 f"The source already has a field {result!r}, which is the name of the decoded "
                 f"{name!r}. Rename it, or leave it out."
             )
         self._others = frozenset(names) - set(replaced)
 
+    def replace_also(self, names: Collection[str]) -> None:
+        """Has more fields go."""
+        self.replaced += names
+        self._others -= set(names)
+
     def others(self, request: Request) -> Fields:
         """Returns the wanted fields that remain, for rows that need no decoding."""
-        return self._read(request, ())[1] if self._wanted(request) else {}
+        return self.read(request, ())[1] if self._wanted(request) else {}
 
-    def _read(self, request: Request, holders: Collection[str]) -> tuple[Fields, Fields]:
+    def read(self, request: Request, holders: Collection[str]) -> tuple[Fields, Fields]:
         """Reads these fields with the wanted ones that remain. Returns all, and then the latter."""
         wanted = self._wanted(request).union(holders)
         fields = fetch_rows(self._inner, request._replace(fields=wanted))
@@ -139,46 +148,48 @@ class ReplacedField:
         return self._others if request.fields is None else self._others & request.fields
 
 
-class EncodedField(ReplacedField):
-    """The host field of a source that holds encoded files, or their local paths.
-
-    Args:
-        inner: The source.
-        field: The field's name. By default it is the only one of bytes that `recognizes` accepts.
-        result: The name of the decoded field, which takes its place.
-        recognizes: Tells from a file's bytes whether it is of the kind to decode.
-        suffixes: Those of such files. In a tar, each row may have another of them.
-        rows: The source's `sample_rows`, if they have been read.
+class FileField(ReplacedField, abc.ABC):
+    """Gives an encoded file for each row.
 
     Attributes:
-        name: The field. A Hugging Face column `audio` has `audio/bytes`, and `audio/path` for the
-            rows where that is `None`.
+        holders: The fields from which it finds one.
         of_files: Whether the rows are those of `Files`, so that one can be found and left unread.
     """
+
+    of_files = False
 
     def __init__(
         self,
         inner: BaseSource,
-        field: str | None,
+        names: Collection[str],
+        name: str,
+        replaced: Sequence[str],
         result: str,
-        recognizes: Callable[[bytes], bool],
-        suffixes: Collection[str] = (),
-        rows: list[dict[str, Any]] | None = None,
+        holders: Sequence[str],
     ) -> None:
-        rows = rows or sample_rows(inner)
-        names = list(rows[0])
-        if field is None:
-            encoded = _choose(rows, result, recognizes, suffixes)
-        else:
-            encoded = [f"{field}/bytes" if f"{field}/bytes" in names else field]
-        super().__init__(inner, names, encoded[0], encoded, result)
-        path = self.name.removesuffix("bytes") + "path"
-        self._holders = encoded + [path] * (self.name.endswith("/bytes") and path in names)
-        self.of_files = self.name == "data" and self._has_stored_files()
+        super().__init__(inner, names, name, replaced, result)
+        self.holders = holders
 
     def files(self, request: Request, read: bool = False) -> list[Encoded]:
         """Returns each row's file. Those of a folder are left unread, unless asked to `read`."""
         return self.files_and_others(request._replace(fields=frozenset()), read)[0]
+
+    def files_and_others(
+        self, request: Request, read: bool = False
+    ) -> tuple[list[Encoded], Fields]:
+        """Returns what `files` and `others` do, from one read."""
+        read = read and self.of_files
+        fields, others = self.read(request, [*self.holders, *[self.name] * read])
+        return self.files_in(fields, request.rows, read), others
+
+    def files_in(self, fields: Fields, rows: Rows, read: bool = False) -> list[Encoded]:
+        """Returns each row's file, given a read of the `holders`."""
+        if self.of_files:
+            stored = fields[STORED_FILE].tolist()
+            contents = fields[self.name].tolist() if read else stored
+            return [*map(Encoded, [repr(file.path) for file in stored], contents)]
+        columns = zip(rows.tolist(), *(fields[name] for name in self.holders), strict=True)
+        return [self._file(row, values) for row, *values in columns]
 
     def contents(self, request: Request, files: Mapping[int, Encoded]) -> dict[int, Contents]:
         """Returns the bytes of the files at these places of a request, which are read together.
@@ -200,19 +211,35 @@ class EncodedField(ReplacedField):
         read_all(reads(aligned_empty((size,), np.dtype(np.uint8)).data))
         return contents
 
-    def files_and_others(
-        self, request: Request, read: bool = False
-    ) -> tuple[list[Encoded], Fields]:
-        """Returns what `files` and `others` do, from one read."""
-        holders = [STORED_FILE, *[self.name] * read] if self.of_files else self._holders
-        fields, others = self._read(request, holders)
-        if self.of_files:
-            stored, contents = fields[STORED_FILE].tolist(), fields[holders[-1]].tolist()
-            files = [*map(Encoded, [repr(file.path) for file in stored], contents)]
-        else:
-            columns = zip(request.rows.tolist(), *(fields[name] for name in holders), strict=True)
-            files = [self._file(row, values) for row, *values in columns]
-        return files, others
+    @abc.abstractmethod
+    def _file(self, row: int, values: Sequence[Any]) -> Encoded:
+        """Takes a row's values of the `holders`."""
+
+
+class EncodedField(FileField):
+    """The host field of a source that holds encoded files, or their local paths.
+
+    A Hugging Face column `audio` has `audio/bytes`, and `audio/path` for the rows where that is
+    `None`.
+
+    Args:
+        rows: The source's `sample_rows`.
+        encoded: The field, and then any that may stand in for it.
+        result: The name of the decoded field, which takes its place.
+    """
+
+    def __init__(
+        self, inner: BaseSource, rows: list[dict[str, Any]], encoded: Sequence[str], result: str
+    ) -> None:
+        names = list(rows[0])
+        if f"{encoded[0]}/bytes" in names:
+            encoded = [f"{encoded[0]}/bytes"]
+        name = arguments.choice("field", encoded[0], names)
+        path = name.removesuffix("bytes") + "path"
+        holders = [*encoded, *[path] * (name.endswith("/bytes") and path in names)]
+        super().__init__(inner, names, name, encoded, result, holders)
+        if name == "data" and self._has_stored_files():
+            self.of_files, self.holders = True, [STORED_FILE]
 
     def _has_stored_files(self) -> bool:
         def has(row: int) -> bool:
@@ -241,13 +268,18 @@ class EncodedField(ReplacedField):
         return Encoded(repr(path), find_file(path))
 
 
-def _choose(
+def choose_encoded(
     rows: list[dict[str, Any]],
     result: str,
     recognizes: Callable[[bytes], bool],
     suffixes: Collection[str],
 ) -> list[str]:
-    """Returns the field that holds files of the wanted kind, and any that may stand in for it."""
+    """Returns the field that holds files of the wanted kind, and any that may stand in for it.
+
+    Args:
+        recognizes: Tells from a file's bytes whether it is of that kind.
+        suffixes: Those of such files. In a tar, each row may have another of them.
+    """
     held = {name: [row[name] for row in rows if isinstance(row[name], bytes)] for name in rows[0]}
     encoded = [name for name, values in held.items() if values or name.endswith("/bytes")]
     known = [name for name in encoded if any(map(recognizes, held[name]))]
@@ -267,5 +299,6 @@ def _choose(
         )
     raise ValueError(
         f"None of the fields {arguments.listed(rows[0])} holds the bytes of files. If one holds "
-        f"their paths{', or samples' * (result == 'audio')}, name it with field=."
+        f"their paths{', or samples' * (result == 'audio')}, name it with field=. For paths made "
+        'of columns, pass one such as path="train/{id}.ext".'
     )

@@ -15,7 +15,7 @@ from jaxbatch.formats.audio.containers import is_audio
 from jaxbatch.formats.audio.recordings import MAX_RATE, MIN_RATE, AudioHeader, Compact
 from jaxbatch.sources.core.base import BaseSource, fetch_rows
 from jaxbatch.sources.core.protocol import Fields, Request, Rows
-from jaxbatch.sources.encoded import ReplacedField
+from jaxbatch.sources.media.encoded import ReplacedField
 
 _RATE = "sampling_rate"
 _USUAL_NAME = re.compile(r"audio|(.*[/.])?array")
@@ -87,7 +87,7 @@ class SampleField(ReplacedField):
 
     def sounds_and_others(self, request: Request) -> tuple[list[Sampled], Fields]:
         """Returns each row's sound, and the other fields that are wanted."""
-        fields, others = self._read(request, self.replaced)
+        fields, others = self.read(request, self.replaced)
         samples, rates = list(fields[self.name]), fields[self._rate].tolist()
         return [*map(Sampled, self._names(request.rows), rates, map(len, samples), samples)], others
 

@@ -1,0 +1,1 @@
+"""What `Images` and `Audio` are made of."""

@@ -1,0 +1,157 @@
+"""The fields of `Images` that hold bounding boxes."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float64
+
+from jaxbatch import arguments
+from jaxbatch.casting import is_numeric
+from jaxbatch.columns.ragged import Packed, Ragged, format_shape
+from jaxbatch.errors import DataError
+from jaxbatch.formats.images.boxes import Frame, misfits, moved
+from jaxbatch.formats.images.crops import Crop
+from jaxbatch.sources.core.base import BaseSource
+from jaxbatch.sources.core.description import Description
+from jaxbatch.sources.core.probing import probe
+from jaxbatch.sources.core.protocol import Fields, Rows
+
+_BOXES = re.compile(r"(.*[^a-z])?(b|bounding)?box(es|s)?", re.IGNORECASE)
+_CORNER = re.compile(r"(.*[^a-z])?[xy]_?(min|max)", re.IGNORECASE)
+
+Sample = Sequence[Mapping[str, Any]]
+
+
+def plain_boxes(rows: Sample) -> list[str]:
+    """Returns the fields of numbers that are named as boxes are, or as their corners."""
+
+    def arrays(name: str) -> list[np.ndarray]:
+        values = [row[name] for row in rows if isinstance(row[name], np.ndarray | np.generic)]
+        return [np.asarray(value) for value in values if is_numeric(value.dtype)]
+
+    corners = [name for name in rows[0] if _CORNER.fullmatch(name) and arrays(name)]
+    boxes = [
+        name
+        for name in rows[0]
+        if _BOXES.fullmatch(name) and any(_holds_boxes(array.shape) for array in arrays(name))
+    ]
+    return boxes + corners * (len(corners) >= 4)
+
+
+class BoxFields:
+    """Moves the boxes in some fields. It refuses others that a crop would leave out of place.
+
+    Args:
+        rows: A few of the source's rows.
+        given, box_format, views: As `Images` takes them.
+    """
+
+    def __init__(
+        self,
+        inner: BaseSource,
+        rows: Sample,
+        given: str | Sequence[str] | None,
+        box_format: str | None,
+        crop: Crop,
+        views: int | None,
+    ) -> None:
+        self.names = [] if given is None else arguments.names("boxes", given)
+        self._inner, self._crop, self._views, self.format = inner, crop, views, box_format
+        if box_format is not None:
+            arguments.choice("box_format", box_format, arguments.BOX_FORMATS)
+            if not self.names:
+                raise ValueError("box_format is for the fields that boxes= names. Name one.")
+        shapes = probe(inner).shapes if self.names else {}
+        for name in self.names:
+            shape = shapes.get(arguments.choice("field in boxes", name, rows[0]), ())
+            if not _holds_boxes(shape) or None in shape[1:]:
+                found = f"shape {format_shape(shape)}" if name in shapes else repr(rows[0][name])
+                raise ValueError(
+                    f"Field {name!r} must hold 4 numbers for each box, but a row has {found:.60}. "
+                    "Join columns with a Table's stack=, or parse text with jb.map_rows."
+                )
+        self._shapes = {name: shapes[name] for name in self.names}
+        if given is None or self.names:
+            self._check_none_is_left(rows)
+
+    def describe(self, inner: Description) -> Description:
+        """Returns a description in which the boxes are floats, with an axis for the views."""
+        gone = self.names if self._views else ()
+        return dataclasses.replace(
+            inner,
+            time_axes={name: axis + (name in gone) for name, axis in inner.time_axes.items()},
+            dtypes={name: own for name, own in inner.dtypes.items() if name not in self.names},
+            uniform_lists={n: own for n, own in inner.uniform_lists.items() if n not in gone},
+            counted_by={name: own for name, own in inner.counted_by.items() if name not in gone},
+        )
+
+    def move(
+        self,
+        fields: Fields,
+        rows: Rows,
+        frames: Float64[np.ndarray, "rows 7"],
+        crops: Float64[np.ndarray, "rows views 4"],
+    ) -> Fields:
+        """Returns the boxes among `fields`, given each row's `Frame` and crops."""
+        names = [name for name in self.names if name in fields]
+        return {name: self._moved(name, fields[name], rows, frames, crops) for name in names}
+
+    def _moved(
+        self, name: str, field: Any, rows: Rows, frames: np.ndarray, crops: np.ndarray
+    ) -> Any:
+        boxes, owners = self._flat(name, field, rows)
+        own, size = Frame(*frames[owners].T), (self._crop.width, self._crop.height)
+        with np.errstate(invalid="ignore"):
+            found = misfits(boxes, self.format, own)
+        for cause, is_bad in found.items():
+            if is_bad.any():
+                at = is_bad.argmax()
+                raise DataError(
+                    f"{self._inner.description.name_of(int(rows[owners[at]]))} has the box "
+                    f"{boxes[at].tolist()} in {name!r}, which as {self.format or 'xywh'!r} "
+                    f"{cause}. Correct it, or state the box_format: one of "
+                    f"{arguments.listed(arguments.BOX_FORMATS)}."
+                )
+        views = crops[owners].swapaxes(0, 1)
+        results = np.stack([moved(boxes, self.format or "xywh", own, v, size) for v in views])
+        if not isinstance(field, Ragged):
+            results = results.reshape(len(views), *field.shape)
+            return np.ascontiguousarray(results.swapaxes(0, 1) if self._views else results[0])
+        shape = self._shapes[name]
+        results = results.reshape(len(views), int(field.lengths.sum()), *shape[1:])
+        if not self._views:
+            return Packed.end_to_end(results[0], field.lengths)
+        arrays = np.split(results, field.lengths.cumsum()[:-1], axis=1)
+        return Ragged(arrays, field.lengths, (len(views), *shape), results.dtype)
+
+    def _flat(self, name: str, field: Any, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the boxes of all rows, and the place of each one's row."""
+        arrays, shape = list(field), self._shapes[name]
+        for row, array in zip(rows.tolist(), arrays, strict=True):
+            is_usual = is_numeric(field.dtype) and array.shape[1:] == shape[1:]
+            if (not is_usual and np.size(array)) or np.size(array) % 4:
+                raise DataError(
+                    f"{self._inner.description.name_of(row)} has {array!r:.80} in {name!r}, and "
+                    "not 4 numbers for each box. Correct the row."
+                )
+        boxes = np.concatenate([array.reshape(-1, 4) for array in arrays], dtype=np.float64)
+        return boxes, np.arange(len(arrays)).repeat([array.size // 4 for array in arrays])
+
+    def _check_none_is_left(self, rows: Sample) -> None:
+        left = [name for name in plain_boxes(rows) if name not in self.names]
+        are_fractions = not any(np.any(row[name] > 1) for row in rows for name in left)
+        if left and not (are_fractions and self._crop.kind == "stretch"):
+            join = "Join them with a Table's stack=. " * (not _BOXES.fullmatch(left[0]))
+            raise ValueError(
+                f"The source has boxes in {arguments.listed(left)}, which would not fit the "
+                f"resized pictures. {join}Name the field in boxes=, with its box_format, to move "
+                "them. Or pass boxes=[] to leave them as they are."
+            )
+
+
+def _holds_boxes(shape: tuple[Any, ...]) -> bool:
+    """Whether it ends in 4, or is a flat list of fours."""
+    return shape[-1:] == (4,) or (len(shape) == 1 and (shape[0] or 0) % 4 == 0)
