@@ -11,9 +11,8 @@ from PIL import Image, ImageFilter
 
 import jaxbatch as jb
 from benchmarks import augmentation_peers as peers
-from benchmarks.loaders import consume
 from benchmarks.photo_peers import Epochs
-from benchmarks.photos import crops_of, epochs_in_turns
+from benchmarks.photos import crops_of, epochs_in_turns, seconds_of
 from benchmarks.timing import Missing, Race, Result, Settings, Target, compilations
 from benchmarks.workloads import photos
 from benchmarks.workloads.photos import BATCH, SIZE
@@ -98,7 +97,7 @@ def _race(
     contenders = {name: functools.partial(iter, loader) for name, loader in ours.items()}
     contenders |= {name: lambda own=own: map(jax.device_put, own()) for name, own in others}
     for epochs in contenders.values():
-        consume(epochs())
+        seconds_of(epochs())
     subject, loader = next(iter(ours.items()))
     timings = epochs_in_turns(contenders, len(loader), settings, _ROUNDS)
     return Race(f"{title}, batch {BATCH}", subject, timings)

@@ -50,7 +50,7 @@ def measure(folder: Path, settings: Settings) -> Iterator[Result]:
         except ImportError as error:
             yield Missing(f"{peer} on photos", f'{error}. Try pip install ".[bench]".')
     cached, uncached = new_loader(), new_loader(cache_bytes=0)
-    _seconds(cached)
+    seconds_of(cached)
     contenders = {CACHED: lambda: cached, UNCACHED: lambda: uncached, **peers}
     timings = epochs_in_turns(contenders, len(cached), settings, _MOST_ROUNDS)
     result = Race(f"The photos workload, {len(data):,} rows, batch {BATCH}", UNCACHED, timings)
@@ -70,7 +70,7 @@ def epochs_in_turns(
     for turn in range(min(settings.rounds, most_rounds)):
         for name in names[turn:] + names[:turn]:
             with compilations() as seen:
-                timings[name].seconds.append(_seconds(contenders[name]()) / batches)
+                timings[name].seconds.append(seconds_of(contenders[name]()) / batches)
             timings[name].later_compilations += int(seen["count"])
             time.sleep(settings.turn_seconds * (4 if "processes" in name else 1))  # for read-ahead
     return timings
@@ -91,7 +91,7 @@ def tiny_pictures(originals: Path, folder: Path, settings: Settings) -> Iterator
     timings = {name: Timing(0) for name in loaders}
     for turn in range(1 + settings.rounds):
         for name, loader in loaders.items():
-            seconds = _seconds(loader) / len(loader)
+            seconds = seconds_of(loader) / len(loader)
             if turn:  # the first compiles
                 timings[name].seconds.append(seconds)
     result = Race(f"JPEG files of {_TINY_SIDE} pixels, batch {BATCH}", "workers=1", timings)
@@ -141,8 +141,8 @@ def _trial(source: jb.Images, name: str, epochs: Epochs) -> float:
     """Checks one way to set up a peer, which also starts its workers, and times some batches."""
     batches = iter(epochs())
     pixels, labels, rows = next(batches)
-    _seconds(itertools.islice(batches, CORES - 1))
-    seconds = _seconds(itertools.islice(batches, _TRIAL_BATCHES))
+    seconds_of(itertools.islice(batches, CORES - 1))
+    seconds = seconds_of(itertools.islice(batches, _TRIAL_BATCHES))
     expected = source.read(rows[:16])
     off = np.abs(pixels[:16].astype(int) - expected["image"]).mean()
     if off > 2 or not np.array_equal(labels[:16], expected["label"]):
@@ -150,7 +150,7 @@ def _trial(source: jb.Images, name: str, epochs: Epochs) -> float:
     return seconds
 
 
-def _seconds(batches: Iterable) -> float:
+def seconds_of(batches: Iterable) -> float:
     began = time.perf_counter()
     for batch in batches:
         jax.block_until_ready(batch)

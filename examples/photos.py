@@ -18,7 +18,6 @@ from flax import nnx
 import jaxbatch as jb
 
 try:
-    import dm_pix
     from PIL import Image
 except ImportError as error:
     raise SystemExit(f'{error}. Install it with pip install ".[examples]".') from None
@@ -58,7 +57,7 @@ def train(folder: Path, size: int, epochs: int) -> None:
     print(f"{len(files):,} pictures in {classes} classes", flush=True)
 
     def augment(batch: jb.Batch) -> jb.Batch:
-        images = jax.vmap(dm_pix.random_flip_left_right)(batch.rngs, batch["image"])
+        images = jb.flip(batch.rngs, batch["image"])
         images, labels = jb.mixup(batch.rngs, images, batch["label"], batch.valid, classes=classes)
         return batch.replace(image=images, label=labels)
 

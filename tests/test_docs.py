@@ -8,6 +8,7 @@ import pytest
 
 import jaxbatch as jb
 from tests.helpers import ROOT, plain, prefetch_threads
+from tests.sounds import sweep
 
 PATHS = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PAGES = {str(path.relative_to(ROOT)): path for path in PATHS}
@@ -43,6 +44,17 @@ def test_getting_started_learns_and_resumes_to_the_same_weights(capsys):
     assert page["accuracy"] == 1
     unbroken = page["train"](4, "elsewhere")
     chex.assert_trees_all_equal(jax.tree.leaves(page["model"]), jax.tree.leaves(unbroken))
+
+
+@pytest.mark.usefixtures("sample_files")
+@pytest.mark.slow
+def test_the_recipe_for_whisper_gives_its_own_features():
+    extractor = pytest.importorskip("transformers").WhisperFeatureExtractor()
+    recipe = run_snippets("docs/audio.md")["whisper_features"]
+    clips = [sweep(30 * 16_000)[:, 0], sweep(23_456, seed=1)[:, 0] / 50]
+    loader = jb.Loader(jb.Sequences({"audio": clips}), 2, order="sequential", buckets=1)
+    expected = extractor(clips, sampling_rate=16_000, return_tensors="np")["input_features"]
+    np.testing.assert_allclose(recipe(loader[0]), expected, atol=1e-3)
 
 
 def test_the_example_of_a_new_source_reads_splits_and_resumes(web):
@@ -96,7 +108,7 @@ def test_the_api_page_has_the_real_parameters():
         listed = listed.replace("...", "cache_bytes, cache_dir, storage_options").replace("**", "")
         real = []
         for parameter in inspect.signature(getattr(jb, name)).parameters.values():
-            if parameter.kind is parameter.KEYWORD_ONLY and "*" not in real:
+            if parameter.kind is parameter.KEYWORD_ONLY and "*" not in "".join(real):
                 real.append("*")
-            real.append(parameter.name)
+            real.append("*" * (parameter.kind is parameter.VAR_POSITIONAL) + parameter.name)
         assert listed.split(", ") == real, name

@@ -1,20 +1,29 @@
 import re
-import runpy
 
-import jax
 import pytest
-
-from tests.helpers import ROOT
 
 pytestmark = pytest.mark.slow
 
 
-def test_it_learns(monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", ["photos.py"])
-    with jax.numpy_rank_promotion("allow"):  # as in a user's process
-        runpy.run_path(str(ROOT / "examples" / "photos.py"), run_name="__main__")
-    output = capsys.readouterr().out
+def percentages(output):
+    return [float(number) for number in re.findall(r"([\d.]+)%", output)]
+
+
+def test_it_learns(run):
+    output = run("photos.py")
     assert "300 pictures in 3 classes" in output
-    assert (
-        float(re.search(r"on 60 held-out pictures: ([\d.]+)%", output)[1]) > 70
-    )  # chance gives 33
+    assert percentages(output)[0] > 70  # chance gives 33
+
+
+def test_the_imagenet_recipe_learns(run):
+    top_1, top_5 = percentages(run("imagenet.py"))
+    assert 70 < top_1 <= top_5 == 100  # of 3 classes
+
+
+def test_segmentation_learns(run):
+    assert percentages(run("segmentation.py"))[0] > 45  # to call all of it ground gives 20
+
+
+def test_contrastive_views_are_matched_better_after_training(run):
+    before, after = percentages(run("contrastive.py"))
+    assert after > 1.5 * before

@@ -1,23 +1,8 @@
 import re
-import runpy
 
-import jax
 import pytest
 
-from tests.helpers import ROOT
-
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def run(name, *args):
-        monkeypatch.setattr("sys.argv", [name, *args])
-        with jax.numpy_rank_promotion("allow"):  # as in a user's process
-            runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
-        return capsys.readouterr().out
-
-    return run
 
 
 def test_speech_learns(run):

@@ -42,7 +42,7 @@ class Crop(NamedTuple):
         if resize is not None:
             if kind != "center":
                 raise ValueError(f'resize is for crop="center", but crop is {kind!r}.')
-            resize = arguments.integer("resize", resize, max(height, width), 4 * MAX_SIDE)
+            resize = arguments.integer("resize", resize, max(height, width), 2 * MAX_SIDE)
             filter = "bilinear" if filter is None else filter
         if filter is not None:
             arguments.choice("filter", filter, FILTERS)
@@ -64,29 +64,26 @@ class Crop(NamedTuple):
         return min(shortest / self.height, thinnest / self.width)
 
     def fixed_box(self, whole: Box) -> Box:
-        """Returns the part that is kept, unless that is random."""
-        if self.kind != "center":
+        """Returns the part that is resized, unless that is random."""
+        if self.kind != "center" or self.resize:
             return whole
         left, top, right, bottom = whole
-        if self.resize:  # to whole pixels, rounded down as transformers' processors do
-            shorter = min(right, bottom)
-            across, down = (int(self.resize * side / shorter) for side in (right, bottom))
-            column, row = (across - self.width) // 2, (down - self.height) // 2
-            left, right = (at * right / across for at in (column, column + self.width))
-            top, bottom = (at * bottom / down for at in (row, row + self.height))
-            return left, top, right, bottom
         scale = min((right - left) / self.width, (bottom - top) / self.height)
         x = max(right - left - scale * self.width, 0) / 2
         y = max(bottom - top - scale * self.height, 0) / 2
         return left + x, top + y, right - x, bottom - y
 
     def target(self, height: int, width: int) -> IntegerBox:
-        """Returns where a picture of this size goes in the result."""
-        if self.kind != "pad":
-            return 0, 0, self.width, self.height
-        scale = min(self.height / height, self.width / width)
-        w, h = max(round(width * scale), 1), max(round(height * scale), 1)
-        left, top = (self.width - w) // 2, (self.height - h) // 2
+        """Returns where that part of a picture goes in the result. With `resize` it overhangs."""
+        if self.resize:  # rounded down, as transformers' processors do
+            w, h = (self.resize * side // min(height, width) for side in (width, height))
+            left, top = -((w - self.width) // 2), -((h - self.height) // 2)
+        elif self.kind == "pad":
+            scale = min(self.height / height, self.width / width)
+            w, h = max(round(width * scale), 1), max(round(height * scale), 1)
+            left, top = (self.width - w) // 2, (self.height - h) // 2
+        else:
+            left, top, w, h = 0, 0, self.width, self.height
         return left, top, left + w, top + h
 
     def random_box(self, height: int, width: int, rng: np.random.Generator) -> IntegerBox:

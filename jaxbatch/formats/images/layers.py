@@ -73,6 +73,7 @@ class Layering(NamedTuple):
             layers = [picture.pixels, *(_reduced(mask, picture) for mask in masks)]
         else:
             box, target = crop.fixed_box(picture.box), crop.target(height, width)
+            pictures.check_size(target[3] - target[1], target[2] - target[0], f"Resized, {name}")
             layers = self._placed(picture, masks, box, target)
         if self.has_boxes:
             frame = Frame.of(width, height, orientation, _unreduced(box, picture), target)
@@ -82,12 +83,14 @@ class Layering(NamedTuple):
     def _placed(
         self, picture: Picture, masks: Layers, box: Box, target: IntegerBox
     ) -> list[np.ndarray]:
-        """Resizes `box` to `target`, and adds a border where that is not all of the result."""
+        """Resizes `box` to `target`, and cuts that down to the result or adds a border."""
         crop, (left, top, right, bottom) = self.crop, target
         layers = [np.empty(*layout) for layout in self.layouts(bottom - top, right - left)]
         resize_into(layers[0], picture.pixels, box, crop.filter)
         for out, mask in zip(layers[1:], masks, strict=True):
             nearest_into(out, mask, _unreduced(box, picture))
+        if crop.resize:  # Pillow's values depend on all that it resizes.
+            return [layer[-top : crop.height - top, -left : crop.width - left] for layer in layers]
         if crop.kind != "pad":
             return layers
         borders = [(top, crop.height - bottom), (left, crop.width - right)]

@@ -122,7 +122,7 @@ def decode(
     """
     if size := jpeg.plain_size(data):
         height, width = size
-        _check_size(height, width, name)
+        check_size(height, width, name)
         factor = min(_reduction(height, width, spare), jpeg.MOST_REDUCTION)
         try:
             is_tall = height > jpeg.LEAST_ROWS
@@ -198,7 +198,8 @@ def with_alpha(image: Any) -> Any:
     return (_flattened(image, 3) if is_odd else image).convert("RGBA")
 
 
-def _check_size(height: int, width: int, name: str) -> None:
+def check_size(height: int, width: int, name: str) -> None:
+    """Raises for a picture of too many pixels."""
     if height * width > MAX_PIXELS:
         raise DataError(
             f"{name} has {width:,} x {height:,} pixels, and the limit is {MAX_PIXELS:,} in all. "
@@ -231,7 +232,7 @@ def _opened(file: IO[bytes], name: str, any_integers: bool = False) -> Iterator[
             image = _open_tiff(file, head, name, any_integers)
         else:
             image = getattr(plugin, f"{common}ImageFile")(file)
-        _check_size(image.height, image.width, name)
+        check_size(image.height, image.width, name)
         if image.mode == "F" or (
             image.mode == "I" and not (any_integers or _is_16_bit_grey(image))
         ):

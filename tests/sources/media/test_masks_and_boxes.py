@@ -252,8 +252,12 @@ def test_resize_and_filter_give_pillows_pixels(filter, shape):
     whole = opened(data).resize((width, height), Image.Resampling[filter.upper()])
     left, top = (width - 36) // 2, (height - 31) // 2
     found = jb.Images(jb.Records([{"x": data}]), (31, 36), resize=40, filter=filter)[0]["image"]
-    off = errors(found, whole.crop((left, top, left + 36, top + 31)))
-    assert np.mean(off > 0) < 0.04 if filter == "nearest" else off.max() <= 1
+    assert errors(found, whole.crop((left, top, left + 36, top + 31))).max() == 0
+
+
+def test_a_sliver_is_not_resized_past_the_limit():
+    with pytest.raises(jb.DataError, match="Resized, Row 0 has 256 x 2,560,000 pixels"):
+        pixels(encoded(Image.new("L", (1, 10_000))), 224, resize=256)
 
 
 @pytest.mark.parametrize("shape", [(633, 425), (90, 301), (1, 900)])
