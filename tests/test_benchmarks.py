@@ -20,6 +20,7 @@ def test_every_suite_can_be_imported():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_runner_writes_tables_json_and_a_chart(tmp_path):
     command = [sys.executable, "-m", "benchmarks", "--smoke", "--json", tmp_path / "out.json"]
     command += ["--only", "tokens", "headline-flat"]

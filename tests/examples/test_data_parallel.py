@@ -6,7 +6,7 @@ import pytest
 
 from tests.hosts import cluster
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 SCRIPT, OPTIONS = "examples/data_parallel.py", ["--steps", 200, "--save-every", 40]
 

@@ -1,22 +1,15 @@
 import re
-import runpy
 
-import jax
 import numpy as np
 import pytest
 from PIL import Image
 
-from tests.helpers import ROOT
-
 pytestmark = pytest.mark.slow
 
 
-def test_it_learns_and_draws_pixels_like_the_data(tmp_path, monkeypatch, capsys):
+def test_it_learns_and_draws_pixels_like_the_data(tmp_path, monkeypatch, run):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sys.argv", ["digits.py", "--epochs", "3"])
-    with jax.numpy_rank_promotion("allow"):  # as in a user's process
-        runpy.run_path(str(ROOT / "examples" / "digits.py"), run_name="__main__")
-    output = capsys.readouterr().out
+    output = run("digits.py", "--epochs", 3)
     assert float(re.search(r"held-out images: ([\d.]+)%", output)[1]) > 85
     with Image.open("digits.png") as image:
         grid = np.asarray(image)

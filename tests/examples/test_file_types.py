@@ -4,7 +4,7 @@ import pytest
 
 from tests.helpers import run_example, write_files
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 
 def test_file_types_beats_the_baseline_on_pythons_own_files():

@@ -1,34 +1,17 @@
 import re
-import runpy
 import signal
 
-import jax
 import numpy as np
 import pytest
 
 import jaxbatch as jb
 from tests import texts
-from tests.helpers import ROOT
 from tests.hosts import cluster
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 
-@pytest.fixture
-def run_here(monkeypatch, capsys):
-    """Runs an example in this process, which has JAX and Flax imported already."""
-
-    def run(name, *args):
-        monkeypatch.setattr("sys.argv", [name, *map(str, args)])
-        monkeypatch.syspath_prepend(ROOT / "examples")
-        with jax.numpy_rank_promotion("allow"):  # as in a user's process
-            runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
-        return capsys.readouterr().out
-
-    return run
-
-
-def test_a_killed_gpt_resumes_bit_for_bit(tmp_path, run_here):
+def test_a_killed_gpt_resumes_bit_for_bit(tmp_path, run):
     options, saving = ["--layers", 1, "--save-every", 7], ["--checkpoint", tmp_path / "saved"]
     with cluster.started("examples/gpt.py", *options, *saving, "--steps", 10**6) as (process,):
         next(line for line in process.stdout if line.startswith("Step 28"))
@@ -36,8 +19,8 @@ def test_a_killed_gpt_resumes_bit_for_bit(tmp_path, run_here):
         assert process.wait() == -signal.SIGKILL
     step = jb.load_pickle(tmp_path / "saved")["loader"]["step"]
 
-    resumed = run_here("gpt.py", *options, *saving, "--steps", step + 50)
-    unbroken = run_here("gpt.py", *options, "--steps", step + 50)
+    resumed = run("gpt.py", *options, *saving, "--steps", step + 50)
+    unbroken = run("gpt.py", *options, "--steps", step + 50)
     assert step >= 28
     assert "Parameters" in unbroken.splitlines()[-1]
     assert unbroken.endswith(resumed.split(f"Resumed at step {step}\n")[1])
@@ -45,7 +28,7 @@ def test_a_killed_gpt_resumes_bit_for_bit(tmp_path, run_here):
     assert 0.69 < float(re.search(r"Held-out loss: (\S+)", unbroken)[1]) < 1.5
 
 
-def test_killed_pretraining_goes_on_with_other_weights(tmp_path, run_here):
+def test_killed_pretraining_goes_on_with_other_weights(tmp_path, run):
     corpora = [tmp_path / "a.jsonl", tmp_path / "b.jsonl"]
     for seed, path in enumerate(corpora):
         texts.write_json_lines(path, [{"text": text} for text in texts.sentences(300, seed, 60)])
@@ -57,7 +40,7 @@ def test_killed_pretraining_goes_on_with_other_weights(tmp_path, run_here):
         process.send_signal(signal.SIGKILL)
     step = jb.load_pickle(tmp_path / "saved")["loader"]["step"]
 
-    output = run_here("pretrain.py", *options, "--weights", 1, 3, "--steps", step + 50)
+    output = run("pretrain.py", *options, "--weights", 1, 3, "--steps", step + 50)
     kept = sum(len(text) >= 50 for text in texts.sentences(300, 0, 60))
     assert f"a.jsonl: {kept} of 300 documents" in output
     assert f"Resumed at step {step}," in output
@@ -67,18 +50,18 @@ def test_killed_pretraining_goes_on_with_other_weights(tmp_path, run_here):
     assert float(re.findall(r"loss ([\d.]+)", output)[-1]) < 2  # A guess gives 5.6.
 
 
-def test_accumulated_gradients_train_on_chats_as_whole_batches_do(tmp_path, run_here):
+def test_accumulated_gradients_train_on_chats_as_whole_batches_do(tmp_path, run):
     path = texts.write_json_lines(tmp_path / "a.jsonl", [{"messages": c} for c in texts.chats(60)])
     model = texts.write_tokenizer(tmp_path / "m", chat_template=texts.template("roles in a line"))
     options = [path, "--tokenizer", model, "--layers", 1, "--length", 96, "--steps", 30]
-    outputs = (run_here("chat.py", *options, "--microbatches", count) for count in (1, 4))
+    outputs = (run("chat.py", *options, "--microbatches", count) for count in (1, 4))
     whole, parts = (np.array(re.findall(r"loss (\S+)", output), float) for output in outputs)
     assert parts == pytest.approx(whole, 0.01)
     assert parts[-1] < parts[0] - 1
 
 
-def test_translation_learns_within_its_budget(run_here):
-    output = run_here("translation.py", "--buckets", 2, "--steps", 200)
+def test_translation_learns_within_its_budget(run):
+    output = run("translation.py", "--buckets", 2, "--steps", 200)
     shapes = [map(int, found) for found in re.findall(r"(\d+) pairs of (\d+) \+ (\d+)", output)]
     assert [768 < rows * (source + target) <= 1024 for rows, source, target in shapes] == [True] * 2
     assert float(re.search(r"200 held-out pairs: (\S+)%", output)[1]) > 80

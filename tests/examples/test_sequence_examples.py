@@ -4,7 +4,7 @@ import pytest
 
 from tests.helpers import run_example
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 
 def losses(done):

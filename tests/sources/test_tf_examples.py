@@ -260,7 +260,8 @@ def test_a_folder_that_tfds_wrote_gives_what_tfds_reads(form, split):
         ("a", "b"),
         ("0", "1"),
     )
-    batch = jb.Loader(jb.Images(source, 4, field="image"), 7, order="sequential")[0]
+    images = jb.Images(source, 4, field="image", boxes="objects/bbox", box_format="yxyx")
+    batch = jb.Loader(images, 7, order="sequential")[0]
     assert batch["image"][: len(source)].tolist() == [row["decoded"] for row in EXPECTED[split]]
     types = {n: (str(batch[n].dtype), batch[n].shape[-1]) for n in ("pixels", "zipped", "flag")}
     assert types == {"pixels": ("uint8", 4), "zipped": ("int16", 2), "flag": ("bool", 7)}

@@ -118,8 +118,7 @@ def mean_grey(image: Pixels) -> Int32[Array, ""]:
 
 def blend(base: Array | int, image: Array, factor: Int32[Array, ""]) -> UInt8[Array, "..."]:
     """Gives `base` at a factor of 0 and `image` at `ONE`, and goes on past that."""
-    # Pillow rounds down. The 128 makes up for the factor's own rounding, so 0.73 of 100 is 73.
-    values = base + (((image.astype(jnp.int32) - base) * factor + 128) >> 16)
+    values = base + (((image.astype(jnp.int32) - base) * factor + ONE // 2) >> 16)
     return jnp.clip(values, 0, 255).astype(jnp.uint8)
 
 

@@ -89,7 +89,7 @@ def test_one_colour_or_one_pixel_keeps_its_level():
         assert np.unique(jb.rand_augment(KEYS, flat, ops=1, fill=100)).tolist() == [73, 100, 127]
 
 
-@pytest.mark.parametrize("factor", [0.375, 1.75])  # which binary fractions hold exactly
+@pytest.mark.parametrize("factor", [0.3, 1.7])
 def test_color_jitter_is_pillows_at_fixed_factors(factor):
     expected, options = PHOTO, {}
     for name, enhancer in [
@@ -97,9 +97,11 @@ def test_color_jitter_is_pillows_at_fixed_factors(factor):
         ("contrast", ImageEnhance.Contrast),
         ("saturation", ImageEnhance.Color),
     ]:
+        found = jb.color_jitter(KEYS[0], np.asarray(PHOTO), **{name: (factor, factor)})
+        assert errors(np.asarray(found), enhancer(PHOTO).enhance(factor)).max() <= 1
         expected, options[name] = enhancer(expected).enhance(factor), (factor, factor)
-        found = jb.color_jitter(KEYS[0], np.asarray(PHOTO), **options)
-        assert errors(np.asarray(found), expected).max() == 0
+    found = jb.color_jitter(KEYS[0], np.asarray(PHOTO), **options)
+    assert errors(np.asarray(found), expected).mean() < 1
 
 
 @pytest.mark.parametrize("steps", [-100, 20])

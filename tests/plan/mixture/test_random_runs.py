@@ -10,7 +10,7 @@ import jaxbatch as jb
 from jaxbatch.plan.mixture import queues, stages, stretches
 from jaxbatch.plan.mixture.queues import seed_of
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 LAYOUTS = {
     "one width": {"buckets": 1},
