@@ -75,6 +75,9 @@ def run(folder: Path, classes: int, size: int, epochs: int) -> None:
     schedule = optax.cosine_decay_schedule(1e-2, steps)
     optimizer = nnx.Optimizer(model, optax.adam(schedule), wrt=nnx.Param)
     for batch in loader.stream(0, steps):
+        masks = np.asarray(batch["mask"])
+        if (largest := masks[masks != UNSCORED].max(initial=0)) >= classes:
+            raise ValueError(f"A mask holds the class {largest}. Pass a larger --classes.")
         train_step(model, optimizer, batch)
 
     held_out = jb.Loader(images("val", crop="pad"), BATCH_SIZE)

@@ -143,6 +143,7 @@ class Audio(DecodedSource):
             return self._field.others(request)
         rows = request.rows.tolist()
         clips = [Resampler(self._index.clip(row), self.rate) for row in rows]
+        self._index.check_times(request)
         missing = [
             at
             for at, (row, clip) in enumerate(zip(rows, clips, strict=True))

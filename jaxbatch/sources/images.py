@@ -99,7 +99,7 @@ class Images(DecodedSource):
         filter: str | None = None,
         field: str | None = None,
         path: str | os.PathLike[str] | None = None,
-        masks: Masks = (),
+        masks: Masks = None,
         boxes: str | Sequence[str] | None = None,
         box_format: str | None = None,
         drawn_on: str = "stored",

@@ -140,17 +140,21 @@ def _read(
     mask = None if marks is None else _marked(batch, marks, x.shape)
     if is_batch := isinstance(batch, Batch):
         # Only the user's mask can say where a field that was added after loading is padded.
-        was_loaded = mask is None or not batch.padding or field in dict(batch.padding.axes)
+        was_loaded = not batch.padding or field in dict(batch.padding.axes)
+        if mask is None and not was_loaded and x.ndim > 1:
+            raise ValueError(
+                f"Field {field!r} was added or reshaped after loading, so its padding is not "
+                "known. Add a boolean field that marks its real values, and name that as mask=."
+            )
         own = batch.mask_for(field) if was_loaded else _with_rank(batch.valid, x.ndim)
         mask = own if mask is None else own & mask
-    if (
-        mask is not None
-        and axis is not None
-        and (mask.shape[axis] != 1 or (axis == 0 and is_batch))
-    ):
+    if mask is None or axis is None:
+        return x, mask, axis
+    if mask.shape[axis] != 1 or (axis == 0 and is_batch):
+        kind = "batch" if axis == 0 else "padded" if marks is None else "masked"
         raise ValueError(
             f"Field {field!r} has shape {x.shape}, and channel_axis={channel_axis} is its "
-            f"{'padded' if axis else 'batch'} axis. Name another, or None if it has no channels."
+            f"{kind} axis. Name another, or None if it has no channels."
         )
     return x, mask, axis
 

@@ -22,6 +22,8 @@ def test_the_imagenet_recipe_learns(run):
 
 def test_segmentation_learns(run):
     assert percentages(run("segmentation.py"))[0] > 45  # to call all of it ground gives 20
+    with pytest.raises(SystemExit, match="holds the class 3"):
+        run("segmentation.py", "--classes", 3)
 
 
 def test_contrastive_views_are_matched_better_after_training(run):

@@ -37,8 +37,9 @@ def images():
             Image.new("RGB", (40, 30), "teal").save(f"photos/teal/{name}")
     pixels = jb.Loader(jb.Images("photos", 8, crop="random"), 3)[0]["image"]
     assert np.abs(np.asarray(pixels, int) - [0, 128, 128]).max() < 5
-    Image.new("I;16", (40, 30), 2880).save("deep.png")
-    options = {"path": "{id}.png", "masks": {"mask": "{id}.png"}, "resize": 9, "dtype": "uint16"}
+    for name in "deep.tif", "deep.png":
+        Image.new("I;16", (40, 30), 2880).save(name)
+    options = {"path": "{id}.tif", "masks": {"mask": "{id}.png"}, "resize": 9, "dtype": "uint16"}
     row = jb.Images({"id": ["deep"]}, 8, **options)[0]
     assert (row["image"] == 2880).all()
     assert (row["mask"] == 2880).all()

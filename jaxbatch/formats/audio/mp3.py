@@ -13,7 +13,8 @@ _MPEG1_KILOBITS = (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 
 _MPEG2_KILOBITS = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0)
 _HAS_COUNT_AND_SIZE = 3
 _ID3V1_BYTES = 128
-_LEAD_IN_FRAMES = 32  # A frame may take its bits from those before it, and overlaps the last.
+# A frame's sound overlaps that of the frames before it, and its bits may begin in their bytes.
+_OVERLAP_FRAMES, _MOST_BORROWED_BYTES = 3, 511
 _MOST_TRIMMED = 2 * 4095 + 529  # samples: an encoder's delay and padding, and the decoder's delay
 
 
@@ -41,7 +42,11 @@ class Excerpt(NamedTuple):
         """Takes the bytes of the part. Raises `ValueError` with a cause."""
         counting, first = self.counting, _frame_at(self.counting, 0)
         assert first is not None
-        frames = [part[place] for place in _frames(part, 0, first.rate)]
+        frames, held = [], 0
+        for place in _frames(part, 0, first.rate):
+            frame, own = _muted_past(part[place], held)
+            frames.append(frame)
+            held += own
         counts = struct.pack(">II", len(frames), first.size + sum(map(len, frames)))
         at = first.content + 8
         return b"".join([counting[:at], counts, counting[at + len(counts) :], *frames])
@@ -56,7 +61,10 @@ def excerpts(data: bytes, spans: Iterable[tuple[int, int]]) -> list[Excerpt]:
     samples = 1152 if first.rate in _RATES[3] else 576  # in a frame
 
     def excerpt(start: int, stop: int) -> Excerpt:
-        at = max(start // samples - _LEAD_IN_FRAMES, 0)
+        at, held = max(start // samples - _OVERLAP_FRAMES, 0), 0
+        while at and held < _MOST_BORROWED_BYTES:
+            at -= 1
+            held += len(frame := data[frames[at]]) - _side_information(frame).stop
         last = min((stop + _MOST_TRIMMED) // samples, len(frames) - 1)
         return Excerpt(counting, frames[at].start, frames[last].stop, at * samples)
 
@@ -89,6 +97,25 @@ def counted(data: bytes) -> bytes:
         return b"".join(frames)
     frames = frames[has_count:]  # It has no count, or is several files joined.
     return _counting_frame(data[start : start + 4], frames) + b"".join(frames)
+
+
+def _side_information(frame: bytes) -> slice:
+    """Returns the part between a frame's header, with any checksum, and its sound's bytes."""
+    facts, checksum = _frame_at(frame, 0), 0 if frame[1] & 1 else 2
+    assert facts is not None
+    return slice(4 + checksum, facts.content + checksum)
+
+
+def _muted_past(frame: bytes, held: int) -> tuple[bytes, int]:
+    """Returns a frame and its bytes of sound. It is silenced if it borrows more than are `held`.
+
+    libmpg123 would print errors. The silent frame borrows all there are, which passes them on.
+    """
+    side, bits = _side_information(frame), 9 if frame[1] >> 3 & 3 == 3 else 8
+    size = side.stop - side.start
+    if int.from_bytes(frame[side]) >> (shift := 8 * size - bits) > held:
+        frame = frame[: side.start] + (held << shift).to_bytes(size) + frame[side.stop :]
+    return frame, len(frame) - side.stop
 
 
 def _first_frame(data: bytes) -> tuple[int, _Frame]:

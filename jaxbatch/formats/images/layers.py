@@ -146,13 +146,13 @@ def _mask(
         if mask.shape == size[::-1]:
             remedy += ' If EXIF turns the picture, choose drawn_on="stored" or "upright".'
         raise DataError(
-            f"The mask {name} has {mask.shape[1]:,} x {len(mask):,} pixels when upright, but its "
-            f"picture {picture} has {size[1]:,} x {size[0]:,}. {remedy}"
+            f"{name} has a mask of {mask.shape[1]:,} x {len(mask):,} pixels when upright, but "
+            f"{picture} has a picture of {size[1]:,} x {size[0]:,}. {remedy}"
         )
     values, lost = checked_cast(mask, dtype)
     if lost is not None:
         raise DataError(
-            f"The mask {name} holds {mask[lost][0]:,}, which does not fit the {dtype} of other "
+            f"{name} has a mask with {mask[lost][0]:,}, which does not fit the {dtype} of other "
             "rows. Save all masks with the same number of bits."
         )
     return values

@@ -43,7 +43,7 @@ _SIGNATURE = re.compile(
     re.DOTALL,
 )
 _SIGNATURE_BYTES = 18
-BITS_TAG, _COMPRESSION_TAG, _PHOTOMETRIC_TAG, _ORIENTATION_TAG = 258, 259, 262, 274
+BITS_TAG, _COMPRESSION_TAG, PHOTOMETRIC_TAG, _ORIENTATION_TAG = 258, 259, 262, 274
 _BANDS_TAG, _PLANAR_TAG, _EXTRA_BANDS_TAG, _SAMPLE_FORMAT_TAG = 277, 284, 338, 339
 _RGB, _ALPHAS = 2, {1, 2}  # values of the photometric tag, and of that of extra bands
 # For each EXIF orientation, whether to reverse the stored rows and the stored columns. From 5 on,
@@ -188,7 +188,7 @@ def turned(pixels: np.ndarray, orientation: int) -> np.ndarray:
 def has_plain_band(image: Any) -> bool:
     """Whether it is RGB with a fourth band that it does not call alpha, such as infrared."""
     tags = getattr(image, "tag_v2", {})
-    has_four = tags.get(_PHOTOMETRIC_TAG) == _RGB and tags.get(_BANDS_TAG) == 4
+    has_four = tags.get(PHOTOMETRIC_TAG) == _RGB and tags.get(_BANDS_TAG) == 4
     return has_four and _ALPHAS.isdisjoint(tags.get(_EXTRA_BANDS_TAG, ()))
 
 
@@ -283,7 +283,7 @@ def _open_tiff(file: IO[bytes], head: bytes, name: str, any_integers: bool) -> A
     else:
         found = f"{bands:,} bands{' stored apart' * apart}, of which Pillow makes no picture"
         # Grey has one band and perhaps alpha. Of more, Pillow may read just the first.
-        is_picture = bands <= 2 or tags.get(_PHOTOMETRIC_TAG) not in (0, 1)
+        is_picture = bands <= 2 or tags.get(PHOTOMETRIC_TAG) not in (0, 1)
         # Unless libtiff inflates them, it takes planes of 16 bits for planes of 8.
         is_misread = apart and bands > 1 and bits > 8 and tags.get(_COMPRESSION_TAG, 1) == 1
         if is_picture and not is_misread:
@@ -321,7 +321,7 @@ def _flattened(image: Any, channels: int) -> Any:
         tags = getattr(image, "tag_v2", {})
         values, white = np.asarray(image), 2 ** tags.get(BITS_TAG, (16,))[0] - 1
         grey = ((values.astype(np.uint32) * 255 + white // 2) // white).astype(np.uint8)
-        if tags.get(_PHOTOMETRIC_TAG) == 0:  # 0 stands for white
+        if tags.get(PHOTOMETRIC_TAG) == 0:  # 0 stands for white
             grey = 255 - grey
         if "transparency" in image.info:
             grey[values == image.info["transparency"]] = 255

@@ -10,21 +10,27 @@ from jaxbatch.formats.images import pictures
 from jaxbatch.formats.images.jpeg import Bytes
 from jaxbatch.formats.images.pictures import Picture
 
-_PNG_DEPTH_AT = 24
+_PNG_DEPTH_AT, _TILE_WIDTH_TAG = 24, 322
+_LOSSY = ("JPEG", "MPO", "AVIF")
 
 
 def decode_mask(data: Bytes, name: str) -> tuple[Integer[np.ndarray, "height width"], int]:
     """Returns a mask's class numbers, upright by its own EXIF orientation, and that orientation."""
     with pictures.checked(bytes(data), name, any_integers=True) as image:
         orientation, to_apply = pictures.orientations(image)
+        if image.format in _LOSSY or (image.format == "WEBP" and b"VP8L" not in bytes(data)):
+            raise DataError(
+                f"{name} has a mask in lossy {image.format}, which has blurred its class numbers. "
+                "Round them back, and save the mask as a PNG."
+            )
         values = _stored(image, data, name)
         if values.shape[2] > 1:
             has_alpha = image.mode.endswith("A")
             colours = values[..., : values.shape[2] - has_alpha]
             if (colours != colours[..., :1]).any() or (has_alpha and np.ptp(values[..., -1])):
                 raise DataError(
-                    f"{name} holds colours ({image.mode}), and not a class number for each pixel. "
-                    "Save the mask as a grey or palette PNG of class numbers."
+                    f"{name} has a mask of colours ({image.mode}), and not a class number for each "
+                    "pixel. Save it as a grey or palette PNG of class numbers."
                 )
     return pictures.turned(values[..., :1], to_apply)[..., 0], orientation
 
@@ -80,6 +86,22 @@ def _stated_white(image: Any) -> int | None:
     return int(image.tile[0][3][-1])
 
 
+def _unscaled(image: Any, bits: int) -> Integer[np.ndarray, "height width bands"]:
+    """Decodes by Pillow, and undoes what it does to make 0 black and the type's most white."""
+    white, values = _stated_white(image), np.atleast_3d(np.asarray(image))
+    if image.mode == "1":  # Pillow stores true as 255
+        values = np.minimum(values.view(np.uint8), 1) * np.uint8(255)
+    elif (image.format, image.mode) == ("PPM", "I"):
+        values = values.astype(np.uint16)
+    if image.mode in ("1", "L"):
+        if getattr(image, "tag_v2", {}).get(pictures.PHOTOMETRIC_TAG) == 0:  # 0 stands for white
+            values = ~values
+        white = white or (1 if image.mode == "1" else 2**bits - 1)
+    if white and white != (most := np.iinfo(values.dtype).max):
+        return np.round(values * (white / most)).astype(values.dtype)
+    return values.astype(values.dtype.newbyteorder("="), copy=False)
+
+
 def _stored(image: Any, data: Bytes, name: str) -> Integer[np.ndarray, "height width bands"]:
     """Returns the values, by OpenCV where Pillow would narrow or drop some.
 
@@ -87,17 +109,13 @@ def _stored(image: Any, data: Bytes, name: str) -> Integer[np.ndarray, "height w
     """
     import cv2
 
+    tags = getattr(image, "tag_v2", {})
     is_deep_colour = len(image.getbands()) > 1 and _bits(image, data) > 8
     if not (is_deep_colour or pictures.has_plain_band(image)):
-        white, values = _stated_white(image), np.atleast_3d(np.asarray(image))
-        if image.format == "PPM" and image.mode == "I":
-            values = values.astype(np.uint16)
-        if white:
-            return np.round(values * (white / np.iinfo(values.dtype).max)).astype(values.dtype)
-        if values.dtype == bool:  # Pillow stores true as 255
-            return np.minimum(values.view(np.uint8), 1)
-        return values.astype(values.dtype.newbyteorder("="), copy=False)
-    if is_deep_colour and pictures.is_planar(getattr(image, "tag_v2", {})):
+        return _unscaled(image, _bits(image, data))
+    if pictures.orientations(image)[0] != 1 and _TILE_WIDTH_TAG in tags:
+        raise pictures.odd_tiff(name, "tiles and a rotation, which OpenCV misreads")
+    if is_deep_colour and pictures.is_planar(tags):
         raise pictures.odd_tiff(name, "16-bit bands stored apart, which OpenCV misreads")
     if (found := cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)) is None:
         raise DataError(

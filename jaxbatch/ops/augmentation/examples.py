@@ -28,10 +28,10 @@ def leading_axes(keys: Key[Array, "..."], images: Array) -> int:
             f"Pictures need a height and a width after the keys' axes, but the keys have shape "
             f"{as_keys(keys).shape} and the pictures {shape}."
         )
-    if len(shape) > rows + 2 and shape[-3] in (1, 3) and shape[-1] > _MOST_CHANNELS:
+    if len(shape) > rows + 2 and shape[-1] > _MOST_CHANNELS and shape[-3] < min(shape[-2:]):
         raise ValueError(
             f"The pictures have shape {shape}, but their channels must come last. Move them there "
-            "with jnp.moveaxis(images, -3, -1)."
+            "with jnp.moveaxis(images, -3, -1). For masks with views, pass masks[..., None]."
         )
     return max(len(shape) - 3, rows)
 
@@ -71,10 +71,12 @@ def map_examples(
         results = jax.lax.map(lambda example: function(*example), flat)
         return jax.tree.map(lambda x: x.reshape(*keys.shape, *x.shape[1:]), results)
 
-    shardings = jax.tree.map(lambda x: jax.typeof(x).sharding, arrays[0])
-    mesh = jax.tree.leaves(shardings)[0].mesh
+    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves((keys, arrays))]
+    mesh = max(meshes, key=lambda mesh: mesh.size)
     if mesh.explicit_axes:  # on which JAX would have to be told how each gather is split
-        return jax.sharding.auto_axes(together, out_sharding=shardings)(keys, *arrays)
+        own = jax.tree.map(lambda x: jax.typeof(x).sharding.update(mesh=mesh), arrays[0])
+        automatic = jax.sharding.auto_axes(together, axes=mesh.explicit_axes, out_sharding=own)
+        return automatic(keys, *arrays)
     if branches and mesh.size <= 1:
         return jax.lax.platform_dependent(keys, *arrays, cpu=in_turn, default=together)
     return together(keys, *arrays)

@@ -18,7 +18,7 @@ def flip(
     keys: Key[Array, "..."],
     *arrays: Shaped[ArrayLike, "..."],
     boxes: Shaped[ArrayLike, "... 4"] | None = None,
-    box_format: str = "xywh",
+    box_format: str | None = None,
     probability: float = 0.5,
     vertical: bool = False,
 ) -> Any:
@@ -28,7 +28,8 @@ def flip(
         keys: `batch.rngs`.
         *arrays: Pictures `[batch, height, width, channels]` and masks `[batch, height, width]`.
         boxes: Boxes in those pictures. One with no area, such as padding, stays as it is.
-        box_format: As for `Images`.
+        box_format: As for `Images`. By default it is `"xywh"`, and a box of floats that seems to
+            be in another format becomes NaN, since nothing can raise under `jit`.
         probability: The chance that a row is mirrored.
         vertical: Whether to mirror from top to bottom instead, by draws of its own.
 
@@ -52,9 +53,13 @@ def flip(
         )
     given = None if boxes is None else as_exact("boxes", boxes)
     rows = fullest.shape[:lead]
-    if given is not None and (given.shape[:-1][:lead], given.shape[-1:]) != (rows, (4,)):
-        raise ValueError(f"boxes has shape {given.shape}, but must begin with {rows} and end in 4.")
-    arguments.choice("box_format", box_format, arguments.BOX_FORMATS)
+    if given is not None:
+        own = given.shape[lead:]
+        has_fours = own[-1:] == (4,) or (len(own) == 1 and own[0] % 4 == 0)
+        if given.shape[:lead] != rows or not has_fours:
+            raise ValueError(f"boxes has shape {given.shape}, but must begin {rows} and end in 4.")
+    if box_format is not None:
+        arguments.choice("box_format", box_format, arguments.BOX_FORMATS)
     keys = own_keys(keys, "vertical flip" if vertical else "flip", rows)
     chance = arguments.number("probability", probability, 0, 1)
     images, given = _flip(keys, images, given, box_format, chance, bool(vertical))
@@ -67,7 +72,7 @@ def pad_crop(
 ) -> Shaped[Array, "*shape"]:
     """Adds a border of `fill`, and cuts out a part of the old size at a random place.
 
-    This is the usual shift for CIFAR. The same keys shift a mask `[batch, height, width]` alike.
+    This is the usual shift for CIFAR. The same keys shift `masks[..., None]` alike.
 
     >>> keys = jax.random.split(jax.random.key(0), 50)
     >>> kept = pad_crop(keys, jnp.ones((50, 4, 4, 1), jnp.uint8), 1).sum((1, 2, 3))
@@ -86,7 +91,7 @@ def _flip(
     keys: Array,
     images: list[Array],
     boxes: Array | None,
-    box_format: str,
+    box_format: str | None,
     chance: float,
     vertical: bool,
 ) -> tuple[list[Array], Array | None]:
@@ -94,12 +99,21 @@ def _flip(
 
     def one(key: Array, example: Any) -> Any:
         (images, boxes), is_drawn = example, jax.random.uniform(key, (), jnp.float32) < chance
-        side = images[0].shape[0 if vertical else 1]
-        mirrored = (
-            [mirror(jnp.atleast_3d(image)).reshape(image.shape) for image in images],
-            None if boxes is None else _mirrored_boxes(boxes, box_format, side, vertical),
+        height, width = images[0].shape[:2]
+        mirrored = [mirror(jnp.atleast_3d(image)).reshape(image.shape) for image in images]
+        images = jax.tree.map(functools.partial(jnp.where, is_drawn), mirrored, images)
+        if boxes is None:
+            return images, None
+        flat, side = boxes.reshape(boxes.size // 4, 4), height if vertical else width
+        moved = jnp.where(
+            is_drawn, _mirrored_boxes(flat, box_format or "xywh", side, vertical), flat
         )
-        return jax.tree.map(functools.partial(jnp.where, is_drawn), mirrored, example)
+        if box_format is None and jnp.issubdtype(boxes.dtype, jnp.floating):
+            x, y, w, h = flat.T
+            are_fractions = ((flat > 0) & (flat <= 1)).all(axis=1)
+            is_odd = (x + w > width + 1) | (y + h > height + 1) | are_fractions
+            moved = jnp.where(is_odd[:, None], jnp.nan, moved)
+        return images, moved.reshape(boxes.shape)
 
     return map_examples(one, keys, (images, boxes))
 

@@ -82,10 +82,8 @@ def _apply(image: Pixels, op: Array, direction: Array, share: float, fill: int) 
     """Applies one operation, in the first or the second of its directions."""
     amounts = share, -share
     factor = jnp.array([round((1 + _ENHANCEMENT * a) * ONE) for a in amounts], jnp.int32)[direction]
-
-    def warp() -> Pixels:
-        matrices = np.stack([_matrices(len(image), image.shape[1], a) for a in amounts])
-        return _warped(image, jnp.asarray(matrices)[direction, op], fill)
+    matrices = np.stack([_matrices(len(image), image.shape[1], amount) for amount in amounts])
+    matrix = jnp.asarray(matrices)[direction, jnp.minimum(op, _WARPS - 1)]
 
     def look_up() -> Pixels:
         table = jax.lax.switch(op - _WARPS, _tables(image, factor, share))
@@ -99,7 +97,7 @@ def _apply(image: Pixels, op: Array, direction: Array, share: float, fill: int) 
         )
 
     kind = (op >= _WARPS).astype(jnp.int32) + (op >= _WARPS + _TABLES)
-    return jax.lax.switch(kind, [warp, look_up, enhance])
+    return jax.lax.switch(kind, [lambda: _warped(image, matrix, fill), look_up, enhance])
 
 
 def _matrices(height: int, width: int, amount: float) -> Int32[np.ndarray, "warps 2 3"]:
@@ -131,7 +129,8 @@ def _warped(image: Pixels, matrix: Int32[Array, "2 3"], fill: int) -> Pixels:
 
 
 def _tables(image: Pixels, factor: Array, share: float) -> list[Callable[[], Table]]:
-    levels = jnp.tile(jnp.arange(256, dtype=jnp.uint8)[None], (image.shape[-1], 1))
+    # In `shard_map`, all branches must vary over the devices as the picture does.
+    levels = jnp.arange(256, dtype=jnp.uint8)[None] + 0 * image[0, 0, :, None]
     lost = round(_BITS_LOST * share)
     return [
         lambda: levels,

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -94,6 +94,18 @@ class AudioIndex:
         first, last = self.spans[row].tolist()
         return header._replace(frames=last - first)
 
+    def check_times(self, request: Request) -> None:
+        """Raises if random work has given these rows other segments than the index has."""
+        if self.spans is None or not self._inner.description.random_stages:
+            return
+        for row in self._rows(request):
+            name = self._inner.description.name_of(row.number)
+            if [*self._span(row, name, self.header(row.number))] != self.spans[row.number].tolist():
+                raise SourceError(
+                    f"{name} has another start or end than when the source was made. Keep those "
+                    'the same in every epoch. For random parts, give the loader too_long="crop".'
+                )
+
     def decode(self, row: int, file: Sound, start: int, stop: int) -> Compact:
         """Returns these frames of a row's segment."""
         header = self.header(row)
@@ -111,14 +123,14 @@ class AudioIndex:
 
     def _find(self, rows: Rows) -> list[tuple[Sound, _Row]]:
         """Returns the file of each row that has one, and notes the faults of the others."""
-        field, columns = self._field, [name for name in self._times if name]
+        field = self._field
         files: Sequence[Sound]
         try:
             if isinstance(field, SampleField):
                 files = field.measured(rows)
             else:
                 files, _ = files_of(field, Request.of(rows, ()))
-            fields = fetch_rows(self._inner, Request.of(rows, columns)) if columns else {}
+            return [*zip(files, self._rows(Request.of(rows)), strict=True)]
         except SourceError:
             raise
         except DataError as error:
@@ -127,8 +139,11 @@ class AudioIndex:
                 return []
             first, second = np.array_split(rows, 2)
             return self._find(first) + self._find(second)
-        times = [list(fields[name]) if name else [None] * len(rows) for name in self._times]
-        return [*zip(files, map(_Row, rows.tolist(), *times), strict=True)]
+
+    def _rows(self, request: Request) -> Iterator[_Row]:
+        rows, columns = request.rows.tolist(), frozenset(filter(None, self._times))
+        fields = fetch_rows(self._inner, request._replace(fields=columns)) if columns else {}
+        return map(_Row, rows, *(fields[n] if n else [None] * len(rows) for n in self._times))
 
     def _read(self, files: list[tuple[Sound, list[_Row]]]) -> None:
         def read(pair: tuple[Sound, list[_Row]]) -> None:
@@ -151,7 +166,9 @@ class AudioIndex:
                 spans[row.number] = self._span(row, file.name, header)
             except DataError as error:
                 self.faults[row.number] = str(error)
-        if self.spans is not None and isinstance(file, Encoded) and not header.seekable:
+        # After `map_rows`, a row may hold another file each epoch.
+        keeps_file = self.spans is not None and not self._inner.description.random_stages
+        if keeps_file and isinstance(file, Encoded) and not header.seekable:
             found = recordings.excerpts(*file, [*spans.values()])
             self._excerpts |= zip(spans, found or (), strict=False)
         for number, (first, last) in spans.items():

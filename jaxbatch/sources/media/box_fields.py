@@ -19,26 +19,30 @@ from jaxbatch.sources.core.description import Description
 from jaxbatch.sources.core.probing import probe
 from jaxbatch.sources.core.protocol import Fields, Rows
 
-_BOXES = re.compile(r"(.*[^a-z])?(b|bounding)?box(es|s)?", re.IGNORECASE)
-_CORNER = re.compile(r"(.*[^a-z])?[xy]_?(min|max)", re.IGNORECASE)
+# These take a name in lower case, with "_" between its words.
+_BOX = r"(.*_)?(b|bnd|bounding)?box(es|s)?(_?2_?d)?"
+_BOXES = re.compile(rf"{_BOX}(_([xywh]{{4}}|cxcywh|ltrb|npy))*")
+_ABOUT_BOXES = re.compile(rf"{_BOX}(_.*)?")
+_EDGE = re.compile(
+    rf"(.*_)?[xy]_?(min|max|[12])|{_BOX}_([xywh]|left|top|right|bottom|width|height)"
+)
 
 Sample = Sequence[Mapping[str, Any]]
 
 
 def plain_boxes(rows: Sample) -> list[str]:
-    """Returns the fields of numbers that are named as boxes are, or as their corners."""
-
-    def arrays(name: str) -> list[np.ndarray]:
+    """Returns the fields of numbers that are named and shaped as boxes are, or as their edges."""
+    boxes, edges = [], []
+    for name in rows[0]:
         values = [row[name] for row in rows if isinstance(row[name], np.ndarray | np.generic)]
-        return [np.asarray(value) for value in values if is_numeric(value.dtype)]
-
-    corners = [name for name in rows[0] if _CORNER.fullmatch(name) and arrays(name)]
-    boxes = [
-        name
-        for name in rows[0]
-        if _BOXES.fullmatch(name) and any(_holds_boxes(array.shape) for array in arrays(name))
-    ]
-    return boxes + corners * (len(corners) >= 4)
+        shapes, words = [own.shape for own in values if is_numeric(own.dtype)], _words(name)
+        # A fifth and sixth number may be a class and a score.
+        is_table = any(len(shape) > 1 and 4 <= shape[-1] <= 6 for shape in shapes)
+        if shapes and _EDGE.fullmatch(words):
+            edges.append(name)
+        elif (_ABOUT_BOXES if is_table else _BOXES).fullmatch(words):
+            boxes += [name] * (is_table or any(map(_holds_boxes, shapes)))
+    return boxes + edges * (len(edges) >= 4)
 
 
 class BoxFields:
@@ -67,11 +71,11 @@ class BoxFields:
         shapes = probe(inner).shapes if self.names else {}
         for name in self.names:
             shape = shapes.get(arguments.choice("field in boxes", name, rows[0]), ())
-            if not _holds_boxes(shape) or None in shape[1:]:
+            if not _holds_boxes(shape) or None in shape[1:] or _EDGE.fullmatch(_words(name)):
                 found = f"shape {format_shape(shape)}" if name in shapes else repr(rows[0][name])
                 raise ValueError(
                     f"Field {name!r} must hold 4 numbers for each box, but a row has {found:.60}. "
-                    "Join columns with a Table's stack=, or parse text with jb.map_rows."
+                    "Make such a field with jb.map_rows, or with a Table's stack=."
                 )
         self._shapes = {name: shapes[name] for name in self.names}
         if given is None or self.names:
@@ -112,7 +116,7 @@ class BoxFields:
                 raise DataError(
                     f"{self._inner.description.name_of(int(rows[owners[at]]))} has the box "
                     f"{boxes[at].tolist()} in {name!r}, which as {self.format or 'xywh'!r} "
-                    f"{cause}. Correct it, or state the box_format: one of "
+                    f"{cause}. Correct it, or pass the right box_format: one of "
                     f"{arguments.listed(arguments.BOX_FORMATS)}."
                 )
         views = crops[owners].swapaxes(0, 1)
@@ -142,14 +146,20 @@ class BoxFields:
 
     def _check_none_is_left(self, rows: Sample) -> None:
         left = [name for name in plain_boxes(rows) if name not in self.names]
-        are_fractions = not any(np.any(row[name] > 1) for row in rows for name in left)
+        values = np.concatenate([[], *(np.ravel(row[name]) for row in rows for name in left)])
+        are_fractions = values.any() and values.max() <= 1
         if left and not (are_fractions and self._crop.kind == "stretch"):
-            join = "Join them with a Table's stack=. " * (not _BOXES.fullmatch(left[0]))
+            is_edge = bool(_EDGE.fullmatch(_words(left[0])))
+            join = "Join them with jb.map_rows, or with a Table's stack=. " * is_edge
             raise ValueError(
                 f"The source has boxes in {arguments.listed(left)}, which would not fit the "
                 f"resized pictures. {join}Name the field in boxes=, with its box_format, to move "
                 "them. Or pass boxes=[] to leave them as they are."
             )
+
+
+def _words(name: str) -> str:
+    return re.sub(r"\W|(?<=[a-z])(?=[A-Z])", "_", name).lower()
 
 
 def _holds_boxes(shape: tuple[Any, ...]) -> bool:

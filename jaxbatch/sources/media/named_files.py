@@ -37,6 +37,7 @@ class NamedFiles(FileField):
     ) -> None:
         (start, *first), *rest = _parsed(template)
         folder, start = os.path.split(start)
+        folder = folder if os.path.lexists(folder) else os.path.expanduser(folder)
         if not os.path.isdir(folder or os.curdir):
             raise DataError(
                 f"The path {template!r} begins with {folder!r}, which is not a folder (the working "
@@ -82,6 +83,8 @@ class NamedFiles(FileField):
         try:
             if value is None:
                 raise ValueError("it is empty")
+            if isinstance(value, float) and not spec:
+                raise ValueError(f"a float has many spellings, so give one, as in {{{column}:.2f}}")
             if column in self._labels:
                 if not 0 <= value < len(self._labels[column]):
                     raise ValueError("it stands for no class")

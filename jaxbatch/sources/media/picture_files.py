@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxbatch import arguments
+from jaxbatch.errors import DataError
 from jaxbatch.formats.images import pictures
 from jaxbatch.formats.images.stored_values import decode_mask
 from jaxbatch.sources.core.base import BaseSource
@@ -21,7 +22,7 @@ from jaxbatch.sources.media.encoded import (
 )
 from jaxbatch.sources.media.named_files import NamedFiles
 
-Masks = str | Sequence[str] | Mapping[str, Any]
+Masks = str | Sequence[str] | Mapping[str, Any] | None
 
 
 class PictureFiles:
@@ -47,7 +48,9 @@ class PictureFiles:
         if isinstance(masks, Mapping):
             self.masks = {n: NamedFiles(inner, rows[0], own, n) for n, own in masks.items()}
         else:
-            names = arguments.names("masks", masks)
+            names = arguments.names("masks", masks or ())
+            if paths := [name for name in names if "{" in str(name) and name not in rows[0]]:
+                raise ValueError(f"Name the field of a path, as in masks={{'mask': {paths[0]!r}}}.")
             self.masks = {name: EncodedField(inner, rows, [name], name) for name in names}
         gone = [name for mask in self.masks.values() for name in mask.replaced]
         self.picture: FileField
@@ -74,6 +77,14 @@ class PictureFiles:
         holders = [name for field in self._fields for name in field.holders]
         fields, others = self.picture.read(request, holders)
         columns = [field.files_in(fields, request.rows) for field in self._fields]
+        for picture, mask in (
+            pair for own in columns[1:] for pair in zip(columns[0], own, strict=True)
+        ):
+            if picture.name == mask.name and not isinstance(mask.content, bytes):
+                raise DataError(
+                    f"{mask.name} is both a picture and its mask. Leave the masks out of the "
+                    'pictures, as with jb.Files(folder, pattern="*.jpg").'
+                )
         return [*zip(*columns, strict=True)], others
 
     def contents(

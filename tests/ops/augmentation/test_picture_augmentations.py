@@ -149,6 +149,12 @@ def test_flip_turns_a_rows_picture_mask_and_boxes_alike(vertical, box_format):
     assert 100 < count < 156
 
 
+def test_flip_flags_boxes_that_do_not_fit_an_unstated_format():
+    flat = np.float32([[1, 2, 3, 4, 0, 0, 0, 0, 30, 2, 40, 9, 0.1, 0.2, 0.5, 0.6]])
+    found = jb.flip(KEYS[:1], copies(count=1), boxes=flat, probability=1)[1]
+    np.testing.assert_array_equal(found, [[41, 2, 3, 4, 0, 0, 0, 0, *[np.nan] * 8]])
+
+
 def test_pad_crop_cuts_every_place_out_of_pillows_border():
     padded = ImageOps.expand(PHOTO, 2)
     places = {padded.crop((x, y, x + 45, y + 32)).tobytes() for x in range(5) for y in range(5)}
@@ -217,9 +223,14 @@ def test_a_row_is_the_same_on_any_mesh_and_stays_on_its_device():
             found = jax.jit(augment)(jb.Loader({"x": x}, 16, sharding=rows)[0])
             sizes = {len(array.addressable_data(0)) for array in found}
             print(all(map(np.array_equal, found, expected)), sizes)
+        keys = jax.random.split(jax.random.key(0), 16)
+        expected, specs = jb.rand_augment(keys, x), {"in_specs": rows.spec, "out_specs": rows.spec}
+        by_hand = jax.jit(jax.shard_map(jb.rand_augment, mesh=rows.mesh, **specs))
+        print(np.array_equal(by_hand(*jax.device_put((keys, x), rows)), expected))
+        print(np.array_equal(jb.flip(jax.device_put(keys, rows), x), jb.flip(keys, x)))
     """
     output = run_python(code, env=os.environ | {"JAX_NUM_CPU_DEVICES": "2"})
-    assert output == "True {8}\n" * 2
+    assert output == "True {8}\n" * 2 + "True\n" * 2
 
 
 X = np.zeros((2, 8, 8, 3), np.uint8)
@@ -232,7 +243,8 @@ X = np.zeros((2, 8, 8, 3), np.uint8)
         (lambda k: jb.flip(X, k), "key must come from"),
         (lambda k: jb.flip(k, X.transpose(0, 3, 1, 2)), "channels must come last"),
         (lambda k: jb.flip(k, X, np.zeros((2, 5, 4))), "Pass boxes as boxes="),
-        (lambda k: jb.flip(k, X, boxes=np.zeros((2, 8))), "end in 4"),
+        (lambda k: jb.flip(k, X, boxes=np.zeros((2, 6))), "end in 4"),
+        (lambda k: jb.pad_crop(k, np.zeros((2, 2, 8, 8)), 1), "masks with views"),
         (lambda k: jb.pad_crop(k, X[:, 0, 0], 1), "need a height and a width"),
         (lambda k: jb.pad_crop(k, X, 1, fill=-1), "which uint8 cannot hold"),
         (lambda k: jb.color_jitter(k, X.astype(np.uint16)), "takes uint8, or floats"),

@@ -45,6 +45,31 @@ def test_a_segment_is_that_part_of_the_recording(tmp_path, capfd, format, subtyp
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.parametrize(
+    ("rate", "channels", "options"),
+    [
+        (24_000, 2, {"bitrate_mode": "CONSTANT", "compression_level": 0.99}),  # 8 kbit/s
+        (48_000, 2, {"bitrate_mode": "CONSTANT", "compression_level": 0.99}),
+        (16_000, 1, {}),
+    ],
+)
+def test_an_mp3s_frames_get_the_bits_that_they_borrow(tmp_path, capfd, rate, channels, options):
+    sound = sweep(10 * rate, channels) * (np.sin(np.arange(10 * rate) / 3000) > 0)[:, None]
+    (path := tmp_path / "talk").write_bytes(encoded(sound, rate, "MP3", **options))
+    whole, starts = jb.Audio(path, rate, label=None)[0]["audio"], np.arange(38) / 4
+    found = read_all(segments(path, rate, np.column_stack([starts, starts + 0.25])))["audio"]
+    np.testing.assert_allclose(np.concatenate(list(found)), whole[: 38 * rate // 4], atol=1e-5)
+    assert capfd.readouterr().err == ""
+
+
+def test_times_that_change_between_epochs_are_refused():
+    rows = jb.Records([{"x": encoded(sweep(RATE))}] * 4)
+    drawn = jb.map_rows(rows, lambda row, rng: row | {"at": rng.random() / 2, "half": 0.5})
+    assert jb.Loader(jb.Audio(drawn, RATE, start="half"), 4)[5]["length"].tolist() == [8000] * 4
+    with pytest.raises(jb.DataError, match="another start or end"):
+        jb.Loader(jb.Audio(drawn, RATE, start="at"), 4, on_error="mask")[5]
+
+
 def test_an_mp3_need_not_count_its_frames(tmp_path):
     data = encoded(sweep(SECONDS * RATE), RATE, "MP3")
     (path := tmp_path / "talk").write_bytes(data[data.index(data[:2], data.index(b"LAME")) :])

@@ -1,3 +1,6 @@
+import struct
+import zlib
+
 import cv2
 import numpy as np
 import pyarrow as pa
@@ -80,6 +83,17 @@ def test_a_mask_is_resized_as_by_pillows_nearest(size):
     assert np.mean(found == np.asarray(mask.resize(size[::-1], Image.NEAREST))) > 0.97
 
 
+def grey_png(bits, line):
+    """A PNG of 2 x 1 pixels. Pillow writes fewer than 8 bits only with a palette."""
+    chunks = [
+        b"IHDR" + struct.pack(">IIB4x", 2, 1, bits),
+        b"IDAT" + zlib.compress(b"\0" + line),
+        b"IEND",
+    ]
+    parts = [(len(own) - 4).to_bytes(4) + own + zlib.crc32(own).to_bytes(4) for own in chunks]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(parts)
+
+
 def mask_of(data):
     rows = jb.Records([{"a": encoded(photograph(2, 1)), "b": data}])
     return jb.Images(rows, (1, 2), masks="b")[0]["b"]
@@ -93,6 +107,11 @@ def mask_of(data):
         (tiff(np.array([[3, 26_001]], ">u2"), byteorder=">"), np.uint16([3, 26_001])),
         (tiff(np.int32([[-1, 70_000]])), np.int32([-1, 70_000])),
         (encoded(Image.fromarray(np.uint8([[3, 9]])).convert("RGBA")), np.uint8([3, 9])),
+        (tiff(np.array([[False, True]])), np.uint8([0, 1])),
+        (tiff(np.uint8([[0, 7]]), photometric="miniswhite"), np.uint8([0, 7])),
+        (grey_png(4, b"\x3f"), np.uint8([3, 15])),
+        (grey_png(2, b"\x70"), np.uint8([1, 3])),
+        (encoded(Image.fromarray(np.uint8([[3, 9]])), "WEBP", lossless=True), np.uint8([3, 9])),
         (b"P5 2 1 20\n\x03\x14", np.uint8([3, 20])),
         (b"P2 2 1 20\n3 20\n", np.uint8([3, 20])),
     ],
@@ -110,7 +129,9 @@ def test_a_mask_of_colours_or_of_alpha_is_refused(pixel):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"png": encoded(Image.new("L", (40, 30)))}, "40 x 30 pixels .* has 403 x 301"),
+        ({"png": encoded(Image.new("L", (40, 30)))}, "40 x 30 pixels .* of 403 x 301"),
+        ({"png": encoded(Image.new("L", (403, 301)), "JPEG")}, "mask in lossy JPEG"),
+        ({"png": encoded(Image.new("L", (403, 301)), "WEBP")}, "mask in lossy WEBP"),
         ({"png": encoded(Image.new("I;16", (403, 301), 300))}, "300, which does not fit the uint8"),
         ({"png": scene()["png"][:-30]}, "cut off or corrupt"),
         ({"png": None}, "None in 'png'"),
@@ -209,6 +230,9 @@ def test_a_folders_masks_are_found_by_their_stem(tmp_path):
     source = jb.Images(tmp_path / "images", 9, masks={"png": tmp_path / "masks" / "{stem}.png"})
     expected = jb.Images(jb.Records([row]), 9, masks="png", boxes=[])
     np.testing.assert_array_equal(source[0]["png"], expected[0]["png"])
+    beside = jb.Images(tmp_path / "masks", 9, masks={"png": tmp_path / "masks" / "{stem}.png"})
+    with pytest.raises(jb.DataError, match="both a picture and its mask"):
+        beside[0]
 
 
 @pytest.mark.parametrize(
@@ -216,7 +240,11 @@ def test_a_folders_masks_are_found_by_their_stem(tmp_path):
     [
         {"bbox": BOX},
         {"objects/bbox": [BOX, BOX]},
-        {"gt_boxes": [BOX]},
+        *({name: BOX} for name in ("gtBoxes", "boxes.npy", "bbox_xyxy", "bndbox", "box2d")),
+        {"boxes_and_classes": [[*BOX, 1]]},
+        {"boxes": []},
+        {"x1": 1, "y1": 1, "x2": 9, "y2": 9},
+        {"bbox_x": 1, "bbox_y": 1, "bbox_w": 9, "bbox_h": 9},
         {"xmin": 1, "ymin": 1, "xmax": 9, "ymax": 9},
     ],
 )
@@ -230,7 +258,7 @@ def test_boxes_are_not_passed_on_unasked(fields, crop):
 
 
 def test_what_needs_no_moving_passes():
-    fields = {"inbox": BOX, "box": 3, "bbox_mode": 1, "bbox": [0, 0, 0.5, 1]}
+    fields = {"inbox": BOX, "box": 3, "box_labels": BOX, "bbox": [0, 0, 0.5, 1]}
     row = jb.Images(jb.Records([{"x": encoded(photograph())} | fields]), 8, crop="stretch")[0]
     assert {name: row[name].tolist() for name in fields} == fields
 
@@ -313,6 +341,9 @@ def test_16_bits_are_resized_in_16_bits():
 def test_what_has_no_true_16_bits_is_refused():
     with pytest.raises(jb.DataError, match='has 8 bits a value, but dtype="uint16"'):
         pixels(encoded(photograph()), dtype="uint16")
+    tiles = tiff(DEEP, photometric="rgb", tile=(16, 16), extratags=[(274, 3, 1, 3)])
+    with pytest.raises(jb.DataError, match="tiles and a rotation"):
+        pixels(tiles, dtype="uint16")
     planes = np.moveaxis(DEEP[..., :3], 2, 0)
     for dtype, compression in ("uint8", None), ("uint16", None), ("uint16", "zlib"):
         data = tiff(planes, photometric="rgb", planarconfig="separate", compression=compression)

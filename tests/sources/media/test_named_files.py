@@ -74,6 +74,12 @@ def test_a_row_with_no_file_is_bad(value, message):
         shades(jb.Records([{"id": value}, {"id": NAMES[0]}]), "train/{id}")
 
 
+def test_a_float_needs_a_format():
+    assert shades({"id": [7.0]}, "train/pug/{id:03.0f}.png") == [0]
+    with pytest.raises(jb.DataError, match="a float has many spellings"):
+        shades({"id": [1.10]}, "train/{id}.png")
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
