@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import operator
 import os
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -30,6 +31,7 @@ from jaxbatch.storage.listing import Paths, StorageOptions
 from jaxbatch.threads import check_cancelled
 
 _MOST_VIEWS = 64
+_TOP, _BOTTOM = operator.itemgetter(1), operator.itemgetter(3)  # of a box
 _MOST_NOTED_ROWS = 2**25
 _QUICK_SECONDS = 80e-6  # for a picture. Below this, four threads on two cores were slower than one.
 # The objects for more local files would outlive Python's young collections, and bring on full ones.
@@ -180,7 +182,7 @@ class Images(DecodedSource):
             runs=lambda key: None if key in changed else inner.runs(key),
             fingerprint=lambda: digest([fingerprint_of(inner), settings]),
             bottleneck="latency" if inner.bottleneck == "latency" else "cpu",
-            loads=self._loads_unless(lambda row: row in self._cache.held),
+            loads=self._loads_unless(lambda row: row in self._cache.held.pictures),
             serial=False,
             caches_rows=True,
             random_stages=inner.random_stages + (self._crop.kind == "random"),
@@ -209,7 +211,7 @@ class Images(DecodedSource):
         rows = request.rows.tolist()
         # After `map_rows`, a row may hold another file each epoch.
         rows_vary = self._inner.description.random_stages > 0
-        missing = [at for at, row in enumerate(rows) if rows_vary or row not in held]
+        missing = [at for at, row in enumerate(rows) if rows_vary or row not in held.pictures]
         if len(missing) == len(rows):
             files, fields = self._files.files_and_others(request)
         else:
@@ -241,11 +243,11 @@ class Images(DecodedSource):
             if rng and is_sound and height * width * layering.channels > held.room:
                 # Memory will not keep it, so only the rows of its crops are needed.
                 boxes = self._drawn(height, width, rng)
-                _, tops, _, bottoms = zip(*boxes, strict=True)
+                bottom = max(map(_BOTTOM, boxes))
                 if entries:
-                    layers = cache.load_rows(entries[at], width, min(tops), max(bottoms))
+                    layers = cache.load_rows(entries[at], width, min(map(_TOP, boxes)), bottom)
                 else:
-                    layers = layering.decode(data[at], max(bottoms))
+                    layers = layering.decode(data[at], bottom)
             if layers is None:
                 if at not in saved or (layers := cache.load(entries[at])) is None:
                     if at in saved:  # but damaged, or just evicted
@@ -262,7 +264,10 @@ class Images(DecodedSource):
         return fields
 
     def _drawn(self, height: int, width: int, rng: np.random.Generator) -> list[IntegerBox]:
-        return [self._crop.random_box(height, width, rng) for _ in range(self._views or 1)]
+        boxes = [self._crop.random_box(height, width, rng)]
+        while self._views and len(boxes) < self._views:
+            boxes.append(self._crop.random_box(height, width, rng))
+        return boxes
 
     def _sound(self, request: Request) -> tuple[Int32[np.ndarray, "rows 3"], Rows]:
         """Returns a table of the files that are known to be sound, and the rows' places in it.

@@ -58,7 +58,7 @@ class Layering(NamedTuple):
             picture = stored_values.decode_bands(data, name, self.channels, self.dtype)
         else:
             picture = pictures.decode(data, name, self.channels, crop.spare, rows)
-        if crop.kind == "random" and self.count == 1:
+        if crop.kind == "random" and not (self.masks or self.has_boxes):
             return (picture.pixels,)
         (left, top, right, bottom), factor = picture.box, picture.factor
         height, width = round((bottom - top) * factor), round((right - left) * factor)
@@ -115,6 +115,7 @@ class Crops:
         )
         layouts = layering.layouts(crop.height, crop.width)
         self.layers = [aligned_empty((rows * views, *shape), dtype) for shape, dtype in layouts]
+        self._pictures, self._masks = self.layers[0], [*enumerate(self.layers)][1:]
         self.frames = np.empty((rows, len(Frame._fields)))
         self.boxes = np.full((rows, views, 4), (0.0, 0.0, crop.width, crop.height))
 
@@ -123,15 +124,22 @@ class Crops:
         if self._has_boxes:
             self.frames[at], self.boxes[at] = layers[-1], boxes or self.boxes[at]
         if boxes is None:
-            for out, layer in zip(self.layers, layers, strict=False):
-                out[at] = layer
+            self._pictures[at] = layers[0]
+            for number, out in self._masks:
+                out[at] = layers[number]
             return
-        for view, box in enumerate(boxes, at * len(boxes)):
-            left, top, right, bottom = box
-            part, whole = layers[0][top:bottom, left:right], (0, 0, right - left, bottom - top)
-            resize_into(self.layers[0][view], part, whole, self._filter)
-            for number in range(1, len(self.layers)):
-                nearest_into(self.layers[number][view], layers[number], box)
+        at *= len(boxes)
+        for box in boxes:
+            if self._filter is None:
+                resize_into(self._pictures[at], layers[0], box)
+            else:  # Pillow would also read around the box, where rows may be missing.
+                part = layers[0][box[1] : box[3], box[0] : box[2]]
+                resize_into(
+                    self._pictures[at], part, (0, 0, part.shape[1], len(part)), self._filter
+                )
+            for number, out in self._masks:
+                nearest_into(out[at], layers[number], box)
+            at += 1
 
 
 def _mask(

@@ -8,6 +8,7 @@ import importlib
 import io
 import re
 import struct
+import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
 
@@ -42,7 +43,7 @@ _SIGNATURE = re.compile(
     rb"|\x01\xda[\0\x01][\x01\x02]\0[\x01-\x03]|P[56]\s(?:#|\d+\s+\d+\s+(?:255|65535)\s)",
     re.DOTALL,
 )
-_SIGNATURE_BYTES = 18
+_SIGNATURE_BYTES, _PNG_SIGNATURE_BYTES = 18, 8
 BITS_TAG, _COMPRESSION_TAG, PHOTOMETRIC_TAG, _ORIENTATION_TAG = 258, 259, 262, 274
 _BANDS_TAG, _PLANAR_TAG, _EXTRA_BANDS_TAG, _SAMPLE_FORMAT_TAG = 277, 284, 338, 339
 _RGB, _ALPHAS = 2, {1, 2}  # values of the photometric tag, and of that of extra bands
@@ -153,10 +154,9 @@ def decode(
 @contextlib.contextmanager
 def checked(data: bytes, name: str, any_integers: bool = False) -> Iterator[Any]:
     """Yields a Pillow image that is to be decoded. It may hold 32 bits only with `any_integers`."""
-    if data.startswith(b"\x89PNG"):
-        with _opened(io.BytesIO(data), name) as image:
-            image.verify()  # decoding alone ignores the pixels' checksums
     with _opened(io.BytesIO(data), name, any_integers) as image:
+        if image.format == "PNG":
+            _check_chunks(memoryview(data))
         yield image
 
 
@@ -205,6 +205,16 @@ def check_size(height: int, width: int, name: str) -> None:
             f"{name} has {width:,} x {height:,} pixels, and the limit is {MAX_PIXELS:,} in all. "
             "Shrink or remove it."
         )
+
+
+def _check_chunks(png: memoryview) -> None:
+    """Decoding ignores the pixels' checksums, and Pillow's `verify` needs a second opening."""
+    at = _PNG_SIGNATURE_BYTES
+    while (kind := bytes(png[at + 4 : at + 8])) != b"IEND":
+        end = at + 8 + int.from_bytes(png[at : at + 4])
+        if zlib.crc32(png[at + 4 : end]).to_bytes(4) != png[end : end + 4]:
+            raise ValueError(f"the chunk {kind!r} at byte {at:,} fails its checksum")
+        at = end + 4
 
 
 def _reduction(height: int, width: int, spare: Callable[[int, int], float] | None) -> int:

@@ -72,26 +72,26 @@ class Held:
     """The layers in memory, for one read.
 
     Attributes:
+        pictures: Has the key of each row that it holds.
         room: About how many more bytes of one row's layers would be kept.
     """
 
     def __init__(self, kept: SlabCache, count: int) -> None:
-        self._kept, self._arrays, self._others = kept, kept.arrays, range(1, count)
+        self._kept, self.pictures, self._others = kept, kept.arrays, range(1, count)
         self.room = kept.room - count * ENTRY_BYTES
-
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._arrays
 
     def get(self, key: Hashable) -> Layers | None:
         """Returns a row's layers, if it has them."""
-        if (pixels := self._arrays.get(key)) is None:
+        if (pixels := self.pictures.get(key)) is None:
             return None
-        return [pixels, *[self._arrays[key, number] for number in self._others]]
+        if not self._others:
+            return (pixels,)
+        return [pixels, *[self.pictures[key, number] for number in self._others]]
 
     def put(self, key: Hashable, layers: Layers) -> None:
         """Keeps a row's layers, if they all fit. The picture comes last, and stands for all."""
         if layers[0].nbytes <= self.room and sum(layer.nbytes for layer in layers) <= self.room:
             for number in self._others:
                 self._kept.put((key, number), layers[number])
-            if all((key, number) in self._arrays for number in self._others):
+            if all((key, number) in self.pictures for number in self._others):
                 self._kept.put(key, layers[0])
