@@ -77,15 +77,14 @@ class PictureFiles:
         holders = [name for field in self._fields for name in field.holders]
         fields, others = self.picture.read(request, holders)
         columns = [field.files_in(fields, request.rows) for field in self._fields]
-        for picture, mask in (
-            pair for own in columns[1:] for pair in zip(columns[0], own, strict=True)
-        ):
-            if picture.name == mask.name and not isinstance(mask.content, bytes):
+        files = [*zip(*columns, strict=True)]
+        for picture, *masks in files if self.masks else ():
+            if any(m.name == picture.name and not isinstance(m.content, bytes) for m in masks):
                 raise DataError(
-                    f"{mask.name} is both a picture and its mask. Leave the masks out of the "
+                    f"{picture.name} is both a picture and its mask. Leave the masks out of the "
                     'pictures, as with jb.Files(folder, pattern="*.jpg").'
                 )
-        return [*zip(*columns, strict=True)], others
+        return files, others
 
     def contents(
         self, request: Request, files: Mapping[int, Sequence[Encoded]]
