@@ -5,8 +5,6 @@
 The folder holds pictures in train/ and val/. Without one it uses synthetic pictures.
 """
 
-import argparse
-import tempfile
 from pathlib import Path
 
 import jax
@@ -73,13 +71,4 @@ def run(folder: Path, size: int, epochs: int) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", type=Path, nargs="?", help="default: synthetic pictures")
-    parser.add_argument("--size", type=int, default=32, help="default: %(default)s")
-    parser.add_argument("--epochs", type=int, default=25, help="default: %(default)s")
-    args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        try:
-            run(args.folder or shapes.write(Path(scratch)), args.size, args.epochs)
-        except ValueError as error:
-            raise SystemExit(str(error)) from None
+    shapes.main(run, __doc__, size=32, epochs=25)

@@ -7,8 +7,6 @@ synthetic pictures. The recipe is a random resized crop, a flip, RandAugment, Mi
 label smoothing. Evaluation resizes the shorter side and takes the middle 87.5%.
 """
 
-import argparse
-import tempfile
 from pathlib import Path
 
 import jax
@@ -95,13 +93,4 @@ def run(folder: Path, size: int, width: int, batch_size: int, epochs: int) -> No
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", type=Path, nargs="?", help="default: synthetic pictures")
-    for name, default in {"size": 32, "width": 16, "batch-size": 32, "epochs": 30}.items():
-        parser.add_argument(f"--{name}", type=int, default=default, help="default: %(default)s")
-    options = vars(parser.parse_args())
-    with tempfile.TemporaryDirectory() as scratch:
-        try:
-            run(options.pop("folder") or shapes.write(Path(scratch)), **options)
-        except ValueError as error:
-            raise SystemExit(str(error)) from None
+    shapes.main(run, __doc__, size=32, width=16, batch_size=32, epochs=30)

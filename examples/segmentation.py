@@ -6,8 +6,6 @@ The folder holds pictures in train/ and val/, and a PNG of class numbers for eac
 under masks/. The number 255 is not scored. Without a folder it uses synthetic pictures.
 """
 
-import argparse
-import tempfile
 from pathlib import Path
 
 import jax
@@ -88,13 +86,4 @@ def run(folder: Path, classes: int, size: int, epochs: int) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", type=Path, nargs="?", help="default: synthetic pictures")
-    for name, default in {"classes": 1 + len(shapes.SHAPES), "size": 32, "epochs": 8}.items():
-        parser.add_argument(f"--{name}", type=int, default=default, help="default: %(default)s")
-    options = vars(parser.parse_args())
-    with tempfile.TemporaryDirectory() as scratch:
-        try:
-            run(options.pop("folder") or shapes.write(Path(scratch)), **options)
-        except ValueError as error:
-            raise SystemExit(str(error)) from None
+    shapes.main(run, __doc__, classes=1 + len(shapes.SHAPES), size=32, epochs=8)

@@ -5,7 +5,10 @@
 They lie in train/CLASS/ and val/CLASS/, and each has a mask at the same place under masks/.
 """
 
+import argparse
 import sys
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +38,21 @@ def write(folder: Path) -> Path:
                 mask = Image.fromarray(inside * np.uint8(number))
                 mask.save(folder / "masks" / split / name / f"{at}.png")
     return folder
+
+
+def main(run: Callable[..., None], doc: str, **defaults: int) -> None:
+    """Calls an example's `run` with the command line's folder, or with synthetic pictures."""
+    parser = argparse.ArgumentParser(description=doc.splitlines()[0])
+    parser.add_argument("folder", type=Path, nargs="?", help="default: synthetic pictures")
+    for name, default in defaults.items():
+        flag = f"--{name.replace('_', '-')}"
+        parser.add_argument(flag, type=int, default=default, help="default: %(default)s")
+    options = vars(parser.parse_args())
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            run(options.pop("folder") or write(Path(scratch)), **options)
+        except ValueError as error:
+            raise SystemExit(str(error)) from None
 
 
 if __name__ == "__main__":

@@ -56,6 +56,11 @@ def names(name: str, given: Any) -> list[str]:
     return distinct(name, [given] if isinstance(given, str) else given)
 
 
+def holds_boxes(shape: tuple[Any, ...]) -> bool:
+    """Whether a row's shape ends in 4, or is a flat list of fours."""
+    return shape[-1:] == (4,) or (len(shape) == 1 and (shape[0] or 0) % 4 == 0)
+
+
 def listed(items: Iterable[Any], most: int = 12) -> str:
     """Spells out the first few items, for a message.
 

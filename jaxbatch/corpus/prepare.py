@@ -15,7 +15,7 @@ from jaxbatch.corpus.folder import VERSION, OutputFolder, ShardSummary, read_con
 from jaxbatch.corpus.instances import InstanceBuilder
 from jaxbatch.corpus.job import Job
 from jaxbatch.corpus.masked_job import MaskedJob
-from jaxbatch.corpus.recipe import DEV_SHARE, MAX_BAD_SHARE, Recipe, share
+from jaxbatch.corpus.recipe import DEV_SHARE, MAX_BAD_SHARE, Recipe
 from jaxbatch.corpus.records import Corpus, SourceCorpus
 from jaxbatch.corpus.writing import RankWriter, pool
 from jaxbatch.errors import DataError
@@ -95,7 +95,8 @@ def prepare(
     epochs = arguments.integer("epochs", epochs, 1, 10_000)
     _check_kind(flat, eos, instance_recipe, epochs)
     seed = arguments.integer("seed", seed, 0, MAX_SEED)
-    dev_share, max_bad_share = share("dev_share", dev_share), share("max_bad_share", max_bad_share)
+    dev_share = arguments.number("dev_share", dev_share, 0, 1)
+    max_bad_share = arguments.number("max_bad_share", max_bad_share, 0, 1)
     world_size = arguments.integer("world_size", world_size, 1, 100_000)
     rank = arguments.integer("rank", rank, 0, world_size - 1)
     if executor is not None and not isinstance(executor, Executor):

@@ -1,8 +1,6 @@
 """The settings that decide what an instance looks like. The command's help imports only this."""
 
 import dataclasses
-import numbers
-from typing import Any
 
 from jaxbatch import arguments
 
@@ -49,17 +47,8 @@ class Recipe:
             "max_length": length,
             "max_context": arguments.integer("max_context", context, 1, length - _TABLE_ROOM),
             "max_cell": arguments.integer("max_cell", self.max_cell, 0),
-            "mask_rate": share("mask_rate", self.mask_rate),
-            "column_mask_rate": share("column_mask_rate", self.column_mask_rate),
+            "mask_rate": arguments.number("mask_rate", self.mask_rate, 0, 1),
+            "column_mask_rate": arguments.number("column_mask_rate", self.column_mask_rate, 0, 1),
             "max_predictions": arguments.integer("max_predictions", self.max_predictions, 1),
         }
         vars(self).update(plain)
-
-
-def share(name: str, value: Any) -> float:
-    """Returns `value` as a `float` from 0 to 1."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, but it is {value!r}.")
-    if not 0 <= float(value) <= 1:
-        raise ValueError(f"{name} must be from 0 to 1, but it is {value}.")
-    return float(value)

@@ -158,15 +158,16 @@ class Images(DecodedSource):
         if not any(map(request.wants, self._results)):
             return picture.others(request)
         out = Crops(self._layering, count, self._views or 1)
+        in_parts = picture.of_files and self._inner.description.bottleneck != "latency"
         with self._lock.held_for(count):
-            if picture.of_files and self._inner.description.bottleneck != "latency":
+            if in_parts:
                 for start in range(0, count, _FILES_AT_ONCE):
                     part = request.take(slice(start, start + _FILES_AT_ONCE))
                     self._fill(out, start, part._replace(fields=frozenset()))
-                fields = None
             else:
                 fields = self._fill(out, 0, request)
-        fields = picture.others(request) if fields is None else fields
+        if in_parts:
+            fields = picture.others(request)
         lead = (count, self._views) if self._views else (count,)
         layers = [layer.reshape(*lead, *layer.shape[1:]) for layer in out.layers]
         boxes = self._boxes.move(fields, request.rows, out.frames, out.boxes)
@@ -182,7 +183,7 @@ class Images(DecodedSource):
             runs=lambda key: None if key in changed else inner.runs(key),
             fingerprint=lambda: digest([fingerprint_of(inner), settings]),
             bottleneck="latency" if inner.bottleneck == "latency" else "cpu",
-            loads=self._loads_unless(lambda row: row in self._cache.held.pictures),
+            loads=self._loads_unless(self._cache.holds),
             serial=False,
             caches_rows=True,
             random_stages=inner.random_stages + (self._crop.kind == "random"),

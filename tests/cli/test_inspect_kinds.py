@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 import xarray
 from matplotlib.image import imread
+from PIL import Image
 
 import jaxbatch as jb
 from tests import pictures, sounds
@@ -96,6 +97,14 @@ def test_pictures_have_their_classes_sizes_and_lines():
     np.testing.assert_allclose(report["stats"]["image"]["mean"], means)
     for arguments in ["pets/cat"], ["pets/cat/a.jpg"], ["pets/*/a.*", "--no-labels"]:
         assert list(pasted(*arguments)[0].keys()) == ["image"]
+
+
+def test_its_lines_keep_16_bits_and_pass_boxes_on_with_a_note():
+    png = pictures.encoded(Image.new("I;16", (9, 9), 2880))
+    write_parquet("scans/a.parquet", image=[png] * 4, bbox=[[[1, 2, 3, 4]], [[5, 6, 7, 8]] * 2] * 2)
+    assert "To move the boxes in 'bbox'" in run("scans")[1]
+    row = pasted("scans").source[0]
+    assert (np.unique(row["image"]).tolist(), row["bbox"].tolist()) == ([2880], [[1, 2, 3, 4]])
 
 
 def test_every_bad_picture_is_listed():

@@ -25,7 +25,7 @@ MAX_FRAMES = 2**31 - 1
 MIN_RATE, MAX_RATE = 100, 1_000_000
 # With other codings a seek is refused or inexact: in Vorbis, it lands wrong in the last page.
 _SEEKABLE = {"PCM_S8", "PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE", "ULAW", "ALAW"}
-# After a seek these give the whole file's values, but for rounding, once they have had a lead-in.
+# After a seek and a lead-in these give the whole file's values or, for Opus, values close to them.
 _NEARLY_SEEKABLE, _LEAD_IN_FRAMES = {"VORBIS", "OPUS", "IMA_ADPCM", "MS_ADPCM"}, 4096
 _MOST_PAGE_FRAMES = 255 * 4096  # of Vorbis
 # NumPy scales whole numbers several times as fast as libsndfile does.

@@ -73,7 +73,9 @@ class Layering(NamedTuple):
             layers = [picture.pixels, *(_reduced(mask, picture) for mask in masks)]
         else:
             box, target = crop.fixed_box(picture.box), crop.target(height, width)
-            pictures.check_size(target[3] - target[1], target[2] - target[0], f"Resized, {name}")
+            if crop.resize:
+                left, top, right, bottom = target
+                pictures.check_size(bottom - top, right - left, f"Resized, {name}")
             layers = self._placed(picture, masks, box, target)
         if self.has_boxes:
             frame = Frame.of(width, height, orientation, _unreduced(box, picture), target)
@@ -108,11 +110,8 @@ class Crops:
     """
 
     def __init__(self, layering: Layering, rows: int, views: int) -> None:
-        crop, self._has_boxes, self._filter = (
-            layering.crop,
-            layering.has_boxes,
-            layering.crop.filter,
-        )
+        crop = layering.crop
+        self._has_boxes, self._filter = layering.has_boxes, crop.filter
         layouts = layering.layouts(crop.height, crop.width)
         self.layers = [aligned_empty((rows * views, *shape), dtype) for shape, dtype in layouts]
         self._pictures, self._masks = self.layers[0], [*enumerate(self.layers)][1:]

@@ -109,10 +109,10 @@ def _stored(image: Any, data: Bytes, name: str) -> Integer[np.ndarray, "height w
     """
     import cv2
 
-    tags = getattr(image, "tag_v2", {})
-    is_deep_colour = len(image.getbands()) > 1 and _bits(image, data) > 8
+    tags, bits = getattr(image, "tag_v2", {}), _bits(image, data)
+    is_deep_colour = len(image.getbands()) > 1 and bits > 8
     if not (is_deep_colour or pictures.has_plain_band(image)):
-        return _unscaled(image, _bits(image, data))
+        return _unscaled(image, bits)
     if pictures.orientations(image)[0] != 1 and _TILE_WIDTH_TAG in tags:
         raise pictures.odd_tiff(name, "tiles and a rotation, which OpenCV misreads")
     if is_deep_colour and pictures.is_planar(tags):

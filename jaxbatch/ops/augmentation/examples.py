@@ -59,11 +59,7 @@ def map_examples(
     would wait for the host at each choice. A single CPU takes the examples in turn instead.
     """
 
-    def together(keys: Array, *arrays: Any) -> T:
-        mapped = function
-        for _ in range(keys.ndim):
-            mapped = jax.vmap(mapped)
-        return mapped(keys, *arrays)
+    together = _over_axes(function, keys.ndim)
 
     def in_turn(keys: Array, *arrays: Any) -> T:
         count, lead = math.prod(keys.shape), keys.ndim
@@ -89,6 +85,10 @@ def _own_keys(keys: Array, stream: int, places: tuple[int, ...]) -> Array:
         numbers = jnp.arange(math.prod(places), dtype=jnp.uint32)
         return jax.vmap(jax.random.fold_in, (None, 0))(key, numbers).reshape(places)
 
-    for _ in range(keys.ndim):
-        derived = jax.vmap(derived)
-    return derived(keys)
+    return _over_axes(derived, keys.ndim)(keys)
+
+
+def _over_axes(function: Callable[..., T], count: int) -> Callable[..., T]:
+    for _ in range(count):
+        function = jax.vmap(function)
+    return function

@@ -53,11 +53,10 @@ def flip(
         )
     given = None if boxes is None else as_exact("boxes", boxes)
     rows = fullest.shape[:lead]
-    if given is not None:
-        own = given.shape[lead:]
-        has_fours = own[-1:] == (4,) or (len(own) == 1 and own[0] % 4 == 0)
-        if given.shape[:lead] != rows or not has_fours:
-            raise ValueError(f"boxes has shape {given.shape}, but must begin {rows} and end in 4.")
+    if given is not None and not (
+        given.shape[:lead] == rows and arguments.holds_boxes(given.shape[lead:])
+    ):
+        raise ValueError(f"boxes has shape {given.shape}, but must begin {rows} and end in 4.")
     if box_format is not None:
         arguments.choice("box_format", box_format, arguments.BOX_FORMATS)
     keys = own_keys(keys, "vertical flip" if vertical else "flip", rows)

@@ -1,7 +1,7 @@
 """RandAugment, with the 14 operations and the magnitudes that torchvision gives it.
 
 Five of the operations are one affine warp, seven are a table of 256 values for each channel, and
-two are a blend. So a device that runs all branches makes three passes over a picture, and not 14.
+two are a blend. So a device that runs all branches makes a few passes over a picture, not 14.
 """
 
 import functools

@@ -53,7 +53,6 @@ class AudioIndex:
         self._inner, self._field, self._rate, self._times = inner, field, rate, (start, end)
         self._headers = np.zeros((len(inner), len(AudioHeader._fields)), np.int32)
         self._excerpts: dict[int, Excerpt] = {}
-        self._shared: dict[str, StoredFile] = {}  # the files of segments, as they were indexed
         self.lengths = np.zeros(len(inner), np.int32)
         self.spans = np.zeros((len(inner), 2), np.int32) if start or end else None
         self.faults = dict(inner.description.faults)
@@ -66,7 +65,6 @@ class AudioIndex:
                 for file, row in found:
                     content = getattr(file, "content", None)
                     if self.spans is not None and isinstance(content, StoredFile):
-                        self._shared.setdefault(content.path, content)
                         shared.setdefault(content.path, (file, []))[1].append(row)
                     else:
                         alone.append((file, [row]))
@@ -77,6 +75,7 @@ class AudioIndex:
             for file, own in shared.values():
                 self._read([(file, own)])
                 bar.update(len(own))
+        self._indexed = {path: file for path, (file, _) in shared.items()}
         self.faults = dict(sorted(self.faults.items()))
 
     def header(self, row: int) -> AudioHeader:
@@ -110,10 +109,10 @@ class AudioIndex:
         """Returns these frames of a row's segment."""
         header = self.header(row)
         first, last = (0, header.frames) if self.spans is None else self.spans[row].tolist()
+        if isinstance(content := getattr(file, "content", None), StoredFile):
+            file = self._indexed.get(content.path, file)  # so that a read notices a change
         if isinstance(file, Sampled):
             return file.decode(header, first + start, first + stop)
-        if isinstance(file.content, StoredFile):  # so that a read notices if it has changed
-            file = file._replace(content=self._shared.get(file.content.path, file.content))
         if header.seekable or self.spans is None:
             return recordings.decode(*file, header, first + start, first + stop)
         # The last bits depend on where decoding begins, so that is always at the same place.

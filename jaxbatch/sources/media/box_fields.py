@@ -41,7 +41,7 @@ def plain_boxes(rows: Sample) -> list[str]:
         if shapes and _EDGE.fullmatch(words):
             edges.append(name)
         elif (_ABOUT_BOXES if is_table else _BOXES).fullmatch(words):
-            boxes += [name] * (is_table or any(map(_holds_boxes, shapes)))
+            boxes += [name] * (is_table or any(map(arguments.holds_boxes, shapes)))
     return boxes + edges * (len(edges) >= 4)
 
 
@@ -71,7 +71,11 @@ class BoxFields:
         shapes = probe(inner).shapes if self.names else {}
         for name in self.names:
             shape = shapes.get(arguments.choice("field in boxes", name, rows[0]), ())
-            if not _holds_boxes(shape) or None in shape[1:] or _EDGE.fullmatch(_words(name)):
+            if (
+                not arguments.holds_boxes(shape)
+                or None in shape[1:]
+                or _EDGE.fullmatch(_words(name))
+            ):
                 found = f"shape {format_shape(shape)}" if name in shapes else repr(rows[0][name])
                 raise ValueError(
                     f"Field {name!r} must hold 4 numbers for each box, but a row has {found:.60}. "
@@ -160,8 +164,3 @@ class BoxFields:
 
 def _words(name: str) -> str:
     return re.sub(r"\W|(?<=[a-z])(?=[A-Z])", "_", name).lower()
-
-
-def _holds_boxes(shape: tuple[Any, ...]) -> bool:
-    """Whether it ends in 4, or is a flat list of fours."""
-    return shape[-1:] == (4,) or (len(shape) == 1 and (shape[0] or 0) % 4 == 0)

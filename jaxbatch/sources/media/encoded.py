@@ -156,19 +156,8 @@ class FileField(ReplacedField, abc.ABC):
         of_files: Whether the rows are those of `Files`, so that one can be found and left unread.
     """
 
+    holders: Sequence[str]
     of_files = False
-
-    def __init__(
-        self,
-        inner: BaseSource,
-        names: Collection[str],
-        name: str,
-        replaced: Sequence[str],
-        result: str,
-        holders: Sequence[str],
-    ) -> None:
-        super().__init__(inner, names, name, replaced, result)
-        self.holders = holders
 
     def files(self, request: Request, read: bool = False) -> list[Encoded]:
         """Returns each row's file. Those of a folder are left unread, unless asked to `read`."""
@@ -236,8 +225,8 @@ class EncodedField(FileField):
             encoded = [f"{encoded[0]}/bytes"]
         name = arguments.choice("field", encoded[0], names)
         path = name.removesuffix("bytes") + "path"
-        holders = [*encoded, *[path] * (name.endswith("/bytes") and path in names)]
-        super().__init__(inner, names, name, encoded, result, holders)
+        super().__init__(inner, names, name, encoded, result)
+        self.holders = [*encoded, *[path] * (name.endswith("/bytes") and path in names)]
         if name == "data" and self._has_stored_files():
             self.of_files, self.holders = True, [STORED_FILE]
 

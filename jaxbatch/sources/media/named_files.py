@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 import string
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -50,15 +51,15 @@ class NamedFiles(FileField):
         self._labels = dict(inner.description.categories)
         if inner.description.classes is not None:
             self._labels["label"] = inner.description.classes
-        holders = ["name" if self._is_stem(column) else column for column in self._columns]
-        if unknown := [column for column in holders if column not in names]:
+        self.holders = ["name" if self._is_stem(column) else column for column in self._columns]
+        if unknown := [column for column in self.holders if column not in names]:
             hint = " The column that label= names is {label}." * ("label" in names)
             raise ValueError(
                 f"The path {template!r} names {unknown[0]!r}, but the source has only "
                 f"{arguments.listed(names)}.{hint}"
             )
         name = "".join(text + f"{{{at}:{spec}}}" * bool(at) for text, at, spec in self._parts)
-        super().__init__(inner, names, name, [result] * (result in holders), result, holders)
+        super().__init__(inner, names, name, [result] * (result in self.holders), result)
 
     def _file(self, row: int, values: Sequence[Any]) -> Encoded:
         values = [value.item() if isinstance(value, np.generic) else value for value in values]
@@ -71,12 +72,16 @@ class NamedFiles(FileField):
                 f"{self._folder!r}. Correct the row or, for a column of whole paths, use field=."
             )
         path = self._folder + name
-        if not os.path.isfile(path):
+        try:
+            status = os.stat(path)
+        except (OSError, ValueError):
+            status = None
+        if status is None or not stat.S_ISREG(status.st_mode):
             raise DataError(
                 f"{self._inner.description.name_of(row)} names {path!r:.300}, which is not a file. "
                 "Put the file there, or correct the path or the row."
             )
-        return Encoded(repr(path), StoredFile.local(path, os.stat(path)))
+        return Encoded(repr(path), StoredFile.local(path, status))
 
     def _text(self, row: int, column: str, value: Any, spec: str) -> str:
         """Spells a value as the table did, so a class by its name."""

@@ -34,6 +34,10 @@ class PictureCache:
         """The rows that are in memory."""
         return Held(self._kept, self._layering.count)
 
+    def holds(self, key: Hashable) -> bool:
+        """Whether a row is in memory."""
+        return key in self._kept.arrays
+
     def notes(self, rows: int) -> Int32[np.ndarray, "rows 3"] | None:
         """Returns a table of zeros at first, which this process keeps for its user."""
         return self._memory.pin("notes", 0, lambda: np.zeros((rows, 3), np.int32))
