@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks import chart, report
 from benchmarks.timing import Race, Settings
 
-FIGURE = Path(__file__).parents[1] / "docs" / "benchmarks" / "headline.png"
+FIGURE = Path(__file__).parents[1] / "docs" / "headline.png"
 HEADLINE = {
     f"headline-{name.lower().replace(' ', '-')}": f"headline:{name}"
     for name in (

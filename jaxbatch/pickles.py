@@ -39,6 +39,8 @@ def save_pickle(obj: Any, path: StrPath) -> None:
 
     JAX arrays and random keys are stored in a form that does not depend on JAX's release.
 
+    Gather an array that spans processes first. A kill leaves a hidden `.NAME.RANDOM.tmp`.
+
     >>> save_pickle({"weights": jnp.ones(2, jnp.bfloat16), "step": 7}, "state.pkl")
     >>> load_pickle("state.pkl")
     {'weights': Array([1, 1], dtype=bfloat16), 'step': 7}
@@ -59,6 +61,16 @@ def load_pickle(path: StrPath, *, trusted: bool = False, encoding: str = "latin1
 
     Raises:
         DataError: The file is cut short, is not a pickle, or holds more than plain data.
+
+    Notes:
+        - Without trust it loads `None`, numbers, text, bytes, the built-in containers,
+          `OrderedDict`, NumPy's scalars, types and arrays, JAX arrays and random keys. For others,
+          such as Optax's named tuples, save `jax.tree.leaves(tree)`.
+        - Such a file claims memory only in proportion to its size, but deeply nested keys can still
+          stall or crash the interpreter. For millions of small objects, `trusted=True` is much
+          faster.
+        - JAX arrays load onto the default device, unsharded, and 64-bit ones need `jax_enable_x64`.
+          Of several pickles in a file, the first is loaded.
     """
     if not isinstance(trusted, bool):  # "false", from a settings file, must not mean yes
         raise TypeError(f"trusted must be True or False, but it is {trusted!r}.")

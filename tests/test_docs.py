@@ -1,4 +1,3 @@
-import inspect
 import re
 
 import chex
@@ -10,7 +9,7 @@ import jaxbatch as jb
 from tests.helpers import ROOT, plain, prefetch_threads
 from tests.sounds import sweep
 
-PATHS = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PATHS = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = {str(path.relative_to(ROOT)): path for path in PATHS}
 TEXT = {name: path.read_text(encoding="utf-8") for name, path in PAGES.items()}
 SNIPPET = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -50,7 +49,7 @@ def test_getting_started_learns_and_resumes_to_the_same_weights(capsys):
 @pytest.mark.slow
 def test_the_recipe_for_whisper_gives_its_own_features():
     extractor = pytest.importorskip("transformers").WhisperFeatureExtractor()
-    recipe = run_snippets("docs/audio.md")["whisper_features"]
+    recipe = run_snippets("docs/load_audio.md")["whisper_features"]
     clips = [sweep(30 * 16_000)[:, 0], sweep(23_456, seed=1)[:, 0] / 50]
     loader = jb.Loader(jb.Sequences({"audio": clips}), 2, order="sequential", buckets=1)
     expected = extractor(clips, sampling_rate=16_000, return_tensors="np")["input_features"]
@@ -58,7 +57,7 @@ def test_the_recipe_for_whisper_gives_its_own_features():
 
 
 def test_the_example_of_a_new_source_reads_splits_and_resumes(web):
-    make = run_snippets("docs/architecture.md")["Idx"]
+    make = run_snippets("docs/extend_jaxbatch.md")["Idx"]
     images = np.random.default_rng(0).integers(256, size=(50, 5, 4), dtype=np.uint8)
     arrays = {"image": images, "label": np.arange(50, dtype=np.uint8) % 10}
     for name, array in arrays.items():
@@ -83,8 +82,7 @@ def test_the_example_of_a_new_source_reads_splits_and_resumes(web):
 
 
 def test_the_readme_links_to_every_page():
-    pages = {name for name in PAGES if name.count("/") == 1}
-    assert {name for name in pages if f"({name})" not in TEXT["README.md"]} == set()
+    assert {name for name in PAGES if f"({name})" not in TEXT["README.md"]} == {"README.md"}
 
 
 def test_links_lead_somewhere():
@@ -97,18 +95,6 @@ def test_links_lead_somewhere():
             assert not anchor or anchor in anchors, f"{name} links to {target}#{anchor}"
 
 
-def test_every_public_name_is_in_the_manual():
-    assert {name for name in jb.__all__ if f"`jb.{name}" not in TEXT["docs/api.md"]} == {"mini_tf"}
-
-
-def test_the_api_page_has_the_real_parameters():
-    calls = re.findall(r"`jb\.(\w+)\((.*?)\)`", TEXT["docs/api.md"])
-    assert len(calls) > 20
-    for name, listed in calls:
-        listed = listed.replace("...", "cache_bytes, cache_dir, storage_options").replace("**", "")
-        real = []
-        for parameter in inspect.signature(getattr(jb, name)).parameters.values():
-            if parameter.kind is parameter.KEYWORD_ONLY and "*" not in "".join(real):
-                real.append("*")
-            real.append("*" * (parameter.kind is parameter.VAR_POSITIONAL) + parameter.name)
-        assert listed.split(", ") == real, name
+def test_the_reference_lists_exactly_the_public_names():
+    table = TEXT["docs/reference.md"].split("## Public names")[1].split("\n#")[0]
+    assert set(re.findall(r"`jb\.(\w+)`", table)) == set(jb.__all__) - {"mini_tf"}

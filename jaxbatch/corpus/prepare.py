@@ -87,6 +87,26 @@ def prepare(
         progress: Whether to show a bar on a terminal.
         **recipe: `context`, `max_length`, `max_context`, `max_cell`, `masks`, `mask_rate`,
             `column_mask_rate` and `max_predictions`.
+
+    Notes:
+        - Text gives `[CLS] text [SEP]`, in as many instances as it needs. A table gives `[CLS]
+          context [SEP] cell [SEP] ... cell [SEP]`, with token type 1 from its first cell. `[CLS]`
+          and `[SEP]` stand for what the tokenizer's template puts around a text.
+        - A cell is `name | type | value`, with a random non-empty value of its column, or else its
+          `sample_value`. Columns past `max_length` are dropped whole, but the first is cut to fit.
+        - `context="nearest"` gives one instance, with the tokens nearest the table on a random
+          side. `"windows"` gives one for each window of whole sentences, from both sides.
+        - Masked are the name and type of a fifth of the columns, rounded up, and 15% of a context
+          or text, at least one token. Under `max_predictions` the columns come first. Of the masked
+          tokens, 80% become `[MASK]`, 10% a random token that is not special, and 10% stay.
+        - Text is put in Unicode's form NFC, and a `[SEP]` in it stays text. Instances are in the
+          corpus's order. Only a document of over 100,000 characters in the format `"documents"` is
+          dealt to both train and dev, in pieces.
+        - A folder's README, licence and `dataset_info.json` are reported and passed over. An
+          archive, a binary file and a file with no good record are errors, before anything is
+          written.
+        - Each job of an array reads the whole corpus and tokenizes its share. The first to end
+          writes `config.json`, without which `TokenFile` and `TokenShards` refuse a local folder.
     """
     known = [field.name for field in dataclasses.fields(Recipe)]
     for name in recipe.keys() - set(known):

@@ -40,6 +40,15 @@ class Resident:
     Pass it to a jitted function as an argument. In a closure, its data would become a constant of
     the compiled program.
 
+    Notes:
+        - It covers fixed-size sources, and variable-length ones at a single width. It refuses
+          packing, split rows, `BlockShuffle`, `per_class`, weights or a batch size that change,
+          rows that change by epoch, and data larger than the device's or the process's memory.
+        - Under a `sharding`, every device holds all the data, and the batches are sharded.
+        - Each `resident()` traces the loader's `transform` anew, so make it once.
+        - It has no position, so save the step yourself. With `jax_enable_x64` off, steps end at
+          2**31.
+
     >>> resident = jb.Loader({"x": np.arange(10)}, 4).resident()
     >>> def epoch_sum(resident):
     ...     add = lambda total, step: (total + resident[step]["x"].sum(), None)

@@ -66,6 +66,39 @@ class Loader:
         on_error: Whether to `"raise"` on a row that cannot be read, or to `"mask"` it: the row
             becomes invalid, with a warning and an entry in `errors`.
 
+    Notes:
+        - Making it reads a few evenly spaced rows, for their types and shapes. It refuses a
+          `float64` field of values that `float32` would merge, such as timestamps: subtract an
+          offset, turn on x64, or convert the field yourself.
+        - A shuffle cuts each bucket into batches, and what is left of one moves up to the next, so
+          only the last batch has filler. In order, a batch takes the narrowest width that fits.
+          Other orders bucket all of an epoch at its first step. A rare width may first come in a
+          later epoch.
+        - Unsigned variable-length `labels` become `int32`, to hold -100. A sequence of length 0 is
+          a valid row with an empty mask.
+        - Each piece of a split row has its own key, and counts as a row in weights. The source must
+          know its lengths, and one that is not tokenized text reads the whole row for its pieces.
+          `predict` and `resident` refuse split rows.
+        - `transform` is traced when a shape is first needed, which fixes the globals and attributes
+          that it reads. The process keeps the latest 128 compiled programs, but none with a
+          callback or a constant over 1 MiB. The transfer and `transform` run in your thread.
+        - Microbatches hold the same rows as a plain batch. `transform` gets each under `vmap`, and
+          they share one `batch.step`. `predict` refuses them.
+        - Under a sharding of time, a variable-length field is split along its time axis, and any
+          other `[B, T, ...]` array if the devices divide `T`. A `TokenFile`'s `tokens` stay whole,
+          and the results of `lm_inputs` and `mlm_inputs` are split, except inside `shard_map`.
+        - If several processes hold copies of a row, `on_error="mask"` adds a collective to each
+          batch so that they agree.
+        - Reading ahead takes the larger of `prefetch + 4` reads and about 32 MiB a worker, up to
+          512 MiB, and the process keeps up to 256 MiB of freed buffers. On one CPU device a large
+          field shares the memory of its read, so copy batches of which you keep many scattered
+          ones.
+        - Worker processes last across epochs, divide `cache_bytes`, and end with the loader or your
+          process. They get no accelerator. One that dies is a `RuntimeError` at its step, after
+          which `stream()` goes on with no batch lost.
+        - If the source is stuck in a call when a loop ends, the loader waits 3 seconds and then
+          leaves its thread to end by itself.
+
     >>> loader = Loader({"x": np.arange(10)}, batch_size=4)
     >>> [int(batch.valid.sum()) for batch in loader]
     [4, 4, 2]
@@ -168,6 +201,9 @@ class Loader:
     def steps_of(self, row: int, stop: int, *, start: int = 0) -> list[int]:
         """Returns the steps from `start` up to `stop` whose `rows` hold a row.
 
+        A long shuffle finds a row at once. With a plain loader's buckets, packing, dropped rows or
+        weighted order, or for a small source that comes round often, it plans every step.
+
         >>> Loader({"x": [5, 6, 7]}, 2, order="sequential").steps_of(2, 6)
         [1, 3, 5]
         """
@@ -267,6 +303,21 @@ class Loader:
                 new epoch, from its cursors.
             remix: Whether this loader's mixture may have other weights, or more or fewer sources.
                 Each source goes on where it stood, so no row is repeated or skipped.
+
+        Notes:
+            - Load it before you start a loop, since one that is running goes on as it was.
+            - With shuffled buckets, a `Budget` or `per_class`, `rebatch` works only at an epoch's
+              end, unless the source is a mixture. `rows` and `steps_of` then refuse the earlier
+              steps.
+            - With `remix`, each change begins a new epoch. The seed, the order, `pack`, the
+              variable-length fields and the rows that `too_long` drops must stay. Sources that look
+              alike are matched in order, and to remove only one of them is an error.
+            - Earlier steps replay while their sources are present, each with a weight above 0 at
+              some step. With `pack`, give `max_segments`, or `batch.index` may widen when a source
+              joins.
+            - A plain loader's state can go on as a mixture that holds its source. With shuffled
+              buckets or a budget that works only at an epoch's end, so begin such a run with
+              `mix([source])`.
         """
         with self._pipeline.on_all_hosts() as facts:
             saved = parse_state(state)

@@ -72,6 +72,11 @@ def predict(fn: Callable[[Any], Any], loader: Loader, *, per_token: Any = None) 
             does if its size follows the batch's width. Where the loader's own widths cannot show
             that, `fn` is called once more, on a batch of filler with another width.
 
+    `per_token=False` leaves the axis as it is, as for tokens that are generated into the padding.
+    The padding that ends a `TokenFile` or `FileBlocks` is masked too, so the mean of per-token
+    losses is the log of the perplexity. A shifted or strided result is an error with several
+    widths, and a plain array with one.
+
     >>> predict(lambda batch: 2 * batch["x"], jb.Loader({"x": [1, 2, 3]}, 2)).tolist()
     [2, 4, 6]
     >>> predict(lambda batch: batch["x"], jb.Loader(jb.Sequences({"x": [[1], [2, 3]]}), 2)).tolist()

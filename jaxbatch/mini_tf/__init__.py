@@ -1,6 +1,6 @@
 """TensorFlow 1's lazy graphs on JAX, as `import jaxbatch.mini_tf as tf`.
 
-docs/mini_tf.md has the table of what is supported.
+docs/run_legacy_code.md has the table of what is supported.
 """
 
 import numpy as np

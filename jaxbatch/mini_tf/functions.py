@@ -34,6 +34,10 @@ def to_function(
         session: Has the variables' values. By default it is the default session if that has the
             same graph, and otherwise the variables are newly initialised.
 
+    `fn` cannot raise on values: a float gathered out of range and the loss of a label out of range
+    are NaN, and others go unchecked. A graph with `float64`, or arithmetic in `int64`, needs `with
+    jax.enable_x64(True):` around the call.
+
     >>> import jaxbatch.mini_tf as tf
     >>> with tf.Graph().as_default():
     ...     x = tf.placeholder(tf.float32)

@@ -1,4 +1,4 @@
-"""`tf.train.Saver`: a session's variables in an `.npz` file, which docs/mini_tf.md describes."""
+"""`tf.train.Saver`: a session's variables in an `.npz` file, as docs/reference.md describes."""
 
 import contextlib
 import json

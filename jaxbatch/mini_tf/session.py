@@ -30,6 +30,15 @@ class Session:
     In a `with` block it is the default session, and it closes at the end. Threads may share it,
     and their runs then take turns.
 
+    Notes:
+        - Each set of fetches and feed shapes compiles once, and the last 64 are kept. Any tensor
+          can be fed, unless an op took a size or an axis from it.
+        - An op sees a variable as it was at the start of the run, unless it depends on an update of
+          it. So `run([step, loss])` gives the loss before the step. Updates happen once a run, in
+          the order in which they were built, and a fetched variable comes back as it is at the end.
+        - A run that fails changes no variable. Bad feeds, uninitialised variables, indices or
+          labels out of range, and integers divided by 0 are a `ValueError` that names the tensor.
+
     >>> import jaxbatch.mini_tf as tf
     >>> with tf.Graph().as_default(), tf.Session() as session:
     ...     x = tf.placeholder(tf.float32, [None])

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NoReturn
 
-SEE_TABLE = "See the table of what is supported in jaxbatch's docs/mini_tf.md."
+SEE_TABLE = "See the table of what is supported in jaxbatch's docs/run_legacy_code.md."
 
 
 def refuse_names(prefix: str) -> Callable[[str], NoReturn]:

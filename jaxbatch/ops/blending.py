@@ -37,6 +37,8 @@ def mixup(
     Returns:
         The mixed examples, and their labels as probabilities.
 
+    A class number out of range gives labels of NaN.
+
     >>> x, valid = jnp.array([0.0, 1.0, jnp.nan]), jnp.array([True, True, False])
     >>> x, labels = mixup(jax.random.key(0), x, jnp.array([0, 1, 0]), valid, classes=2)
     >>> bool(jnp.allclose(x[:2], labels[:2, 1]))

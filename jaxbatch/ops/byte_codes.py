@@ -66,6 +66,8 @@ def embed(
 def decode(x: Real[ArrayLike, "*batch width"], scheme: str) -> UInt8[Array, "*batch"]:
     """Returns the byte whose encoding is nearest to each vector, and the lowest one on a tie.
 
+    It takes a model's soft outputs. For `"8bits01"`, pass probabilities and not logits.
+
     >>> decode(jnp.array([0.1, 0.0, 0.2, 0.4, 0.3, 0.9, 0.1, 0.6]), "8bits01").tolist()
     5
     """

@@ -35,6 +35,19 @@ def lm_inputs(
         `bool`. A label is the next token of the same segment. On padding, the ids are the
         source's `fill`, the labels `ignore_index`, and the rest 0.
 
+    Notes:
+        - A label needs all the masks that are there. They and `labels` need a value for each token,
+          which is `length + 1` for a `TokenFile`.
+        - Records that came padded need a field `attention_mask`. Those that came packed are kept
+          apart by their `segment_ids`, or else their `position_ids`.
+        - A field such as TRL's `chosen_input_ids` or `chosen_ids` also takes `chosen_labels` and
+          `chosen_attention_mask`. With no `input_ids`, a bare `loss_mask` or `labels` of the
+          field's shape is an error, since it has no owner.
+        - Ids that you compute keep the mask of loaded `input_ids` of their shape, or else take the
+          batch's one mask. If that is not known, add `attention_mask=batch.mask_of(name)` to
+          `replace`. If they replace loaded `input_ids` but come from another field, also pass its
+          `input_ids_length`.
+
     >>> source = jb.Sequences({"input_ids": [[5, 6, 7], [8, 9]]})
     >>> inputs = lm_inputs(jb.Loader(source, 1, pack=6)[0])
     >>> inputs["labels"].tolist(), inputs["position_ids"].tolist()

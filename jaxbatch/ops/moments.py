@@ -93,6 +93,11 @@ def moments(
         mask: True, or not zero, where `x` counts. Its axes are the leading axes of `x`, each of
             the same size or of size 1. A NaN under a false mask reaches no result or gradient.
 
+    Each figure is held as two floats. So in `float32` the deviation stays right when the mean is
+    100,000 times as large, and merged counts are exact to 2**48. The sum of squared deviations must
+    fit the type, and `merge` can add an error of about 1e-7 of the gap between two means. For
+    timestamps, use `mean_std`.
+
     >>> found = moments(jnp.array([[1, 10], [3, 10], [99, 99]]), mask=jnp.array([1, 1, 0]))
     >>> found.mean.tolist(), found.std().tolist()
     ([2.0, 10.0], [1.0, 0.0])

@@ -97,6 +97,9 @@ def unnormalize(
 
     `dtype` may also be an integer type, and the result is then rounded and clipped to its range.
 
+    With traced statistics, an integer `dtype` needs a `scale`. Floats that `float32` would merge,
+    such as timestamps, are refused.
+
     >>> unnormalize(jnp.array([-2.0, 0.4, 9.0]), 0.5, 0.25, scale=255, dtype=jnp.uint8).tolist()
     [0, 153, 255]
     """

@@ -69,6 +69,9 @@ def masked_mean(
             the same size or of size 1.
         axis: The axes of `x` to average over, by default all.
 
+    An earlier operation can still put NaN into a parameter's gradient, if its own derivative is not
+    finite on a filler row of zeros, as with `log(0)`.
+
     >>> float(masked_mean(jnp.array([1.0, 3.0, jnp.nan]), jnp.array([True, True, False])))
     2.0
     """

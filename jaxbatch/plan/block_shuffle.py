@@ -37,6 +37,18 @@ class BlockShuffle:
             part of a batch from one lane. A host then fetches only its own lanes' blocks, if the
             number of hosts divides this. It must divide the batch size.
 
+    Notes:
+        - No default depends on the machine. With buckets, a rare one gathers its rows from several
+          windows. With `pack`, sequences are packed among a few thousand neighbours.
+        - `lanes` is part of the saved state, so choose a multiple of every count of hosts that the
+          run may have. Hosts that hold copies of the same rows count as one, and each fetches them.
+          Every host also fetches what the source's fingerprint covers.
+        - Each lane has its own filler and is bucketed by itself, which pads more. A `Budget` with
+          several widths is refused, since a lane of short rows would run out first.
+        - With `k` lanes a mixture's shares of a batch go in steps of `k` rows. A new epoch, new
+          weights or a new batch size can move the lanes to other hosts, which then fetch the window
+          again.
+
     >>> loader = jb.Loader({"x": np.arange(12)}, 4, order=BlockShuffle(block=2, window=2))
     >>> len(set((loader[0]["x"] // 2).tolist()))
     2

@@ -32,6 +32,10 @@ class Balanced:
         per_class: If given, each batch holds `batch_size / per_class` different values, with this
             many rows of each side by side, as metric learning needs.
 
+    A single batch is a random sample of the epoch. With `per_class`, values come equally often on
+    average, one with too few rows repeats them, and no batch has filler. A source without `runs` is
+    read once in full for its keys, and a bad row is then an error.
+
     >>> data = {"label": [0, 0, 0, 0, 0, 1]}
     >>> sorted(jb.Loader(data, 6, order=Balanced("label"))[0]["label"].tolist())
     [0, 0, 0, 1, 1, 1]

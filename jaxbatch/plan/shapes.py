@@ -31,6 +31,10 @@ class Budget:
         cells: The most that a batch holds, padding included, summed over its length axes.
         multiple_of: What the rows of every shape are a multiple of, so that devices can share them.
 
+    The widths are those that need the fewest steps. A row longer than `cells / multiple_of` follows
+    the loader's `too_long`. A budget of several shapes refuses `drop_last`, `Balanced` and
+    `Weighted`.
+
     >>> source = jb.Sequences([[1] * 4] * 32 + [[2] * 16] * 8)
     >>> [spec["features"].shape for spec in jb.Loader(source, Budget(128)).specs]
     [(32, 4), (8, 16)]

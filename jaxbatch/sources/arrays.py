@@ -62,6 +62,34 @@ class Arrays(BaseSource):
         cache_dir: The folder that keeps inflated and remote blocks, or `False` for none.
         storage_options: Passed to fsspec for a URL.
 
+    Notes:
+        - A dataset in a group is named like `train/x`, and a structured one gives a field for each
+          column. A variable-length numeric dataset is a variable-length field, which is read once
+          for its lengths. Two bytes of no type, as `jnp.save` writes, are `bfloat16`. A lone string
+          or `None` gives no field, and pickled objects are an error.
+        - netCDF's scale, offset and missing values are applied as netCDF4 does, with NaN where a
+          value is missing. A missing integer makes a bad row. Dates need the `netcdf` extra.
+        - MATLAB 7.3 arrays have MATLAB's shape. Cells and sparse matrices are refused. Zstd, Blosc
+          and LZ4 need `hdf5plugin`, and filters other than gzip and shuffle are read one block at a
+          time. HDF5 at a URL may not link to other files.
+        - A dict's values may be lists, tensors, memory maps or `h5py.Dataset`s, whose attributes
+          are ignored. Don't change them while a loop runs. Prefer a path to a map: cutting a mapped
+          file in the middle of a read kills the process.
+        - An uncompressed array that is not loaded is read in place, without verifying an archive's
+          checksum. A compressed `.npz` is inflated into the cache on opening.
+        - Zarr chunks are decoded in blocks of up to 256 MiB, for which each worker needs memory
+          besides `cache_bytes`. Opening a store lists the chunks of its fields, so name the
+          `fields` of a large one, or of one with both variables and groups. A zipped store must be
+          unpacked.
+        - For a store's path, a damaged chunk makes bad rows of its block, a changed one stops the
+          run, and later runs reuse the cache. A URL gets the last two in a bucket, for arrays of up
+          to 50,000 chunks. For a `Dataset` or a dict, damage stops the run, changes go unnoticed,
+          and the cached blocks end with the source. Give `BlockShuffle` a dict's `block`.
+        - A web server must answer 404 for a chunk that was never written, and needs consolidated
+          metadata if it shows no folders.
+        - Stores whose dimensions or coordinates differ only in their order, as with a flipped
+          latitude, cannot be joined.
+
     >>> Arrays({"x": [10, 20, 30]}).read([2, 0])
     {'x': array([30, 10])}
     """

@@ -72,6 +72,30 @@ class Audio(DecodedSource):
         cache_bytes: How many bytes of decoded samples are kept in memory. By default, all sources
             share a quarter of the process's memory.
 
+    Notes:
+        - It reads WAV, FLAC, Ogg (Vorbis and Opus), MP3, AIFF, SPHERE, AU, CAF, Wave64, VOC, 8SVX,
+          AVR, WVE, IRCAM, PAF and PVF, known by content. `header(row)` has a file's own rate,
+          channels and seconds.
+        - Channels are averaged, whole numbers are scaled to the range -1 to 1, and soxr resamples
+          at high quality. Lengths are rounded up.
+        - Making the source reads every header. For a table, a tar, Ogg, MP3 and small remote files,
+          that reads all their bytes once.
+        - A cut-off, empty or unknown file, such as M4A, is a bad row that `faults` lists. Damage
+          within FLAC, and NaN, are found when that part is decoded. WAV and MP3 have no checksum,
+          and a cut-off IRCAM, PAF or PVF file passes for a shorter one.
+        - A loader's crop has exactly the values of that part of the whole clip. A segment is cut at
+          the nearest samples and then resampled, and one of Opus can differ slightly from that part
+          of the whole, though never between epochs.
+        - `start` and `end` must be the same in every epoch, and either may be left out. A segment
+          may end up to 0.5 s past its recording, and is then cut short. Any other outside it is a
+          bad row.
+        - Codings without seeking, such as GSM, are decoded from their start, and a segment near the
+          end of a Vorbis file from a million samples before that end.
+        - Decoded samples are the column `audio/array`, `audio`, `array` or `field`, beside a
+          `sampling_rate`. Scale whole numbers that are not 16-bit, or average channels, with
+          `map_rows`.
+        - Paths are local, and work as in `Images`.
+
     >>> import soundfile
     >>> soundfile.write("quiet.flac", np.zeros((44_100, 2)), 44_100)
     >>> source = Audio("quiet.flac", 16_000, label=None)

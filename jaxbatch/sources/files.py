@@ -46,6 +46,17 @@ class Files(BaseSource):
         names: Each file's path below `root`.
         skipped: The reason for each path that was left out, such as a hidden or empty file.
 
+    Notes:
+        - The root of a list is the folder that holds it all, and that of a glob is the folder
+          before its first wildcard. With `label="folder"`, files directly in the root are skipped,
+          and an empty class folder keeps its number.
+        - Folders such as `train/` and `test/` are refused as classes, and so is a split that lacks
+          a class of the one beside it, unless you pass `classes`. Splits are known by their names,
+          so pass `classes` for those that are named otherwise or lie apart.
+        - A split whose files all have a class that the other lacks, such as `val/images/`, needs
+          `label=None`. With `kind`, so does `images/` beside a folder of other files, such as
+          `labels/`.
+
     >>> source = Files("corpus/", pattern="*.txt", label=None)
     >>> source[3]["name"], source[3]["data"][:7]
     ('3.txt', b'Line 3.')

@@ -79,6 +79,35 @@ class Images(DecodedSource):
     Attributes:
         KIND: As `Files(root, kind=Images.KIND)`, chooses the files that `Images(root)` would.
 
+    Notes:
+        - It reads the first frame or page of whatever the installed Pillow does, such as JPEG, PNG,
+          WebP, AVIF and TIFF, known by content. A folder's rows are the files with an extension in
+          `KIND.suffixes`, and others that begin as a picture. `skipped` lists the rest.
+        - EXIF rotation is applied, and colour profiles are ignored. Transparent parts lie on white,
+          unless `channels=4` or `dtype="uint16"`. A TIFF's fourth band is alpha only if the file
+          says so. `"uint16"` takes PNG, TIFF, PGM and PPM, and makes a file of 8 bits a bad row.
+        - The default filter is antialiased, and on the tests' photograph is within 2 levels of
+          Pillow's bilinear one on average. With `resize`, the crop's place is rounded down as in
+          transformers, so torchvision's may lie one pixel further on.
+        - A file that is empty, cut off, damaged or without a decoder is a bad row, whatever its
+          crop. Only PNG has checksums, so slight damage to others can pass.
+        - A TIFF of many bands, or of signed, 32-bit or floating-point values, is a bad row too, as
+          are a big-endian BigTIFF and some whose bands are stored apart. Decode those with
+          `map_rows`. OpenCV reads 16-bit colour and unnamed fourth bands, and warns of GeoTIFF's
+          tags unless `OPENCV_LOG_LEVEL=ERROR`.
+        - A `path` is relative to the working folder. A float in it needs a format, `{label}` and a
+          category give the class's name, and a folder's `{stem}` is `name` without its extension. A
+          value that leads out of the path's folder makes a bad row. Such files are looked up at
+          each read, so one that is replaced during a run goes unnoticed.
+        - A mask of another size than its picture, of colours, or in a lossy format is a bad row.
+          One that its own EXIF rotates follows that.
+        - A field that is named like boxes is refused unless `boxes` names it or is `[]`. Fractions
+          need neither under `crop="stretch"`. A box that cannot be in its format makes a bad row.
+        - The caches keep the result or, for a random crop, the whole picture, halved as often as
+          the smallest crop allows. They fill up and then stay as they are, and change no pixel.
+        - Tiny pictures are read by one thread at a time, since more would only wait for Python's
+          lock. The loader's `processes=True` spreads them over the cores.
+
     >>> from PIL import Image
     >>> Image.new("RGB", (40, 30), "teal").save("teal.png")
     >>> image = Images("teal.png", 8, label=None)[0]["image"]

@@ -65,6 +65,17 @@ class NpyFolder(BaseSource):
         classes: The name of each `label` or else of each frame's id, with `None` for an unused id.
         faults: What is wrong with each bad file, by row.
 
+    Notes:
+        - Files of different numeric types are read as one type that holds them all.
+        - Text files may have any line ends, and a spreadsheet's quotes and trailing commas. Case
+          counts. Blank lines are skipped, unless the count of frames fits better with them, which
+          is an error. So is a first line `0` that may be pandas' header: pass `skip_lines`.
+        - A mapping may have the name first, a title, a header row and `#` comments. With commas,
+          semicolons or tabs it may have more columns, and if several hold numbers, its header must
+          call one `id`.
+        - A bad file keeps its place in the batches if its header still gives a length. Otherwise
+          the other rows are grouped differently, and a state saved before the damage is refused.
+
     >>> source = NpyFolder("features/", axis=1, labels="groundTruth/", mapping="mapping.txt")
     >>> source.classes
     ('rest', 'walk', 'wave')

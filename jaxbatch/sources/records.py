@@ -45,6 +45,10 @@ class Records(BaseSource):
         thread_safe: Whether several threads may call the data set at once. By default they take
             turns, unless it is a list or has the attribute `thread_safe = True`.
 
+    A data set's `__getitems__` is used if it has one. `classes` comes from its `classes` or its
+    `ClassLabel`, also through a PyTorch `Subset`. With a `width`, a row that `too_long` drops
+    becomes an invalid row.
+
     >>> Records([(1.5, 0), (2.5, 1)], fields=["x", "label"]).read([1])
     {'x': array([2.5]), 'label': array([1])}
     """

@@ -65,6 +65,27 @@ class Table(BaseSource):
         faults: The reason for each broken line of JSON, and for each row with a null among its
             numbers, up to 1,000 a column.
 
+    Notes:
+        - A file in a folder such as `year=2024/` gains the field `year`. Files may differ in the
+          order and width of their columns. Dates are in UTC, and unions and intervals are left out.
+        - A folder or pattern that mixes splits or formats is refused, as is one in a Delta Lake,
+          Iceberg or Hudi table, whose files also hold outdated rows. List the files to read.
+        - Without `classes`, or with a list of `categories`, two spellings of a value are an error,
+          and so is lacking one that a local split beside the file has. Labels that look like
+          amounts, being numbers of which most come only once, are refused.
+        - `7`, `7.0` and `"7"` are one category, but CSV's `007` and `1.10` stay as they are typed.
+          A value in `missing` is a category even if no row is null. `concat` and `mix` refuse
+          tables that number a column differently, or stack columns in another order.
+        - A stack takes numbers, booleans, categories and equally long lists, which it flattens. One
+          of a CSV file or a frame that does not fit in memory is joined again for each read.
+        - Without a `width`, a first run reads through each list column to index its lengths. The
+          cache folder keeps that index and every inflated block. An uncompressed local Arrow file
+          is read in place, but for columns that need decoding.
+        - With a `width`, opening Parquet reads the footers, and a loader the first row group. Still
+          read whole are `label`, `categories`, lists of lists, lists that a dict of widths leaves
+          out, and numbers unless the footer says that they have no nulls. One number is the width
+          of every list without a fixed size, and those must be equally long within a row.
+
     >>> table = Table({"ids": [[5], [6, 7, 8]], "mood": ["sad", "glad"]}, label="mood")
     >>> batch = jb.Loader(table, 2, order="sequential")[0]
     >>> batch["ids"].tolist(), batch["label"].tolist(), table.classes

@@ -54,6 +54,21 @@ class Tars(BaseSource):
         faults: What is wrong with each sample whose label or array cannot be used, by row. With
             `counts` it is empty, and such a sample is found when it is read.
 
+    Notes:
+        - A sample without a usable `cls` or `npy` that others have is a bad row. An extension that
+          comes twice starts a new sample, and a sample whose members lie apart is an error.
+        - `a.v2.jpg` is the field `v2.jpg` of the sample `a`. A warning tells of names such as
+          `cat.0.jpg`, where that is probably not meant.
+        - Hidden files, files without an extension, top-level names such as `__meta__` and the
+          folders of tools, such as `.git` and `__MACOSX`, are left out.
+        - A cut or damaged shard is an error, as are zeros in place of a header, which an unfinished
+          download, `cat` or `tar -b` with over 20 blocks leaves. Tar has no checksum for data, so
+          zeros within a member or in the last 11 kB go unnoticed.
+        - With `counts`, a shard with another count stops the run at the step that needs it, even
+          under `on_error="mask"`. Arrays that differ in size among the first samples stay on the
+          host. What needs every name or label, such as `Balanced` or `split`, still indexes every
+          shard.
+
     >>> import tarfile
     >>> with tarfile.open("shard.tar", "w") as shard:
     ...     shard.add("corpus")

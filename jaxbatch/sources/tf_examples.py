@@ -57,6 +57,32 @@ class TFExamples(BaseSource):
         class_names: For each field of classes, the name of each number.
         classes: The name of each number in `label`, or `None`.
 
+    Notes:
+        - Without TFDS, a feature with as many numbers in each record is `int32` or `float32`. One
+          with different counts is variable-length, and empty in a record that lacks it. Bytes are
+          `None` there, and lists if any record has several. A feature of two types is an error. Of
+          a `SequenceExample`, only the context can be read: name its features in `fields`.
+        - A folder gives the files named like `a.tfrecord`, `a.tfrec`, `a.record`, `a.array_record`
+          or `a-00000-of-00008`, and must have all the shards that those names count. A TFDS path is
+          a version's folder, or one above it that holds only that version.
+        - TFDS's `Tensor`, `Scalar`, `BBoxFeature` and `Audio` keep their shape and type, but that
+          `float64` is stored as `float32` unless it is encoded as bytes. Boxes are fractions: top,
+          left, bottom, right. Sound comes with a field such as `speech/sampling_rate`.
+        - A `ClassLabel` is `int32`, and one named `label` sets `classes`. An `Image` or a lazy
+          `Audio` is the encoded file. `Text` is `str`, and a `Translation` or `FeaturesDict` gives
+          a field `outer/inner` for each member. A `Sequence`, `Dataset` or `Video` adds an axis in
+          front.
+        - A sequence of sequences, an unknown size on any axis but the first, a picture of floats
+          and a custom feature cannot be read. The error gives the `fields` that leave them out.
+          Where shards are indexed when first needed, integers that need 64 bits are an error in the
+          loader.
+        - A record whose checksum fails, or that does not suit its features, is a bad row. A damaged
+          length or a cut file is an error, since no later record can be found. A cut exactly
+          between two records shows only against TFDS's counts.
+        - The cache keeps numbers and short bytes. Long ones, such as pictures, are read from the
+          file itself if it is a plain TFRecord, or a local ArrayRecord with `group_size:1`. A
+          remote ArrayRecord is copied to a temporary file for indexing.
+
     >>> source = TFExamples("tensorflow_datasets/pets", split="train")
     >>> source.splits, source.classes, source.fields
     ({'train': 32, 'test': 8}, ('cat', 'dog'), ('image', 'label'))

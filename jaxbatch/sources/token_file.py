@@ -44,6 +44,13 @@ class TokenFile(BaseSource):
         files: The paths, in the order of the rows.
         token_counts: The tokens in each.
 
+    Notes:
+        - A size that does not fit the type or the header is an error, as is a `dtype` that
+          contradicts the header or plainly misreads the ids.
+        - `split(source, 0.01, by="file")` keeps each file whole.
+        - Joined with sources of `input_ids`, a row becomes its first `length` tokens, so a file
+          whose last row is full loses its final token.
+
     >>> np.arange(1, 7, dtype=np.uint16).tofile("six.bin")
     >>> rows = TokenFile("six.bin", 3, dtype="uint16").read([0, 1])
     >>> rows["tokens"].tolist(), rows["token_count"].tolist()

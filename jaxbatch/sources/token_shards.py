@@ -40,6 +40,9 @@ class TokenShards(BaseSource):
     Attributes:
         files: The path of each shard.
 
+    A folder from `prepare` holds every epoch, so choose one by a pattern. An instance with a masked
+    position outside its tokens is a bad row. Past the cache, the source holds 36 bytes an instance.
+
     >>> jb.Loader(TokenShards("tokens.h5"), 8, buckets=[32])[0]["input_ids"].dtype
     dtype('uint16')
     """

@@ -52,6 +52,31 @@ def tokenize(
             and an answer in plain text become a chat too.
         cache_bytes, cache_dir: The memory and the folder that keep the ids. By default, the folder
             is the source's own.
+
+    Notes:
+        - A text or a message that spells a special token stays text, but for `<think>` and
+          `</think>` in a reply. Half of a surrogate pair becomes U+FFFD, and in a message so do
+          U+FDD0 to U+FDD2, U+FFFE and U+FFFF. Otherwise a chat's ids are those of transformers'
+          `apply_chat_template`. The tokenizer's padding, truncation and dropout are turned off.
+        - A tokenizer that names no `eos_token` gives its end-of-text token. That is always
+          `prepare`'s default, so to mix the two, give both one `eos`.
+        - A row that cannot be read, a chat that the template refuses and one with no token to learn
+          are bad rows, which the result's `faults` lists. Its `vocab_size` is the largest id plus
+          1.
+        - A template's `generation` tags mark the replies. Without them, a reply runs from the end
+          of its header to the first special token after its body, or else to the end of that line.
+          It is learned as the whole chat renders it, so a thought that the template drops is not.
+        - An answer may repeat its prompt, and the messages that `chosen` and `rejected` begin with
+          alike are not learned.
+        - A field `tools` goes to the template, or to the one named `tool_use`. It and `messages`
+          may be JSON text. Parquet and Arrow store one order of keys for all rows, and a null there
+          counts as a missing key.
+        - Templates run in Jinja's sandbox, where `strftime_now` gives 26 July 2024, and on one core
+          at a time. For many chats, start several processes.
+        - Ids are kept under the tokenizer, its release, the template, the options and the text. The
+          files' versions stand for the text of a `Table` of Parquet, Arrow or JSON. Any other
+          source is read and hashed at each start. Ids that the cache has lost are made again when
+          read.
     """
     inner = as_source(_with_chats(source))
     if inner.description.shares is not None:

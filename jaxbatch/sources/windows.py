@@ -59,6 +59,22 @@ class Windows(BaseSource):
         series: What each number stands for: a value of `by`, a path, or else a place in the list.
         skipped: The reason for each series that is too short for a window, by number.
 
+    Notes:
+        - Without `pad`, a row needs its own step and all its offsets to lie in the series. With it,
+          `mean_std` counts the repeated steps, so take statistics from the series itself.
+        - Dates may be a pandas index, or text that dateutil reads. Text that looks like dates and
+          cannot be read is an error, as with `2020Q1` or mixed spellings. So are dates whose order
+          depends on whether the day or the month comes first, unless they have dots, and two-digit
+          years that leave no clear gap in the century.
+        - Dates that go both ways, or of which half repeat, are an error that asks for `by` or
+          `time`.
+        - With `by`, files named as parts of one table, such as `part-00000` or `year=2024/`, are
+          read as one. Others each have their own series.
+        - An empty cell makes a bad row of every window that holds it, unless `missing` fills it.
+        - `split` holds out the end of a lone series, and a fold's training part lies on both sides
+          of its validation part. A `concat` of several `Windows` of the same data is split as one.
+          Steps that are stored in two series are not noticed.
+
     >>> source = Windows([np.arange(4), np.arange(10, 15)], 3, stride=2)
     >>> source.read(range(len(source)))["features"].tolist()
     [[0, 1, 2], [10, 11, 12], [12, 13, 14]]

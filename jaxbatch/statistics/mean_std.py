@@ -46,6 +46,13 @@ def mean_std(
         channel_axis: The axis of the channels in a batch, or `None` for one figure over all values.
         ddof: The variance is divided by the number of values less this.
 
+    Notes:
+        - The figures are `float64`, and take constant memory. A constant channel gets a deviation
+          of exactly 0, and NaN or an infinity raises `DataError`.
+        - A loader's `transform` must return a `Batch`, since nothing else tells filler from data.
+          `drop_last` and `Balanced` change which rows an epoch holds, and so the figures.
+        - A tuple whose items could as well be rows needs `field`.
+
     >>> mean, std = mean_std(jb.Loader({"x": [[0, 5], [0, 5], [0, 5], [8, 5]]}, 3), ddof=1)
     >>> mean.tolist(), std.tolist()
     ([2.0, 5.0], [4.0, 0.0])

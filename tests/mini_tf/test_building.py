@@ -177,12 +177,12 @@ def foreign():
         (lambda x: tf.layers.dense(x[:, 0], 1), ValueError, "last size is known"),
         (lambda x: tf.nn.dropout(x, 1.5), ValueError, "from 0 to 1, but it is 1.5"),
         (lambda x: tf.nn.dropout(x, 0.5, rate=0.5), ValueError, "not both"),
-        (lambda x: tf.where(x > 0), TypeError, "docs/mini_tf.md"),
-        (lambda x: tf.cast(x, "string"), TypeError, "'string'.*docs/mini_tf.md"),
+        (lambda x: tf.where(x > 0), TypeError, "docs/run_legacy_code.md"),
+        (lambda x: tf.cast(x, "string"), TypeError, "'string'.*docs/run_legacy_code.md"),
         (lambda x: x * tf.constant("a"), TypeError, r"dtype=string\) can only be fetched"),
         (lambda x: tf.to_function(tf.constant("a"), [x]), TypeError, "cannot return.*string"),
         (lambda x: tf.constant("1", tf.int32), TypeError, "must be real numbers"),
-        (lambda x: tf.contrib.rnn, AttributeError, "tf.contrib.rnn.*docs/mini_tf.md"),
+        (lambda x: tf.contrib.rnn, AttributeError, "tf.contrib.rnn.*docs/run_legacy_code.md"),
         (lambda x: tf.layers.dropout(x, training=x), TypeError, '"x".*where bool is needed'),
         (lambda x: tf.constant(2**40, tf.int32), ValueError, "1099511627776, which int32"),
         (lambda x: tf.constant(1e300), ValueError, "float32 cannot"),
@@ -207,12 +207,12 @@ MODULES["contrib.layers."] = tf.contrib.layers
 
 @pytest.mark.parametrize("prefix", MODULES)
 def test_an_unsupported_name_points_to_the_table(prefix):
-    with pytest.raises(AttributeError, match=f"tf.{prefix}conv3d.*docs/mini_tf.md"):
+    with pytest.raises(AttributeError, match=f"tf.{prefix}conv3d.*docs/run_legacy_code.md"):
         _ = MODULES[prefix].conv3d
 
 
 def test_the_table_in_the_manual_lists_exactly_what_is_supported():
-    page = (ROOT / "docs" / "mini_tf.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "run_legacy_code.md").read_text(encoding="utf-8")
     table = page.split("## What is supported")[1].split("\n#")[0]
     listed = set(re.findall(r"`([\w.]+)`", "".join(re.findall(r"^\|.*", table, re.MULTILINE))))
     names = {prefix + name for prefix, module in MODULES.items() for name in module.__all__}

@@ -31,6 +31,10 @@ class ShardWriter:
     Attributes:
         attrs: Numbers, strings or arrays to store as attributes of the file's root.
 
+    An instance with bad ids or positions raises an error and leaves no trace, and the writer stays
+    usable. A writer serves one thread. Its memory does not grow, but it needs disk space for twice
+    the shard. A kill leaves a hidden `.NAME.RANDOM.tmp`, which you can delete.
+
     >>> with jb.ShardWriter("epoch_0.shard0.h5") as writer:
     ...     writer.add([101, 103, 102], masked_lm_positions=[1], masked_lm_label_ids=[7592])
     """

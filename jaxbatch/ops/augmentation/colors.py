@@ -49,6 +49,10 @@ def color_jitter(
         probability: The chance that a picture gets those changes.
         grey: The chance that a picture then loses its colour.
 
+    The order is fixed, where torchvision shuffles it. Each change is within one level of Pillow's,
+    and hue on average. Floats are rounded to 256 levels, and a picture with values below -0.5 or
+    above 1.5, as after normalising, becomes NaN. Each new strength compiles again.
+
     >>> color_jitter(jax.random.key(0), np.uint8([[[200, 100, 0]]]), brightness=(0.5, 0.5)).tolist()
     [[[100, 50, 0]]]
     """

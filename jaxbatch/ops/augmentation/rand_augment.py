@@ -53,6 +53,14 @@ def rand_augment(
         magnitude: Their strength, from 0 to 30.
         fill: The level of grey, up to 255, of the parts that a warp leaves empty.
 
+    Notes:
+        - Each operation is within one level of Pillow's, though a rotation may take the other of
+          two equally near pixels. Floats are treated as in `color_jitter`, and each new magnitude
+          compiles again.
+        - On one CPU device it runs only the operations that a picture drew. On an accelerator, on a
+          mesh or under `vmap` it runs all of them and selects, so that the device never waits for
+          the host. That is many times slower on a CPU.
+
     >>> keys = jax.random.split(jax.random.key(0), 2)
     >>> images = rand_augment(keys, jnp.zeros((2, 8, 8, 3), jnp.uint8))
     >>> images.shape, images.dtype

@@ -42,6 +42,22 @@ def mix(
             such as `{0: [3, 1], 5000: [1, 1]}` gives the weights from each of these steps on.
         by: Whether the weights are shares of `"rows"` or of `"tokens"`.
 
+    Notes:
+        - With one shape, each batch has every source's share to within a few rows, and with `pack`
+          likewise in packed rows. With buckets or a `Budget`, the order and the shares hold within
+          stretches of some thousand rows, and under a `Budget` up to 1 step in 32 is half filler.
+          With `pack` or a `Budget`, a weighted epoch meets `counts` only on average.
+        - Tokens are counted after `too_long`. `drop_last` loses no row: the rest of an epoch begins
+          the next. New weights begin a new epoch, and move no cursor.
+        - With `order="sequential"` the sources take turns, or without weights follow one another.
+          `Balanced` and `Weighted` draw on a mixture's rows as on any source's, with no cursors.
+          Under a `BlockShuffle` each source has its share of the window.
+        - As a source, it has `counts` rows from each of its sources, so `subset` and `predict` see
+          the repeats, and `split` is refused. A batch's `index` has a row's first number. If the
+          weights change, or the repeats would pass 2**31 rows, each row is there once and `subset`
+          is refused.
+        - To mix a mixture, leave out its field `source` with `map_rows`.
+
     >>> mixture = mix([{"x": [1, 2, 3, 4, 5, 6]}, {"x": [70]}], [3, 1])
     >>> sorted(jb.Loader(mixture, 8)[0]["x"].tolist())
     [1, 2, 3, 4, 5, 6, 70, 70]
