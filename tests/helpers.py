@@ -140,7 +140,7 @@ def write_samples(folder):
     import pyarrow.parquet as pq
     from PIL import Image
 
-    from tests.tf_files import serialized, write_pets, write_tfrecord
+    from tests.tf_files import serialized, write_array_record, write_pets, write_tfrecord
 
     rng = np.random.default_rng(0)
     (folder / "corpus").mkdir()
@@ -180,6 +180,9 @@ def write_samples(folder):
     ]
     write_tfrecord(folder / "reviews.tfrecord", map(serialized, rows))
     write_json_lines(folder / "chats.jsonl", [{"messages": chat[:3]} for chat in chats(9)])
+    write_json_lines(folder / "stories.jsonl", [{"text": text} for text in sentences(30, 2, 99)])
+    points = [{"x": rng.random(3).tolist(), "label": row % 4 - 1} for row in range(50)]
+    write_array_record(folder / "points.array_record", (json.dumps(p).encode() for p in points))
     return folder
 
 

@@ -17,7 +17,7 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 WAYS = ("wheel", "git", "lowest")
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-FOR_DEVELOPERS = ("bench", "examples", "lint", "peers", "test")
+FOR_DEVELOPERS = ("bench", "examples", "lint", "peers", "tensorflow", "test")
 EXTRAS = [name for name in PROJECT["optional-dependencies"] if name not in FOR_DEVELOPERS]
 
 
