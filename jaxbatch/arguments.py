@@ -3,7 +3,7 @@
 import numbers
 import operator
 import reprlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 BOX_FORMATS = ("xywh", "xyxy", "yxyx")
@@ -41,7 +41,8 @@ def choice(name: str, value: Any, options: Collection[str]) -> str:
 
 def distinct(name: str, values: Iterable[Any]) -> list[Any]:
     """Returns `values` as a list with at least one item and none twice."""
-    if isinstance(values, str | bytes | set | frozenset) or not isinstance(values, Iterable):
+    is_no_list = isinstance(values, str | bytes | set | frozenset | Mapping)
+    if is_no_list or not isinstance(values, Iterable):
         raise TypeError(f"{name} must be a list, but it is {reprlib.repr(values)}.")
     items = list(values)
     if not items or len(set(items)) < len(items):

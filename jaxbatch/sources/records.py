@@ -69,7 +69,8 @@ class Records(BaseSource):
         if thread_safe is None:
             thread_safe = self._in_memory or getattr(dataset, "thread_safe", False) is True
         self._serial, self._batched = not thread_safe, _has_batched_fetch(dataset)
-        names = [] if fields is None else arguments.distinct("fields", fields)
+        listed = [*fields] if isinstance(fields, Mapping) else fields
+        names = [] if listed is None else arguments.distinct("fields", listed)
         # `_chosen` maps each field to its name in a record. `_item_names` names a tuple's items.
         if isinstance(fields, Mapping):
             self._chosen, self._item_names = dict(fields), []
@@ -140,7 +141,10 @@ class Records(BaseSource):
 
     def _flat(self, record: Any, row: int) -> Record:
         if record is None:
-            raise DataError(f"Record {row} is None. Mend the data set, or leave it out.")
+            raise DataError(
+                f"Record {row} is None. Mend the data set, or leave it out. In place of Grain's "
+                "filter, use jb.subset."
+            )
         chosen = self._chosen
         if named_parts(record) is None:
             items = record if _has_items(record) else [record]

@@ -165,6 +165,7 @@ class Table(BaseSource):
             [*missing, label],
             numbers,
             categories=[*given],
+            label=label,
         ).checked()
         self._parts, self._mark = opening.open_parts(
             data, needed, csv, storage_options, self._cache

@@ -28,7 +28,7 @@ class WindowSteps:
             raise TypeError(f"pad must be True or False, but it is {reprlib.repr(pad)}.")
         self.named: dict[str, Steps] | None = None
         if isinstance(length, Mapping):
-            arguments.distinct("length", length)
+            arguments.distinct("length", [*length])
             self.named = {name: _checked(name, own) for name, own in length.items()}
             self._kinds = [*dict.fromkeys(self.named.values())]
         else:

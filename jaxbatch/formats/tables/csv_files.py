@@ -20,6 +20,7 @@ from jaxbatch.storage.stored_file import StoredFile
 from jaxbatch.storage.text import open_text
 
 _BLOCK_BYTES = 2**24
+_PROSE = ("text", "prompt", "completion", "chosen", "rejected")  # which `tokenize` looks for
 
 
 class CsvPart(LoadedPart):
@@ -96,11 +97,20 @@ class CsvPart(LoadedPart):
             return column
         if csv_values.are_lists(column):
             self.codes.add(name)
+        elif self._is_prose(cells, name):
+            column = cells
         if len(self._header.names) == 1:  # lines of text
             return column.filter(csv_values.has_text(column))
         if name in options.nullable:
             return pc.if_else(csv_values.has_text(column), column, None)
         return column
+
+    def _is_prose(self, cells: Any, name: str) -> bool:
+        """Whether the spaces around a column's cells are text, as in code, and so are kept."""
+        if self._header.is_padded or name == self._options.label:
+            return False
+        needs_quotes = f'["\\n\\x{{{ord(self._header.separator):x}}}]'
+        return name in _PROSE or pc.any(pc.match_substring_regex(cells, needs_quotes)).as_py()
 
     def _check_one_header(self, cells: list[Any]) -> None:
         """Among numbers a second header is an error anyway, but among text it would be a row."""

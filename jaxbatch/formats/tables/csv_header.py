@@ -48,6 +48,7 @@ class CsvOptions(NamedTuple):
         numbers: The columns that are numbers, even with leading zeros.
         codes: The columns whose whole numbers stay as they were typed.
         categories: The columns that are text unless all their cells are whole numbers or booleans.
+        label: The column of classes.
     """
 
     separator: str | None = None
@@ -61,6 +62,7 @@ class CsvOptions(NamedTuple):
     numbers: Sequence[str | None] = ()
     codes: Sequence[str] = ()
     categories: Sequence[str] = ()
+    label: str | None = None
 
     def checked(self) -> Self:
         """Checks the arguments of `Table`."""
@@ -80,11 +82,15 @@ class CsvOptions(NamedTuple):
 
 
 class CsvHeader(NamedTuple):
-    """The separator, the count of lines before the first row, and each column's name or ""."""
+    """The separator, the count of lines before the first row, and each column's name or "".
+
+    `is_padded` says whether the first line has spaces around its cells, as in `age, city`.
+    """
 
     separator: str
     lines: int
     names: list[str]
+    is_padded: bool
 
 
 class _Row(NamedTuple):
@@ -94,6 +100,7 @@ class _Row(NamedTuple):
     start: int
     stop: int
     after_blank: bool
+    is_padded: bool
 
 
 def find_header(file: StoredFile, options: CsvOptions) -> CsvHeader:
@@ -106,16 +113,16 @@ def find_header(file: StoredFile, options: CsvOptions) -> CsvHeader:
     if options.names is not None:
         fitting = (mark for mark, rows in cuts.items() if _width(rows) == len(options.names))
         separator = NO_SEPARATOR if len(options.names) == 1 and not separator else None
-        return CsvHeader(
-            separator or next(fitting, _of_first_line(cuts)), skipped, [*options.names]
-        )
+        separator = separator or next(fitting, _of_first_line(cuts))
+        is_padded = separator in cuts and cuts[separator][0].is_padded
+        return CsvHeader(separator, skipped, [*options.names], is_padded)
     if options.skip_lines is None:
         separator, rows = _without_titles(file.path, _without_comments(file.path, cuts))
         _check_is_header(file.path, rows)
         _check_is_one_line(file.path, rows, options.texts)
     else:
         rows = cuts[separator := _of_first_line(cuts)]
-    return CsvHeader(separator, rows[0].stop, rows[0].cells)
+    return CsvHeader(separator, rows[0].stop, rows[0].cells, rows[0].is_padded)
 
 
 def _sample(file: StoredFile, options: CsvOptions) -> tuple[str, int, str | None]:
@@ -141,10 +148,10 @@ def _rows(sample: str, separator: str, skipped: int, quoted: bool | None) -> lis
     reader, rows = csv.reader(io.StringIO(sample), delimiter=separator, quotechar=quote), []
     start, after_blank = skipped, False
     try:
-        for cells in reader:
-            cells, stop = [cell.strip() for cell in cells], skipped + reader.line_num
+        for typed in reader:
+            cells, stop = [cell.strip() for cell in typed], skipped + reader.line_num
             if any(cells):
-                rows.append(_Row(cells, start, stop, after_blank))
+                rows.append(_Row(cells, start, stop, after_blank, cells != typed))
             start, after_blank = stop, not any(cells)
             if len(rows) == _SAMPLE_ROWS:
                 break

@@ -160,7 +160,12 @@ def _open(file: StoredFile, fields: Sequence[str] | None, csv: CsvOptions, cache
         return arrow_files.open_arrow(file, wanted, cache)
     if name.endswith(PARQUET) or (start.startswith(b"PAR1") and not name.endswith(TEXT)):
         return ParquetPart(file, cache)
-    return CsvPart(file, wanted, csv)
+    try:
+        return CsvPart(file, wanted, csv)
+    except DataError as error:
+        if name.endswith(".txt"):
+            error.add_note("If it is plain text and no table, use jb.Files(path, label=None).")
+        raise
 
 
 def _partitions(

@@ -377,3 +377,35 @@ def test_a_header_that_numpy_wrote_as_a_comment(read, tmp_path):
 def test_quotes_that_are_plain_text_do_not_hide_the_separator(read):
     found = read('"Hello, you\t1\nx\t2\n', names=["v", "n"], quoted=False)
     assert found == {"v": ['"Hello, you', "x"], "n": [1, 2]}
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+def test_prose_keeps_its_spaces_and_names_and_classes_lose_them(read, separator):
+    columns = {
+        "code": ["    return x\n  y = 1\n", "  pass "],
+        "completion": [" Paris", " Rome"],
+        "city": ["Oslo ", "Oslo"],
+        "genre": [f"a{separator} b ", f"a{separator} b"],
+    }
+    rows = [list(columns), *zip(*columns.values(), strict=True)]
+    csv.writer(text := io.StringIO(), delimiter=separator).writerows(rows)
+    expected = columns | {"city": ["Oslo", "Oslo"], "label": [0, 0]}
+    del expected["genre"]
+    assert read(text.getvalue(), label="genre", separator=separator) == expected
+
+
+def test_prose_is_trimmed_in_a_file_with_spaces_after_its_separators(read):
+    expected = {"id": [1, 2], "text": ["good", "bad"]}
+    assert read("id, text\n1, good\n2, bad\n") == expected
+    assert read("1, good\n2, bad\n", names=["id", "text"]) == expected
+
+
+def test_a_dict_is_not_taken_for_a_list_of_its_keys(read):
+    for options in {"fields": {"town": "city"}}, {"classes": {"Zürich": 1, "Oslo": 0}}:
+        with pytest.raises(TypeError, match="must be a list"):
+            read(CLEAN, label="city", **options)
+
+
+def test_plain_text_that_is_no_table_is_sent_to_files(read):
+    with pytest.raises(DataError, match=r"jb.Files\(path, label=None\)"):
+        read("a,b\n1,2\n3,4\nWell, yes, perhaps.\n", "a.txt")
