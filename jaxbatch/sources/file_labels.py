@@ -35,6 +35,7 @@ Class = str | int
 Label = str | Callable[[Path], Class | None]
 
 _START_BYTES = 64
+_TABLES = (".csv", ".tsv", ".jsonl", ".parquet")
 
 
 class FileKind(NamedTuple):
@@ -102,6 +103,8 @@ def list_labelled(
         check_not_splits(listing.root, [*map(str, found.classes)])
     if compare and label == "folder" and kind is not None:
         _check_not_annotated(folder, found, kind, options)
+    if compare and label == "folder" and len(found.classes) == 1:
+        _check_no_other_labels(listing.root, found, allows_none)
     for other in other_splits(folder, options) if compare else ():
         theirs: Collection[Class]
         if label == "folder":
@@ -293,11 +296,29 @@ def _check_not_annotated(
             raise _unsorted(shown(folder), only, sign, allows_none=True)
 
 
-def _unsorted(folder: str, only: Class, sign: str, allows_none: bool) -> DataError:
+def _check_no_other_labels(folder: str, found: Labelled, allows_none: bool) -> None:
+    """Raises if the only class folder has folders of its own, or a table beside it."""
+    (only,), paths = found.classes, (name.split("/") for name in found.files.names)
+    if len(inner := {parts[1] for parts in paths if len(parts) > 2}) > 1:
+        sign = f"that folder holds {arguments.listed(sorted(inner), 5)}"
+        remedy = f"If those are the classes, name {posixpath.join(folder, str(only))!r}"
+        raise _unsorted(folder, only, sign, allows_none, remedy)
+    for path in found.skipped:
+        if path.lower().endswith(_TABLES) and Path(path).parent == Path(folder):
+            remedy = "If that has the labels, open it with jb.Table, and name the files by path="
+            raise _unsorted(folder, only, f"{path!r} lies beside it", allows_none, remedy)
+
+
+def _unsorted(
+    folder: str,
+    only: Class,
+    sign: str,
+    allows_none: bool,
+    remedy: str = "Sort them into a folder for each class",
+) -> DataError:
     return DataError(
-        f"All files in {folder!r} would have the class {only!r}, but {sign}. Sort them into a "
-        f"folder for each class{', or pass label=None' * allows_none}. If it is their class, list "
-        "it in classes."
+        f"All files in {folder!r} would have the class {only!r}, but {sign}. {remedy}"
+        f"{', or pass label=None' * allows_none}. If it is their class, list it in classes."
     )
 
 

@@ -53,6 +53,7 @@ class Files(BaseSource):
         - Folders such as `train/` and `test/` are refused as classes, and so is a split that lacks
           a class of the one beside it, unless you pass `classes`. Splits are known by their names,
           so pass `classes` for those that are named otherwise or lie apart.
+        - A lone class folder is refused if it has several folders of its own, or a table beside it.
         - A split whose files all have a class that the other lacks, such as `val/images/`, needs
           `label=None`. With `kind`, so does `images/` beside a folder of other files, such as
           `labels/`.

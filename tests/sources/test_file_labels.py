@@ -166,3 +166,27 @@ def test_remote_folders_are_checked_too(web, by_folder):
         by_folder(f"{web.url}/test")
     (web.folder / "test" / "b").mkdir()
     assert read_all(by_folder(f"{web.url}/test"))["label"].tolist() == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("names", "remedy"),
+    [
+        (
+            ["pets/cat/0.x", "pets/dog/0.x"],
+            "holds 'cat', 'dog'. If those are the classes, name .*pets",
+        ),
+        (["pets/0.x", "pets/1.x", "Labels.CSV"], "Labels.CSV' lies beside it.* jb.Table"),
+    ],
+)
+def test_one_class_is_refused_where_the_labels_seem_to_lie_elsewhere(
+    tmp_path, by_folder, names, remedy
+):
+    write_files(tmp_path, dict.fromkeys(names, b"x"))
+    with pytest.raises(jb.DataError, match=remedy):
+        by_folder(tmp_path)
+    assert read_all(by_folder(tmp_path, classes=["pets"]))["label"].tolist() == [0, 0]
+
+
+def test_one_class_is_read_where_nothing_else_could_be_the_labels(tmp_path, by_folder):
+    write_files(tmp_path, dict.fromkeys(["good/0.x", "good/more/1.x", "README.md"], b"x"))
+    assert by_folder(tmp_path).classes == ("good",)
