@@ -9,8 +9,8 @@ _COLOURS = {"first epoch": "#9fc0e6", "later epochs": "#2a6fbb"}
 
 
 def draw(results: list[Result], path: Path) -> None:
-    """Draws nothing unless some workload of that benchmark was raced against another library."""
-    pattern = re.compile(rf"(.+), ({'|'.join(_COLOURS)}): against ([^:]+):.*")
+    """Draws the workloads that ran with default settings against another library, if any did."""
+    pattern = re.compile(rf"(?!kept )(.+), ({'|'.join(_COLOURS)}): against ([^:]+):.*")
     ratios: dict[str, dict[str, float]] = {}
     for result in results:
         if isinstance(result, Target) and (match := pattern.fullmatch(result.name)):

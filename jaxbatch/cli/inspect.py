@@ -8,7 +8,7 @@ from jaxbatch.errors import DataError
 from jaxbatch.terminal import show
 
 _KINDS = (
-    *("images", "audio", "table", "records", "tars"),
+    *("images", "audio", "table", "records", "tars", "text"),
     *("arrays", "sequences", "tokens", "flat", "files"),
 )
 

@@ -77,9 +77,9 @@ class Batch:
     def __getitem__(self, name: str) -> Shaped[Array, "batch ..."]:
         if name not in self.fields:
             raise KeyError(
-                f"The batch has no field {name!r}, only {arguments.listed(self.fields)}. Text, "
-                "bytes, dates and a table's integers that need 64 bits are host fields, which stay "
-                f"on the host even if fields= names them. {ways_to_device(name)} Or get them with "
+                f"The batch has no field {name!r}, only {arguments.listed(self.fields)}. If "
+                "loader.source[0] has it, it is one of the host fields: text, bytes, dates or a "
+                f"table's integers that need 64 bits. {ways_to_device(name)} Or get it with "
                 "loader.source.read(rows[rows >= 0]), where rows is loader.rows(step)."
             )
         return self.fields[name]

@@ -32,7 +32,14 @@ _GREY_MODES = ("1", "L", "LA", "I", "F")
 
 def open_media(kind: str, data: Dataset, path: str, label: str | None = None) -> None:
     """Opens a folder of `"images"` or `"audio"`. `label` is `""` for `--no-labels`."""
-    files = Files(path, label=label or None, kind=MEDIA[kind])
+    label = open_files(data, path, label, kind=MEDIA[kind])
+    data.call = repr(path)
+    _DECODERS[kind](data, None, {} if label == "folder" else {"label": label})
+
+
+def open_files(data: Dataset, path: str, label: str | None, **choice: Any) -> str | None:
+    """Opens the `Files` that `choice` keeps, and returns their `label`, which it may guess."""
+    files = Files(path, label=label or None, **choice)
     if label is None and (splits := recognition.split_folders(files.names or ())):
         example = next((name for name in splits if "train" in name.lower()), splits[0])
         raise ValueError(
@@ -40,12 +47,17 @@ def open_media(kind: str, data: Dataset, path: str, label: str | None = None) ->
             f"{os.path.join(path, example)!r}."
         )
     if label is None and recognition.are_class_folders(files.names or ()):
-        files, label = Files(path, label="folder", kind=MEDIA[kind]), "folder"
+        files, label = Files(path, label="folder", **choice), "folder"
         data.notes.append("A file's class seems to be its folder. If not, pass --no-labels.")
-    data.source, data.call, data.label = files, repr(path), "label" if label else None
+    elif label is None and all("/" in name for name in files.names or ()):
+        try:
+            Files(path, label="folder", **choice)
+        except DataError as error:  # which says where the classes may be
+            data.notes.append(str(error))
+    data.source, data.label = files, "label" if label else None
     data.file_count, data.skipped = len(files), files.skipped
     data.set_files([*map(files.locate, range(len(files)))], [1] * len(files))
-    _DECODERS[kind](data, None, {} if label == "folder" else {"label": label or None})
+    return label or None
 
 
 def open_tars(data: Dataset, path: str) -> None:
@@ -63,8 +75,6 @@ def open_blocks(data: Dataset, path: str, label: str | None = None) -> None:
         label = recognition.label_of_blocks(list_files(path).files)
         data.notes.append(f"A file's class seems to be its {label}. If not, pass --label.")
     source = data.source = FileBlocks(path, label=label, cache_bytes=0)
-    if all(map(recognition.is_text, source.files)):
-        data.notes.append(f"This seems to be a corpus. {recognition.PREPARE}")
     data.call = call_of(FileBlocks, repr(path), label=label)
     data.file_count, data.skipped = len(source.files), source.skipped
     data.label, data.class_unit, data.stats_fields = "label", "blocks", ["block"]
@@ -73,15 +83,24 @@ def open_blocks(data: Dataset, path: str, label: str | None = None) -> None:
 
 def decode_any_field(data: Dataset, but: Container[str] = ()) -> None:
     """Wraps the source in `Images` or `Audio`, if a field not in `but` holds such files."""
-    try:
-        row = first_results(data.source.__getitem__, probe_rows(data.source))[0]
-    except DataError:  # which the check will list
-        return
-    encoded = {n: value for n, value in row.items() if isinstance(value, bytes) and n not in but}
+    row = first_row(data)
     for kind, decode in _DECODERS.items():
-        if names := [name for name, value in encoded.items() if MEDIA[kind].recognizes(value)]:
+        if names := [name for name in encoded_fields(row, kind) if name not in but]:
             decode(data, names[0] if len(names) > 1 else None, {})
             return
+
+
+def first_row(data: Dataset) -> dict[str, Any]:
+    """Returns a row that can be read, or else an empty one: the check will list the cause."""
+    try:
+        return first_results(data.source.__getitem__, probe_rows(data.source))[0]
+    except DataError:
+        return {}
+
+
+def encoded_fields(row: dict[str, Any], kind: str) -> list[str]:
+    """Returns the fields that hold files of `"images"` or of `"audio"`."""
+    return [n for n, own in row.items() if isinstance(own, bytes) and MEDIA[kind].recognizes(own)]
 
 
 def _decode_pictures(data: Dataset, field: str | None, labelling: dict[str, Any]) -> None:
@@ -90,8 +109,8 @@ def _decode_pictures(data: Dataset, field: str | None, labelling: dict[str, Any]
     if found := plain_boxes(sample_rows(data.source)):
         boxes = ()
         data.notes.append(
-            f"To move the boxes in {arguments.listed(found)} with their pictures, name them in "
-            "boxes= and state their box_format."
+            f"To move the boxes in {arguments.listed(found)} with their pictures, give boxes= a "
+            "field with 4 numbers for each box, and state its box_format."
         )
     if headers := _headers(Images(data.source, side, field=field, boxes=boxes), Images.header):
         heights, widths = np.array([(header.height, header.width) for header in headers]).T

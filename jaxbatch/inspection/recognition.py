@@ -35,7 +35,7 @@ SUFFIXES = {
     **{name: kind.suffixes for name, kind in MEDIA.items()},
     "arrays": Arrays.SUFFIXES,
 }
-PREPARE = "To train on the tokens of its text, run: jaxbatch prepare PATH OUT --tokenizer NAME."
+_JSON = re.compile(r"\.(jsonl?|ndjson)(\.gz|\.zst)?$", re.IGNORECASE)
 
 # Files that hold many examples each, so that blocks of their bytes are not the data.
 _RECORDS = re.compile(
@@ -81,7 +81,7 @@ def guess_kind(path: str, label: str | None, has_dtype: bool) -> str:
     if label != "extension" and _are_examples(files):
         return "records"
     kind = _of_file(files[0]) if os.path.isfile(path) else _of_folder(path, files, label, has_dtype)
-    if label == "extension" and kind in (None, *MEDIA):
+    if label == "extension" and kind in (None, "text", *MEDIA):
         return "files"  # the formats are the classes, so the bytes are the data
     if kind is None:
         raise _unknown(path, files)
@@ -107,7 +107,8 @@ def files_at(path: str, kind: str) -> list[str]:
     paths += [link for link in listing.skipped if not os.path.exists(link)]
     if kind == "records":
         return [p for p in paths if not os.path.isdir(path) or is_record_file(p)]
-    return [p for p in paths if not os.path.isdir(path) or p.lower().endswith(SUFFIXES[kind])]
+    own = [p for p in paths if not os.path.isdir(path) or p.lower().endswith(SUFFIXES[kind])]
+    return own or [p for p in paths if kind == "table" and is_json(p)]
 
 
 def holds_splits(root: str, paths: Sequence[str]) -> bool:
@@ -137,14 +138,9 @@ def label_of_blocks(files: Sequence[File]) -> str:
     )
 
 
-def is_text(name: str) -> bool:
-    """Whether a file is named as one that `jaxbatch prepare` reads."""
-    return (
-        name.lower()
-        .removesuffix(".gz")
-        .removesuffix(".zst")
-        .endswith((".txt", ".jsonl", ".ndjson"))
-    )
+def is_json(name: str) -> bool:
+    """Whether a file is named as JSON or JSON lines, compressed or not."""
+    return _JSON.search(name) is not None
 
 
 def _are_examples(files: Sequence[File]) -> bool:
@@ -170,7 +166,7 @@ def _of_file(file: File) -> str | None:
         return "flat"
     if kind in ("sequences", "tokens"):
         return "arrays"
-    return kind if kind in SUFFIXES else None
+    return "text" if kind == ".txt" else kind if kind in SUFFIXES else None
 
 
 def _of_folder(path: str, files: list[File], label: str | None, has_dtype: bool) -> str | None:
@@ -203,13 +199,15 @@ def _of_folder(path: str, files: list[File], label: str | None, has_dtype: bool)
         raise ValueError(f"{path!r} holds array files. Name one, such as {example!r}.")
     if commonest in ("tars", "table") or (commonest == "flat" and (has_dtype or _are_tokens(own))):
         return commonest
+    if groups.keys() == {".txt"}:
+        return "text"
     return "files" if label == "folder" or _are_for_blocks(files) else None
 
 
 def _by_name(file: File) -> str:
     """Returns the kind that a file's name stands for, or else its extension."""
     kinds = (kind for kind, suffixes in SUFFIXES.items() if file.name.lower().endswith(suffixes))
-    return next(kinds, _extension(file))
+    return next(kinds, "table" if is_json(file.name) else _extension(file))
 
 
 def _is_shard(file: File) -> bool | None:
@@ -258,14 +256,14 @@ def _has_part_folders(names: Sequence[str]) -> bool:
 
 
 def _are_for_blocks(files: Sequence[File]) -> bool:
-    """Whether the files are plain text or of several classes, and are not mostly of records."""
+    """Whether the files are of several classes, and are not mostly of records."""
     by_folder = label_of_blocks(files) == "folder"
     opaque = (
         f for f in files if _holds_records(f) or (not by_folder and _extension(f) in _NO_TYPE)
     )
     if 2 * sum(file.size for file in opaque) > sum(file.size for file in files):
         return False
-    return by_folder or len({*map(_extension, files)}) > 1 or is_text(files[0].name)
+    return by_folder or len({*map(_extension, files)}) > 1
 
 
 def _holds_records(file: File) -> bool:
@@ -284,16 +282,14 @@ def _unknown(path: str, files: Sequence[File], annotated: str | None = None) -> 
             f"{annotated} alone, name their folder or pass --no-labels. If the subfolders are "
             "classes, pass --label folder."
         )
-    elif any(is_text(file.name) for file in files):
-        remedy = f"{PREPARE} Then inspect OUT. For the columns of JSON, pass --kind table."
     else:
         remedy = "Unpack an archive first. For another format, write a jb.Records."
     return ValueError(
         f"inspect does not know the data in {path!r}, and has not checked it. "
         f"{seen * (not os.path.isfile(path))}It knows pictures, recordings, Parquet, Arrow, CSV, "
-        f"TSV, WebDataset tars, TFRecord, ArrayRecord, .npy, .npz, HDF5, Zarr and token files. "
-        f"{remedy} To choose a reader, pass --kind: --kind files reads any folder as blocks of "
-        "bytes."
+        "TSV, JSON, .txt, WebDataset tars, TFRecord, ArrayRecord, .npy, .npz, HDF5, Zarr and token "
+        f"files. {remedy} To choose a reader, pass --kind: --kind files reads any folder as blocks "
+        "of bytes."
     )
 
 

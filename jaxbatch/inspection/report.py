@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbatch.formats.arrays.zarr_arrays import is_zarr_store
-from jaxbatch.inspection import checking, media, sequences, tables, tokens
+from jaxbatch.inspection import checking, media, sequences, tables, text, tokens
 from jaxbatch.inspection.dataset import Dataset, Report, given
 from jaxbatch.inspection.recognition import guess_kind
 
@@ -31,6 +31,7 @@ _KINDS = {
     "table": _Kind(tables.open_table, ("fields", "label", "no_labels", *_CSV_FLAGS)),
     "records": _Kind(tables.open_records, ("fields", "label", "split")),
     "tars": _Kind(media.open_tars),
+    "text": _Kind(text.open_text, ("label", "no_labels")),
     "arrays": _Kind(tables.open_arrays, ("fields", "label")),
     "sequences": _Kind(
         sequences.open_sequences, ("axis", "label", "no_labels", *_FRAME_LABEL_FLAGS)
@@ -110,8 +111,13 @@ def _checked_kind(path: str, kind: str | None, options: dict[str, Any]) -> str:
 def _loading_lines(report: Report, data: Dataset, lengths: dict[str, np.ndarray]) -> list[str]:
     """Returns the lines to paste, and adds a note for whatever they leave to the user."""
     lines = ["import jaxbatch as jb", f"source = {data.call}"]
+    if tokenizing := text.tokenizing_lines(report, data):
+        return lines + tokenizing
     if report["host_fields"] and report["fields"].keys() <= {data.label}:
-        data.notes.append("Batches hold only numbers. To make some of the rest, use jb.map_rows.")
+        data.notes.append(
+            "Batches hold only numbers. To make some of the rest, use jb.map_rows, or jb.tokenize "
+            "with field= for text."
+        )
     if not report["fields"]:
         return lines
     size, remark = min(32, report["rows"]), ""

@@ -14,15 +14,17 @@ from jaxbatch import arguments
 from jaxbatch.errors import DataError, extra
 from jaxbatch.formats.arrays import array_files
 from jaxbatch.formats.records.examples.naming import TFDS_INFO
+from jaxbatch.formats.text.examples import usual_fields
 from jaxbatch.inspection.dataset import Dataset, call_of, given
-from jaxbatch.inspection.media import decode_any_field
-from jaxbatch.inspection.recognition import files_at
+from jaxbatch.inspection.media import decode_any_field, encoded_fields, first_row
+from jaxbatch.inspection.recognition import files_at, is_json
 from jaxbatch.sources.array_fields import chosen_names
 from jaxbatch.sources.array_stores import store_fields
 from jaxbatch.sources.arrays import Arrays
+from jaxbatch.sources.media.box_fields import plain_boxes
 from jaxbatch.sources.table import ColumnSummary, Table, rows_by_file, summarize_columns
 from jaxbatch.sources.tf_examples import TFExamples, records_by_file
-from jaxbatch.storage.cache import Cache
+from jaxbatch.storage.cache import Cache, CacheDir
 from jaxbatch.storage.listing import list_files
 
 _LABEL_WORDS = {"y", "label", "labels", "class", "target", "targets"}
@@ -32,17 +34,20 @@ _MOST_GUESSED_CLASSES = 1000
 def open_table(
     data: Dataset, path: str, fields: list[str] | None = None, label: str | None = None, **csv: Any
 ) -> None:
-    """Opens Parquet, Arrow or CSV files. `label` is `""` for `--no-labels`."""
+    """Opens Parquet, Arrow, CSV or JSON files. `label` is `""` for `--no-labels`."""
+    files = files_at(path, "table")
+    # Without the cache's folder, a large JSON file would be parsed again for each read.
+    cache_dir: CacheDir = None if any(map(is_json, files)) else False
     needed = list(dict.fromkeys([*fields, label])) if fields and label else fields
     columns: dict[str, ColumnSummary] = {}
 
     def unlabelled(paths: Any) -> Table:
         nonlocal columns
-        table = Table(paths, fields=needed, **csv, cache_dir=False)
+        table = Table(paths, fields=needed, **csv, cache_dir=cache_dir)
         columns = summarize_columns(table)  # which may find a damaged file
         return table
 
-    if not data.open(unlabelled, path, files_at(path, "table")):
+    if not data.open(unlabelled, path, files):
         return
     data.facts["columns"] = [
         {"name": name, "type": column.type, "nulls": len(column.nulls)}
@@ -51,7 +56,9 @@ def open_table(
     # Nulls in a host field stop no loader, but unless they are filled they would stop the check.
     missing = {n: _filling(c.type) for n, c in columns.items() if len(c.nulls) and not c.is_numeric}
     paths = list(data.source.files) if data.faults else path
-    make = functools.partial(Table, paths, fields=fields, missing=missing, **csv, cache_dir=False)
+    make = functools.partial(
+        Table, paths, fields=fields, missing=missing, **csv, cache_dir=cache_dir
+    )
     if label is None:
         label = _guess_label(data, columns, make)
     if missing:
@@ -61,7 +68,9 @@ def open_table(
     if label or missing:
         missing.pop(label or "", None)  # a row must have a class
         data.source = make(label=label or None)
-    data.call = call_of(Table, repr(path), **given(fields=fields, label=label or None), **csv)
+    texts = {name: "" for name in usual_fields(data.source.fields) if missing.get(str(name)) == ""}
+    options = given(fields=fields, label=label or None, missing=texts or None)
+    data.call = call_of(Table, repr(path), **options, **csv)
     data.label = "label" if label else None
     data.set_files(data.source.files, rows_by_file(data.source))
     _set_nulls_aside(data, columns)
@@ -89,11 +98,13 @@ def open_records(data: Dataset, path: str, **options: Any) -> None:
         data.file_count = len(data.source.files)
     elif not data.open(functools.partial(TFExamples, **options), path, files_at(path, "records")):
         return
+    if guessed := _for_a_classifier(data, options):
+        with contextlib.suppress(ValueError):  # as for amounts, or a class that a split lacks
+            data.source, options = TFExamples(path, **options | guessed), options | guessed
+            data.notes.append("This seems to be for a classifier. If not, pass --fields.")
     data.call = call_of(TFExamples, repr(path), **options)
     data.set_files(data.source.files, records_by_file(data.source))
-    with contextlib.suppress(DataError):  # which the check will list
-        if isinstance(data.source[0].get("label"), np.integer):
-            data.label = "label"
+    data.label = "label" if isinstance(first_row(data).get("label"), np.integer) else None
     decode_any_field(data)
 
 
@@ -123,6 +134,19 @@ def open_arrays(
     data.source = Arrays(path, fields=fields, cache_dir=False if is_store else None)
     data.call = call_of(Arrays, repr(path), **given(fields=fields))
     data.set_files([path], [len(data.source)])
+
+
+def _for_a_classifier(data: Dataset, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the options that name the records' class, and leave out boxes beside a picture."""
+    row = {} if "fields" in options else first_row(data)
+    labels = _named_like_labels(name for name in row if isinstance(row[name], np.integer))
+    if not labels:
+        return {}
+    guessed = {} if "label" in row else {"label": labels[0]}
+    if (pictures := encoded_fields(row, "images")) and plain_boxes([row]):
+        is_stored = not guessed and "label" not in options
+        return {"fields": pictures[:1] + ["label"] * is_stored} | guessed
+    return guessed
 
 
 def _named_like_labels(names: Iterable[str]) -> list[str]:

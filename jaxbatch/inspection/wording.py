@@ -17,6 +17,7 @@ _KINDS = {
     "flat": "flat token files",
     "records": "records of tf.train.Example",
     "tars": "tar shards",
+    "text": "plain text files",
 }
 _ONLY_BYTES = "Every file can be read as bytes. None was decoded, so its content is not checked."
 _MOST_CLASSES, _MOST_CHANNELS = 20, 8

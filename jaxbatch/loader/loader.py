@@ -32,6 +32,8 @@ from jaxbatch.sources.core.base import original_of
 from jaxbatch.sources.core.fingerprints import digest
 from jaxbatch.sources.custom import SourceLike
 
+_ROWS_TO_WARN_OF = 8
+
 
 class Loader:
     """Batches of a few known shapes, each a pure function of the data, the seed and the step.
@@ -408,10 +410,13 @@ class Loader:
     def _report(self, errors: tuple[RowError, ...]) -> None:
         new = {error.row: error for error in errors if error.row not in self._errors}
         self._errors |= new
-        if new:
+        # After the first few, it warns only when the count reaches a power of two.
+        count = len(self._errors)
+        has_doubled = count.bit_length() > (count - len(new)).bit_length()
+        if new and (count - len(new) < _ROWS_TO_WARN_OF or has_doubled):
             row, step, message = next(iter(new.values()))
             others = f" and {len(new) - 1} more" if len(new) > 1 else ""
-            warn(f"Masked row {row}{others} at step {step} (see loader.errors). {message}")
+            warn(f"Masked row {row}{others} at step {step} ({count:,} in loader.errors). {message}")
 
 
 def pipeline_of(loader: Loader) -> Pipeline:

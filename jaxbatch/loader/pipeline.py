@@ -242,9 +242,9 @@ class Pipeline:
 def _raise_known_faults(source: Description) -> None:
     if faults := source.faults:
         others = f"source.faults lists all {len(faults):,} bad rows. " if len(faults) > 1 else ""
-        raise DataError(
-            f'{faults[min(faults)]} {others}With on_error="mask", bad rows are skipped.'
-        )
+        first = faults[min(faults)]
+        advice = 'With on_error="mask", bad rows are skipped.' * ("on_error=" not in first)
+        raise DataError(f"{first} {others}{advice}".rstrip())
 
 
 def _agree(mesh: Mesh, facts: Mapping[str, Any]) -> None:

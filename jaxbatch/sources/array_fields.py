@@ -161,7 +161,8 @@ def _check_rows(counts: Mapping[str, int]) -> None:
         lengths = ", ".join(f"{name!r} has {count:,}" for name, count in counts.items())
         raise ValueError(
             f"All fields must have the same number of rows, but {lengths}. "
-            "Make them the same length, or choose among them with fields=[...]."
+            "Make them the same length, or choose among them with fields=[...]. A dict renames "
+            f"too, as in fields={{'x': {next(iter(counts))!r}}}."
         )
 
 

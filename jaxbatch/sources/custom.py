@@ -121,8 +121,9 @@ def as_sources(function: str, sources: Iterable[SourceLike]) -> list[BaseSource]
 def _remedy(value: object) -> str:
     if isinstance(value, str | os.PathLike):
         return (
-            "Use jb.Arrays(path) for an array file, jb.Table(path) for Parquet or CSV, and "
-            "jb.Images, jb.Audio or jb.FileBlocks for a folder."
+            "Use jb.Arrays(path) for an array file, jb.Table(path) for Parquet, CSV or JSON, "
+            "jb.Images or jb.Audio for a folder of those, and jb.Files(path, label=None) for "
+            "plain text."
         )
     if hasattr(value, "columns") or hasattr(value, "column_names"):
         return "Wrap it in jb.Table(...)."

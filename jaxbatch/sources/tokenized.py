@@ -42,10 +42,11 @@ def tokenize(
         source: Any source.
         tokenizer: A name on the Hugging Face Hub, a `tokenizer.json` or its folder, or a tokenizer
             of `tokenizers` or `transformers`.
-        field: It holds text or messages. By default `text`, `messages`, `completion`, or both
-            `chosen` and `rejected`. The last three follow the field `prompt`, if there is one.
-            Messages and answers add a `loss_mask`. With a list, each field keeps its name, and its
-            mask is `NAME_loss_mask`.
+        field: It holds text or messages, which may be in ShareGPT's form. By default `text`,
+            `messages`, `conversations`, `completion`, both `chosen` and `rejected`, or else the
+            only field besides `name` and `label`. A completion or an answer follows the field
+            `prompt`, if there is one. They and messages add a `loss_mask`. With a list, each field
+            keeps its name, and its mask is `NAME_loss_mask`.
         eos: The token after a plain text, by default the tokenizer's `eos_token`. `False`
             adds none.
         chat_template: Jinja or its file, by default the tokenizer's own. If it is given, a prompt

@@ -298,9 +298,8 @@ def test_notes_say_what_the_lines_leave_out():
     write_shard("plain.h5", [{"token_ids": [5, 6]}])
     Path("features/S03.npy").unlink()
     np.savez("sets.npz", x_train=[1, 2], y_train=[0, 1], x_test=[3], y_test=[0], names=[*"abc"])
-    write_files(Path("texts"), {"a.txt": b"Some text."})
     notes = {"plain.h5": "jb.mask_tokens", "features": "no features: 'S03'"}
-    notes |= {"sets.npz": "out: 'x_test', 'y_test', 'names'", "texts": "jaxbatch prepare"}
+    notes |= {"sets.npz": "out: 'x_test', 'y_test', 'names'"}
     for path, note in notes.items():
         report = report_of(path)
         assert not report["faults"]
@@ -308,13 +307,9 @@ def test_notes_say_what_the_lines_leave_out():
         assert "mlm_inputs" not in report["code"][-1]
 
 
-def test_a_corpus_and_a_folder_of_array_files_get_directions(capsys):
-    write_files(Path("sets"), {"text.jsonl": b"{}"})
+def test_a_folder_of_array_files_gets_directions(capsys):
+    write_files(Path("sets"), {"notes.json": b"{}"})
     with h5py.File("sets/a.h5", "w") as file:
         file["x"] = [1]
-    for path, advice in {
-        "sets/text.jsonl": "jaxbatch prepare",
-        "sets": "such as 'sets/a.h5'",
-    }.items():
-        assert run_command("inspect", path) == 2
-        assert advice in capsys.readouterr().err
+    assert run_command("inspect", "sets") == 2
+    assert "such as 'sets/a.h5'" in capsys.readouterr().err

@@ -192,12 +192,12 @@ def test_two_length_axes_and_text_alone_get_lines_that_run():
     write_parquet("pairs.parquet", source=[[1], [2, 3]], target=[[4, 5, 6], [7]])
     assert report_of("pairs.parquet")["lengths"]["total"] == 4
     assert valid_rows(pasted("pairs.parquet")) == 2
-    write_parquet("text.parquet", text=["a", "b"])
-    np.save("text.npy", ["a", "b"])
-    for path in "text.parquet", "text.npy":
+    write_parquet("text.parquet", city=["a", "b"], street=["c", "d"])
+    np.savez("text.npz", city=["a", "b"], street=["c", "d"])
+    for path in "text.parquet", "text.npz":
         report = report_of(path, "--stats")
         exec("\n".join(report["code"]), names := {})
-        assert names["source"][1]["text"] == "b"
+        assert names["source"][1]["city"] == "b"
         assert "jb.map_rows" in report["notes"][-1]
 
 
@@ -331,7 +331,7 @@ def test_pictures_can_be_read_as_bytes_without_their_extra(monkeypatch):
 
 
 def test_a_csv_file_whose_quotes_are_plain_text():
-    Path("a.csv").write_text('x,text\n1,"open\n2,shut\n')
+    Path("a.csv").write_text('x,state\n1,"open\n2,shut\n')
     assert "quoted=False" in faults_of("a.csv")["a.csv"]
     assert valid_rows(pasted("a.csv", "--no-quoted")) == 2
 

@@ -33,7 +33,7 @@ def each(*patterns, **contents):
     return {p.format(n): contents.get(p.rpartition(".")[2], BYTES) for p in patterns for n in "abc"}
 
 
-BYTES, LINES = bytes(range(200)), b'{"text": "Hello.", "label": 1}\n' * 9
+BYTES = bytes(range(200))
 WAV = sounds.encoded(sounds.sweep(4000), 8000)
 IDX = struct.pack(">4i", 2051, 2, 28, 28) + bytes(2 * 28 * 28)
 ZIP = zipped({"cat/a.jpg": JPEG, "dog/a.jpg": JPEG})
@@ -41,10 +41,7 @@ MNIST = {"train-images-idx3-ubyte": IDX, "train-labels-idx1-ubyte": IDX[:10]}
 VOC = each("JPEGImages/{}.jpg", "Annotations/{}.xml", "SegmentationClass/{}.png")
 
 UNKNOWN_FILES = {
-    "a.jsonl": LINES,
-    "a.jsonl.gz": gzip.compress(LINES),
-    "a.json": b"[1, 2]",
-    "a.txt": b"Hello.",
+    "a.txt.gz": gzip.compress(b"Hello."),
     "train-images-idx3-ubyte": IDX,
     "train-images.idx": IDX,
     "pets.zip": ZIP,
@@ -52,10 +49,6 @@ UNKNOWN_FILES = {
     "a.pt": zipped({"a/data.pkl": BYTES}),
 }
 UNKNOWN_FOLDERS = {
-    "json lines": {"train.jsonl": LINES, "test.jsonl": LINES, "README.md": BYTES * 9},
-    "json lines by language": each("en/{}.jsonl", "fr/{}.jsonl"),
-    "json lines beside a summary": {"data.jsonl": LINES, "counts.csv": b"n\n9\n"},
-    "json": {"a.json": b"[1, 2]"},
     "mnist": MNIST | {f"{name}.gz": gzip.compress(data) for name, data in MNIST.items()},
     "mnist with dots": {"train-images.idx3-ubyte": IDX, "train-labels.idx1-ubyte": IDX[:10]},
     "cifar": each("data_batch_{}") | {"batches.meta": b"names", "readme.html": BYTES},
@@ -96,7 +89,7 @@ def refusal(*arguments):
 @pytest.mark.parametrize("name", UNKNOWN_FILES)
 def test_an_unknown_file_gets_no_verdict_and_no_loader(name):
     Path(name).write_bytes(UNKNOWN_FILES[name])
-    assert ("jaxbatch prepare" in refusal(name)) == (".jsonl" in name or ".txt" in name)
+    assert "write a jb.Records" in refusal(name)
 
 
 @pytest.mark.parametrize("layout", UNKNOWN_FOLDERS)
@@ -108,8 +101,8 @@ def test_an_unknown_folder_gets_neither_but_can_be_read_as_bytes(layout):
 
 
 def test_an_unknown_pattern():
-    write_files(Path(), each("{}.jsonl"))
-    assert "3 like 'a.jsonl'" in refusal("*.jsonl")
+    write_files(Path(), each("{}.avro"))
+    assert "3 like 'a.avro'" in refusal("*.avro")
 
 
 def test_annotated_pictures_can_be_checked_in_each_way_that_the_message_gives():
@@ -130,7 +123,6 @@ def test_annotated_pictures_can_be_checked_in_each_way_that_the_message_gives():
         ),
         (each("{}.pdf", "{}.csv", "{}.doc") | {"d.pdf": BYTES}, ("csv", "doc", "pdf")),
         (each("good/{}.bin", "bad/{}.bin"), ("bad", "good")),
-        (each("{}.txt"), ("txt",)),
     ],
 )
 def test_a_folder_of_arbitrary_files_is_read_as_blocks_and_not_called_clean(files, classes):

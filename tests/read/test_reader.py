@@ -148,3 +148,11 @@ def test_an_error_that_is_being_handled_makes_no_outage_of_a_bad_row():
     except TimeoutError:
         with pytest.warns(UserWarning, match="Masked row 1"):
             assert loader[0].index.tolist() == [0, -1, 2, 3]
+
+
+def test_many_bad_rows_are_all_listed_but_warn_ever_less_often():
+    loader = jb.Loader(jb.Records([None, 1] * 100), 2, order="sequential", on_error="mask")
+    with pytest.warns(UserWarning, match="Masked row") as caught:
+        list(loader)
+    assert len(loader.errors) == 100
+    assert len(caught) == 8 + 3  # and at 16, 32 and 64

@@ -285,7 +285,7 @@ def test_refusals(options, message):
 def test_a_host_field_is_told_how_to_reach_the_device():
     columns = {"city": ["Oslo"], "id": [2**40], "y": [1]}
     remedies = r"categories=\[.?'city.?'\] or label=.*dtypes=.*stack=.*jb.tokenize"
-    with pytest.raises(KeyError, match=f"stay on the host.*{remedies}"):
+    with pytest.raises(KeyError, match=f"one of the host fields.*{remedies}"):
         jb.Loader(jb.Table(columns), 1)[0]["city"]
     with pytest.raises(TypeError, match=f"only the host fields 'city', 'id'.*{remedies}"):
         jb.Loader(jb.Table(columns, fields=["city", "id"]), 1)

@@ -244,7 +244,7 @@ def test_bad_rows_keep_their_place_and_their_reason(path, folder):
 @pytest.mark.parametrize(
     ("data", "options", "message"),
     [
-        ({"body": ["a"]}, {}, "as in field='body'"),
+        ({"id": [1], "body": ["a"]}, {}, "field=NAME. The source has 'id', 'body'"),
         ({"text": ["a"], "completion": ["a"]}, {}, "Say which field"),
         ({"text": ["a"]}, {"field": "txt"}, "no field 'txt'. It has 'text'"),
         ({"text": [1]}, {}, "neither text nor a list of messages"),

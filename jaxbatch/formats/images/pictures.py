@@ -270,7 +270,8 @@ def _open_other(file: IO[bytes], head: bytes, name: str) -> Any:
         found = f"begins with {head!r}" if head else "is empty"
         raise DataError(
             f"{name} {found}, and is not a picture that the installed Pillow reads. Convert or "
-            "remove it, or leave it out with jb.Files(..., pattern=...)."
+            "remove it, or leave it out with jb.Files(..., pattern=...). If these are raw pixels, "
+            "read them with jb.map_rows."
         ) from None
 
 

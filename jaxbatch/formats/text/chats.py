@@ -22,6 +22,8 @@ _TAGS = re.compile(f"[{OPENS}{CLOSES}]")
 _NEVER = "(?!)"
 _THOUGHT = re.compile("(</?think>)")  # Templates look for these in a reply.
 _LINE = re.compile(r"\s*.*\S")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_SHAREGPT_ROLES |= {role: role for role in ("user", "assistant", "system")}
 
 Tokens = tuple[np.ndarray, np.ndarray]  # ids, and whether each is to be learned
 
@@ -181,7 +183,8 @@ def checked_messages(value: Any) -> list[Any]:
     """Returns a list of messages, or raises `DataError` with only the cause."""
     if not isinstance(value, list | tuple | np.ndarray):
         raise DataError(f"it holds {value!r:.80}, which is neither text nor a list of messages.")
-    for at, message in enumerate(value):
+    messages = [*map(_with_role, value)]
+    for at, message in enumerate(messages):
         has_body = isinstance(message, Mapping) and (
             message.get("content") is not None or message.get("tool_calls")
         )
@@ -190,4 +193,12 @@ def checked_messages(value: Any) -> list[Any]:
                 f"message {at} is {message!r:.80}, but each needs a 'role' and a 'content'. If "
                 "they have other names, rename them with jb.map_rows."
             )
-    return list(value)
+    return messages
+
+
+def _with_role(message: Any) -> Any:
+    """Renames the `from` and `value` of a message in ShareGPT's form."""
+    if not isinstance(message, Mapping) or message.get("role") is not None:
+        return message
+    role = _SHAREGPT_ROLES.get(str(message.get("from")))
+    return message if role is None else {"role": role, "content": message.get("value")}

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,8 +19,8 @@ from jaxbatch.offsets import Numbers
 MESSAGES, PROMPT, TOOLS = "messages", "prompt", "tools"
 RIVALS = {"chosen": "rejected", "rejected": "chosen"}
 _ANSWERS = ("completion", *RIVALS)  # which follow a prompt, as TRL names them
-_USUAL = ("text", MESSAGES, "completion", [*RIVALS])
-_REVISION = 2  # Raise it whenever the same input would give other tokens, since they are cached.
+_USUAL = ("text", MESSAGES, "conversations", "completion", [*RIVALS])
+_REVISION = 3  # Raise it whenever the same input would give other tokens, since they are cached.
 
 
 class Output(NamedTuple):
@@ -44,15 +44,23 @@ class Encoded(NamedTuple):
     mask: Bool[np.ndarray, " total"] | None = None
 
 
+def usual_fields(known: Iterable[str]) -> list[Any]:
+    """Returns each value of `tokenize`'s `field` that the names of a source's fields suggest."""
+    columns = {name.partition("/")[0] for name in known}
+    others = [*columns - {"name", "label"}]  # of `Files`, that leaves `data`
+    return [own for own in _USUAL if columns >= {*np.atleast_1d(own)}] or others * (
+        len(others) == 1
+    )
+
+
 def outputs_for(field: Any, known: Sequence[str]) -> list[Output]:
     """Takes `tokenize`'s argument, and the names of the source's fields."""
     columns = dict.fromkeys(name.partition("/")[0] for name in known)
     if field is None:
-        found = [own for own in _USUAL if columns.keys() >= {*np.atleast_1d(own)}]
-        if len(found) != 1:
+        if len(found := usual_fields(known)) != 1:
             raise ValueError(
-                f"Say which field to tokenize, as in field={(found or [*columns])[0]!r}. The "
-                f"source has {arguments.listed(columns, 30)}."
+                f"Say which field to tokenize, as in field={repr(found[0]) if found else 'NAME'}. "
+                f"The source has {arguments.listed(columns, 30)}."
             )
         field = found[0]
     fields = [field] if isinstance(field, str) else arguments.distinct("field", field)
@@ -97,9 +105,9 @@ class ExampleEncoder:
             others = (own or [None] * len(values) for own in (prompts, tools, rivals))
             found = self._chats.encode([*map(_chat, values, *others)])
         elif prompts is not None:
-            found = self._pairs(_texts(prompts), _texts(values))
+            found = self._pairs(texts_of(prompts), texts_of(values))
         else:
-            return self._plain(_texts(values))
+            return self._plain(texts_of(values))
         if not all(mask[1:].any() for _, mask in found):  # The first token is never a label.
             raise DataError("it has no token to learn.")
         ids, masks = zip(*found, strict=True)
@@ -133,7 +141,8 @@ class ExampleEncoder:
         return ChatEncoder(self._tokenizer, self.template)
 
 
-def _texts(values: Sequence[Any]) -> list[str]:
+def texts_of(values: Sequence[Any]) -> list[str]:
+    """Decodes any bytes. A `DataError` gives only the cause."""
     for value in values:
         if not isinstance(value, str | bytes):
             raise DataError(f"it holds {value!r:.80}, which is not text.")

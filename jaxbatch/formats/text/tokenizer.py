@@ -90,7 +90,8 @@ class Tokenizer:
             spellings = " or ".join(_SPELLINGS[role])
             raise DataError(
                 f"The tokenizer has no {spellings} token. Use one made for masked language "
-                "models, such as google-bert/bert-base-uncased."
+                "models, such as google-bert/bert-base-uncased. For a causal model, pass "
+                "flat=True, which is --flat in the command."
             )
         return number
 

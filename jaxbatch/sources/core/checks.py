@@ -20,7 +20,8 @@ def row_count(source: Source) -> int:
     if count > MAX_SIZE:
         raise ValueError(
             f"This {kind} has {count:,} rows, and the limit is {MAX_SIZE:,}, since batch.index is "
-            "int32. Use larger rows or blocks, or load it in several parts."
+            "int32. Use larger rows or blocks, or load it in several parts. If it repeats without "
+            "end, take that out: the loader repeats it."
         )
     return count
 

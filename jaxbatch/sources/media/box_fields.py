@@ -158,7 +158,8 @@ class BoxFields:
             raise ValueError(
                 f"The source has boxes in {arguments.listed(left)}, which would not fit the "
                 f"resized pictures. {join}Name the field in boxes=, with its box_format, to move "
-                "them. Or pass boxes=[] to leave them as they are."
+                "them. If you need no boxes, leave them out of the source's fields=, or pass "
+                "boxes=[] to leave them as they are."
             )
 
 

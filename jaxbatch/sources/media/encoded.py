@@ -252,7 +252,8 @@ class EncodedField(FileField):
         if is_url(path := os.fspath(value)) or not os.path.isfile(path):
             raise DataError(
                 f"{name} names {shown(path)!r:.200}, which is not a local file. Put the file "
-                "there, or make the path absolute."
+                "there, or give its folder in place of field=, as in "
+                f"path={f'FOLDER/{{{self.name}}}'!r}."
             )
         return Encoded(repr(path), find_file(path))
 

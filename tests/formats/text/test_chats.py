@@ -282,7 +282,7 @@ def test_only_the_answers_of_a_preference_pair_are_learned(
         ([turn("user", "a")], "no token to learn"),
         ([], "no token to learn"),
         ([turn("user", "a"), turn("assistant", None)], "message 1 is .* needs a 'role'"),
-        ([{"from": "human", "value": "a"}], "message 0 is .* rename them"),
+        ([{"from": "bing", "value": "a"}], "message 0 is .* rename them"),
         ([turn("robot", "a")], r"the chat template refuses it \(No robots\)"),
     ],
 )

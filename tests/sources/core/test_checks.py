@@ -53,7 +53,7 @@ def test_a_source_that_breaks_the_protocol(read, error, message):
 
 @pytest.mark.parametrize(
     ("value", "remedy"),
-    [("corpus/", "jb.FileBlocks"), (np.zeros(3), '"x": array'), ([1], "jb.Records"), (3, "read")],
+    [("corpus/", "jb.Files"), (np.zeros(3), '"x": array'), ([1], "jb.Records"), (3, "read")],
 )
 def test_what_is_not_a_source_gets_a_remedy(value, remedy):
     with pytest.raises(TypeError, match=f"is not a source.*{remedy}"):

@@ -54,6 +54,11 @@ def open_examples(
     def select(path: str, files: list[StoredFile]) -> list[StoredFile]:
         infos = [file for file in files if re.search(rf"[/\\]{TFDS_INFO}$", file.path)]
         if not infos or is_pattern(path):
+            if split is not None:
+                raise ValueError(
+                    f"split is for a folder that has TFDS's {TFDS_INFO}, and {shown(path)!r} is "
+                    'none. Name the files of one split instead, as in "data/train*".'
+                )
             return _record_files(path, files)
         folders.append(tfds.TfdsFolder(files))
         return infos
@@ -63,11 +68,6 @@ def open_examples(
         raise ValueError("Give one TFDS folder at a time, and join the sources with jb.concat.")
     if folders:
         return _open_tfds(folders[0], split, fields, missing, cache)
-    if split is not None:
-        raise ValueError(
-            f"split is for a folder that has TFDS's {TFDS_INFO}, and {shown(given[0])!r} is none. "
-            'Name the files of one split instead, as in "data/train*".'
-        )
     threads = MAX_THREADS if any(file.is_remote for file in files) else 1
     opened = thread_map(lambda file: open_records(file, cache), files, threads)
     if len(formats := {own.FORMAT: own.file.path for own in opened}) > 1:
