@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 
 from benchmarks import chart, report
-from benchmarks.timing import Race, Settings
+from benchmarks.timing import Comparison, Race, Settings
 
 FIGURE = Path(__file__).parents[1] / "docs" / "headline.png"
 HEADLINE = {
@@ -39,6 +39,7 @@ SUITES = {
     "statistics": "statistics",
     "writing": "writing",
     "graphs": "graphs",
+    "sweep": "sweep.runner",
 }
 
 
@@ -61,6 +62,8 @@ def main() -> None:
             results.append(result)
             if isinstance(result, Race):
                 print(report.race_table(result), end="\n\n", flush=True)
+    if comparisons := [result for result in results if isinstance(result, Comparison)]:
+        print(report.comparison_table(comparisons), end="\n\n")
     print(report.target_table(results))
     record = {"machine": machine, "settings": dataclasses.asdict(settings)}
     record["results"] = [report.as_json(result) for result in results]

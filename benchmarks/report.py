@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from benchmarks.timing import Missing, Race, Result, Target
+from benchmarks.timing import Comparison, Missing, Race, Result, Target
 
 
 def machine() -> dict[str, Any]:
@@ -40,6 +40,19 @@ def race_table(race: Race) -> str:
             f"| {race.ratio(name):.2f} | {timing.compile_seconds * 1e3:,.0f} "
             f"| {timing.later_compilations} |"
         )
+    return "\n".join(lines)
+
+
+def comparison_table(rows: list[Comparison]) -> str:
+    stages = [stage.capitalize() for stage in rows[0].seconds]
+    lines = [
+        "### Sweep: jaxbatch's seconds, and the peer's time over that\n",
+        f"| Case | Peer | Checked | {' | '.join(stages)} |",
+        "|---|---|---|" + "--:|" * len(stages),
+    ]
+    for row in rows:
+        cells = (f"{ours:.3g} s, {peer / ours:.2f}x" for ours, peer in row.seconds.values())
+        lines.append(f"| {row.name} | {row.peer} | {row.checked} | {' | '.join(cells)} |")
     return "\n".join(lines)
 
 

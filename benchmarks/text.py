@@ -84,7 +84,7 @@ def _ours(way: str, files: list[str], tokenizer: str, scratch: str) -> Iterator:
         yield from loader
 
 
-class _Encoder:
+class Encoder:
     """Gives each text's ids as an array, by the quickest way that the release has."""
 
     def __init__(self, path: str) -> None:
@@ -105,7 +105,7 @@ class _Encoder:
 
 
 def _bare(way: str, files: list[str], tokenizer: str, scratch: str) -> Iterator:
-    encode = _Encoder(tokenizer)
+    encode = Encoder(tokenizer)
     for path in files:
         with pa.input_stream(path) as file:
             texts = [json.loads(line)["text"] for line in file.read().splitlines()]
@@ -121,7 +121,7 @@ def _hugging_face(way: str, files: list[str], tokenizer: str, scratch: str) -> I
     import datasets
 
     datasets.disable_progress_bars()
-    encode, streams = _Encoder(tokenizer), "streaming" in way
+    encode, streams = Encoder(tokenizer), "streaming" in way
     rows = datasets.load_dataset(
         "json", data_files=files, split="train", streaming=streams, cache_dir=scratch
     )

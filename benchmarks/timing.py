@@ -74,7 +74,17 @@ class Missing:
     reason: str
 
 
-Result = Race | Target | Missing
+@dataclasses.dataclass
+class Comparison:
+    """jaxbatch's seconds and a peer's at each stage of a job, and what of their results agreed."""
+
+    name: str
+    peer: str
+    checked: str
+    seconds: dict[str, tuple[float, ...]]
+
+
+Result = Race | Target | Missing | Comparison
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import subprocess
 import sys
 
@@ -9,7 +10,10 @@ import jax
 import numpy as np
 import pytest
 
+import jaxbatch as jb
+from benchmarks import report
 from benchmarks.__main__ import SUITES
+from benchmarks.sweep import runner as sweep
 from benchmarks.timing import Settings, compilations, race
 from tests.helpers import ROOT
 
@@ -23,7 +27,7 @@ def test_every_suite_can_be_imported():
 @pytest.mark.long
 def test_the_runner_writes_tables_json_and_a_chart(tmp_path):
     command = [sys.executable, "-m", "benchmarks", "--smoke", "--json", tmp_path / "out.json"]
-    command += ["--only", "tokens", "headline-flat"]
+    command += ["--only", "tokens", "headline-flat", "sweep"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     results = json.loads((tmp_path / "out.json").read_text())["results"]
@@ -33,6 +37,7 @@ def test_the_runner_writes_tables_json_and_a_chart(tmp_path):
     assert {"jaxbatch", "By hand: aligned", "Grain: 0 threads"} <= contenders
     assert "| flat, later epochs: against NumPy: a memory map" in done.stdout
     assert "PyTorch: 0 workers" in contenders or "| PyTorch on tokens | missing |" in done.stdout
+    assert all(re.search(rf"^\| (sweep: )?{name} \|", done.stdout, re.M) for name in sweep.CASES)
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -50,3 +55,37 @@ def test_compilations_are_counted():
         for size in (1, 2, 2):
             double(np.zeros(size, np.float32))
     assert seen["count"] == 2
+
+
+def test_the_sweep_has_a_case_for_every_source_and_device_function():
+    sections = re.split(r"^## ", (ROOT / "docs" / "api.md").read_text("utf-8"), flags=re.M)
+    listed = "".join(own for own in sections if own.startswith(("Sources", "Device functions")))
+    in_manual = set(re.findall(r"`jb\.(\w+)\(", listed))
+    homes = {name: getattr(getattr(jb, name), "__module__", "") for name in jb.__all__}
+    in_code = {
+        name for name in homes if homes[name].startswith(("jaxbatch.sources", "jaxbatch.ops"))
+    }
+    cases = {name.split(":")[0] for name in sweep.CASES}
+    assert cases == in_manual | in_code - {"Source", "Moments"}
+
+
+@pytest.mark.parametrize("name", ["Sequences", "mix", "decode"])
+def test_a_case_of_the_sweep_is_checked_and_reported(name):
+    result = sweep.compare(name, Settings(rounds=1, turn_seconds=0, scale=0.01))
+    assert list(result.seconds) == ["small, first epoch", "small, later epoch"]
+    assert f"| {name} | {result.peer} | values |" in report.comparison_table([result])
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "agrees"),
+    [
+        ([[3, 4, 0], [1, 2, 0]], [6, 5], True),
+        ([[1, 2], [3, 4]], [6, 5], False),
+        ([[2, 1], [3, 4]], [5, 6], False),
+        ([[1, 2], [3, np.nan]], [5, 6], False),
+        ([[1, 2]], [5], False),
+    ],
+)
+def test_the_sweeps_check_ignores_only_the_order_of_rows_and_padding(x, y, agrees):
+    expected = sweep.checksums([{"x": [[1, 2], [3, 4]], "y": [5, 6]}])
+    assert sweep.agree(expected, sweep.checksums([{"x": x, "y": y}]), 1e-6) == agrees
