@@ -158,7 +158,7 @@ class Records(BaseSource):
             if self._item_names:
                 chosen = {}  # all that lies below the named items is kept
         try:
-            values = dict(flatten(record))
+            values = flatten(record)
         except DataError as error:
             raise DataError(f"Record {row} cannot be used. {error}") from None
         if not chosen:

@@ -4,6 +4,8 @@ The global ones are seeded only in worker processes. A data set that augments wi
 `np.random` or `torch.rand` then repeats on resuming. In the user's own process they are the user's.
 """
 
+import functools
+import itertools
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -28,7 +30,7 @@ _enabled = False
 
 
 def generators(request: Request, stage: int) -> Iterator[np.random.Generator]:
-    """Yields generators that draw as each row's `request.generator` does, but cannot `spawn`.
+    """Yields generators that draw and spawn as each row's `request.generator` does.
 
     Nearly all of the time to make one goes on hashing its seed, which this does for all at once.
     """
@@ -41,7 +43,7 @@ def generators(request: Request, stage: int) -> Iterator[np.random.Generator]:
         pool[others] = mixed ^ (mixed >> 16)
     halves = _hashed(np.concatenate([pool, pool]), _OUT).T
     states = np.ascontiguousarray(halves, "<u4").view("<u8").astype(np.uint64)
-    seeds: Iterator[Any] = map(_HashedSeed, states)
+    seeds: Iterator[Any] = map(_HashedSeed, states, request.keys.tolist(), itertools.repeat(stage))
     return map(np.random.Generator, map(np.random.PCG64, seeds))
 
 
@@ -53,9 +55,10 @@ def enable() -> None:
 
 def each_row(request: Request, stage: int = -1) -> Iterator[int]:
     """Yields the rows, and seeds before each. `stage` keeps stacked sources' draws apart."""
-    for row, (high, low) in zip(request.rows.tolist(), request.keys.tolist(), strict=True):
+    for at, row in enumerate(request.rows.tolist()):
         check_cancelled()
         if _enabled:
+            high, low = request.keys[at].tolist()
             _seed(high, low, stage + 1)
         yield row
 
@@ -70,14 +73,23 @@ def unless_random(read: Callable[[], T]) -> T | None:
     return result if following == _draw() else None
 
 
-class _HashedSeed(np.random.bit_generator.ISeedSequence):
-    """Hands a bit generator the state that was worked out for it."""
+class _HashedSeed(np.random.bit_generator.ISpawnableSeedSequence):
+    """Hands `PCG64` the state that was worked out for it. Any other use makes NumPy's own seed."""
 
-    def __init__(self, state: UInt64[np.ndarray, " 4"]) -> None:
-        self._state = state
+    def __init__(self, state: UInt64[np.ndarray, " 4"], key: list[int], stage: int) -> None:
+        self._state, self.entropy = state, [*key, stage]
 
     def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
-        return self._state
+        if n_words == 4 and dtype is np.uint64:
+            return self._state
+        return self._seed.generate_state(n_words, dtype)
+
+    def spawn(self, n_children: int) -> Any:
+        return self._seed.spawn(n_children)
+
+    @functools.cached_property
+    def _seed(self) -> np.random.SeedSequence:
+        return np.random.SeedSequence(self.entropy)
 
 
 def _hashed(words: UInt32[np.ndarray, "..."], factors: UInt32[np.ndarray, "steps 1"]) -> Any:

@@ -1,7 +1,7 @@
 """Turns records, which come one at a time, into fields."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,13 +17,20 @@ from jaxbatch.storage.buffers import aligned_empty
 
 Record = dict[str, Any]  # a flat one
 
+# Most values have one of these exact types, which a set finds sooner than any other check.
+_NUMBERS = frozenset({bool, int, float, *(np.dtype(code).type for code in "?bBhHiIlLqQefd")})
+SCALARS = _NUMBERS | {str, bytes, type(None)}
+_LEAVES = SCALARS | {np.ndarray, list}
+
 
 def stack(records: Iterable[Record], request: Request, time_axes: Mapping[str, int]) -> Fields:
     """Copies each record before the next is made, in case both lie in one buffer."""
     rows, columns = request.rows, dict[str, Any]()
     for at, record in enumerate(records):
-        arrays = {name: numbers_of(name, value) for name, value in record.items()}
-        wanted = {n: array for n, array in arrays.items() if array is not None or request.wants(n)}
+        wanted = {}
+        for name, value in record.items():
+            if (array := numbers_of(name, value)) is not None or request.wants(name):
+                wanted[name] = array
         if at and columns.keys() != wanted.keys():
             raise DataError(
                 f"Record {rows[at]} has the fields {arguments.listed(wanted)}, but record "
@@ -44,10 +51,13 @@ def stack(records: Iterable[Record], request: Request, time_axes: Mapping[str, i
 
 def numbers_of(name: str, value: Any) -> np.ndarray | None:
     """Returns a value as a numeric array, or `None` if it belongs in a host field."""
-    if value is None or isinstance(value, str | bytes):
+    if type(value) is np.ndarray or type(value) in _NUMBERS:
+        array = np.asarray(value)
+    elif value is None or isinstance(value, str | bytes):
         return None
-    array = as_array(name, value)
-    return array if is_numeric(array.dtype) else None
+    else:
+        array = as_array(name, value)
+    return array if array.dtype.type in _NUMBERS or is_numeric(array.dtype) else None
 
 
 def time_axes_of(records: list[Record], axis: Axis, sizes: Any) -> dict[str, int]:
@@ -59,23 +69,31 @@ def time_axes_of(records: list[Record], axis: Axis, sizes: Any) -> dict[str, int
     return choose_axes(axis, ranks)
 
 
-def flatten(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Yields the leaves of nested dicts, named tuples and dataclasses, as `outer/inner`."""
+def flatten(value: Any, path: tuple[str, ...] = ()) -> Record:
+    """Returns the leaves of nested dicts, named tuples and dataclasses, as `outer/inner`."""
     parts = named_parts(value)
     if parts is None:
-        yield "/".join(path), value
-    elif len(path) == MAX_DEPTH:
+        return {"/".join(path): value}
+    if len(path) == MAX_DEPTH:
         raise DataError(
             f"Field '{'/'.join(path[:4])}/...' never ends, since the record holds itself. Leave "
             "out the part that leads back to it."
         )
-    else:
-        for name, part in parts.items():
-            yield from flatten(part, (*path, name.decode() if type(name) is bytes else str(name)))
+    leaves = {}
+    for name, part in parts.items():
+        if type(name) is not str:
+            name = name.decode() if type(name) is bytes else str(name)
+        if path or type(part) not in _LEAVES:
+            leaves.update(flatten(part, (*path, name)))
+        else:
+            leaves[name] = part
+    return leaves
 
 
 def named_parts(value: Any) -> Mapping[Any, Any] | None:
     """Returns the parts of `value` by name, if they have names."""
+    if type(value) is dict:
+        return value
     if isinstance(value, np.ndarray | int | float):
         return None
     if isinstance(value, Mapping):

@@ -17,7 +17,7 @@ from jaxbatch.sources.core.passes import each_piece, halved
 from jaxbatch.sources.core.probing import first_results, probe_rows
 from jaxbatch.sources.core.protocol import Fields, Request, Rows
 from jaxbatch.sources.core.runs import Runs
-from jaxbatch.sources.core.stacking import Record, flatten, numbers_of, stack, time_axes_of
+from jaxbatch.sources.core.stacking import SCALARS, Record, flatten, numbers_of, stack, time_axes_of
 from jaxbatch.sources.custom import SourceLike, as_source
 
 RowFunction = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
@@ -144,17 +144,18 @@ class Mapped(DerivedSource):
     def _calls(self, request: Request) -> Iterator[tuple[Record, Record]]:
         """Yields each row, and the function's result."""
         fields = fetch_rows(self._inner, request._replace(fields=None))
+        rngs = seeding.generators(request, self._stage)
         for at, number in enumerate(seeding.each_row(request, self._stage)):
             row = {name: values[at] for name, values in fields.items()}
             # The function may write to its row, which may be a view of the source's own data.
-            own = {n: _own(v) for n, v in row.items()}
-            result = self._fn(own, request.generator(at, self._stage))
+            own = {n: v if type(v) in SCALARS else _own(v) for n, v in row.items()}
+            result = self._fn(own, next(rngs))
             if not isinstance(result, Mapping):
                 raise DataError(
                     f"{self._inner.description.name_of(number)} was mapped to {result!r:.80}. "
                     'The function must return a dict, such as {"x": array}.'
                 )
-            yield row, dict(flatten(result))
+            yield row, flatten(result)
 
     def _measured(self, axes: Mapping[str, int], keeps_all: bool) -> dict[str, np.ndarray]:
         """Returns each row's length in the fields that vary, or in all if none does."""
