@@ -4,10 +4,12 @@ JSON has no index, and a compressed file no way in but its start. So the pass ke
 columns in the cache, as a block in Arrow's format for each group of rows.
 """
 
+import contextlib
 import functools
 import itertools
 import json
 import re
+import threading
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
@@ -36,6 +38,8 @@ _MOST_ROW_BYTES, _MOST_BROKEN, _MOST_THREADS = 2**28, 10_000, 8
 _ONE_DOCUMENT = re.compile(r"\.json(\.gz|\.zst)?$", re.IGNORECASE)
 _SPACE = re.compile(r"\s*")
 _AS_ROWS = 'Save an object for each row, in a list or one a line (orient="records" in pandas).'
+
+_held = threading.local()  # Within `fetched`, its `tables` has the thread's group, once opened.
 
 
 class JsonPart(Part):
@@ -68,14 +72,23 @@ class JsonPart(Part):
         ]
 
     def arrays(self, group: int, leaf: Leaf) -> Iterator[Any]:
-        if (block := self._cache.peek(self._key(group))) is None:
-            block = self._parse_again(group)
-        table, name = pa.ipc.open_stream(pa.py_buffer(block)).read_all(), leaf.path[0]
+        table, name = self._table(group), leaf.path[0]
         kind = self.schema.field(name).type
         # A group knows only the keys and types of its own rows.
-        column = table[name] if name in table.column_names else pa.nulls(self.groups[group])
+        at = table.schema.get_field_index(name)
+        column = table.column(at) if at >= 0 else pa.nulls(self.groups[group])
         column = column.cast(kind, safe=False)  # which lets a large integer become a float
         return iter(getattr(column, "chunks", [column]))
+
+    @contextlib.contextmanager
+    def fetched(self, group: int, leaves: Sequence[Leaf]) -> Iterator[None]:
+        """Reads a group's block only once, since it holds all the columns."""
+        outer = getattr(_held, "tables", None)
+        _held.tables = {} if outer is None else outer
+        try:
+            yield
+        finally:
+            _held.tables = outer
 
     def row_name(self, row: int) -> str:
         run = part_of(self._runs[0], np.array(row))
@@ -100,6 +113,16 @@ class JsonPart(Part):
 
     def _key(self, group: int | str) -> Key:
         return (*self._name, group)
+
+    def _table(self, group: int) -> Any:
+        key, held = self._key(group), getattr(_held, "tables", None)
+        tables = {} if held is None else held
+        if key not in tables:
+            if (block := self._cache.peek(key)) is None:
+                block = self._parse_again(group)
+            tables.clear()
+            tables[key] = pa.ipc.open_stream(pa.py_buffer(block)).read_all()
+        return tables[key]
 
     def _parse_again(self, group: int) -> np.ndarray:
         """Returns a block that the cache has lost, and keeps the file's others too."""

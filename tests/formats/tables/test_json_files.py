@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import shutil
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -253,3 +254,17 @@ def test_a_large_integer_joins_the_fractions_of_another_file(tmp_path, table_of)
 
 def test_a_broken_first_line_is_one_bad_row_under_any_name(table_of):
     assert list(table_of(b'{"text": \n' + lines(ROWS), "a.json").faults) == [0]
+
+
+def test_a_group_is_opened_no_more_often_for_many_columns_than_for_few(table_of, monkeypatch):
+    monkeypatch.setattr(json_files, "_CHUNK_BYTES", 2**20)
+    monkeypatch.setattr(pa.ipc, "open_stream", opened := mock.Mock(wraps=pa.ipc.open_stream))
+    counts = []
+    for width in 2, 40:
+        values, names = np.arange(30 * width).reshape(30, width), [f"c{n}" for n in range(width)]
+        rows = [dict(zip(names, own, strict=True)) for own in values.tolist()]
+        opened.reset_mock()
+        table = table_of(rows, f"{width}.jsonl", stack={"x": names})
+        np.testing.assert_array_equal(table.read(range(30))["x"], values)
+        counts.append(opened.call_count)
+    assert counts[0] == counts[1] > 0
