@@ -58,15 +58,15 @@ def test_compilations_are_counted():
 
 
 def test_the_sweep_has_a_case_for_every_source_and_device_function():
-    sections = re.split(r"^## ", (ROOT / "docs" / "api.md").read_text("utf-8"), flags=re.M)
-    listed = "".join(own for own in sections if own.startswith(("Sources", "Device functions")))
-    in_manual = set(re.findall(r"`jb\.(\w+)\(", listed))
+    lines = (ROOT / "docs" / "reference.md").read_text("utf-8").splitlines()
+    listed = "".join(own for own in lines if own.startswith(("| Sources", "| Device functions")))
+    in_manual = set(re.findall(r"`jb\.(\w+)`", listed))
     homes = {name: getattr(getattr(jb, name), "__module__", "") for name in jb.__all__}
     in_code = {
         name for name in homes if homes[name].startswith(("jaxbatch.sources", "jaxbatch.ops"))
     }
     cases = {name.split(":")[0] for name in sweep.CASES}
-    assert cases == in_manual | in_code - {"Source", "Moments"}
+    assert cases == (in_manual | in_code) - {"Source", "Moments"}
 
 
 @pytest.mark.parametrize("name", ["Sequences", "mix", "decode"])

@@ -101,7 +101,8 @@ def open_records(data: Dataset, path: str, **options: Any) -> None:
     if guessed := _for_a_classifier(data, options):
         with contextlib.suppress(ValueError):  # as for amounts, or a class that a split lacks
             data.source, options = TFExamples(path, **options | guessed), options | guessed
-            data.notes.append("This seems to be for a classifier. If not, pass --fields.")
+            chosen = ", ".join(f"{name}={value!r}" for name, value in guessed.items())
+            data.notes.append(f"For a classifier, it is read with {chosen}. If not, pass --fields.")
     data.call = call_of(TFExamples, repr(path), **options)
     data.set_files(data.source.files, records_by_file(data.source))
     data.label = "label" if isinstance(first_row(data).get("label"), np.integer) else None
@@ -139,8 +140,8 @@ def open_arrays(
 def _for_a_classifier(data: Dataset, options: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the options that name the records' class, and leave out boxes beside a picture."""
     row = {} if "fields" in options else first_row(data)
-    labels = _named_like_labels(name for name in row if isinstance(row[name], np.integer))
-    if not labels:
+    named = (name for name in row if name.rpartition("/")[2] in ("label", "class"))
+    if not (labels := [name for name in named if isinstance(row[name], np.integer)]):
         return {}
     guessed = {} if "label" in row else {"label": labels[0]}
     if (pictures := encoded_fields(row, "images")) and plain_boxes([row]):

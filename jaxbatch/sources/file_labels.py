@@ -4,6 +4,7 @@ import collections
 import fnmatch
 import operator
 import posixpath
+import re
 import unicodedata
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path, PurePosixPath
@@ -35,7 +36,7 @@ Class = str | int
 Label = str | Callable[[Path], Class | None]
 
 _START_BYTES = 64
-_TABLES = (".csv", ".tsv", ".jsonl", ".parquet")
+_TABLE = re.compile(r"\.(csv|tsv|jsonl|parquet)(\.gz)?$|^labels?\.")
 
 
 class FileKind(NamedTuple):
@@ -298,13 +299,14 @@ def _check_not_annotated(
 
 def _check_no_other_labels(folder: str, found: Labelled, allows_none: bool) -> None:
     """Raises if the only class folder has folders of its own, or a table beside it."""
-    (only,), paths = found.classes, (name.split("/") for name in found.files.names)
-    if len(inner := {parts[1] for parts in paths if len(parts) > 2}) > 1:
-        sign = f"that folder holds {arguments.listed(sorted(inner), 5)}"
-        remedy = f"If those are the classes, name {posixpath.join(folder, str(only))!r}"
+    (only,), parents = found.classes, {*map(posixpath.dirname, found.files.names)}
+    shared = posixpath.commonpath([*parents])
+    if len(inner := {own[len(shared) + 1 :].partition("/")[0] for own in parents} - {""}) > 1:
+        sign = f"{shared!r} holds {arguments.listed(sorted(inner), 5)}"
+        remedy = f"If those are the classes, name {posixpath.join(folder, shared)!r}"
         raise _unsorted(folder, only, sign, allows_none, remedy)
     for path in found.skipped:
-        if path.lower().endswith(_TABLES) and Path(path).parent == Path(folder):
+        if _TABLE.search(Path(path).name.lower()) and Path(path).parent == Path(folder):
             remedy = "If that has the labels, open it with jb.Table, and name the files by path="
             raise _unsorted(folder, only, f"{path!r} lies beside it", allows_none, remedy)
 

@@ -1,5 +1,6 @@
 """A source with a row for each file under a folder."""
 
+import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +15,7 @@ from jaxbatch.sources.core.runs import Runs, column_runs
 from jaxbatch.sources.file_labels import Class, FileKind, Label, list_labelled
 from jaxbatch.storage.cache import Cache, CacheDir
 from jaxbatch.storage.listing import Paths, StorageOptions
+from jaxbatch.storage.splits import check_one_split, split_words
 
 # A host field with each row's `StoredFile`, given only to a request that names it. A decoder can
 # so read just a header, even through a split or a concatenation.
@@ -88,6 +90,7 @@ class Files(BaseSource):
             by_number=True,
         )
         self._files, self.skipped = found.files, found.skipped
+        self._is_one_path = isinstance(root, str | os.PathLike)
         self._labels = None if label is None else np.array(found.labels, np.int32)
         data = FileColumn.of_bytes(self._files, self._files.sizes, cache, exact_ranges=True)
         columns: dict[str, Column] = {
@@ -119,3 +122,12 @@ class Files(BaseSource):
     def fingerprint(self) -> str:
         """Depends on the files' names below the root, their sizes and their classes."""
         return digest([self.classes, self.names, self._files.sizes, self._labels])
+
+
+def check_documents_of_one_split(source: Files) -> None:
+    """Raises if a folder or pattern has text files for training beside held-out ones."""
+    table = source._files
+    if source._is_one_path:
+        named = [table[place] for place, name in enumerate(table.names) if split_words(name)]
+        if len(named) > 1:
+            check_one_split(named, is_document=lambda name: True)

@@ -44,7 +44,7 @@ def tokenize(
             of `tokenizers` or `transformers`.
         field: It holds text or messages, which may be in ShareGPT's form. By default `text`,
             `messages`, `conversations`, `completion`, both `chosen` and `rejected`, or else the
-            only field besides `name` and `label`. A completion or an answer follows the field
+            `data` of `Files` or a lone field. A completion or an answer follows the field
             `prompt`, if there is one. They and messages add a `loss_mask`. With a list, each field
             keeps its name, and its mask is `NAME_loss_mask`.
         eos: The token after a plain text, by default the tokenizer's `eos_token`. `False`
@@ -67,6 +67,8 @@ def tokenize(
         - A template's `generation` tags mark the replies. Without them, a reply runs from the end
           of its header to the first special token after its body, or else to the end of that line.
           It is learned as the whole chat renders it, so a thought that the template drops is not.
+        - A chat's field `system`, and a reply whose `weight` is 0, are refused, since neither
+          would be obeyed. So is a folder of `Files` that mixes splits: list the files to read.
         - An answer may repeat its prompt, and the messages that `chosen` and `rejected` begin with
           alike are not learned.
         - A field `tools` goes to the template, or to the one named `tool_use`. It and `messages`

@@ -22,6 +22,7 @@ from jaxbatch.sources.core.fingerprints import digest
 from jaxbatch.sources.core.probing import first_results, probe_rows
 from jaxbatch.sources.core.protocol import Fields, Request, Rows
 from jaxbatch.sources.derived.row_map import RowMap
+from jaxbatch.sources.files import Files, check_documents_of_one_split
 from jaxbatch.sources.table import Table, steps_by_field
 from jaxbatch.storage.sharing import Piece
 
@@ -51,6 +52,8 @@ class Tokenizing:
                 "it. Tokenize each source, and join those."
             )
         self._read = passes.check_fields(source, inputs)
+        for own_files in (own for own in sources_in(source) if isinstance(own, Files)):
+            check_documents_of_one_split(own_files)
         tables = [own for own in sources_in(source) if isinstance(own, Table)]
         self._steps = {name: way for own in tables for name, way in steps_by_field(own).items()}
         is_chat = {name: self._holds_messages(name) for name in inputs}
@@ -73,6 +76,11 @@ class Tokenizing:
             raise ValueError(f"chat_template is for messages, but {inputs[0]!r} holds plain text.")
         if eos is not None and all(chats):
             raise ValueError("eos is for plain text. A chat ends as its template says.")
+        if any(chats) and examples.SYSTEM in known:
+            raise ValueError(
+                "The field 'system' would not be part of the chats. Put it into the messages with "
+                "jb.map_rows, or leave it out of the source, as with fields=[...]."
+            )
         self._has_tools = any(chats) and any(n.partition("/")[0] == examples.TOOLS for n in known)
         self._read += passes.check_fields(source, [examples.TOOLS] * self._has_tools)
         self.others = [name for name in known if name not in self._read]
@@ -135,7 +143,7 @@ class Tokenizing:
 
     def _holds_messages(self, field: str) -> bool:
         """Goes by the first row that can be read. One of the other kind is a bad row."""
-        if field == examples.MESSAGES or passes.check_fields(self.source, [field]) != [field]:
+        if field in examples.CHATS or passes.check_fields(self.source, [field]) != [field]:
             return True
 
         def read(row: int) -> bool:

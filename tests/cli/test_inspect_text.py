@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import jaxbatch as jb
 from jaxbatch.inspection import text
 from tests.cli.test_inspect import faults_of, pasted, report_of, run
 from tests.cli.test_inspect_kinds import JPEG
@@ -58,7 +59,7 @@ def ids_of(source):
             "data",
             {"data/a.JSONL": LINES, "data/README.md": b"About.", "data/dataset_info.json": b"{}"},
         ),
-        ("a.json", {"a.json": json.dumps([{"content": own} for own in TEXTS]).encode()}),
+        ("a.json", {"a.json": json.dumps([{"text": own} for own in TEXTS]).encode()}),
         ("a.csv", {"a.csv": "\n".join(["id,text", *(f"7,{own}" for own in TEXTS)]).encode()}),
         ("data", {f"data/{n}.txt": own.encode() for n, own in enumerate(TEXTS)}),
     ],
@@ -124,3 +125,47 @@ def test_records_as_imagenets_give_pictures_and_labels_of_one_shape():
     batch = pasted("a.tfrecord")[0]
     assert set(batch.keys()) == {"image", "label"}
     assert np.array_equal(batch["label"], (batch.index + 1) % 2)
+
+
+def test_text_files_of_several_splits_are_refused_unless_they_are_listed():
+    write_files(Path("wiki"), {"wiki.train.txt": b"one", "wiki.valid.txt": b"two"})
+    status, _, err = run("wiki")
+    assert (status, "holds both" in err) == (2, True)
+    with pytest.raises(jb.DataError, match="holds both"):
+        jb.tokenize(jb.Files("wiki", label=None), "text")
+    listed = jb.Files(sorted(Path("wiki").iterdir()), label=None)
+    assert ids_of(jb.tokenize(listed, "text")) == {(1, 0), (2, 0)}
+    write_files(Path("titles"), {"Bullet_train.txt": b"one", "Turing_test.txt": b"two"})
+    assert len(pasted("titles").source) == 2
+
+
+def test_a_text_too_large_for_one_document_is_sent_to_prepare():
+    Path("a.txt").write_bytes(b"one " * 2**22 + b"two")
+    status, _, err = run("a.txt")
+    assert (status, "jaxbatch prepare" in err) == (2, True)
+    with pytest.raises(jb.DataError, match="jaxbatch prepare --flat"):
+        jb.tokenize(jb.Files("a.txt", label=None), "text")
+
+
+def test_a_lone_field_is_tokenized_when_asked_but_not_taken_for_text():
+    Path("a.csv").write_text("filename,label\none,cat\ntwo,dog\none,cat\ntwo,dog\n")
+    assert not any("tokenize" in line for line in report_of("a.csv")["code"])
+    assert ids_of(jb.tokenize(jb.Table("a.csv", label="label"), "text")) == {(1, 0), (2, 0)}
+    with pytest.raises(ValueError, match="Say which field"):
+        jb.tokenize({"name": ["one"], "language": ["two"]}, "text")
+
+
+def test_what_a_chat_asks_for_and_would_not_get_is_refused():
+    turns = [{"from": "human", "value": "one"}, {"from": "gpt", "value": "two"}]
+    row = jb.tokenize({"conversations": [json.dumps(turns)]}, "chat")[0]
+    assert row["input_ids"][row["loss_mask"]].tolist() == [2]
+    with pytest.raises(ValueError, match="'system' would not be part"):
+        jb.tokenize({"conversations": [turns], "system": ["one"]}, "chat")
+    with pytest.raises(jb.DataError, match="message 1 has the weight 0"):
+        jb.tokenize({"conversations": [[turns[0], turns[1] | {"weight": 0}]]}, "chat")
+
+
+def test_records_of_other_whole_numbers_get_no_guessed_label():
+    rows = [{"pos_y": [n], "num_labels": [2], "target": [5 * n]} for n in (0, 1, 0, 1)]
+    write_tfrecord(Path("a.tfrecord"), map(serialized, rows))
+    assert sorted(pasted("a.tfrecord")[0]["target"].tolist()) == [0, 0, 5, 5]

@@ -175,6 +175,7 @@ def test_remote_folders_are_checked_too(web, by_folder):
             ["pets/cat/0.x", "pets/dog/0.x"],
             "holds 'cat', 'dog'. If those are the classes, name .*pets",
         ),
+        (["pets/all/a/0.x", "pets/all/b/0.x"], "name .*pets/all'"),
         (["pets/0.x", "pets/1.x", "Labels.CSV"], "Labels.CSV' lies beside it.* jb.Table"),
     ],
 )

@@ -97,7 +97,7 @@ class CsvPart(LoadedPart):
             return column
         if csv_values.are_lists(column):
             self.codes.add(name)
-        elif self._is_prose(cells, name):
+        if self._is_prose(cells, name):
             column = cells
         if len(self._header.names) == 1:  # lines of text
             return column.filter(csv_values.has_text(column))
@@ -109,8 +109,7 @@ class CsvPart(LoadedPart):
         """Whether the spaces around a column's cells are text, as in code, and so are kept."""
         if self._header.is_padded or name == self._options.label:
             return False
-        needs_quotes = f'["\\n\\x{{{ord(self._header.separator):x}}}]'
-        return name in _PROSE or pc.any(pc.match_substring_regex(cells, needs_quotes)).as_py()
+        return name in _PROSE or pc.any(pc.match_substring(cells, "\n")).as_py()
 
     def _check_one_header(self, cells: list[Any]) -> None:
         """Among numbers a second header is an error anyway, but among text it would be a row."""
@@ -136,7 +135,7 @@ def read_cells(file: StoredFile, header: CsvHeader, options: CsvOptions) -> list
     # With one column, a blank line between two others is how an empty cell is saved.
     if is_narrow := len(header.names) == 1:
         is_double_spaced = re.fullmatch(rb"(?:\n[^\n]++\n)++\n?", data)
-        data = (data.replace(b"\n\n", b"\n") if is_double_spaced else data).strip()
+        data = _without_blank_ends(data.replace(b"\n\n", b"\n") if is_double_spaced else data)
     table = _with_or_without_quotes(file.path, data + b"\n", header, options.quoted)
     blank = np.arange(0 if is_narrow and data else len(table))
     for column in table.columns:
@@ -144,6 +143,14 @@ def read_cells(file: StoredFile, header: CsvHeader, options: CsvOptions) -> list
     if blank.size:
         table = table.filter(~np.isin(np.arange(len(table)), blank))
     return [column.combine_chunks() for column in table.columns]
+
+
+def _without_blank_ends(data: bytes) -> bytes:
+    """Drops the blank lines at either end, and keeps the spaces in the others."""
+    if not (last := len(data.rstrip())):
+        return b""
+    start = data.rfind(b"\n", 0, len(data) - len(data.lstrip())) + 1
+    return data[start:last] + data[last:].partition(b"\n")[0]
 
 
 def _with_or_without_quotes(path: str, data: bytes, header: CsvHeader, quoted: bool | None) -> Any:

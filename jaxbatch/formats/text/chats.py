@@ -193,6 +193,11 @@ def checked_messages(value: Any) -> list[Any]:
                 f"message {at} is {message!r:.80}, but each needs a 'role' and a 'content'. If "
                 "they have other names, rename them with jb.map_rows."
             )
+        if message.get("weight") == 0 and message["role"] == "assistant":
+            raise DataError(
+                f"message {at} has the weight 0, but every reply is learned. Make it part of a "
+                "prompt, or drop its weight with jb.map_rows."
+            )
     return messages
 
 
@@ -201,4 +206,4 @@ def _with_role(message: Any) -> Any:
     if not isinstance(message, Mapping) or message.get("role") is not None:
         return message
     role = _SHAREGPT_ROLES.get(str(message.get("from")))
-    return message if role is None else {"role": role, "content": message.get("value")}
+    return message if role is None else {**message, "role": role, "content": message.get("value")}

@@ -16,10 +16,12 @@ from jaxbatch.formats.text.chats import Chat, ChatEncoder, Tokens, checked_messa
 from jaxbatch.formats.text.tokenizer import Tokenizer, package_version, unpack
 from jaxbatch.offsets import Numbers
 
-MESSAGES, PROMPT, TOOLS = "messages", "prompt", "tools"
+MESSAGES, PROMPT, SYSTEM, TOOLS = "messages", "prompt", "system", "tools"
+CHATS = (MESSAGES, "conversations")
+MOST_TEXT = 2**24  # characters or bytes. A tokenizer may take over 100 bytes of memory for each
 RIVALS = {"chosen": "rejected", "rejected": "chosen"}
 _ANSWERS = ("completion", *RIVALS)  # which follow a prompt, as TRL names them
-_USUAL = ("text", MESSAGES, "conversations", "completion", [*RIVALS])
+_USUAL = ("text", *CHATS, "completion", [*RIVALS])
 _REVISION = 3  # Raise it whenever the same input would give other tokens, since they are cached.
 
 
@@ -47,17 +49,16 @@ class Encoded(NamedTuple):
 def usual_fields(known: Iterable[str]) -> list[Any]:
     """Returns each value of `tokenize`'s `field` that the names of a source's fields suggest."""
     columns = {name.partition("/")[0] for name in known}
-    others = [*columns - {"name", "label"}]  # of `Files`, that leaves `data`
-    return [own for own in _USUAL if columns >= {*np.atleast_1d(own)}] or others * (
-        len(others) == 1
-    )
+    return [own for own in _USUAL if columns >= {*np.atleast_1d(own)}]
 
 
 def outputs_for(field: Any, known: Sequence[str]) -> list[Output]:
     """Takes `tokenize`'s argument, and the names of the source's fields."""
     columns = dict.fromkeys(name.partition("/")[0] for name in known)
     if field is None:
-        if len(found := usual_fields(known)) != 1:
+        others = [name for name in columns if name != "label"]
+        others = ["data"] if others == ["data", "name"] else others  # as `Files` has them
+        if len(found := usual_fields(known) or others * (len(others) == 1)) != 1:
             raise ValueError(
                 f"Say which field to tokenize, as in field={repr(found[0]) if found else 'NAME'}. "
                 f"The source has {arguments.listed(columns, 30)}."
@@ -146,6 +147,11 @@ def texts_of(values: Sequence[Any]) -> list[str]:
     for value in values:
         if not isinstance(value, str | bytes):
             raise DataError(f"it holds {value!r:.80}, which is not text.")
+        if len(value) > MOST_TEXT:
+            raise DataError(
+                f"its length is {len(value):,}, and one text may have {MOST_TEXT:,}. Cut it up, or "
+                "use jaxbatch prepare --flat."
+            )
     try:
         return [value if isinstance(value, str) else value.decode("utf-8-sig") for value in values]
     except UnicodeError as error:

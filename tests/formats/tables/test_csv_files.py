@@ -384,14 +384,19 @@ def test_prose_keeps_its_spaces_and_names_and_classes_lose_them(read, separator)
     columns = {
         "code": ["    return x\n  y = 1\n", "  pass "],
         "completion": [" Paris", " Rome"],
-        "city": ["Oslo ", "Oslo"],
-        "genre": [f"a{separator} b ", f"a{separator} b"],
+        "city": ["Paris, TX ", "Paris, TX"],
+        "genre": ["a\nb ", "a\nb"],
     }
     rows = [list(columns), *zip(*columns.values(), strict=True)]
     csv.writer(text := io.StringIO(), delimiter=separator).writerows(rows)
-    expected = columns | {"city": ["Oslo", "Oslo"], "label": [0, 0]}
+    expected = columns | {"city": ["Paris, TX"] * 2, "label": [0, 0]}
     del expected["genre"]
     assert read(text.getvalue(), label="genre", separator=separator) == expected
+
+
+def test_a_lone_column_of_prose_and_other_text_that_is_asked_for_keep_their_spaces(read):
+    assert read("text\n  a b \n  c d \n \n") == {"text": ["  a b ", "  c d "]}
+    assert read("id,body\n1, a \n2,b\n", dtypes={"body": str})["body"] == [" a ", "b"]
 
 
 def test_prose_is_trimmed_in_a_file_with_spaces_after_its_separators(read):
